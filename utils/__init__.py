@@ -1,0 +1,10 @@
+"""The parts that train.py is made of. `g` is the live run (globals.py), installed or not."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __package__ == "utils":
+    import globals as g
+else:
+    from .. import globals as g
+
+__all__ = ["g"]

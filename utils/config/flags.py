@@ -1,0 +1,193 @@
+"""Every option, once. To add one, add a line: it becomes a flag, a YAML key and a part of every checkpoint.
+
+A default of None is either "off" or is derived in resolve.py, as the help says.
+"""
+
+from typing import Any, NamedTuple
+
+from .kinds import (
+    Kind,
+    amount,
+    choice,
+    count,
+    fraction,
+    list_of,
+    natural,
+    or_auto,
+    path,
+    positive,
+    string,
+    switch,
+    switch_or_count,
+    whole,
+)
+
+
+class Flag(NamedTuple):
+    name: str
+    kind: Kind
+    default: Any
+    help: str
+
+
+DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8"
+OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "sgd", "adagrad", "muon"
+SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
+
+GROUPS = {
+    "Data": [
+        Flag("data", path, None, "a file, a folder or a glob (default: Python's standard library source)"),
+        Flag("valid_data", path, None, "validation text (default: the split in --data, else the end of it)"),
+        Flag("dataset", choice(*DATASETS), None, "a corpus's layout and conventions: " + ", ".join(DATASETS)),
+        Flag("tokenizer", path, None, "byte (the default), word, bpe, a .model or tokenizer.json file, or a hub name"),
+        Flag("bpe", switch, False, "short for --tokenizer=bpe: train SentencePiece BPE on the corpus"),
+        Flag("vocab_size", whole(2), None, "for bpe (default 8192), word (default: all words) and .npy ids (needed)"),
+        Flag("encoding", string, None, "of files without a BOM (default: utf-8)"),
+        Flag("text_field", string, None, "the field of JSONL and Parquet records that holds the text (default: text)"),
+        Flag("cache_dir", path, None, "where token files go (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
+    ],
+    "Model": [
+        Flag("n_layer", count, 3, "layers"),
+        Flag("n_head", count, 4, "attention heads"),
+        Flag("d_head", count, None, "width of a head (default: d_model / n_head)"),
+        Flag("d_model", count, 128, "width of the model"),
+        Flag("d_embed", count, None, "width of the embedding (default: d_model)"),
+        Flag("d_inner", count, None, "width of the feed-forward layer (default: 4 * d_model)"),
+        Flag("dropout", fraction, 0.0, "dropout everywhere but on the attention weights"),
+        Flag("dropatt", fraction, 0.0, "dropout on the attention weights"),
+        Flag("tgt_len", count, 64, "tokens in a segment"),
+        Flag("mem_len", natural, None, "positions that each layer remembers (default: tgt_len; 0 for attn_type 2)"),
+        Flag("pre_lnorm", switch, False, "normalise each branch's input instead of its sum"),
+        Flag("not_tied", switch, False, "give the softmax weights of its own"),
+        Flag("attn_type", choice(0, 2, 4), 0, "positions: 0 relative, 2 absolute (no memory), 4 rotary"),
+        Flag("same_length", switch, False, "let every query see mem_len positions at most"),
+        Flag("clamp_len", whole(-1), -1, "treat greater distances as this one, if it is positive"),
+        Flag("adaptive", switch, False, "adaptive embedding and softmax, with cutoffs that fit the vocabulary"),
+        Flag("cutoffs", list_of(count), None, "the first token of each tail cluster; implies --adaptive"),
+        Flag("div_val", count, 1, "each cluster's embedding is this many times narrower than the last"),
+        Flag("activation", choice("relu", "relu2"), "relu", "relu, or relu2 for its square"),
+        Flag("qk_norm", switch, False, "normalise queries and keys"),
+    ],
+    "Initialisation": [
+        Flag("init", choice("normal", "uniform"), "normal", "distribution of the initial matrices: normal or uniform"),
+        Flag("init_std", amount, 0.02, "standard deviation for --init=normal"),
+        Flag("init_range", amount, 0.1, "bound for --init=uniform"),
+        Flag("proj_init_std", amount, 0.01, "standard deviation of the embedding's projections"),
+        Flag("zero_init", switch, False, "start each branch's output matrix at zero"),
+    ],
+    "Batch": [
+        Flag("batch_size", or_auto(count), None, "rows in a step, over all workers, or auto (default 16)"),
+        Flag("micro_batch_size", or_auto(count), None, "rows in a forward pass, or auto (default: a worker's share)"),
+        Flag("gradient_accumulation_steps", or_auto(count), None, "micro-batches per worker and step (default: auto)"),
+    ],
+    "Optimizer": [
+        Flag("optim", choice(*OPTIMIZERS), None, ", ".join(OPTIMIZERS) + " (default: lamb)"),
+        Flag("lr", or_auto(amount), None, "peak learning rate, or auto for a range test (default: by optimizer)"),
+        Flag("wd", amount, 0.0, "weight decay"),
+        Flag("mom", fraction, None, "momentum of sgd (default 0) and muon (default 0.9)"),
+        Flag("adam_beta1", fraction, None, "decay of the first moment (default 0.9)"),
+        Flag("adam_beta2", fraction, None, "decay of the second moment (default 0.999; muon 0.95)"),
+        Flag("adam_epsilon", positive, None, "added to the second moment's root (default 1e-8; LAMB 1e-6)"),
+        Flag("clip", amount, 0.25, "clip the global gradient norm to this; 0 for no clipping"),
+        Flag("scheduler", choice(*SCHEDULERS), "cosine", ", ".join(SCHEDULERS) + "; wsd is warmup-stable-decay"),
+        Flag("warmup_steps", natural, None, "length of the linear warm-up (default 50; one_cycle: 30% of the run)"),
+        Flag("warmup_tokens", natural, None, "the same in tokens"),
+        Flag("decay_fraction", fraction, None, "the part of the run in which wsd decays (default 0.2)"),
+        Flag("eta_min", amount, 0.0, "the learning rate that decay ends at"),
+    ],
+    "Spikes and plateaus": [
+        Flag("spike_threshold", or_auto(amount), None, "a gradient norm this large is a spike; or auto (default: off)"),
+        Flag("spike_action", choice("skip", "stop"), "skip", "skip the update, or save and stop"),
+        Flag("spike_limit", count, 10, "save and stop after this many spikes in a row"),
+        Flag("reduce_lr_on_plateau", natural, 0, "lower the learning rate at a plateau, this many times at most"),
+        Flag("increase_batch_on_plateau", natural, 0, "enlarge the batch at a plateau, this many times at most"),
+        Flag("patience", natural, 2, "evaluations without a new best that pass; the next one is a plateau"),
+        Flag("lr_factor", fraction, 0.5, "multiplies the learning rate at a plateau"),
+        Flag("batch_factor", whole(2), 2, "multiplies the segments in a step at a plateau"),
+        Flag("early_stop", switch_or_count, False, "end at a plateau with no remedy left; =N: after N bad evaluations"),
+    ],
+    "Device": [
+        Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else mps, else cpu)"),
+        Flag("threads", count, None, "CPU threads for each worker (default: torch's choice)"),
+        Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
+        Flag("bf16", switch, False, "mixed precision in bfloat16"),
+        Flag("tf32", switch, False, "let CUDA use TensorFloat-32 for float32 matmuls"),
+        Flag("static_loss_scale", positive, None, "a fixed loss scale for --fp16"),
+        Flag("dynamic_loss_scale", switch, False, "adapt the loss scale (the default), from the static one if given"),
+        Flag("deterministic", switch, True, "strict deterministic kernels; --no_deterministic trades them for speed"),
+        Flag("compile", switch, False, "torch.compile the layers"),
+        Flag("gradient_checkpointing", switch, False, "recompute each layer in the backward pass, to save memory"),
+        Flag("autograd", switch, False, "use the plain twins of the attention and loss that have a hand-made backward"),
+        Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
+        Flag("local", switch, False, "be one process, whatever the environment says"),
+    ],
+    "Length": [
+        Flag("max_steps", count, None, "end after this many steps (default 1500, if no budget is given)"),
+        Flag("max_tokens", count, None, "end after this many tokens, rounded up to whole steps"),
+        Flag("epochs", positive, None, "end after this many passes over the training data"),
+        Flag("stop_at_step", natural, None, "save and pause after this step; the schedule does not change"),
+        Flag("stop_after_minutes", amount, None, "save and pause after this long"),
+    ],
+    "Run": [
+        Flag("config", path, None, "a YAML file of options, or a preset's name; flags override it"),
+        Flag("logdir", path, None, "the run's folder (default: a new one in out/)"),
+        Flag("seed", natural, 1111, "of initialisation, data order, dropout and sampling"),
+        Flag("resume", switch, False, "go on from the newest good checkpoint in --logdir, or start if there is none"),
+        Flag("init_from", path, None, "take weights, shape and tokenizer from a run, a checkpoint or a weights file"),
+        Flag("load_state_fn", path, None, "go on from this state file, with the options given now"),
+        Flag("save_state_fn", path, None, "also write the last state to this file"),
+        Flag("save_interval", natural, 0, "steps between checkpoints; 0 for none"),
+        Flag("save_minutes", amount, 10.0, "minutes between checkpoints; 0 for none"),
+        Flag("keep", natural, 3, "newest checkpoints to keep (two at least) beside the best; 0 keeps all"),
+        Flag("log_interval", natural, 100, "steps between printed lines; metrics.jsonl has every step"),
+        Flag("verbose_log_steps", natural, 0, "also print each of the first N steps"),
+        Flag("eval_interval", natural, 500, "steps between evaluations; 0 for the final one only"),
+        Flag("eval_tgt_len", count, None, "tgt_len in evaluation (default: as in training)"),
+        Flag("eval_mem_len", natural, None, "mem_len in evaluation (default: as in training)"),
+        Flag("eval_batch_size", or_auto(count), None, "rows in an evaluation pass, or auto (default: the micro-batch)"),
+        Flag("max_eval_steps", natural, 0, "segments of each row that an evaluation reads; 0 for all"),
+        Flag("profile", switch, False, "write a torch profiler trace of a few steps to the run's folder"),
+    ],
+    "Sampling and scoring": [
+        Flag(
+            "max_new_tokens", natural, None, "length of generated text (default 500; 100 in a run's samples; 0: none)"
+        ),
+        Flag("temperature", amount, 0.8, "0 always takes the likeliest token"),
+        Flag("top_k", natural, 0, "draw from this many likeliest tokens; 0 for all"),
+        Flag("top_p", positive, 1.0, "draw from the likeliest tokens that hold this much probability"),
+        Flag("token_losses", path, None, "with --eval: write each validation token's loss to this .npy or .jsonl file"),
+    ],
+    "Instead of training": [
+        Flag("prepare", switch, False, "build the token cache and print the corpus's statistics"),
+        Flag("eval", switch, False, "score --data with the model of --init_from, or of --logdir"),
+        Flag("generate", string, None, "continue this prompt with the model of --init_from"),
+        Flag("export", path, None, "write the model of --init_from to this folder, as safetensors"),
+        Flag("verify_resume", switch, False, "check that this code and these options resume bit for bit"),
+        Flag("compare", list_of(path), None, "RUN RUN...: where runs part, and how they differ"),
+        Flag("plot", list_of(path), None, "RUN...: draw the runs' curves to plot.png (in --logdir, if given)"),
+    ],
+}
+
+FLAGS = {flag.name: flag for flags in GROUPS.values() for flag in flags}
+
+
+def names(*groups: str) -> tuple[str, ...]:
+    return tuple(flag.name for group in groups for flag in GROUPS[group])
+
+
+COMMANDS = names("Instead of training")
+BUDGETS = "max_steps", "max_tokens", "epochs"
+# These hold for one launch: config.yaml and checkpoints leave them out.
+ONE_LAUNCH = (
+    *COMMANDS,
+    *("config", "logdir", "resume", "load_state_fn", "save_state_fn", "stop_at_step", "stop_after_minutes"),
+    *("local", "profile", "token_losses"),
+)
+# Giving one of a set replaces whatever an earlier source gave of that set.
+ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe")
+# What saved weights are tied to, and what the rest of a saved state is tied to.
+SHAPE = (
+    *("n_layer", "n_head", "d_head", "d_model", "d_embed", "d_inner", "pre_lnorm", "not_tied", "attn_type"),
+    *("cutoffs", "div_val", "activation", "qk_norm", "tokenizer", "vocab_size"),
+)
+LAYOUT = "optim", "batch_size", "tgt_len", "seed", *names("Initialisation")

@@ -1,0 +1,109 @@
+"""The kinds of value that a flag can take.
+
+A kind is a function from what was typed (or set from Python) to the value. It raises ValueError with
+a description of what it expected.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+Kind = Callable[[Any], Any]
+
+
+def whole(least: int = 1) -> Kind:
+    def convert(value: Any) -> int:
+        try:
+            n = Decimal(str(value))  # reads 1.8e9 and 1_000 exactly
+            if least <= n < 2**63 and n == int(n):
+                return int(n)
+        except InvalidOperation:
+            pass
+        raise ValueError(f"a whole number, {least} or more")
+
+    return convert
+
+
+def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
+    def convert(value: Any) -> float:
+        try:
+            x = float(str(value))
+        except ValueError:
+            x = math.nan
+        if not (math.isfinite(x) and allowed(x)):
+            raise ValueError(expected)
+        return x
+
+    return convert
+
+
+count = whole(1)
+natural = whole(0)
+positive = number("a number above 0", lambda x: x > 0)
+amount = number("a number, 0 or more", lambda x: x >= 0)
+fraction = number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+
+
+def switch(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def switch_or_count(value: Any) -> bool | int:
+    return int(str(value)) if str(value).isdigit() else switch(value)
+
+
+def string(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a text")
+    return str(value)
+
+
+def path(value: Any) -> str:
+    return os.path.expanduser(string(value))
+
+
+def choice(*names: Any) -> Kind:
+    def convert(value: Any) -> Any:
+        for name in names:
+            if str(name) == str(value).lower().replace("-", "_"):
+                return name
+        raise ValueError("one of " + ", ".join(map(str, names)))
+
+    return convert
+
+
+def or_auto(kind: Kind) -> Kind:
+    def convert(value: Any) -> Any:
+        try:
+            return "auto" if str(value).lower() == "auto" else kind(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return convert
+
+
+def list_of(kind: Kind) -> Kind:
+    def convert(value: Any) -> list[Any]:
+        items = value if isinstance(value, list | tuple) else re.findall(r"[^,\s\[\]]+", str(value))
+        try:
+            return [kind(item) for item in items]
+        except ValueError as error:
+            raise ValueError(f"a comma-separated list, each item {error}") from None
+
+    return convert
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    """A YAML mapping. On the command line it is written inline: '{key: value}'."""
+    from .yamlfile import read_inline
+
+    value = read_inline(value) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise ValueError("a mapping, such as '{key: value}'")
+    return value

@@ -1,0 +1,117 @@
+"""From the command line to a Namespace: defaults < a checkpoint's options < --config < flags."""
+
+import argparse
+import difflib
+import logging
+import os
+from typing import Any, NoReturn
+
+from ..errors import Refusal
+from . import kinds, spellings
+from .flags import ALTERNATIVES, FLAGS, GROUPS, ONE_LAUNCH
+from .yamlfile import read_config
+
+Options = dict[str, Any]
+SWITCHES = kinds.switch, kinds.switch_or_count
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message}. See --help.")
+
+
+def make_parser() -> Parser:
+    """It collects text only. convert() checks the values, so that all problems are reported together."""
+    parser = Parser(
+        usage="%(prog)s [--data=PATH] [--option=VALUE ...]",
+        description="Train a language model that resumes bit for bit. --no_NAME turns a switch off; _ and - are alike.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    for title, flags in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, kind, default, text in flags:
+            text = text.replace("%", "%%") + ("" if default is None or default is False else f" (default {default})")
+            if kind in SWITCHES:
+                group.add_argument(f"--{name}", nargs="?", const=True, metavar="on|off", help=text)
+                group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
+            else:
+                group.add_argument(
+                    f"--{name}", nargs="+" if name in ("compare", "plot") else None, metavar="X", help=text
+                )
+    for name in spellings.KNOWN:
+        parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
+    return parser
+
+
+def unknown(name: str, where: str) -> str:
+    nearest = difflib.get_close_matches(name, [*FLAGS, *spellings.RENAMED], n=1)
+    return f"unknown {where}: " + (f"did you mean --{nearest[0]}?" if nearest else "--help lists the options")
+
+
+def convert(values: Options, problems: list[str]) -> Options:
+    """Each of our options as its kind of value. A bad one is left out, and described in `problems`."""
+    converted = {}
+    for name, value in values.items():
+        flag = FLAGS[name]
+        unset = value is None or flag.kind is not kinds.string and str(value) in ("", "none", "None")
+        try:
+            converted[name] = None if unset and flag.default is None else flag.kind(value)
+        except ValueError as expected:
+            problems.append(f"--{name}={value}: expected {expected}")
+    return converted
+
+
+def read_given(argv: list[str], problems: list[str]) -> Options:
+    """What the user gave: the flags, over the options of --config."""
+    words = []
+    for word in argv:
+        name, equals, value = word.partition("=")
+        is_flag = word.startswith("--") and " " not in name
+        words.append("--" + name[2:].replace("-", "_") + equals + value if is_flag else word)
+    parsed, rest = make_parser().parse_known_args(words)
+    strange = [word.partition("=")[0] for word in rest if word.startswith("-")]
+    problems += [unknown(word.lstrip("-"), f"flag {word}") for word in strange]
+    if rest and not strange:
+        problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
+
+    notices: list[str] = []
+    flags = convert(spellings.translate(vars(parsed), problems, notices), problems)
+    keys = spellings.translate(read_config(flags["config"]), problems, notices) if flags.get("config") else {}
+    problems += [unknown(key, f"key {key!r} in {flags['config']}") for key in keys if key not in FLAGS]
+    if "config" in keys:
+        problems.append(f"{flags['config']} names another config: copy that one's options into it")
+    for notice in notices:
+        logging.getLogger("samebits").warning(notice)
+    return merge(convert({key: value for key, value in keys.items() if key in FLAGS}, problems), flags)
+
+
+def merge(*sources: Options) -> Options:
+    """Later sources win."""
+    merged: Options = {}
+    for source in sources:
+        for names in ALTERNATIVES:
+            if any(source.get(name) not in (None, "") and source[name] is not False for name in names):
+                merged |= {name: FLAGS[name].default for name in names}
+        merged |= source
+    return merged
+
+
+def defaults() -> Options:
+    return {name: flag.default for name, flag in FLAGS.items()}
+
+
+def recorded(args: argparse.Namespace) -> Options:
+    """The options that describe a run, as config.yaml and checkpoints keep them: paths hold from any folder."""
+    values = convert({name: getattr(args, name, FLAGS[name].default) for name in FLAGS if name not in ONE_LAUNCH}, [])
+    for name, value in values.items():
+        if value and FLAGS[name].kind is kinds.path and (name != "tokenizer" or os.path.isfile(value)):
+            values[name] = os.path.abspath(value)
+    return values
+
+
+def refuse(problems: list[str]) -> None:
+    if len(problems) == 1:
+        raise Refusal(problems[0])
+    if problems:
+        raise Refusal(f"{len(problems)} problems with the options:" + "".join(f"\n  - {p}" for p in problems))

@@ -1,0 +1,127 @@
+"""Fill in the options that were left out. The caller's Namespace is never changed: the result is a new one."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+from .checks import conflicts
+from .flags import BUDGETS, FLAGS, SHAPE
+from .parse import Options, convert, defaults, refuse
+
+WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
+LEARNING_RATES = {
+    "lamb": 0.01,
+    "fused_lamb": 0.01,
+    "adam": 2e-3,
+    "adamw": 2e-3,
+    "sgd": 1.0,
+    "adagrad": 0.02,
+    "muon": 0.02,
+}
+
+
+def fill(o: Namespace, **values: Any) -> None:
+    for name, value in values.items():
+        if getattr(o, name) is None:
+            setattr(o, name, value)
+
+
+def resolve(
+    args: Namespace,
+    workers: int,
+    saved: Options | None = None,
+    resuming: bool = False,
+    problems: list[str] | None = None,
+) -> Namespace:
+    """Every option's value, checked. `saved` is the checkpoint that the run starts from, if any.
+
+    What depends on the corpus is added by fit_vocabulary. `auto` stays until tuning replaces it.
+    """
+    problems = list(problems or [])
+    ours = {name: value for name, value in vars(args).items() if name in FLAGS}
+    o = Namespace(**{**vars(args), **defaults(), **convert(ours, problems)})
+    if o.bpe and o.tokenizer not in (None, "bpe"):
+        problems.append(f"--bpe and --tokenizer={o.tokenizer} disagree: give one of them")
+    fill(o, tokenizer="bpe" if o.bpe else None)
+    if saved:
+        inherit(o, saved, resuming)
+
+    fill(o, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
+    fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
+    fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
+    fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
+    fill_optimizer(o)
+    if all(getattr(o, name) is None for name in BUDGETS):
+        o.max_steps = 1500
+    problems += divide_batch(o, workers)
+    refuse(problems + conflicts(o))
+    return o
+
+
+def inherit(o: Namespace, saved: Options, resuming: bool) -> None:
+    """Take from a checkpoint the shape and, when resuming, the batch and whatever was tuned."""
+    was, given = saved["resolved"], saved["options"]
+    for name in SHAPE:
+        if name in was and getattr(o, name) in (None, None if resuming else FLAGS[name].default):
+            setattr(o, name, was[name])
+    if resuming:
+        for name in ("lr", "batch_size", "micro_batch_size", "eval_batch_size"):
+            if getattr(o, name) == "auto":
+                setattr(o, name, was[name])
+        fill(o, batch_size=was["batch_size"])
+        if o.gradient_accumulation_steps in (None, "auto", given["gradient_accumulation_steps"]):
+            o.gradient_accumulation_steps = None  # derived anew: the number of workers may have changed
+            fill(o, micro_batch_size=min(was["micro_batch_size"], o.batch_size))
+
+
+def fill_optimizer(o: Namespace) -> None:
+    fill(o, optim="lamb")
+    # Without decay, fused_lamb applies no trust ratio, and is Adam.
+    fill(o, lr=LEARNING_RATES.get("adam" if o.optim == "fused_lamb" and not o.wd else o.optim, 1e-3))
+    if o.optim in ("sgd", "muon"):
+        fill(o, mom=0.9 if o.optim == "muon" else 0.0)
+    if o.optim not in ("sgd", "adagrad"):
+        fill(o, adam_beta1=0.9, adam_beta2=0.95 if o.optim == "muon" else 0.999)
+        fill(o, adam_epsilon=1e-6 if "lamb" in o.optim else 1e-8)
+    if o.scheduler == "wsd":
+        fill(o, decay_fraction=0.2)
+    if o.warmup_tokens is None and o.scheduler != "one_cycle":
+        fill(o, warmup_steps=50)
+
+
+def divide_batch(o: Namespace, workers: int) -> list[str]:
+    """batch_size = micro_batch_size * gradient_accumulation_steps * workers, where they divide evenly."""
+    batch, micro = o.batch_size, o.micro_batch_size
+    steps = None if o.gradient_accumulation_steps == "auto" else o.gradient_accumulation_steps
+    if "auto" in (batch, micro):
+        if batch is None:
+            o.batch_size = 16
+        remedy = "leave it out, and it follows from the tuned value"
+        return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"] if steps else []
+    all_given = batch and micro and steps
+    if batch is None:
+        batch = micro * (steps or 1) * workers if micro and (steps or micro > 16) else 16
+    micro = micro or math.ceil(batch / (workers * (steps or 1)))
+    derived = math.ceil(math.ceil(batch / micro) / workers)
+    o.batch_size, o.micro_batch_size, o.gradient_accumulation_steps = batch, micro, derived
+    fill(o, eval_batch_size=micro)
+    if micro > batch:
+        return [f"--micro_batch_size={micro} exceeds --batch_size={batch}: lower it, or leave it out"]
+    if steps and (derived != steps or all_given and batch != micro * steps * workers):
+        return [
+            f"--batch_size={batch} is not --micro_batch_size={micro} x --gradient_accumulation_steps={steps} "
+            f"x {workers} worker(s): leave out the accumulation, and it is derived"
+        ]
+    return []
+
+
+def fit_vocabulary(o: Namespace, vocab_size: int) -> None:
+    """Set the vocabulary's size, and the cutoffs that go with it."""
+    o.vocab_size = vocab_size
+    if o.adaptive and not o.cutoffs:
+        # The published WikiText-103 cutoffs; for a smaller vocabulary, a head of an eighth and a cut at half.
+        large = [cutoff for cutoff in (20_000, 40_000, 200_000) if cutoff < 0.8 * vocab_size]
+        o.cutoffs = large if vocab_size > 100_000 else sorted({max(1, vocab_size // 8), vocab_size // 2})
+    o.cutoffs = o.cutoffs or []
+    o.adaptive = bool(o.cutoffs)
+    refuse(conflicts(o))
