@@ -1,0 +1,1 @@
+"""The models: Transformer-XL and its parts, and sampling from it."""

@@ -1,0 +1,96 @@
+"""Attention over a segment and its memory.
+
+Shapes: B rows, T queries, M remembered positions, K = M + T keys, H heads of width d.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .blocked import blocked_attention
+from .config import RELATIVE, ROTARY, XLConfig
+from .dropout import dropout
+from .positions import Positions, rotate
+
+
+@dataclass
+class Cache:
+    """What one layer keeps while generating, so that a new token needs no old one recomputed."""
+
+    kv: Tensor | None = None  # [2, H, B, M, d]
+    r: Tensor | None = None  # the projected sinusoids
+
+    def forget(self, keep: int) -> None:
+        if self.kv is not None:
+            self.kv = self.kv[..., max(0, self.kv.size(3) - keep) :, :]
+
+
+def relative_attention(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, mask: Tensor, p: float) -> Tensor:
+    """Transformer-XL's attention (Dai et al. 2019, section 3.3) in plain autograd.
+
+    qk, qr: [H, B, T, d], the scaled queries with their content and position bias. k, v: [H, B, K, d].
+    r: [H, K + 1, d], for the distances K, ..., 0. To edit this, run with --autograd: on the CPU,
+    blocked.py otherwise stands in for it.
+    """
+    H, B, T, d = qk.shape
+    K = k.size(2)
+    by_distance = qr.reshape(H, B * T, d) @ r.mT
+    # Query i needs the columns from T - i on. Rows are K + 1 long, so reading them
+    # K at a time moves each one a column further: the relative shift is a view.
+    by_key = by_distance.view(H, B, T * (K + 1))[..., T:].view(H, B, T, K)
+    scores = (qk @ k.mT).add_(by_key).add_(mask)
+    return dropout(scores.softmax(-1), p, training=True) @ v
+
+
+class Attention(nn.Module):
+    def __init__(self, config: XLConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.n_head * config.d_head
+        self.qkv = nn.Linear(config.d_model, 3 * width, bias=False)
+        self.out = nn.Linear(width, config.d_model, bias=False)
+        if config.attn_type == RELATIVE:
+            self.position = nn.Linear(config.d_model, width, bias=False)
+
+    def project(self, x: Tensor, mem: Tensor | None, cache: Cache | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries [H, B, T, d] from the segment; keys and values [H, B, K, d] from memory and segment."""
+        H, d = self.config.n_head, self.config.d_head
+
+        def heads(y: Tensor) -> Tensor:  # [B, N, n * H * d] -> [n, H, B, N, d]
+            return y.unflatten(-1, (-1, H, d)).permute(2, 3, 0, 1, 4)
+
+        w_q, w_kv = self.qkv.weight.split([H * d, 2 * H * d])
+        q, kv = heads(F.linear(x, w_q)).squeeze(0), heads(F.linear(x, w_kv))
+        if mem is not None:  # projected apart from x, so that autograd computes no gradient for it
+            kv = torch.cat([heads(F.linear(mem, w_kv)), kv], dim=3)
+        if cache is not None:
+            kv = cache.kv = kv if cache.kv is None else torch.cat([cache.kv, kv], dim=3)
+        k, v = kv.unbind()
+        return q, k, v
+
+    def forward(self, x: Tensor, mem: Tensor | None, at: Positions, biases: Tensor, cache: Cache | None) -> Tensor:
+        """x: [B, T, d_model], mem: [B, M, d_model] -> [B, T, d_model]."""
+        c = self.config
+        p = c.dropatt if self.training else 0.0
+        q, k, v = self.project(x, mem, cache)
+        if c.qk_norm:
+            q, k = F.layer_norm(q, (c.d_head,)).to(v.dtype), F.layer_norm(k, (c.d_head,)).to(v.dtype)
+
+        if c.attn_type == RELATIVE:
+            r = self.position(at.table) if cache is None or cache.r is None else cache.r
+            if cache is not None:
+                cache.r = r
+            r = r[-k.size(2) - 1 :].unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)
+            qk, qr = ((q.contiguous() + biases[:, :, None, None]) * c.d_head**-0.5).to(v.dtype).unbind()
+            fast = x.is_cpu and v.dtype == x.dtype and not (c.autograd or torch.compiler.is_compiling())
+            attend = blocked_attention if fast else relative_attention
+            y = attend(qk, qr, k, v, r, at.mask, p)
+        else:
+            if c.attn_type == ROTARY:
+                q, k = rotate(q, at.table), rotate(k, at.table)
+            square = at.causal and q.size(2) == k.size(2)
+            mask = None if square else at.mask.to(q.dtype)
+            y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=p, is_causal=square)
+        return self.out(y.permute(1, 2, 0, 3).flatten(2))

@@ -1,0 +1,39 @@
+"""Generating text, a token at a time."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def choose(logits: Tensor, o: Namespace, generator: torch.Generator) -> int:
+    if o.temperature == 0:
+        return int(logits.argmax())
+    logits, ids = logits.double().sort(descending=True, stable=True)
+    probs = ((logits[: o.top_k or None] - logits[0]) / o.temperature).softmax(-1)
+    probs = probs * (probs.cumsum(0) - probs < o.top_p)
+    return int(ids[torch.multinomial(probs, 1, generator=generator)])
+
+
+def generate(model: Any, prompt: list[int], length: int, o: Namespace) -> Iterator[int]:
+    generator = torch.Generator().manual_seed(o.seed)
+    read = model.reader(o.eval_mem_len + (0 if o.same_length else o.eval_tgt_len))
+    ids = prompt
+    for _ in range(length):
+        ids = [choose(read(ids).float().cpu(), o, generator)]
+        yield ids[0]
+
+
+def stream(prompt: list[int], ids: Iterable[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
+    """The text that the ids add to the prompt. A token is decoded with a few before it, since it may
+    owe them a space, or finish a character that they began."""
+    shown, waiting = prompt[-8:], []
+    for token in ids:
+        waiting.append(token)
+        text = decode(shown + waiting)
+        if not text.endswith("\ufffd") or len(waiting) > 8:
+            yield text[len(decode(shown)) :]
+            shown, waiting = (shown + waiting)[-8:], []
+    yield decode(shown + waiting)[len(decode(shown)) :]

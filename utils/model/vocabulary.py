@@ -1,0 +1,113 @@
+"""Tokens in and out: the embedding and the softmax, tied or not, plain or adaptive.
+
+Adaptive (Grave et al. 2017; Baevski and Auli 2019) means that the cutoffs divide the vocabulary into a
+head of frequent tokens and tail clusters of rare ones. Token ids stay on the CPU until they are
+sorted into clusters, so that a GPU is never waited for.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import XLConfig
+from .loss import chunked_loss, plain_loss
+
+
+def send(ids: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device, on CUDA without waiting."""
+    if device.type == "cuda" and ids.is_cpu:
+        return ids.pin_memory().to(device, non_blocking=True)
+    return ids.to(device)
+
+
+def matrices(shapes: list[tuple[int, ...]]) -> nn.ParameterList:
+    return nn.ParameterList(torch.empty(shape) for shape in shapes)
+
+
+class Vocabulary(nn.Module):
+    def __init__(self, config: XLConfig) -> None:
+        super().__init__()
+        c = self.config = config
+        self.clusters = list(pairwise([0, *c.cutoffs, c.vocab_size]))
+        # With div_val 1, the clusters are slices of one table. Otherwise each has its own, narrower one.
+        spans = self.clusters if c.div_val > 1 else [(0, c.vocab_size)]
+        tables = [(stop - start, c.d_embed // c.div_val**i) for i, (start, stop) in enumerate(spans)]
+        projected = c.div_val > 1 or c.d_embed != c.d_model
+        self.tables = matrices([*tables])
+        self.projections = matrices([(c.d_model, width) for _, width in tables if projected])
+        self.out_tables = matrices([*tables] if c.not_tied else [])
+        self.out_biases = matrices([(rows,) for rows, _ in tables])
+        self.head_projection = nn.Parameter(torch.empty(c.d_model, c.d_embed)) if projected else None
+        if c.cutoffs:  # one more head logit per tail cluster, last cluster first
+            self.cluster_weight = nn.Parameter(torch.empty(len(c.cutoffs), c.d_embed))
+            self.cluster_bias = nn.Parameter(torch.empty(len(c.cutoffs)))
+
+    def members(self, ids: Tensor, cluster: int) -> tuple[Tensor, Tensor]:
+        """Where ids [N] holds this cluster's tokens, and their ids within it; both on the device."""
+        start, stop = self.clusters[cluster]
+        where = ((ids >= start) & (ids < stop)).nonzero()[:, 0]
+        return send(where, self.tables[0].device), send(ids[where] - start, self.tables[0].device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[B, T] -> [B, T, d_model], in float32."""
+        if len(self.tables) == 1:
+            x = F.embedding(send(tokens, self.tables[0].device), self.tables[0])
+            x = F.linear(x, self.projections[0]).float() if self.projections else x
+        else:
+            x = self.tables[0].new_zeros(tokens.numel(), self.config.d_model)
+            for i, (table, projection) in enumerate(zip(self.tables, self.projections, strict=True)):
+                where, ids = self.members(tokens.flatten(), i)
+                x = x.index_copy(0, where, F.linear(F.embedding(ids, table), projection).float())
+        return x.view(*tokens.shape, -1) * self.config.d_model**0.5
+
+    def output_layers(self) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
+        """Projection, weight and bias of the head's softmax, then of each tail cluster's."""
+        weights, biases = list(self.out_tables or self.tables), list(self.out_biases)
+        if len(weights) < len(self.clusters):
+            sizes = [stop - start for start, stop in self.clusters]
+            weights, biases = weights[0].split(sizes), biases[0].split(sizes)
+        if self.config.cutoffs:
+            weight, bias = torch.cat([weights[0], self.cluster_weight]), torch.cat([biases[0], self.cluster_bias])
+            yield self.head_projection, weight, bias
+        else:
+            yield self.head_projection, weights[0], biases[0]
+        for i in range(1, len(self.clusters)):
+            projection = self.projections[min(i, len(self.projections) - 1)] if self.projections else None
+            yield projection, weights[i], biases[i]
+
+    def softmaxes(self, h: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
+        """For the head and each tail cluster: the rows of h it scores, its input, weight, bias and targets."""
+        for i, (projection, weight, bias) in enumerate(self.output_layers()):
+            if i == 0:
+                cluster = torch.bucketize(targets, targets.new_tensor(self.config.cutoffs), right=True)
+                ids = send(torch.where(cluster == 0, targets, len(weight) - cluster), h.device)
+                where, x = torch.arange(len(h), device=h.device), h
+            else:
+                where, ids = self.members(targets, i)
+                x = h.index_select(0, where)
+            yield where, x if projection is None else x @ projection, weight, bias, ids
+
+    def loss(self, h: Tensor, targets: Tensor) -> Tensor:
+        """h [N, d_model], targets [N] -> the summed loss in nats."""
+        summed = plain_loss if self.config.autograd else chunked_loss
+        return torch.stack([summed(*layer) for _, *layer in self.softmaxes(h, targets)]).sum()
+
+    def log_probs(self, h: Tensor) -> Tensor:
+        """h [N, d_model] -> [N, vocab_size]."""
+        head, *tails = (
+            F.linear(h if projection is None else h @ projection, weight, bias).float().log_softmax(-1)
+            for projection, weight, bias in self.output_layers()
+        )
+        if not tails:
+            return head
+        return torch.cat([head[:, : -len(tails)], *(tail + head[:, -i, None] for i, tail in enumerate(tails, 1))], 1)
+
+    def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
+        """h [N, d_model], targets [N] -> each target's loss [N]. Cheaper than log_probs where there are clusters."""
+        losses = h.new_zeros(len(h), dtype=torch.float32)
+        for where, x, weight, bias, ids in self.softmaxes(h, targets):
+            losses[where] += F.cross_entropy(F.linear(x, weight, bias).float(), ids, reduction="none")
+        return losses

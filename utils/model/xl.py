@@ -1,0 +1,161 @@
+"""Transformer-XL (Dai et al. 2019). Shapes: L layers, B rows, T tokens, M remembered positions, D = d_model."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .attention import Attention, Cache
+from .config import ABSOLUTE, RELATIVE, XLConfig
+from .dropout import add_dropout, dropout
+from .positions import Positions, attention_mask, countdown, sinusoids
+from .vocabulary import Vocabulary
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: XLConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.up = nn.Linear(config.d_model, config.d_inner)
+        self.down = nn.Linear(config.d_inner, config.d_model)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.up(x.flatten(0, 1)).relu_()
+        if self.config.activation == "relu2":
+            h = h * h
+        return self.down(dropout(h, self.config.dropout, self.training)).view(x.shape)
+
+
+class Block(nn.Module):
+    def __init__(self, config: XLConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.attention, self.attention_norm = Attention(config), nn.LayerNorm(config.d_model)
+        self.ff, self.ff_norm = FeedForward(config), nn.LayerNorm(config.d_model)
+
+    def forward(self, x: Tensor, mem: Tensor | None, at: Positions, biases: Tensor, cache: Cache | None) -> Tensor:
+        def add(x: Tensor, branch: Tensor) -> Tensor:
+            return add_dropout(x, branch, self.config.dropout, self.training)
+
+        if self.config.pre_lnorm:
+            mem = None if mem is None else self.attention_norm(mem)
+            x = add(x, self.attention(self.attention_norm(x), mem, at, biases, cache))
+            return add(x, self.ff(self.ff_norm(x)))
+        x = self.attention_norm(add(x, self.attention(x, mem, at, biases, cache)))
+        return self.ff_norm(add(x, self.ff(x)))
+
+
+class TransformerXL(nn.Module):
+    def __init__(self, config: XLConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.vocabulary = Vocabulary(config)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        relative = config.attn_type == RELATIVE
+        # The paper's u and v, shared by all layers: added to the queries for content and for position.
+        self.r_w_bias = nn.Parameter(torch.empty(config.n_head, config.d_head)) if relative else None
+        self.r_r_bias = nn.Parameter(torch.empty(config.n_head, config.d_head)) if relative else None
+        self.initialise()
+
+    @torch.no_grad()
+    def initialise(self) -> None:
+        c = self.config
+        for name, p in self.named_parameters():
+            if name.endswith("norm.weight"):
+                p.normal_(1.0, c.init_std)
+            elif "projection" in name:
+                p.normal_(0.0, c.proj_init_std)
+            elif p.dim() == 1 and "bias" in name or c.zero_init and name.endswith(("out.weight", "down.weight")):
+                p.zero_()
+            elif p.dim() == 2 and c.init == "uniform":
+                p.uniform_(-c.init_range, c.init_range)
+            elif p.dim() == 2:
+                p.normal_(0.0, c.init_std)
+
+    def positions(self, x: Tensor, K: int, window: int | None, span: int) -> Positions:
+        """For the T tokens of x as the last of K keys. A relative table covers at least `span` distances."""
+        c = self.config
+        if c.attn_type == RELATIVE:
+            table = sinusoids(countdown(max(K + 1, span), c.clamp_len, x.device), c.d_model)
+            table = dropout(table, c.dropout, self.training)
+        elif c.attn_type == ABSOLUTE:
+            table = sinusoids(countdown(K, c.clamp_len, x.device), c.d_model)
+        else:
+            table = sinusoids(torch.arange(K, device=x.device), c.d_head)
+        return Positions(attention_mask(x.size(1), K, window, x.device), table, causal=window is None)
+
+    def padded(self, x: Tensor, mems: Tensor | None, mem_len: int, window: int | None) -> tuple[Tensor, Positions]:
+        """Memory at its full length, the empty part masked: compiled layers see one shape while it fills."""
+        mems = x.new_zeros(len(self.layers), len(x), 0, x.size(2)) if mems is None else mems
+        empty = mem_len - mems.size(2)
+        at = self.positions(x, mem_len + x.size(1), window, span=0)
+        at.mask[:, :empty] = -torch.inf
+        return F.pad(mems, (0, 0, empty, 0)), at
+
+    def encode(
+        self, tokens: Tensor, mems: Tensor | None, mem_len: int, window: int | None, caches: list[Cache] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """tokens [B, T], mems [L, B, M, D] -> hidden states [B, T, D] and the next mems.
+
+        A query sees at most `window` positions. Generation passes caches in the place of mems.
+        """
+        c = self.config
+        x = self.vocabulary.embed(tokens)
+        past = caches[0].kv if caches else mems
+        K = x.size(1) + (0 if past is None else past.size(-2))
+        if c.compile and self.training and mem_len:
+            past, at = self.padded(x, mems, mem_len, window)
+        else:
+            past, at = mems, self.positions(x, K, window, span=2 * window if caches and window else 0)
+        x = dropout(x + at.table if c.attn_type == ABSOLUTE else x, c.dropout, self.training)
+        biases = None if self.r_w_bias is None else torch.stack([self.r_w_bias, self.r_r_bias])
+        inputs = []
+        for i, layer in enumerate(self.layers):
+            inputs.append(x.detach())
+            arguments = x, None if past is None else past[i], at, biases, caches[i] if caches else None
+            if c.gradient_checkpointing and self.training:
+                x = checkpoint(layer, *arguments, use_reentrant=False)
+            else:
+                x = layer(*arguments)
+        return dropout(x, c.dropout, self.training), remember(mems, inputs, mem_len)
+
+    def forward(self, tokens: Tensor, targets: Tensor, mems: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """tokens and targets [B, T], on the CPU or the device -> the summed loss, and the next mems."""
+        h, mems = self.states(tokens, mems, self.config.mem_len)
+        return self.vocabulary.loss(h.flatten(0, 1), targets.flatten()), mems
+
+    def states(self, tokens: Tensor, mems: Tensor | None, mem_len: int) -> tuple[Tensor, Tensor | None]:
+        """The hidden states [B, T, D], which self.vocabulary scores, and the next mems."""
+        return self.encode(tokens, mems, mem_len, window=mem_len if self.config.same_length else None)
+
+    def reader(self, window: int) -> Callable[[list[int]], Tensor]:
+        """For generation: a function that reads more of one text, and gives the next token's log-probabilities.
+
+        Each position sees the last `window` ones, through the keys and values that each layer keeps.
+        """
+        caches = [Cache() for _ in self.layers]
+        text: list[int] = []
+
+        def read(ids: list[int]) -> Tensor:
+            if self.config.attn_type == ABSOLUTE:  # every new token moves all positions, so nothing can be kept
+                text[:] = (text + ids)[-window:]
+                h, _ = self.encode(torch.tensor([text]), None, 0, None)
+                return self.vocabulary.log_probs(h[:, -1])[0]
+            for part in torch.tensor([ids]).split(window, dim=1):
+                h, _ = self.encode(part, None, 0, window, caches)
+                for cache in caches:
+                    cache.forget(keep=window - 1)
+            return self.vocabulary.log_probs(h[:, -1])[0]
+
+        return read
+
+
+def remember(mems: Tensor | None, inputs: list[Tensor], mem_len: int) -> Tensor | None:
+    """Each layer's last mem_len inputs: [L, B, ≤ mem_len, D]."""
+    if mem_len == 0:
+        return None
+    new = torch.stack([x[:, -mem_len:] for x in inputs])
+    room = mem_len - new.size(2)
+    return new if mems is None or room == 0 else torch.cat([mems[:, :, -room:], new], dim=2)
