@@ -1,0 +1,1 @@
+"""Optimizers, schedules, precision, and the guards that watch a run."""

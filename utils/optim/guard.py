@@ -1,0 +1,51 @@
+"""The spike guard: decides from a step's gradient norm whether its update may be applied."""
+
+import math
+import statistics
+from argparse import Namespace
+from dataclasses import dataclass, field
+
+# --spike_threshold=auto is FACTOR times the median of the last WINDOW norms, once there are ENOUGH.
+FACTOR, WINDOW, ENOUGH = 4.0, 50, 5
+
+
+class SpikeError(ValueError):
+    """The guard stopped the run. Its state is saved, and the message says how to go on."""
+
+
+@dataclass
+class Guard:
+    recent: list[float] = field(default_factory=list)  # norms of the last applied steps
+    streak: list[float] = field(default_factory=list)  # norms of the spikes since then
+
+    def threshold(self, o: Namespace) -> float:
+        if o.spike_threshold != "auto":
+            return math.inf if o.spike_threshold is None else o.spike_threshold
+        if len(self.recent) < ENOUGH:
+            return math.inf
+        # Spikes that fill all but the last place of a streak are a lasting change: measure by them.
+        lasting = len(self.streak) >= max(1, o.spike_limit - 1) and all(map(math.isfinite, self.streak))
+        return FACTOR * statistics.median(self.streak if lasting else self.recent) or math.inf
+
+    def is_spike(self, o: Namespace, norm: float) -> bool:
+        return not norm < self.threshold(o)  # true for nan, too
+
+    def record(self, o: Namespace, norm: float) -> None:
+        if self.is_spike(o, norm):
+            self.streak.append(norm)
+            return
+        if len(self.recent) >= ENOUGH and norm >= FACTOR * statistics.median(self.recent):
+            self.recent = [norm] * ENOUGH if o.spike_threshold == "auto" and self.streak else self.recent
+        self.recent, self.streak = [*self.recent, norm][-WINDOW:], []
+
+    def explain(self, o: Namespace, norm: float) -> str:
+        cause = f">= threshold {self.threshold(o):.4g}" if math.isfinite(norm) else "is not finite"
+        return f"gradient norm {norm:.4g} {cause}; spike {len(self.streak) + 1} of {o.spike_limit} in a streak"
+
+    def remedy(self, o: Namespace) -> str:
+        """The flag with which a run that the guard stopped can go on."""
+        if o.spike_action == "stop":
+            return "--spike_action=skip"
+        if all(map(math.isfinite, self.streak)):
+            return f"--spike_threshold={2 * max(self.streak) or 1:.3g}"
+        return f"--spike_limit={2 * len(self.streak)}"

@@ -1,0 +1,52 @@
+"""How far a run has come, and the learning rate there. Both are pure functions."""
+
+import math
+from argparse import Namespace
+
+
+def progress(o: Namespace, step: int, batches: int, batches_per_epoch: int) -> tuple[int, int]:
+    """(done, total) for the budget that is nearest its end.
+
+    max_steps counts steps; the others count batches, of which a step has one until a plateau enlarges it.
+    """
+    clocks = []
+    if o.max_steps is not None:
+        clocks.append((step, o.max_steps))
+    if o.max_tokens is not None:
+        clocks.append((batches, math.ceil(o.max_tokens / (o.batch_size * o.tgt_len))))
+    if o.epochs is not None:
+        clocks.append((batches, max(1, math.ceil(round(o.epochs * batches_per_epoch, 6)))))
+    return max(clocks, key=lambda clock: (clock[0] / clock[1], -clock[1]))
+
+
+def warmup_length(o: Namespace, total: int) -> int:
+    if o.warmup_tokens is not None:
+        return math.ceil(o.warmup_tokens / (o.batch_size * o.tgt_len))
+    return round(0.3 * total) if o.warmup_steps is None else o.warmup_steps
+
+
+def learning_rate(o: Namespace, done: int, total: int) -> float:
+    """The rate of the step that follows `done` others."""
+    warmup = warmup_length(o, total)
+    if done < warmup and o.scheduler == "one_cycle":  # Smith and Topin 2018: half a cosine up from lr / 25
+        return o.lr * (1 - 24 / 25 * half_cosine(done / warmup))
+    if done < warmup:
+        return o.lr * (done + 1) / warmup
+    t = (done - warmup) / max(1, total - warmup)
+    match o.scheduler:
+        case "constant":
+            return o.lr
+        case "inv_sqrt":
+            return max(o.eta_min, o.lr * math.sqrt(max(1, warmup) / (done + 1)))
+        case "cosine" | "one_cycle":
+            height = half_cosine(t)
+        case "linear":
+            height = 1 - t
+        case "wsd":
+            height = min(1.0, (total - done) / max(1, o.decay_fraction * total))
+    return o.eta_min + (o.lr - o.eta_min) * height
+
+
+def half_cosine(t: float) -> float:
+    """From 1 at t = 0 to 0 at t = 1."""
+    return (1 + math.cos(math.pi * t)) / 2
