@@ -1,0 +1,1 @@
+"""Files -> text -> tokens -> cache -> batches."""

@@ -1,0 +1,112 @@
+"""Tokens -> batches. A batch is a function of its number, so resuming seeks and never replays."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import Refusal
+from .cache import Split
+from .tokenizers import Tokenizer
+
+IGNORE = -100  # in targets: no token here
+
+
+class Batch(NamedTuple):
+    """One segment of every row, on the CPU."""
+
+    inputs: Tensor  # [rows, T]
+    targets: Tensor  # [rows, T]
+    first: bool  # whether the rows begin here, so that memory must be empty
+    layout: tuple[Tensor, ...] = ()  # what else the model takes, by row: for packed chats, the positions
+
+    def rows(self, rows: slice | list[int]) -> "Batch":
+        return Batch(self.inputs[rows], self.targets[rows], self.first, tuple(x[rows] for x in self.layout))
+
+    @property
+    def n_targets(self) -> int:
+        return int((self.targets != IGNORE).sum())
+
+
+@dataclass
+class Corpus:
+    tokenizer: Tokenizer
+    splits: dict[str, Split]
+    files: dict[str, str]  # name -> sha256
+
+    def batches_per_epoch(self, o: Namespace) -> int:
+        found, needed = len(self.splits["train"].tokens) if "train" in self.splits else 0, o.batch_size * o.tgt_len + 1
+        if found < needed:
+            raise Refusal(
+                f"too few tokens for one batch: found {found} for training, needed {needed} "
+                f"(--batch_size={o.batch_size} x --tgt_len={o.tgt_len} + 1). Lower those, or add text."
+            )
+        return (found - 1) // (needed - 1)
+
+    def left_out(self, o: Namespace) -> int:
+        """How many targets an epoch has no room for."""
+        return (len(self.splits["train"].tokens) - 1) % (o.batch_size * o.tgt_len)
+
+    def train_batch(self, o: Namespace, number: int) -> Batch:
+        """An epoch cuts the text into batch_size rows, and reads all of them from left to right."""
+        per_epoch, spare = self.batches_per_epoch(o), self.left_out(o)
+        epoch, index = divmod(number, per_epoch)
+        # The epoch starts up to `spare` tokens in. Clipping a wider draw makes each end of that range
+        # likely, so that the text's very first and very last tokens get their turn too.
+        draw = np.random.default_rng([o.seed, epoch]).integers(-spare, 2 * spare + 1)
+        starts = np.clip(draw, 0, spare) + (np.arange(o.batch_size) * per_epoch + index) * o.tgt_len
+        ids = self.read("train", starts[:, None] + np.arange(o.tgt_len + 1))
+        return Batch(ids[:, :-1], ids[:, 1:], first=index == 0)
+
+    def can_score(self, split: str) -> bool:
+        return split in self.splits and len(self.splits[split].tokens) > 1
+
+    def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
+        """Every token but the first is a target exactly once. The last rows are padded."""
+        n = len(self.splits[split].tokens) - 1
+        length = math.ceil(n / o.batch_size)
+        for start in range(0, length, o.eval_tgt_len):
+            at = np.arange(o.batch_size)[:, None] * length + np.arange(start, min(start + o.eval_tgt_len, length))
+            targets = self.read(split, np.minimum(at + 1, n)).masked_fill_(torch.from_numpy(at >= n), IGNORE)
+            yield Batch(self.read(split, np.minimum(at, n)), targets, first=start == 0)
+
+    def read(self, split: str, at: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.array(self.splits[split].tokens[at], np.int64))
+
+    def bytes_per_token(self, split: str) -> float | None:
+        size = self.splits[split].text_bytes
+        return size and size / len(self.splits[split].tokens)
+
+    def prompt(self) -> list[int]:
+        """A few tokens for a run's samples to continue."""
+        return self.splits["valid" if self.can_score("valid") else "train"].tokens[:16].tolist()
+
+    def preview(self) -> str:
+        return self.tokenizer.decode(self.splits["train"].tokens[:200].tolist())
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint remembers of its data."""
+        return {"splits": {name: split.digest for name, split in self.splits.items()}, "files": self.files}
+
+    def describe(self) -> list[str]:
+        lines = [f"tokenizer: {self.tokenizer.kind}, vocabulary {self.tokenizer.size:,}"]
+        for name, split in sorted(self.splits.items(), key=lambda item: ("train", "valid", "test").index(item[0])):
+            n, files = len(split.tokens), sum(file.startswith(f"{name}: ") for file in self.files)
+            line = f"{name}: {n:,} tokens" + f" from {files:,} file(s)" * bool(files)
+            line += (
+                f", {split.text_bytes:,} bytes ({split.text_bytes / n:.2f} per token)" if split.text_bytes and n else ""
+            )
+            line += f", {split.unknown / n:.2%} <unk>" if n and (split.unknown or self.tokenizer.kind == "word") else ""
+            lines.append(line)
+        return lines
+
+    def describe_epoch(self, o: Namespace) -> str:
+        return (
+            f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} x {o.tgt_len} tokens, "
+            f"and leaves out {self.left_out(o):,} tokens, shared between the text's two ends by a seeded offset"
+        )

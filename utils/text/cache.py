@@ -1,0 +1,134 @@
+"""Tokenize once. Entries are named by the content that they were made from, and appear only when whole.
+
+tokenizer-<key>.json     a learnt vocabulary; the key covers the text, the kind and the size
+tokens-<key>/            <split>.bin and splits.json; the key covers the text and the tokenizer
+files-<key>.json         see survey.py
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ..files import atomic, write_text
+from .learning import learn_bpe, learn_words
+from .parallel import map_chunks
+from .sources import RAW_DATASETS, RUN_MARK
+from .staging import Span
+from .survey import key_of
+from .tokenizers import Tokenizer, from_state
+
+log = logging.getLogger("samebits")
+
+VERSION = 1  # raise it when the same text would give other tokens
+
+
+class Split(NamedTuple):
+    tokens: np.ndarray  # memory-mapped
+    digest: str  # of the tokens
+    text_bytes: int | None = None  # the size of the text that they stand for
+    unknown: int = 0  # how many are <unk>
+
+
+def cache_folder(given: str | None) -> Path:
+    folder = Path(given or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samebits")
+    if not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / RUN_MARK).touch()
+    return folder
+
+
+def read_tokenizer(path: Path) -> Tokenizer | None:
+    try:
+        return from_state(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return None
+
+
+def read_splits(folder: Path) -> dict[str, Split] | None:
+    try:
+        splits = {}
+        for name, about in json.loads((folder / "splits.json").read_bytes()).items():
+            dtype, count = about.pop("dtype"), about.pop("count")
+            tokens = np.memmap(folder / f"{name}.bin", dtype, "r", shape=count) if count else np.zeros(0, dtype)
+            splits[name] = Split(tokens, **about)
+        return splits
+    except (OSError, ValueError):  # absent, or cut short by something else
+        return None
+
+
+def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict[str, Any]:
+    dtype = np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
+    digest, count, unknown = hashlib.sha256(), 0, 0
+    with atomic(path) as file:
+        if raw and tokenizer.kind == "byte":
+            chunks: Any = (np.frombuffer(chunk.read(), np.uint8) for chunk in text.chunks())
+        else:
+            chunks = map_chunks(tokenizer.encode_staged, text, f"tokenizing {path.stem}")
+        for ids in chunks:
+            data = ids.astype(dtype).tobytes()
+            file.write(data)
+            digest.update(data)
+            count += len(ids)
+            unknown += 0 if tokenizer.unknown is None else int((ids == tokenizer.unknown).sum())
+    return {
+        "dtype": dtype.str,
+        "count": count,
+        "digest": digest.hexdigest(),
+        "text_bytes": text.size,
+        "unknown": unknown,
+    }
+
+
+def tokenized(
+    folder: Path, text_key: str, stage: Callable[[Path], dict[str, Span]], tokenizer: Tokenizer | None, o: Namespace
+) -> tuple[Tokenizer, dict[str, Split]]:
+    """The corpus's tokens, from the cache or made now. Without a tokenizer, one is learnt as o.tokenizer says."""
+    learnt = folder / f"tokenizer-{key_of(VERSION, text_key, o.tokenizer, o.vocab_size)}.json"
+
+    def entry(tokenizer: Tokenizer) -> Path:
+        return folder / f"tokens-{key_of(VERSION, text_key, tokenizer.digest)}"
+
+    def cached() -> tuple[Tokenizer, dict[str, Split]] | None:
+        known = tokenizer or read_tokenizer(learnt)
+        splits = read_splits(entry(known)) if known else None
+        return (known, splits) if known and splits else None
+
+    if found := cached():
+        return found
+    lock = FileLock(folder / f"building-{text_key}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("another process is tokenizing this text; waiting for it")
+        lock.acquire()
+    work = folder / f"building-{text_key}"
+    try:
+        if found := cached():
+            return found
+        shutil.rmtree(work, ignore_errors=True)  # what a killed builder left
+        (work / "tokens").mkdir(parents=True)
+        spans = stage(work / "text")
+        tokenizer = tokenizer or read_tokenizer(learnt)
+        if tokenizer is None:
+            tokenizer = {"word": learn_words, "bpe": learn_bpe}[o.tokenizer](spans["train"], o.vocab_size)
+            write_text(learnt, json.dumps(tokenizer.state_dict()))
+        if not cached():
+            raw = o.dataset in RAW_DATASETS
+            about = {name: write_split(work / "tokens" / f"{name}.bin", spans[name], tokenizer, raw) for name in spans}
+            write_text(work / "tokens" / "splits.json", json.dumps(about))
+            shutil.rmtree(entry(tokenizer), ignore_errors=True)  # a damaged one
+            (work / "tokens").rename(entry(tokenizer))
+            log.info(f"tokenized into {entry(tokenizer)}")
+        return tokenizer, read_splits(entry(tokenizer)) or {}
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+        lock.release()

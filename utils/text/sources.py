@@ -1,0 +1,152 @@
+"""Which files --data means, in which order, and which split each belongs to."""
+
+import glob
+import logging
+import os
+import re
+import sysconfig
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import Refusal
+
+log = logging.getLogger("samebits")
+
+RUN_MARK = ".samebits"  # a file that marks run folders, exports and caches as ours, and so as no one's corpus
+SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
+    ("valid", "validation", "val", "dev"), "valid"
+)
+SPLIT_NAME = re.compile(
+    rf"(?P<prefix>.*[._-])?(?P<split>{'|'.join(SPLITS)})(?:[._-]?\d+(?:-of-\d+.*?)?)?"
+    r"(?P<suffix>(?:\.(?:txt|text|tokens|raw|jsonl|ndjson|json|parquet|npy))*)(?:\.(?:gz|bz2|xz))?",
+    re.IGNORECASE,
+)
+# Where a --dataset keeps its files inside --data.
+LAYOUTS = {
+    "wiki": {"train": "*/wiki_*"},
+    "git": {"train": "git_*.txt"},
+    "lm1b": {
+        "train": "training-monolingual.tokenized.shuffled/news.en-*",
+        "valid": "heldout-monolingual.tokenized.shuffled/news.en.heldout-00001-*",
+        "test": "heldout-monolingual.tokenized.shuffled/news.en.heldout-00000-*",
+    },
+}
+RAW_DATASETS = "enwik8", "text8"
+
+
+class Source(NamedTuple):
+    path: Path
+    name: str  # relative to --data, so that it survives a move
+    chosen: bool  # named by the user or by its split, and so never skipped as binary
+
+
+def natural(path: Path) -> list[tuple[list[int | str], str]]:
+    """A sort key that puts 2 before 10."""
+    return [([int(s) if i % 2 else s.lower() for i, s in enumerate(re.split(r"([0-9]+)", p))], p) for p in path.parts]
+
+
+def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
+    kept = []
+    for entry in sorted(entries, key=natural):
+        if entry.name.startswith("."):
+            skipped["hidden file(s) or folder(s)"] += 1
+        elif entry.is_dir() and (entry / RUN_MARK).exists():
+            skipped["run or cache folder(s)"] += 1
+        elif entry.is_dir() or entry.is_file():
+            kept.append(entry)
+        else:
+            skipped["broken link(s) or special file(s)"] += 1
+    return kept
+
+
+def walk(entries: list[Path], skipped: Counter[str], seen: set[Path]) -> list[Path]:
+    """The files in and below the entries. A folder that links reach twice is read once."""
+    files = []
+    for entry in entries:
+        if not entry.is_dir():
+            files.append(entry)
+        elif entry.resolve() not in seen:
+            seen.add(entry.resolve())
+            files += walk(usable(list(entry.iterdir()), skipped), skipped, seen)
+    return files
+
+
+def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
+    """The entries that are named as splits, or nothing if they do not look like a set of splits."""
+    families: dict[tuple[str, str], dict[str, list[Path]]] = {}  # ("wiki.", ".tokens") -> split -> entries
+    for entry in entries:
+        if match := SPLIT_NAME.fullmatch(entry.name):
+            kind = match["suffix"].lower() if match["suffix"].lower() in (".npy", ".txt.raw") else ""
+            family = families.setdefault(((match["prefix"] or "").lower(), kind), {})
+            family.setdefault(SPLITS[match["split"].lower()], []).append(entry)
+
+    def convincing(prefix: str, family: dict[str, list[Path]]) -> bool:
+        # On its own, night_train.txt is a story, and test/ is a part of a source tree.
+        files = all(entry.is_file() for split in family.values() for entry in split)
+        return "train" in family and len(family) > 1 or files and prefix[-1:] in ("", ".")
+
+    def rank(key: tuple[str, str]) -> tuple[bool, bool, bool, int]:  # ids first; ptb.train before ptb.char.train
+        return "train" not in families[key], key[1] != ".npy", (key[1] == ".txt.raw") != raw, len(key[0])
+
+    keys = [key for key in families if convincing(key[0], families[key])]
+    return families[min(keys, key=rank)] if keys else {}
+
+
+def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path]]:
+    """A path or a glob -> the folder that names are relative to, and the top-level entries."""
+    path = Path(data)
+    if path.is_file():
+        return path.parent, [path]
+    if path.is_dir():
+        return path, usable(list(path.iterdir()), skipped)
+    if path.exists():
+        raise Refusal(f"{flag}={data} is not a regular file, and must be read more than once. Save it to a file.")
+    matches = {Path(match) for match in glob.glob(data, recursive=True)}
+    if not matches:
+        raise Refusal(f"{flag}={data} does not exist, and matches nothing as a glob. Check the path.")
+    matches = {match for match in matches if not any((folder / RUN_MARK).exists() for folder in match.parents)}
+    matches = {match for match in matches if matches.isdisjoint(match.parents)}  # a folder brings its files
+    return Path(os.path.commonpath([match.parent for match in matches] or ["."])), usable(list(matches), skipped)
+
+
+def find_sources(data: str | None, valid_data: str | None, dataset: str | None) -> dict[str, list[Source]]:
+    """split -> files. A corpus without splits has "train" only."""
+    skipped: Counter[str] = Counter()
+    if data is None:
+        root = Path(sysconfig.get_path("stdlib"))
+        log.info(f"no --data: using the source of Python's standard library, {root}{os.sep}*.py")
+        return {"train": [Source(path, path.name, False) for path in sorted(root.glob("*.py"), key=natural)]}
+
+    root, entries = locate(data, "--data", skipped)
+    layout = {
+        split: sorted(root.glob(pattern), key=natural) for split, pattern in LAYOUTS.get(dataset or "", {}).items()
+    }
+    if Path(data).is_dir() and layout.get("train"):
+        splits = {split: paths for split, paths in layout.items() if paths}
+    elif Path(data).is_dir() and dataset == "git":
+        raise Refusal(f"--dataset=git reads git_*.txt, and {data} has none. Leave out --dataset to read every file.")
+    elif dataset in RAW_DATASETS and root / dataset in entries:
+        splits = {"train": [root / dataset]}
+    else:
+        splits = {} if Path(data).is_file() else by_name(entries, raw=dataset in RAW_DATASETS)
+        named = {entry for paths in splits.values() for entry in paths}
+        others = [entry for entry in entries if entry not in named]
+        if "train" in splits and others:
+            shown = ", ".join(entry.name for entry in others[:3]) + ", ..." * (len(others) > 3)
+            log.info(f"{data} has files named as splits, so {len(others)} other(s) are passed over: {shown}")
+        splits.setdefault("train", others)
+
+    def sources(root: Path, entries: list[Path], chosen: bool) -> list[Source]:
+        files = walk(entries, skipped, {root.resolve()})
+        return [Source(path, path.relative_to(root).as_posix(), chosen and [path] == entries) for path in files]
+
+    chosen = len(splits) > 1 or Path(data).is_file()
+    found = {split: sources(root, splits[split], chosen) for split in ("train", "valid", "test") if split in splits}
+    if valid_data:
+        found["valid"] = sources(*locate(valid_data, "--valid_data", skipped), Path(valid_data).is_file())
+        held = {source.path.resolve() for source in found["valid"]}
+        found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
+    if skipped:
+        log.info("skipped " + ", ".join(f"{n} {what}" for what, n in skipped.items()))
+    return found

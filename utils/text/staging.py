@@ -1,0 +1,98 @@
+"""The whole corpus as one temporary file of clean UTF-8.
+
+Once its size is known, a part can be held out before any vocabulary is learnt, and workers can each
+read a range. The byte 0xFF, which UTF-8 never uses, stands between documents.
+"""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from tqdm import tqdm
+
+from .decoding import read_bytes
+from .readers import END, read_documents
+from .sources import RAW_DATASETS, Source
+
+SEPARATOR = b"\xff"
+CHUNK = 2**20
+HELD_OUT, MAX_HELD_OUT = 0.05, 2**20  # without a validation split: this part of the corpus, this many bytes at most
+UNSEPARATED = *RAW_DATASETS, "wt103", "wt2", "ptb", "lm1b"  # a benchmark's files are shards, not documents
+
+
+class Span(NamedTuple):
+    """A range of the staged file."""
+
+    path: Path
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            return file.read(self.size)
+
+    def cut(self, at: int, window: int, lines: bool = False) -> int:
+        """A place at or a little before `at` to cut the text: between words if possible, never in a character."""
+        start = max(self.start + 1, at - window)
+        text = Span(self.path, start, min(at + 1, self.stop)).read()
+        # Before a space that follows a word, every tokenizer of ours cuts too.
+        patterns = [rb".*[\n\xff](?=.)"] * lines + [rb".*\S(?= )", rb".*[\n\xff](?=.)", rb".*(?=[^\x80-\xbf])"]
+        match = next(filter(None, (re.match(pattern, text, re.DOTALL) for pattern in patterns)), None)
+        return start + match.end() if match else at
+
+    def chunks(self, size: int = CHUNK) -> Iterator["Span"]:
+        start = self.start
+        while start < self.stop:
+            stop = self.stop if start + size >= self.stop else self.cut(start + size, min(size // 2, 4096))
+            yield Span(self.path, start, stop)
+            start = stop
+
+
+def write_split(out: BinaryIO, sources: list[Source], o: Namespace, bar: tqdm) -> None:
+    separator = b"" if o.dataset in UNSEPARATED else SEPARATOR
+    start = out.tell()
+    for source in sources:
+        if o.dataset in RAW_DATASETS:
+            out.writelines(read_bytes(source.path))
+            continue
+        ended = True
+        for text in read_documents(source.path, o.encoding, o.text_field or "text"):
+            if text is END:
+                ended = True
+            elif text:
+                out.write(separator if ended and out.tell() > start else b"")
+                bar.update(out.write(text.encode()))
+                ended = False
+
+
+def stage(path: Path, sources: dict[str, list[Source]], o: Namespace, hold_out: bool) -> dict[str, Span]:
+    """Write the splits one after another. With hold_out, the end of "train" becomes the missing splits."""
+    spans = {}
+    with open(path, "wb") as out, progress_bar("reading", None) as bar:
+        for split, files in sources.items():
+            start = out.tell()
+            write_split(out, files, o, bar)
+            spans[split] = Span(path, start, out.tell())
+    if hold_out:
+        text = spans["train"]
+        if o.dataset in RAW_DATASETS and "test" not in spans:  # 90/5/5, as published
+            part = text.size // 20
+            spans["test"], text = text._replace(start=text.stop - part), text._replace(stop=text.stop - part)
+            at = text.stop - part
+        else:
+            part = min(max(int(text.size * HELD_OUT), 16), text.size // 4, MAX_HELD_OUT)
+            at = text.cut(text.stop - part, part // 4 + 4, lines=True) if part else text.stop
+        spans["train"], spans["valid"] = text._replace(stop=at), text._replace(start=at)
+    return spans
+
+
+def progress_bar(title: str, total: int | None) -> tqdm:
+    """On a terminal only, and only if the work takes a second."""
+    return tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=None, leave=False, delay=1)

@@ -1,0 +1,205 @@
+"""Text <-> token ids. A tokenizer is rebuilt from its kind and one string of bytes, which checkpoints carry."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sentencepiece
+
+from ..errors import Refusal, require
+from .staging import SEPARATOR
+
+UNK, EOS = "<unk>", "<eos>"
+
+
+class Tokenizer:
+    kind: str
+    size: int
+    separator = 0  # the token between documents
+    unknown: int | None = None  # the token for what the vocabulary lacks
+    stops: tuple[int, ...] = ()  # tokens that end a generated text
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.data = data
+
+    def encode(self, text: str) -> Sequence[int] | np.ndarray:
+        raise NotImplementedError
+
+    def decode(self, ids: list[int]) -> str:
+        raise NotImplementedError
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return [int(i) for i in self.encode(text)]
+
+    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
+        """A chunk of the staged corpus, which may hold several documents and may be its split's last."""
+        parts: list[Any] = []
+        for document in text.split(SEPARATOR):
+            parts += [[self.separator], self.encode(document.decode(errors="replace"))]
+        return np.concatenate([np.asarray(part, np.int64) for part in parts[1:]])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind, "data": self.data.decode("latin-1")}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.kind.encode() + self.data).hexdigest()
+
+
+class Bytes(Tokenizer):
+    kind, size, separator = "byte", 256, ord("\n")
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+
+    def decode(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
+        return np.frombuffer(text.replace(SEPARATOR, b"\n"), np.uint8)
+
+
+def split_words(text: str) -> list[str]:
+    return text.replace("\n", f" {EOS} ").split()
+
+
+def staged_words(text: bytes, last: bool) -> list[str]:
+    """Every line ends in <eos>, an unfinished last one too. A newline separates documents."""
+    text = text.replace(SEPARATOR, b"\n")
+    return split_words(text.decode(errors="replace") + "\n" * (last and not text.endswith(b"\n")))
+
+
+class Words(Tokenizer):
+    """Words between white space. The data is the vocabulary, one word on each line."""
+
+    kind = "word"
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.words = data.decode().split("\n")
+        self.ids = {word: i for i, word in enumerate(self.words)}
+        self.size, self.separator, self.unknown = len(self.words), self.ids[EOS], self.ids[UNK]
+
+    def look_up(self, words: list[str]) -> np.ndarray:
+        return np.fromiter(map(self.ids.get, words, repeat(self.unknown)), np.int64, len(words))
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.look_up(split_words(text))
+
+    def decode(self, ids: list[int]) -> str:
+        return (
+            "".join("\n" if i == self.separator else " " + self.words[i] for i in ids).replace("\n ", "\n").lstrip(" ")
+        )
+
+    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
+        return self.look_up(staged_words(text, last))
+
+
+class Pieces(Tokenizer):
+    """SentencePiece. The data is its .model file."""
+
+    kind = "sentencepiece"
+    MARK = "▁"  # how SentencePiece writes a space
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        model = self.model = sentencepiece.SentencePieceProcessor(model_proto=data)
+        self.size, self.unknown = model.get_piece_size(), model.unk_id()
+        self.separator = model.eos_id() if model.eos_id() >= 0 else model.encode("\n.")[0]
+        self.mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in self.MARK.encode()]
+        # A model that adds nothing to its input, as ours, may be given the text in parts.
+        self.literal = self.unknown not in self.mark and model.encode("a", out_type=str) in (["a"], ["<0x61>"])
+
+    def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        if not self.literal:
+            return self.model.encode(text)
+        ids = []
+        for i, part in enumerate(text.split(self.MARK)):
+            ids += self.mark * (i > 0)  # spelt in bytes, or it would come back as a space
+            for words in re.findall(r".{1,2000}(?:.*?[^ ](?= )|.*)", part, re.DOTALL):  # short inputs encode faster
+                ids += self.model.encode(words)
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.model.decode(ids)
+
+
+class HubTokenizer(Tokenizer):
+    """A Hugging Face tokenizer. The data is its tokenizer.json."""
+
+    kind = "huggingface"
+    ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        model = self.model = require("tokenizers", "hf", "A tokenizer.json").Tokenizer.from_str(data.decode())
+        model.no_truncation()
+        model.no_padding()
+        model.encode_special_tokens = True  # "<|endoftext|>" in the user's text is text
+        self.size = max(model.get_vocab().values()) + 1
+        ends = [model.token_to_id(token) for token in self.ENDS] + [*self.encode("\n"), 0]
+        self.separator = next(i for i in ends if i is not None)
+        self.unknown = model.token_to_id(getattr(model.model, "unk_token", None) or UNK)
+
+    def encode(self, text: str) -> list[int]:
+        return self.model.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.model.decode(ids, skip_special_tokens=False)
+
+
+class Ids(Tokenizer):
+    """For a corpus that came as ids: its "text" is numbers. The data is the vocabulary's size."""
+
+    kind = "ids"
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.size = int(data)
+
+    def encode(self, text: str) -> list[int]:
+        words = text.replace(",", " ").split()
+        if not all(word.isdecimal() and int(word) < self.size for word in words):
+            raise Refusal(f"this model knows token ids, not text. Give numbers below {self.size}, such as '1 2'.")
+        return [int(word) for word in words]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+KINDS = {kind.kind: kind for kind in (Bytes, Words, Pieces, HubTokenizer, Ids)}
+
+
+def from_state(state: dict[str, Any]) -> Tokenizer:
+    return KINDS[state["kind"]](state["data"].encode("latin-1"))
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    """From a .model file, a tokenizer.json, a folder that holds one of them, or the Hugging Face hub."""
+    path = Path(name)
+    if path.is_dir():
+        path = next((file for file in (path / "tokenizer.json", *sorted(path.glob("*.model"))) if file.exists()), path)
+    if not path.exists() and path.suffix not in (".model", ".json") and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        hub = require("huggingface_hub", "hf", f"--tokenizer={name} is not byte, word, bpe or a file. A hub name")
+        try:
+            path = Path(hub.hf_hub_download(name, "tokenizer.json", revision=revision))
+        except Exception as error:
+            reason = str(error).splitlines()[0]
+            raise Refusal(f"--tokenizer={name} is not byte, word, bpe or a file, and the hub says: {reason}") from None
+    try:
+        data = path.read_bytes()
+        if path.suffix == ".json":
+            return HubTokenizer(json.dumps(json.loads(data)).encode())
+        if data:
+            return Pieces(data)
+        raise ValueError("it is empty")
+    except Refusal:
+        raise
+    except Exception as error:  # the libraries raise no narrower type
+        raise Refusal(f"--tokenizer={name} cannot be read ({error}). Give a .model file or a tokenizer.json.") from None
