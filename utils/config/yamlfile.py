@@ -60,6 +60,6 @@ def dump(given: dict[str, Any], derived: dict[str, Any]) -> str:
     """A file that read_config reads back as `given`, with the derived options as comments."""
 
     def text(values: dict[str, Any]) -> str:
-        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True) if values else ""
+        return yaml.safe_dump(values, sort_keys=False) if values else ""
 
     return text(given) + "\n# Derived:\n" + "".join(f"# {line}\n" for line in text(derived).splitlines())

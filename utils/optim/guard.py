@@ -40,7 +40,8 @@ class Guard:
 
     def explain(self, o: Namespace, norm: float) -> str:
         cause = f">= threshold {self.threshold(o):.4g}" if math.isfinite(norm) else "is not finite"
-        return f"gradient norm {norm:.4g} {cause}; spike {len(self.streak) + 1} of {o.spike_limit} in a streak"
+        streak = f"; streak {len(self.streak) + 1} of {o.spike_limit}" if o.spike_action == "skip" else ""
+        return f"gradient norm {norm:.4g} {cause}{streak}"
 
     def remedy(self, o: Namespace) -> str:
         """The flag with which a run that the guard stopped can go on."""

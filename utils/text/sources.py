@@ -141,7 +141,7 @@ def find_sources(data: str | None, valid_data: str | None, dataset: str | None) 
         files = walk(entries, skipped, {root.resolve()})
         return [Source(path, path.relative_to(root).as_posix(), chosen and [path] == entries) for path in files]
 
-    chosen = len(splits) > 1 or Path(data).is_file()
+    chosen = len(splits) > 1 or Path(data).is_file() or dataset in RAW_DATASETS
     found = {split: sources(root, splits[split], chosen) for split in ("train", "valid", "test") if split in splits}
     if valid_data:
         found["valid"] = sources(*locate(valid_data, "--valid_data", skipped), Path(valid_data).is_file())

@@ -1,0 +1,209 @@
+"""Running train.py in new processes, and comparing what they leave behind."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the reference values and corpora are not in ../shared")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+# Dropout and memory are on, mem_len differs from tgt_len, and with bytes an epoch is 14 steps.
+TINY = {
+    "data": ROOT / "data",
+    "device": "cpu",
+    "threads": 1,
+    "n_layer": 2,
+    "d_model": 16,
+    "n_head": 2,
+    "tgt_len": 16,
+    "mem_len": 24,
+    "dropout": 0.1,
+    "dropatt": 0.1,
+    "batch_size": 6,
+    "warmup_steps": 4,
+    "max_steps": 12,
+    "max_new_tokens": 4,
+}
+
+# Each run is a fork of a server that has only imported the code: a new process, without the seconds of importing.
+server = multiprocessing.get_context("forkserver")
+server.set_forkserver_preload(["train", "torch._dynamo", "helpers"])
+
+
+def flags(**options):
+    return [f"--{name}={value}" for name, value in options.items() if value is not None]
+
+
+def options(**changes):
+    """Resolved options, for testing the parts in this process."""
+    from utils.config.parse import defaults
+    from utils.config.resolve import resolve
+
+    return resolve(Namespace(**{**defaults(), **changes}), workers=1)
+
+
+def child(argv, folder, output, environment, edit):
+    import train
+
+    os.chdir(folder)
+    os.environ.update(environment)
+    for descriptor, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(output.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.stdout, sys.stderr = (open(descriptor, "w", encoding="utf-8", closefd=False) for descriptor in (1, 2))  # noqa: SIM115
+    exec(PRELUDE + edit, {})
+    sys.exit(train.main(argv))
+
+
+# What a test's `edit` may use. It stands for a researcher's change to the code, or plants a fault.
+PRELUDE = """
+import os, random, signal, time, numpy, torch, train
+from utils import g
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+    def wrapper(*args, **kwargs):
+        action(*args)
+        return original(*args, **kwargs)
+    setattr(owner, name, wrapper)
+
+def in_step(step, action):
+    before(train, "train_step", lambda: g.state.step + 1 == step and action())
+
+def send(number):
+    os.kill(os.getpid(), number)
+
+def scale_loss(factors):
+    from utils.model.vocabulary import Vocabulary
+    loss = Vocabulary.loss
+    Vocabulary.loss = lambda *args: loss(*args) * factors.get(g.state.step + 1, 1)
+"""
+
+
+class Process:
+    def __init__(self, argv, folder, output, environment, edit):
+        self.output = output
+        self.process = server.Process(target=child, args=(argv, folder, output, environment, edit))
+        self.process.start()
+
+    def wait(self, code=0):
+        self.process.join(240)
+        self.out, self.err = (self.output.with_suffix(suffix).read_text() for suffix in (".out", ".err"))
+        assert code is None or self.process.exitcode == code, f"exit {self.process.exitcode}\n{self.out}\n{self.err}"
+        if code == 2:
+            assert "Traceback" not in self.err
+        return self
+
+
+class Runner:
+    """run("a", optim="adam") trains the tiny model in the folder a. An option set to None is left out."""
+
+    def __init__(self, folder):
+        self.folder, self.processes = folder, []
+
+    def start(self, argv, edit="", environment=None):
+        output = self.folder / f".process{len(self.processes)}.out"
+        self.processes.append(Process(argv, self.folder, output, {**os.environ, **(environment or {})}, edit))
+        return self.processes[-1]
+
+    def command(self, *argv, code=0, edit=""):
+        return self.start([str(word) for word in argv], edit).wait(code)
+
+    def __call__(self, logdir, code=0, edit="", workers=1, base=TINY, **changes):
+        argv = flags(logdir=logdir, **{**base, **changes})
+        if workers == 1:
+            return self.start(argv, edit).wait(code)
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(workers)}
+        ranks = [self.start(argv, edit, shared | {"RANK": str(i), "LOCAL_RANK": str(i)}) for i in range(workers)]
+        return [rank.wait(code) for rank in ranks][0]
+
+    def resumes_exactly(self, stops, **changes):
+        """Train straight through in `straight`, and in `broken` with a new process after each stop."""
+        self("straight", **changes)
+        for stop in (*stops, None):
+            self("broken", resume=True, stop_at_step=stop, **changes)
+            assert stop is None or summary(self.folder / "broken")["step"] == stop
+        assert_same_run(self.folder / "straight", self.folder / "broken")
+
+    def close(self):
+        for started in self.processes:
+            started.process.kill()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def records(logdir, split=None):
+    lines = [json.loads(line) for line in (logdir / "metrics.jsonl").read_text().splitlines()]
+    return [record for record in lines if record.get("split") == split]
+
+
+def summary(logdir):
+    return json.loads((logdir / "summary.json").read_text())
+
+
+def saved_steps(logdir):
+    return sorted(int(folder.name.split("-")[1]) for folder in logdir.glob("checkpoint-*"))
+
+
+def saved(logdir, step=None):
+    step = saved_steps(logdir)[-1] if step is None else step
+    return torch.load(logdir / f"checkpoint-{step}" / "state.pt", weights_only=True)
+
+
+def assert_equal(a, b, where="state"):
+    """== all the way down."""
+    if isinstance(a, torch.Tensor):
+        assert a.dtype == b.dtype and torch.equal(a, b), where
+    elif isinstance(a, dict):
+        assert a.keys() == b.keys(), where
+        for key in a:
+            assert_equal(a[key], b[key], f"{where}.{key}")
+    elif isinstance(a, list | tuple):
+        for i, (x, y) in enumerate(zip(a, b, strict=True)):
+            assert_equal(x, y, f"{where}.{i}")
+    else:
+        assert a == b or a != a and b != b, where
+
+
+def assert_same_training(a, b):
+    assert records(a) and records(a) == records(b)
+    for key in ("step", "tokens", "cursor", "model", "optimizer", "mems", "loss_scale", "guard", "extra"):
+        assert_equal(saved(a)[key], saved(b)[key], key)
+    assert_equal(saved(a)["random"][0], saved(b)["random"][0])
+    assert summary(a)["fingerprint"] == summary(b)["fingerprint"]
+
+
+def assert_same_run(a, b):
+    """The same training, and the same evaluations too."""
+    assert_same_training(a, b)
+    assert (a / "metrics.jsonl").read_text() == (b / "metrics.jsonl").read_text()
+    assert saved(a)["plateau"] == saved(b)["plateau"]
+
+
+def board(logdir, tag):
+    """What TensorBoard's own loader finds, with none of its purging: [(step, value)]."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (folder,) = (logdir / "runs").iterdir()
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]

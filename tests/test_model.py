@@ -1,0 +1,176 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import plain_model
+import pytest
+import torch
+from helpers import SHARED, flags, needs_shared, summary
+from safetensors.torch import load_file
+
+from utils.model import blocked, loss
+from utils.model.attention import relative_attention
+from utils.model.build import load_weights
+from utils.model.config import XLConfig
+from utils.model.dropout import add_dropout, dropout
+from utils.model.original import from_original
+from utils.model.positions import attention_mask, sinusoids
+from utils.model.xl import TransformerXL
+
+BASE = XLConfig(vocab_size=30, n_layer=2, n_head=2, d_head=6, d_model=8, d_embed=8, d_inner=12, mem_len=7, init_std=0.3)
+CASES = "base", "absolute", "pre_lnorm", "same_length", "projected", "adaptive", "adaptive_div"
+ADAPTIVE = {"cutoffs": (5, 12), "div_val": 2, "proj_init_std": 0.3}
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that the tiny models go through several blocks and chunks."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(blocked, "BLOCK", 3)
+    monkeypatch.setattr(loss, "rows_per_chunk", lambda *_: 4)
+
+
+def segmented(model, tokens, tgt_len):
+    """tokens [B, N] -> each loss [B, N - 1] by the evaluation path, and their sum by the training path."""
+    each, total, mems = [], 0, None
+    for x, y in zip(tokens[:, :-1].split(tgt_len, 1), tokens[:, 1:].split(tgt_len, 1), strict=True):
+        with torch.no_grad():
+            h, _ = model.states(x, mems, model.config.mem_len)
+            each.append(model.vocabulary.token_losses(h.flatten(0, 1), y.flatten()).view(y.shape))
+        summed, mems = model(x, y, mems)
+        total = total + summed
+    return torch.cat(each, 1), total
+
+
+def reference(name):
+    folder = SHARED / "xl-reference" / name
+    return folder, json.loads((folder / "case.json").read_text())
+
+
+@needs_shared
+@pytest.mark.parametrize("autograd", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_losses_and_gradients_match_the_original(name, autograd):
+    folder, case = reference(name)
+    settings = {"d_embed": case["flags"]["d_model"], **case["flags"], "autograd": autograd}
+    tgt_len = settings.pop("tgt_len")
+    model = TransformerXL(XLConfig(**settings))
+    load_weights(model, from_original(load_file(folder / "weights.safetensors"), model.config), complete=True)
+    each, total = segmented(model, torch.tensor([case["tokens"]]), tgt_len)
+    (total / 40).backward()
+    torch.testing.assert_close(each[0], torch.tensor(case["losses"]), atol=1e-4, rtol=0)
+    expected = from_original(load_file(folder / "gradients.safetensors"), model.config)
+    found = {name: p.grad.to(expected[name].dtype) for name, p in model.named_parameters()}
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", CASES)
+def test_the_command_line_scores_the_originals_weights(run, tmp_path, name):
+    folder, case = reference(name)
+    (tmp_path / "ids").mkdir()
+    for split in ("train", "valid"):
+        np.save(tmp_path / "ids" / f"{split}.npy", case["tokens"])
+    weights = folder / "weights.safetensors"
+    if name == "adaptive":
+        torch.save({f"module.{k}": v for k, v in load_file(weights).items()}, weights := tmp_path / "model.pt")
+    model = flags(**case["flags"], init_from=weights, batch_size=1)
+    run.command("--eval", "--data=ids", "--logdir=a", "--token_losses=losses.npy", *model)
+    assert summary(tmp_path / "a")["valid_targets"] == 40
+    assert summary(tmp_path / "a")["valid_loss"] == pytest.approx(np.mean(case["losses"]), abs=1e-4)
+    np.testing.assert_allclose(np.load(tmp_path / "losses.npy"), case["losses"], atol=1e-4)
+
+
+@needs_shared
+def test_untied_weights_are_not_tied_silently():
+    with pytest.raises(ValueError, match="--not_tied"):
+        from_original(load_file(reference("pre_lnorm")[0] / "weights.safetensors"), BASE)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"autograd": True},
+        {"pre_lnorm": True, "mem_len": 3},
+        {"same_length": True, "clamp_len": 4},
+        {"attn_type": 2, "mem_len": 0},
+        {"attn_type": 4, "qk_norm": True, "activation": "relu2", "pre_lnorm": True},
+        {"attn_type": 4, "same_length": True, "mem_len": 3},
+        {"compile": True},  # the padded memory that compiled layers get
+    ],
+    ids=str,
+)
+def test_the_fast_model_equals_the_plain_one(changes):
+    model = TransformerXL(replace(BASE, **changes))
+    tokens = torch.randint(30, (2, 14))
+    each, total = segmented(model, tokens, 5)
+    total.backward()
+    weights = {name: p.detach().double().requires_grad_() for name, p in model.named_parameters()}
+    expected = torch.stack([plain_model.losses(weights, model.config, row, 5) for row in tokens])
+    expected.sum().backward()
+    torch.testing.assert_close(each.double(), expected.detach(), atol=1e-5, rtol=1e-5)
+    for name, p in model.named_parameters():
+        torch.testing.assert_close(p.grad.double(), weights[name].grad, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{"mem_len": 40}, {"mem_len": 40, "attn_type": 4}, {"same_length": True}], ids=str)
+def test_segments_with_memory_score_as_the_whole_sequence(changes):
+    model = TransformerXL(replace(BASE, **changes))
+    tokens = torch.randint(30, (2, 33))
+    torch.testing.assert_close(segmented(model, tokens, 5)[0], segmented(model, tokens, 32)[0], atol=1e-5, rtol=0)
+
+
+def test_blocked_attention_has_the_right_gradient_with_dropout():
+    shapes = (2, 2, 5, 3), (2, 2, 5, 3), (2, 2, 7, 3), (2, 2, 7, 3), (2, 8, 3)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    mask = attention_mask(5, 7, None, "cpu").double()
+
+    def attend(*inputs):
+        torch.manual_seed(1)
+        return blocked.blocked_attention(*inputs, mask, 0.3)
+
+    assert torch.autograd.gradcheck(attend, inputs)
+    torch.testing.assert_close(blocked.blocked_attention(*inputs, mask, 0.0), relative_attention(*inputs, mask, 0.0))
+
+
+@pytest.mark.parametrize("changes", [{}, ADAPTIVE, {"cutoffs": (5, 12), "d_embed": 6, "not_tied": True}], ids=str)
+def test_the_three_ways_to_score_agree(changes):
+    vocabulary = TransformerXL(replace(BASE, **changes)).vocabulary
+    h, targets = torch.randn(30, 8), torch.arange(30)
+    log_probs = vocabulary.log_probs(h)
+    torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(30))
+    torch.testing.assert_close(vocabulary.token_losses(h, targets), -log_probs.diagonal())
+    torch.testing.assert_close(vocabulary.loss(h, targets), -log_probs.diagonal().sum())
+
+
+def test_the_loss_of_a_very_unlikely_target_is_finite():
+    inputs = torch.tensor([[300.0]]), torch.tensor([[1.0], [-1.0]]), torch.zeros(2), torch.tensor([1])
+    assert loss.chunked_loss(*inputs) == loss.plain_loss(*inputs) == 600
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    x = torch.ones(400, 501)
+    y = dropout(x, 0.1, training=True)
+    assert (y == 0).float().mean() == pytest.approx(0.1, abs=0.003)
+    assert y.mean() == pytest.approx(1, abs=0.004)
+    assert not torch.equal(y, dropout(x, 0.1, training=True))
+    assert (add_dropout(x, x, 0.5, training=True).unique() == torch.tensor([1.0, 3.0])).all()
+    assert torch.equal(dropout(x, 0.1, training=False), x)
+
+
+def test_positions_stay_float32_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        table = sinusoids(torch.tensor([1000, 1001]), 8)
+    torch.testing.assert_close(table[1], plain_model.sinusoid(1001, 8).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("changes", [{}, {"attn_type": 4}, {"pre_lnorm": True, "clamp_len": 3}, ADAPTIVE], ids=str)
+@torch.no_grad()
+def test_reading_with_a_cache_equals_full_recomputation(changes):
+    model = TransformerXL(replace(BASE, **changes)).eval()
+    tokens = torch.randint(30, (1, 40))
+    expected = model.vocabulary.log_probs(model.encode(tokens, None, 0, window=6)[0][0])
+    read = model.reader(6)
+    found = [read(tokens[0, :15].tolist()), *(read([token]) for token in tokens[0, 15:].tolist())]
+    torch.testing.assert_close(torch.stack(found), expected[14:], atol=1e-5, rtol=0)

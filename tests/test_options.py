@@ -1,0 +1,152 @@
+import pytest
+import torch
+from helpers import ROOT, options, records, saved
+
+import train
+from utils.config import checks, yamlfile
+from utils.config.resolve import fit_vocabulary, resolve
+from utils.run import device
+
+
+def parse(line, workers=1):
+    return resolve(train.parse_args(line.split()), workers)
+
+
+def test_spellings_of_values_and_flags():
+    o = parse("--max-tokens=1.8e9 --cutoffs 10,20 --fp16 --no-fp16 --pre_lnorm=yes --clamp_len -1 --lr 1e-3")
+    assert (o.max_tokens, o.cutoffs, o.fp16, o.pre_lnorm, o.lr, o.max_steps) == (
+        1_800_000_000,
+        [10, 20],
+        False,
+        True,
+        1e-3,
+        None,
+    )
+    assert train.parse_args(["--generate", "--a-b c"]).generate == "--a-b c"
+
+
+def test_flags_override_the_config_and_a_budget_replaces_a_budget(tmp_path):
+    (tmp_path / "a.yaml").write_bytes(
+        "\ufefflr: 1e-3\r\nn-layer: 5\r\nwd:\r\nmax_steps: 9\r\nbf16: yes\r\ndata: no\r\n".encode()
+    )
+    o = parse(f"--config={tmp_path}/a.yaml --n_layer=2 --epochs=3 --fp16")
+    assert (o.lr, o.n_layer, o.wd, o.max_steps, o.epochs, o.bf16, o.data) == (1e-3, 2, 0, None, 3, False, "no")
+
+
+@pytest.mark.parametrize("text", ["null", "1e-3", "a: b # c\nlr: 5", "~", "日本\u2028語\x85x"])
+def test_text_stays_text_in_config_yaml(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(yamlfile.dump({"text_field": text}, {"data": text}), encoding="utf-8")
+    assert yamlfile.read_config(str(tmp_path / "a.yaml")) == {"text_field": text}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 1\nwd: 0\nlr: 2", "duplicate key 'lr' on line 3"),
+        ("n_layer: 1\nn-layer: 2", "duplicate key"),
+        ("max_step: 1\nmax_steps: 2", "given twice"),
+        ("dropuot: 0.1", "unknown key 'dropuot'.*did you mean --dropout"),
+        ("lr: 1\n\twd: 0", "line 2"),
+        ("- lr", "holds no options"),
+        ("lr: !!python/object/apply:os.getcwd []", "plain values"),
+        ("lr: &a [*a]", "nested too deeply"),
+    ],
+)
+def test_bad_yaml(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        parse(f"--config={tmp_path}/a.yaml")
+
+
+def test_all_problems_are_reported_at_once_and_nothing_is_made(run, tmp_path):
+    error = run.command("--dropuot=0.1", "--n_layer=two", "--fp16", "--bf16", "--ext_len=4", "--logdir=a/b", code=2).err
+    assert all(
+        part in error for part in ("4 problems", "did you mean --dropout", "--n_layer=two", "--bf16", "--ext_len")
+    )
+    run.command("--data=missing", "--logdir=a/b", code=2)
+    run.command("--data=missing", code=2)
+    assert not list(tmp_path.glob("[!.]*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--n_lay=2", "unknown flag"),
+        ("my.txt", "follows no flag"),
+        ("--lr", "expected one argument"),
+        ("--lr=nan", "--lr=nan"),
+        ("--max_steps=1.5", "whole number"),
+        ("--dropout=1", "not including"),
+        ("--same_length --mem_len=0", "needs memory"),
+        ("--attn_type=2 --mem_len=4", "no memory"),
+        ("--attn_type=1", "not offered"),
+        ("--attn_type=3", "not offered"),
+        ("--sample_softmax=100", "sampled softmax"),
+        ("--cutoffs=20,10", "must rise"),
+        ("--cutoffs=50 --vocab_size=50", "beyond the vocabulary"),
+        ("--div_val=2", "--adaptive"),
+        ("--static_loss_scale=8", "only --fp16"),
+        ("--resume", "needs --logdir"),
+        ("--eval --prepare", "one at a time"),
+        ("--bpe --tokenizer=word", "disagree"),
+        ("--encoding=klingon", "unknown"),
+        ("--config=nothing", "No such file"),
+        ("--early_stop --eval_interval=0", "--eval_interval"),
+        ("--batch_size=8 --micro_batch_size=2 --gradient_accumulation_steps=3", "is not"),
+        ("--batch_size=8 --micro_batch_size=9", "exceeds"),
+    ],
+)
+def test_refusals(line, message):
+    with pytest.raises(ValueError, match=message):
+        parse(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "workers", "expected"),
+    [
+        ("", 3, (16, 6, 1)),
+        ("--batch_size=12 --micro_batch_size=2", 2, (12, 2, 3)),
+        ("--batch_size=12 --gradient_accumulation_steps=3", 2, (12, 2, 3)),
+        ("--micro_batch_size=2 --gradient_accumulation_steps=3", 2, (12, 2, 3)),
+        ("--batch_size=7 --micro_batch_size=2 --gradient_accumulation_steps=auto", 3, (7, 2, 2)),
+    ],
+)
+def test_what_is_left_out_of_the_batch_is_derived(line, workers, expected):
+    o = parse(line, workers)
+    assert (o.batch_size, o.micro_batch_size, o.gradient_accumulation_steps) == expected
+
+
+@pytest.mark.parametrize(("size", "expected"), [(267_735, [20_000, 40_000, 200_000]), (16_000, [2000, 8000]), (2, [1])])
+def test_default_cutoffs_fit_the_vocabulary(size, expected):
+    fit_vocabulary(o := options(adaptive=True), size)
+    assert o.cutoffs == expected
+
+
+def test_cautions():
+    assert checks.cautions(options(), 100, 50, workers=1) == []
+    found = " ".join(checks.cautions(options(optim="sgd", adam_beta2=0.9), 10, 50, workers=1))
+    assert "--adam_beta2: no effect" in found and "outlasts" in found
+
+
+def test_mps_gets_fp16_and_no_tf32():
+    device.adapt(o := options(bf16=True, tf32=True), torch.device("mps"))
+    assert (o.fp16, o.bf16, o.tf32) == (True, False, False)
+
+
+def test_a_model_that_cannot_fit_is_refused(run):
+    assert "cannot fit in memory" in run("a", code=2, d_model=100_000, n_layer=500).err
+
+
+def test_a_command_for_the_original_runs(run, tmp_path):
+    line = (
+        f"--cuda --data {ROOT / 'data'} --dataset wt103 --adaptive --n_layer 1 --d_model 16 --n_head 2 --d_head 8 "
+        "--d_inner 32 --optim adam --lr 0.00025 --warmup_step 0 --max_step 6 --tgt_len 8 --mem_len 8 --ext_len 0 "
+        "--eval_tgt_len 8 --batch_size 4 --batch_chunk 2 --multi_gpu --gpu0_bsz 4 --work_dir a --init uniform "
+        "--init_range 0.5 --scheduler dev_perf --patience 0 --decay_rate 0.1 --lr_min 1e-5 --eval-interval 1"
+    ).split()
+    edit = "real = train.evaluation.evaluate; train.evaluation.evaluate = lambda split: real(split) | {'loss': 1.0}"
+    assert "torchrun" in run.command(*line, "--stop_at_step=3", edit=edit).out
+    run.command(*line, "--restart", edit=edit)
+    assert [r["lr"] for r in records(tmp_path / "a")] == pytest.approx([2.5e-4, 2.5e-4, 2.5e-5, 1e-5, 1e-5, 1e-5])
+    assert 0.45 < saved(tmp_path / "a")["model"]["layers.0.ff.up.weight"].abs().max() < 0.51
+    assert "batch_chunk" not in run.command("--help").out

@@ -1,0 +1,216 @@
+"""Tokenizers, the cache, and batches."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, TINY, flags, options, saved, summary
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from utils.text import cache, corpus, learning, parallel, staging, survey
+from utils.text.batches import IGNORE, Corpus
+from utils.text.cache import Split
+from utils.text.corpus import load_corpus
+from utils.text.staging import Span
+from utils.text.tokenizers import Bytes, from_state, load_tokenizer
+
+TRAIN = (ROOT / "data" / "train.txt").read_text()
+
+
+def span(folder, text):
+    (folder / "staged").write_bytes(text.encode())
+    return Span(folder / "staged", 0, len(text.encode()))
+
+
+@pytest.fixture(scope="module")
+def bpe(tmp_path_factory):
+    return learning.learn_bpe(span(tmp_path_factory.mktemp("bpe"), TRAIN), 400)
+
+
+@given(st.text() | st.text(" \n\t▁▅⁇the"))
+@example("def f():\n\n\treturn  'Ａ😀 ▁x' </s> <unk> <0x41>\0 \n ")
+@example("word " * 1000 + "x" * 5000)
+def test_bpe_and_bytes_round_trip_any_text(bpe, text):
+    for tokenizer in (bpe, from_state(bpe.state_dict()), Bytes()):
+        assert tokenizer.decode(tokenizer.encode_prompt(text)) == text
+    assert bpe.separator not in bpe.encode(text)
+
+
+@pytest.mark.parametrize("text", ["a", "\n", "\0▅", "".join(map(chr, range(0x4E00, 0x5E00))), "ab" * 100_000], ids=len)
+@pytest.mark.parametrize("size", [260, 8192])
+def test_bpe_trains_on_anything(tmp_path, text, size):
+    tokenizer = learning.learn_bpe(span(tmp_path, text), size)
+    assert 258 < tokenizer.size <= size and tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_bpe_learns_from_one_long_line_and_shrinks(tmp_path):
+    line = TRAIN.replace("\n", " ") * 150
+    tokenizer = learning.learn_bpe(span(tmp_path, line), 8192)
+    assert tokenizer.size < 2000 and len(tokenizer.encode(line)) < len(line) / 3
+
+
+def test_bpe_samples_all_over_a_large_corpus_the_same_way_each_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "BPE_SAMPLE", 20_000)
+    text = span(tmp_path, "early " * 50_000 + "belated " * 50_000)
+    first, second = learning.learn_bpe(text, 300), learning.learn_bpe(text, 300)
+    assert first.data == second.data and len(first.encode(" early belated")) == 2
+
+
+def test_a_capped_word_vocabulary(tmp_path):
+    tokenizer = learning.learn_words(span(tmp_path, "b a a a c d e f b\n"), 4)
+    assert tokenizer.words == ["<unk>", "a", "b", "<eos>"]
+    assert tokenizer.decode(tokenizer.encode_prompt("a  c\nb")) == "a <unk>\nb"
+
+
+def test_an_existing_model_file_is_used_and_then_no_longer_needed(run, tmp_path, bpe):
+    (tmp_path / "my.model").write_bytes(bpe.data)
+    run("a", tokenizer="my.model", stop_at_step=2)
+    (tmp_path / "my.model").unlink()
+    run.command("--logdir=a", "--resume")
+    assert from_state(saved(tmp_path / "a")["tokenizer"]).digest == bpe.digest
+
+
+def test_a_tokenizer_json_keeps_special_tokens_in_text_as_text(run, tmp_path):
+    library = pytest.importorskip("tokenizers")
+    theirs = library.ByteLevelBPETokenizer()
+    theirs.train_from_iterator([TRAIN], 300, special_tokens=["<|endoftext|>"], show_progress=False)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours = load_tokenizer(str(tmp_path / "tokenizer.json"))
+    assert ours.encode(TRAIN) == theirs.encode(TRAIN).ids
+    assert ours.separator == theirs.token_to_id("<|endoftext|>") not in ours.encode("a <|endoftext|>")
+    run.resumes_exactly([5], tokenizer="tokenizer.json")
+
+
+def test_a_hub_name_is_fetched(tmp_path, monkeypatch):
+    library, hub = pytest.importorskip("tokenizers"), pytest.importorskip("huggingface_hub")
+    library.Tokenizer(library.models.WordLevel({"a": 0, "<unk>": 1}, "<unk>")).save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file, **_: {"some/model": tmp_path / file}[name])
+    assert load_tokenizer("some/model").size == 2
+    with pytest.raises(ValueError, match="is not byte, word, bpe or a file"):
+        load_tokenizer("other/model")
+
+
+@pytest.mark.parametrize("name", ["bad.model", "bad.json", "missing.model"])
+def test_a_bad_tokenizer_file_is_refused(tmp_path, name):
+    for file in ("bad.model", "bad.json"):
+        (tmp_path / file).write_text("junk")
+    with pytest.raises(ValueError, match="--tokenizer|tokenizer.json"):
+        load_tokenizer(str(tmp_path / name))
+
+
+def load(tmp_path, **changes):
+    return load_corpus(options(data=str(tmp_path / "text"), cache_dir=str(tmp_path / "cache"), **changes))
+
+
+@pytest.mark.parametrize("tokenizer", ["word", "bpe"])
+@pytest.mark.parametrize("text", [TRAIN * 3, TRAIN.replace("\n", " é") * 3], ids=["lines", "one line"])
+def test_chunks_on_several_cores_give_the_whole_texts_tokens(tmp_path, monkeypatch, tokenizer, text):
+    monkeypatch.setattr(staging.Span.chunks, "__defaults__", (300,))
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    (tmp_path / "text").mkdir()
+    for name in ("train.txt", "valid.txt"):
+        (tmp_path / "text" / name).write_text(text)
+    found = load(tmp_path, tokenizer=tokenizer)
+    ending = "\n" * (tokenizer == "word" and not text.endswith("\n"))
+    assert found.splits["train"].tokens.tolist() == found.tokenizer.encode_prompt(text + ending)
+
+
+@pytest.mark.parametrize(("words", "dtype"), [(200, np.uint8), (300, np.uint16), (70_000, np.uint32)])
+def test_the_integer_type_fits_the_vocabulary(tmp_path, words, dtype):
+    (tmp_path / "text").write_text(" ".join(map(str, range(words))))
+    tokens = load(tmp_path, tokenizer="word").splits["train"].tokens
+    assert isinstance(tokens, np.memmap) and tokens.dtype == dtype and len(set(tokens.tolist())) == len(tokens)
+
+
+def test_a_warm_start_reads_nothing_and_a_disguised_edit_is_noticed(tmp_path, monkeypatch):
+    (tmp_path / "text").write_text(TRAIN)
+    first = load(tmp_path, tokenizer="bpe")
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus, "stage", None)
+        os.utime(tmp_path / "text")  # hashed again, but not tokenized again
+        assert load(tmp_path, tokenizer="bpe").identity() == first.identity()
+        patch.setattr(survey, "examine", None)
+        assert load(tmp_path, tokenizer="bpe").identity() == first.identity()
+    stat = (tmp_path / "text").stat()
+    (tmp_path / "text").write_text(TRAIN.replace("seven", "eight"))
+    os.utime(tmp_path / "text", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    edited = load(tmp_path, tokenizer="bpe")
+    assert "at eight" in edited.preview() and {path.name for path in tmp_path.iterdir()} == {"text", "cache"}
+
+
+def test_a_half_built_or_damaged_cache_is_never_used(run, tmp_path):
+    run("a", cache_dir="whole")
+    kill = (
+        "from utils.text import cache; before(cache, 'write_split', lambda path, *_: path.stem == 'test' and send(9))"
+    )
+    run("b", code=-9, edit=kill, cache_dir="cache")
+    run("b", cache_dir="cache")
+    next(tmp_path.glob("cache/tokens-*/train.bin")).write_bytes(b"short")
+    run("c", cache_dir="cache")
+    assert len({summary(tmp_path / name)["fingerprint"] for name in "abc"}) == 1
+    assert not list(tmp_path.glob("cache/building-*/"))
+
+
+def test_two_runs_build_one_cache_at_once(run):
+    slow = "from utils.text import cache; before(cache, 'write_split', lambda *_: time.sleep(0.3))"
+    both = [run.start(["--prepare", *flags(**TINY, bpe=True, cache_dir="cache")], slow) for _ in range(2)]
+    outputs = [process.wait().out for process in both]
+    assert sum("tokenized into" in out for out in outputs) == 1
+    assert all("train: " in out and "an epoch is" in out for out in outputs)
+
+
+def test_a_full_disk_leaves_no_half_of_a_cache(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "text").write_text(TRAIN)
+    monkeypatch.setattr(cache, "write_split", full)
+    with pytest.raises(ValueError, match="No space.*--cache_dir"):
+        load(tmp_path)
+    assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
+
+
+def test_resuming_on_changed_data_names_the_change(run, tmp_path):
+    shutil.copytree(ROOT / "data" / "git", tmp_path / "code")
+    run("a", data="code", batch_size=2, stop_at_step=2)
+    (tmp_path / "code" / "git_2.txt").write_text("edited\n")
+    (tmp_path / "code" / "git_3.txt").rename(tmp_path / "code" / "new.txt")
+    error = run.command("--logdir=a", "--resume", code=2).err
+    assert all(change in error for change in ("git_2.txt was edited", "git_3.txt was removed", "new.txt was added"))
+
+
+def counting(n):
+    """A corpus in which each token is its own position."""
+    return Corpus(Bytes(), dict.fromkeys(("train", "valid"), Split(np.arange(n), "")), {})
+
+
+@given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 200), st.integers(0, 9), st.integers(0, 9))
+def test_an_epoch_sees_no_token_twice_and_reports_what_it_leaves_out(rows, tgt_len, more, seed, epoch):
+    o, n = options(batch_size=rows, tgt_len=tgt_len, seed=seed), rows * tgt_len + more
+    data, steps = counting(n), counting(n).batches_per_epoch(o)
+    batches = [data.train_batch(o, epoch * steps + i) for i in range(steps)]
+    inputs, targets = (torch.cat([batch[i] for batch in batches], 1) for i in (0, 1))
+    assert torch.equal(targets, inputs + 1) and (inputs.flatten().diff() == 1).all()
+    assert targets.numel() + data.left_out(o) == n - 1 and data.left_out(o) < rows * tgt_len
+    assert f"leaves out {data.left_out(o)} tokens" in data.describe_epoch(o)
+    assert [batch.first for batch in batches] == [True] + [False] * (steps - 1)
+
+
+def test_no_token_is_always_left_out():
+    o, data = options(batch_size=4, tgt_len=50), counting(390)
+    assert {int(i) for epoch in range(12) for i in data.train_batch(o, epoch).targets.flatten()} == set(range(1, 390))
+
+
+@given(st.integers(1, 20), st.integers(1, 9), st.integers(2, 150))
+def test_evaluation_scores_every_token_but_the_first_once(rows, tgt_len, n):
+    batches = list(counting(n).eval_batches(options(batch_size=rows, eval_tgt_len=tgt_len), "valid"))
+    inputs, targets = (torch.cat([batch[i] for batch in batches], 1) for i in (0, 1))
+    assert targets[targets != IGNORE].tolist() == list(range(1, n)) == (inputs[targets != IGNORE] + 1).tolist()
+
+
+def test_too_few_tokens_are_refused_with_the_numbers():
+    with pytest.raises(ValueError, match="found 12 .* needed 13"):
+        counting(12).batches_per_epoch(options(batch_size=3, tgt_len=4))

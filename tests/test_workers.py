@@ -1,0 +1,132 @@
+"""Several processes on loopback."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import PRELUDE, ROOT, TINY, assert_same_run, flags, free_port, records, saved, saved_steps, summary
+
+EXACT = {"exact_reduce": True, "micro_batch_size": 1, "eval_interval": 4}
+
+
+def test_three_workers_resume_exactly_with_several_buckets(run, tmp_path):
+    run.resumes_exactly([2], workers=3, d_model=512, n_layer=4, max_steps=4, max_new_tokens=0, max_eval_steps=1)
+    assert sum(4 * tensor.numel() for tensor in saved(tmp_path / "broken")["model"].values()) > 2 * 25 * 2**20
+
+
+def test_workers_only_divide_the_rows(run, tmp_path):
+    """Four rows at a time: the workers get four and two. Then three workers, one of them idle."""
+    settings = {"micro_batch_size": 4, "optim": "sgd", "lr": 0.1, "resume": True}
+    run("a", **settings)
+    run("b", workers=2, stop_at_step=4, **settings)
+    assert "workers 2 → 3" in run("b", workers=3, stop_at_step=8, **settings).out
+    run("b", **settings)
+    one, several = records(tmp_path / "a"), records(tmp_path / "b")
+    assert [r["tokens"] for r in one] == [r["tokens"] for r in several]
+    for key in ("loss", "grad_norm"):
+        assert [r[key] for r in several] == pytest.approx([r[key] for r in one], rel=1e-4)
+    torch.testing.assert_close(saved(tmp_path / "a")["mems"], saved(tmp_path / "b")["mems"], atol=1e-4, rtol=0)
+
+
+def test_resume_derives_the_accumulation_anew(run, tmp_path):
+    settings = {"batch_size": None, "micro_batch_size": 2, "gradient_accumulation_steps": 2, "resume": True}
+    run("a", stop_at_step=2, **settings)
+    assert "gradient_accumulation_steps 2 → 1" in run("a", workers=2, stop_at_step=4, **settings).out
+    run.command("--logdir=a", "--resume")
+    assert records(tmp_path / "a")[-1]["tokens"] == 12 * 4 * 16
+
+
+@pytest.mark.parametrize("workers", [2, 3, 6])
+def test_exact_reduce_gives_the_same_bits_on_any_number_of_workers(run, tmp_path, workers):
+    run("a", **EXACT)
+    run("b", workers=workers, **EXACT)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"d_model": 10, "micro_batch_size": 4},
+        {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True},
+        {"tokenizer": "word", "cutoffs": "100,130", "div_val": 2, "optim": "adam"},
+    ],
+    ids=str,
+)
+def test_exact_reduce_survives_losing_and_gaining_workers(run, tmp_path, feature):
+    run("a", **EXACT | feature)
+    for workers, stop in ((1, 3), (3, 7), (2, None)):
+        run("b", workers=workers, stop_at_step=stop, resume=True, **EXACT | feature)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert {record["skipped"] for record in records(tmp_path / "a")} == {False, "fp16" in feature}
+
+
+def test_exact_reduce_skips_what_is_out_of_its_range(run, tmp_path):
+    run("a", workers=2, edit="scale_loss({2: 1e4, 3: 1e12, 4: float('nan')})", max_steps=5, **EXACT)
+    assert [record["skipped"] for record in records(tmp_path / "a")] == [False, False, True, True, False]
+    assert records(tmp_path / "a")[1]["grad_norm"] > 1e3
+
+
+def test_adaptive_softmax_where_a_worker_sees_no_rare_token(run, tmp_path):
+    (tmp_path / "text").write_text("a b " * 400 + " ".join(f"rare{i % 50}" for i in range(400)))
+    run.resumes_exactly([3], workers=2, data="text", tokenizer="word", cutoffs="2,20", div_val=2, batch_size=2)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_all_workers_agree_on_a_skip_and_a_signal_that_only_one_sees(run, tmp_path, exact):
+    edit = "if os.environ['RANK'] == '1': scale_loss({2: float('inf')}); in_step(4, lambda: send(15))"
+    run("a", workers=2, code=143, edit=edit, exact_reduce=exact)
+    assert [record["skipped"] for record in records(tmp_path / "a")] == [False, True, False, False]
+    assert saved_steps(tmp_path / "a") == [4]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_workers_error_ends_all(run, rank):
+    run("a", workers=2, code=1, edit=f"if os.environ['RANK'] == '{rank}': in_step(3, lambda: 1 / 0)")
+
+
+def test_all_workers_share_a_refusal_and_one_cold_cache(run, tmp_path):
+    run("a", workers=3, bpe=True, cache_dir="cold")
+    assert len(list(tmp_path.glob("cold/tokens-*"))) == 1
+    assert "already holds a run" in run("a", workers=2, code=2).err
+
+
+def torchrun(tmp_path, launcher, script=ROOT / "train.py", **changes):
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launcher, str(script)]
+    return subprocess.Popen([*command, *flags(**TINY | changes)], cwd=tmp_path)
+
+
+def finish(*agents):
+    try:
+        assert [agent.wait(200) for agent in agents] == [0] * len(agents)
+    finally:
+        for agent in agents:
+            agent.terminate()
+
+
+def test_two_torchrun_agents_train_together(run, tmp_path):
+    run("a", workers=2)
+    meet = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    finish(*(torchrun(tmp_path, [*meet, f"--node-rank={i}"], logdir="b") for i in range(2)))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_worker_killed_under_max_restarts_costs_no_bit(run, tmp_path):
+    kill = "if os.environ['RANK'] + os.environ['TORCHELASTIC_RESTART_COUNT'] == '10': in_step(7, lambda: send(9))"
+    (tmp_path / "dying.py").write_text(f"{PRELUDE}\n{kill}\nraise SystemExit(train.main())")
+    run("a", workers=2)
+    launcher = (
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+    )
+    finish(torchrun(tmp_path, launcher, "dying.py", logdir="b", resume=True, save_interval=2))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert saved(tmp_path / "b")["resumes"] and summary(tmp_path / "b")["status"] == "finished"
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+@pytest.mark.parametrize("exact", [False, True])
+def test_two_gpus_resume_exactly(run, exact):
+    run.resumes_exactly([5], workers=2, device="cuda", exact_reduce=exact)

@@ -1,0 +1,158 @@
+"""The state file: plain data and tensors under a checksum. And finding the right one in a run's folder."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import Failure, Refusal
+from ..files import atomic
+
+FORMAT = 1
+Saved = dict[str, Any]
+
+
+class Damaged(Refusal):
+    """The file is not what was written."""
+
+
+class NotFinite(Failure):
+    """The state holds inf or nan, and is not worth saving."""
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """(dotted name, tensor or plain value) for all that nested dicts and lists hold, in a fixed order."""
+    if isinstance(value, dict) and value:
+        for key in sorted(value, key=str):
+            yield from leaves(value[key], f"{name}.{key}" if name else str(key))
+    elif isinstance(value, list | tuple) and any(isinstance(v, dict | list | tuple | torch.Tensor) for v in value):
+        for i, item in enumerate(value):
+            yield from leaves(item, f"{name}.{i}")
+    else:
+        yield name, list(value) if isinstance(value, tuple) else value
+
+
+def digest(value: Any) -> str:
+    hashed = hashlib.sha256()
+    for name, leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            hashed.update(ascii((name, str(leaf.dtype), list(leaf.shape))).encode())
+            hashed.update(leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        else:
+            hashed.update(ascii((name, leaf)).encode())
+    return hashed.hexdigest()
+
+
+def trained_parts(saved: Saved) -> Saved:
+    """What the fingerprint covers. Of the optimizer, that is what it has learnt, not its settings."""
+    steps = [group.get("step") for group in saved["optimizer"]["param_groups"]]
+    parts = {key: saved[key] for key in ("model", "loss_scale", "step", "cursor", "mems", "extra")}
+    return parts | {"optimizer": {"state": saved["optimizer"]["state"], "step": steps}}
+
+
+def fingerprint(saved: Saved) -> str:
+    return digest(trained_parts(saved))[:16]
+
+
+def snapshot(value: Any, name: str = "state") -> Any:
+    """A copy on the CPU that training cannot change, made of what torch.load(weights_only=True) accepts."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {snapshot(key, name): snapshot(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(snapshot(item, name) for item in value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise Refusal(
+        f"{name} is a {type(value).__name__}, which a checkpoint cannot hold. "
+        "Use numbers, text, lists, dicts and tensors, or give it state_dict() and load_state_dict()."
+    )
+
+
+def check_finite(saved: Saved) -> None:
+    for name, leaf in leaves({key: saved[key] for key in ("model", "optimizer", "mems")}):
+        is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel()
+        if is_float and not all(bound.isfinite() for bound in leaf.aminmax()):
+            raise NotFinite(
+                f"the state at step {saved['step']} was not saved: {name} is not finite. "
+                "Earlier checkpoints are untouched; go on from one of them with a lower --lr."
+            )
+
+
+def write(saved: Saved, path: Path) -> None:
+    check_finite(saved)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as file:
+            torch.save({**saved, "checksum": digest(saved)}, file)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch buries it
+        raise Failure(
+            f"step {saved['step']} could not be saved: {cause}. Earlier checkpoints are whole. "
+            f"Free some disk space under {path.parent.parent}, then resume."
+        ) from None
+
+
+def load(path: Path) -> Any:
+    """Whatever plain data the file holds. Tensors are mapped, and read only when they are used."""
+    with open(path, "rb") as file:
+        is_zip = file.read(2) == b"PK"
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+
+
+@lru_cache(maxsize=16)
+def verify(path: Path, stamp: tuple[int, ...]) -> None:
+    """Cached, because a launch opens its checkpoint for the options, the tokenizer and the state."""
+    try:
+        saved = load(path)
+        version, checksum = saved["format"], saved.pop("checksum", None)
+        intact = checksum == digest(saved)
+        flipped = not intact and checksum == digest({**saved, "format": FORMAT})
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged file can fail in any way
+        raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None
+    if isinstance(version, int) and version > FORMAT and not flipped:
+        raise Refusal(f"{path} has format {version}, and this samebits reads up to format {FORMAT}. Upgrade samebits.")
+    if not intact:
+        raise Damaged(f"{path} is damaged: its checksum does not match")
+
+
+def read(path: Path) -> Saved:
+    try:
+        stat = os.stat(path)
+        verify(path, (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns))
+        return load(path)
+    except FileNotFoundError:
+        raise Damaged(f"{path} does not exist") from None
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def in_folder(logdir: Path) -> dict[int, Path]:
+    """step -> checkpoint folder, oldest first."""
+    folders = [p for p in logdir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", p.name) and p.is_dir()]
+    return dict(sorted((int(folder.name.partition("-")[2]), folder) for folder in folders))
+
+
+def newest_good(logdir: Path) -> tuple[Path, Saved, dict[Path, str]] | None:
+    """The file, its content, and what is wrong with each newer one. None if the folder has no checkpoint."""
+    damaged: dict[Path, str] = {}
+    for folder in reversed(in_folder(logdir).values()):
+        try:
+            return folder / "state.pt", read(folder / "state.pt"), damaged
+        except Damaged as error:
+            damaged[folder] = str(error)
+    if damaged:
+        found = "; ".join(damaged.values())
+        raise Refusal(f"no good checkpoint in {logdir}: {found}. Restore one, or start in another --logdir.")
+    return None

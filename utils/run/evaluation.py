@@ -1,0 +1,125 @@
+"""Scoring a split, and sampling. Neither changes a bit of training."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import g
+from ..model import sampling
+from ..model.loss import rows_per_chunk
+from ..model.vocabulary import send
+from ..optim.precision import autocast
+from ..text.batches import IGNORE, Batch
+from . import randomness, signals
+from .metrics import Record
+
+log = logging.getLogger("samebits")
+
+
+@contextmanager
+def observing() -> Iterator[None]:
+    model, o = g.state.model, g.options
+    was_training = model.training
+    eager: Any = torch.compiler.set_stance("force_eager") if o.compile else nullcontext()  # shapes vary here
+    try:
+        with torch.no_grad(), randomness.keyed(g.device, o.seed, "observing"), autocast(o, g.device), eager:
+            model.eval()
+            yield
+    finally:
+        model.train(was_training)
+
+
+def score(batch: Batch, mems: Tensor | None, accuracy: bool) -> tuple[Tensor, Tensor | None]:
+    """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
+    model = g.state.model
+    h, mems = model.states(batch.inputs, mems, g.options.eval_mem_len, *batch.layout)
+    real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
+    scores = torch.zeros(3, batch.targets.numel(), device=g.device)
+    for where in real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ():
+        targets, where = batch.targets.flatten()[where], send(where, g.device)
+        x = h.flatten(0, 1)[where]
+        if accuracy:
+            log_probs, targets = model.vocabulary.log_probs(x), send(targets, g.device)[:, None]
+            hits = log_probs.topk(min(5, log_probs.size(1))).indices == targets
+            scores[:, where] = torch.stack([-log_probs.gather(1, targets)[:, 0], hits[:, 0], hits.any(1)])
+        else:
+            scores[0, where] = model.vocabulary.token_losses(x, targets)
+    return scores.view(3, *batch.targets.shape).cpu(), mems
+
+
+def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = None) -> Record | None:
+    """The split's metrics, or None if a signal came first. `details` collects (rows, targets, losses)."""
+    o, workers = g.options, g.workers
+    totals = torch.zeros(3, o.batch_size, dtype=torch.float64)  # by row, so that no sum depends on the workers
+    n_targets = 0
+    mems: dict[int, Tensor | None] = {}
+    batches = itertools.islice(g.corpus.eval_batches(o, split), o.max_eval_steps or None)
+    with observing():
+        for batch in tqdm(batches, split, disable=None if workers.is_main else True, leave=False, delay=2):
+            if workers.max([signals.pending()])[0]:
+                return None
+            n_targets += batch.n_targets
+            for i, rows in workers.share(o.batch_size, o.eval_batch_size).items():
+                scores, mems[i] = score(batch.rows(rows), mems.get(i), accuracy)
+                totals[:, rows] += scores.double().sum(-1)
+                if details is not None:
+                    details.append((rows.start, batch.targets[rows], scores[0]))
+    loss, top1, top5 = (sum(workers.sum(by_row)) / n_targets for by_row in totals.tolist())
+    record = {"step": g.state.step, "split": split, "loss": loss, "targets": n_targets}
+    record["perplexity"] = math.inf if loss > 700 else math.exp(loss)
+    line = f"step {g.state.step} | {split} loss {loss:.4f} | perplexity {record['perplexity']:.5g}"
+    if size := g.corpus.bytes_per_token(split):
+        record["bits_per_byte"] = loss / math.log(2) / size
+        line += f" | bits per byte {record['bits_per_byte']:.4f}"
+    if accuracy:
+        record |= {"top1": top1, "top5": top5}
+        line += f" | top-1 accuracy {top1:.2%} | top-5 accuracy {top5:.2%}"
+    log.info(f"{line} | {n_targets:,} targets")
+    return record
+
+
+def continuation(prompt: list[int], length: int) -> Iterator[str]:
+    """The model's text after the prompt, as it comes."""
+    tokenizer = g.state.tokenizer
+    prompt = prompt or [tokenizer.separator]
+    with observing():
+        ids = sampling.generate(g.state.model, prompt, length, g.options)
+        ids = itertools.takewhile(lambda token: token not in tokenizer.stops and not signals.pending(), ids)
+        yield from sampling.stream(prompt, ids, tokenizer.decode)
+
+
+def sample() -> str | None:
+    """A short sample, on the first worker."""
+    length = 100 if g.options.max_new_tokens is None else g.options.max_new_tokens
+    if not (length and g.workers.is_main):
+        return None
+    prompt = g.corpus.prompt()
+    return g.state.tokenizer.decode(prompt) + "".join(continuation(prompt, length))
+
+
+def is_due() -> bool:
+    state, every = g.state, g.options.eval_interval
+    return every > 0 and state.step % every == 0 and state.evaluated < state.step and g.corpus.can_score("valid")
+
+
+def run_scheduled() -> None:
+    """If a signal interrupts it, it stays due, and runs again on resume."""
+    state = g.state
+    record = evaluate("valid")
+    text = sample() if record and math.isfinite(record["loss"]) else None
+    if record is None or g.workers.max([signals.pending()])[0]:
+        return
+    state.evaluated = state.step
+    g.metrics.write(record)
+    g.summary["valid"] = record
+    if text:
+        g.metrics.write_text("valid/sample", state.step, text)
+    if decision := state.plateau.observe(g.options, state.step, record["loss"]):
+        log.info(decision)

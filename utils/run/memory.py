@@ -1,0 +1,52 @@
+"""How much memory there is, how much is in use, and whether a model can fit at all."""
+
+import os
+import resource
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ..errors import Refusal
+
+
+def capacity(device: torch.device) -> int:
+    """Bytes on the device; for the CPU, within a container's limit."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    files = [Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), Path("/sys/fs/cgroup/memory.max")]
+    with suppress(OSError):  # a scheduler sets its limit on one of the groups above the process's own
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
+        files += [Path("/sys/fs/cgroup") / folder / "memory.max" for folder in (group, *group.parents)]
+    for file in files:
+        with suppress(OSError, ValueError):
+            total = min(total, int(file.read_text()))
+    return total
+
+
+def peak(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def check_fits(o: Namespace, device: torch.device) -> None:
+    """Refuse by a lower bound, so that nothing that could run is refused."""
+    table = (o.cutoffs[0] if o.div_val > 1 else o.vocab_size) * o.d_embed
+    parameters = o.n_layer * o.d_model * (4 * o.n_head * o.d_head + 2 * o.d_inner) + table
+    scores = o.n_head * (o.mem_len + o.tgt_len // 2) if o.attn_type == 0 else 0
+    rows = 1 if "auto" in (o.batch_size, o.micro_batch_size) else o.micro_batch_size
+    activations = (
+        (1 if o.gradient_checkpointing else o.n_layer) * rows * o.tgt_len * (4 * o.d_model + o.d_inner + scores)
+    )
+    weights = 4 * parameters * (2 if o.optim == "sgd" else 3 if o.optim in ("adagrad", "muon") else 4)
+    needed = max(weights, 4 * parameters + activations * (2 if o.fp16 or o.bf16 else 4))
+    if needed > capacity(device):
+        smaller = "--n_layer or --d_model" if needed == weights else "--micro_batch_size, --tgt_len or --mem_len"
+        raise Refusal(
+            f"the model cannot fit in memory: {parameters:,} parameters with this batch need over "
+            f"{needed / 1e9:,.1f} GB, and {device} has {capacity(device) / 1e9:.1f} GB. Lower {smaller}."
+        )

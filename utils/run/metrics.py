@@ -1,0 +1,137 @@
+"""metrics.jsonl and TensorBoard. Both hold each step once, however often the run was resumed."""
+
+import html
+import json
+import math
+import struct
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+from tensorboardX.summary import text as text_summary
+
+from ..errors import Failure
+from ..files import sync
+from .console import printable
+
+Record = dict[str, Any]
+Entries = Iterator[tuple[int, int, str]]  # of a log file: where each whole entry ends, its step and its split
+
+
+def to_json(record: Record, **layout: Any) -> str:
+    """JSON has no inf or nan: they become null."""
+    return json.dumps(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}, **layout
+    )
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """Each whole line of a metrics file, and where it ends."""
+    with open(path, "rb") as file:
+        for line in iter(file.readline, b""):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
+                yield file.tell(), record
+
+
+def json_entries(path: Path) -> Entries:
+    return ((end, record["step"], record.get("split", "train")) for end, record in read_records(path))
+
+
+def event_entries(path: Path) -> Entries:
+    """An event file is a row of records: length, its CRC, an Event, its CRC."""
+    with open(path, "rb") as file:
+        while len(header := file.read(12)) == 12 and header[8:] == struct.pack("<I", masked_crc32c(header[:8])):
+            (size,) = struct.unpack("<Q", header[:8])
+            if len(body := file.read(size + 4)) < size + 4:
+                return
+            try:
+                event = Event.FromString(body[:size])
+            except Exception:  # protobuf's DecodeError: the rest was never written
+                return
+            yield file.tell(), event.step, event.summary.value[0].tag.split("/")[0] if event.summary.value else "train"
+
+
+class Metrics:
+    """Written without buffers or threads: what write() returned from survives a kill.
+
+    tensorboardX's SummaryWriter queues events in a thread that its flush() does not wait for.
+    """
+
+    def __init__(self, logdir: Path | None) -> None:
+        """With no folder, as on all workers but the first, nothing is written."""
+        self.logdir = logdir
+        self.files: dict[Path, BinaryIO] = {}
+        if logdir:
+            # A new file for each launch: a running TensorBoard reads on from where it was in an old one.
+            folder = next(logdir.glob("runs/*/"), logdir / "runs" / (logdir.absolute().name or "run"))
+            self.lines, self.events = logdir / "metrics.jsonl", folder / f"events.out.tfevents.{time.time():.6f}"
+
+    def rewind(self, step: int, evaluated: int) -> None:
+        """Cut off what was logged after the state that the run goes on from. It will be logged again."""
+
+        def cut(path: Path, entries: Callable[[Path], Entries]) -> None:
+            size = 0
+            for end, at, split in entries(path):
+                if at > step or at == step and (split == "test" or split == "valid" and evaluated != step or not step):
+                    break
+                size = end
+            if size < path.stat().st_size:
+                with open(path, "r+b") as file:
+                    file.truncate(size)
+
+        if self.logdir:
+            self.lines.touch()
+            cut(self.lines, json_entries)
+            for path in self.logdir.glob("runs/*/events.out.tfevents.*"):
+                cut(path, event_entries)
+                if not path.stat().st_size:
+                    path.unlink()
+
+    def write(self, record: Record) -> None:
+        """Every number in the record also goes to TensorBoard, as <split>/<name>."""
+        if self.logdir:
+            self.append(self.lines, to_json(record).encode() + b"\n")
+            numbers = {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float)}
+            values = [
+                Summary.Value(tag=f"{record.get('split', 'train')}/{k}", simple_value=v) for k, v in numbers.items()
+            ]
+            self.write_event(Event(step=record["step"], summary=Summary(value=values)))
+
+    def write_text(self, tag: str, step: int, text: str) -> None:
+        if self.logdir:  # TensorBoard reads text as Markdown, but not inside <pre>
+            self.write_event(Event(step=step, summary=text_summary(tag, f"<pre>{html.escape(printable(text))}</pre>")))
+
+    def write_event(self, event: Any) -> None:
+        if not self.events.exists() and not event.file_version:
+            self.events.parent.mkdir(parents=True, exist_ok=True)
+            self.write_event(Event(file_version="brain.Event:2"))
+        event.wall_time = time.time()
+        body = event.SerializeToString()
+        parts = struct.pack("<Q", len(body)), body
+        self.append(self.events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+
+    def append(self, path: Path, data: bytes) -> None:
+        try:
+            if path not in self.files:
+                self.files[path] = open(path, "ab", buffering=0)  # noqa: SIM115 (close() does it)
+            while data:
+                data = data[self.files[path].write(data) :]
+        except OSError as error:
+            raise Failure(f"{path} cannot be written: {error.strerror}. Free some disk space, then resume.") from None
+
+    def sync(self) -> None:
+        """Put the logs on the disk. A checkpoint counts only after this."""
+        for path in list(self.files):
+            sync(path)
+
+    def close(self) -> None:
+        while self.files:
+            self.files.popitem()[1].close()

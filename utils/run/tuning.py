@@ -1,0 +1,158 @@
+"""Replacing each `auto` in g.options by a value, found on a state that is then thrown away."""
+
+import copy
+import json
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import g
+from ..config.resolve import LEARNING_RATES, divide_batch
+from ..errors import Refusal
+from ..files import write_text
+from ..optim.precision import autocast
+from . import evaluation, memory
+from .gradients import make_reducer
+from .metrics import Record
+
+log = logging.getLogger("samebits")
+
+WORTHWHILE = 1.05  # a doubled batch must be this much faster per row
+MEMORY_SHARE = 0.5  # of the CPU's memory that a machine's workers may fill
+
+
+def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[str, Any]:
+    """`build` sets g.state to the run's starting point. Returns what was tuned, and the range test's curve."""
+    o = g.options
+    tuned: dict[str, Any] = {
+        name: None for name in ("batch_size", "micro_batch_size", "eval_batch_size", "lr") if getattr(o, name) == "auto"
+    }
+    if tuned.keys() - {"lr"}:
+        lr, o.lr = o.lr, 0.0
+        build()
+        tune_batch()
+        tune_evaluation()
+        o.lr = lr
+    if o.lr == "auto":
+        o.lr, tuned["curve"] = range_test(build, train_step)
+    if tuned:
+        del g.state  # before the real one is built
+        vars(g).pop("reducer", None)
+    return tuned | {name: getattr(o, name) for name in tuned if name != "curve"}
+
+
+def probe(rows: int, training: bool) -> tuple[float, int]:
+    """Seconds for one pass over this many rows with full memory, and the bytes kept for its backward pass."""
+    model, o = g.state.model, copy.copy(g.options)
+    o.batch_size, o.tgt_len = 1, o.tgt_len if training else o.eval_tgt_len
+    batch = g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
+    batch = batch.rows([0] * rows)
+    mem_len = o.mem_len if training else o.eval_mem_len
+    mems = torch.zeros(o.n_layer, rows, mem_len, o.d_model, device=g.device) if mem_len else None
+    kept: dict[int, int] = {}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    times = []
+    for _ in range(4):
+        kept.clear()
+        began = time.perf_counter()
+        if training:
+            with autocast(o, g.device), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+                loss, _ = model(batch.inputs, batch.targets, mems, *batch.layout)
+            loss.backward()
+            torch.get_device_module(g.device).synchronize()
+        else:
+            with evaluation.observing():
+                evaluation.score(batch, mems, accuracy=False)
+        times.append(time.perf_counter() - began)
+    return min(times[1:]), sum(kept.values())
+
+
+def grow(name: str, limit: int, training: bool) -> int:
+    """Double the rows until speed stops improving, or memory or the limit would be passed."""
+    o, best, best_speed = g.options, 0, 0.0
+    sharers = int(g.workers.max([g.workers.local_rank])[0]) + 1
+    budget = MEMORY_SHARE * memory.capacity(g.device) / sharers
+    rows, reason = 1, "that is the most that it may be"
+    while best < limit:
+        before = memory.peak(g.device)
+        try:
+            seconds, kept = probe(rows, training)
+        except torch.OutOfMemoryError:
+            seconds, kept = math.inf, 0
+        # On the CPU, running out of memory means being killed, so the next size is judged beforehand:
+        # twice this one's activations, and as much again for what is not counted.
+        used = memory.peak(g.device)
+        full = (
+            used > 0.9 * memory.capacity(g.device)
+            if g.device.type == "cuda"
+            else used + 4 * max(kept, used - before) > budget
+        )
+        seconds, too_full = g.workers.max([seconds, full])
+        if seconds == math.inf or too_full and g.device.type == "cuda" and best:
+            reason = f"{rows} rows do not fit in memory"
+            break
+        if rows / seconds < WORTHWHILE ** math.log2(rows / max(best, 1)) * best_speed:
+            reason = f"{rows} rows are no faster"
+            break
+        best, best_speed = rows, rows / seconds
+        if too_full:
+            reason = "more would pass the memory budget"
+            break
+        rows = min(2 * rows, limit)
+    if not best:
+        raise Refusal(
+            "not even one row fits in memory. Lower --tgt_len or the model's size, or add --gradient_checkpointing."
+        )
+    log.info(f"tuned: --{name}={best} ({reason})")
+    return best
+
+
+def tune_batch() -> None:
+    o, workers = g.options, g.workers.size
+    if o.batch_size == "auto":
+        one_row = copy.copy(o)
+        one_row.batch_size = 1
+        limit = max(1, g.corpus.batches_per_epoch(one_row) // 5)
+        if o.micro_batch_size in (None, "auto"):
+            o.micro_batch_size = grow("micro_batch_size", max(1, limit // workers), training=True)
+        o.batch_size = min(o.micro_batch_size * workers, limit)
+        o.micro_batch_size = min(o.micro_batch_size, o.batch_size)
+        log.info(
+            f"tuned: --batch_size={o.batch_size} (a micro-batch for each worker, within a fifth of the data's segments)"
+        )
+    elif o.micro_batch_size == "auto":
+        g.corpus.batches_per_epoch(o)
+        o.micro_batch_size = grow("micro_batch_size", math.ceil(o.batch_size / workers), training=True)
+    else:
+        return
+    o.gradient_accumulation_steps = None
+    divide_batch(o, workers)
+
+
+def tune_evaluation() -> None:
+    o = g.options
+    if "auto" in (o.batch_size, o.micro_batch_size):
+        raise Refusal("an auto batch is tuned for training. With --eval, give --eval_batch_size=auto.")
+    if o.eval_batch_size == "auto":
+        limit = math.ceil(o.batch_size / g.workers.size)
+        o.eval_batch_size = grow("eval_batch_size", limit, training=False) if g.corpus.can_score("valid") else 1
+
+
+def range_test(build: Callable[[], None], train_step: Callable[[], Record]) -> tuple[float, list[dict[str, Any]]]:
+    raise NotImplementedError
+
+
+def write_curve(logdir: Path, tuned: dict[str, Any]) -> None:
+    if "curve" in tuned:
+        write_text(logdir / "lr_range_test.json", json.dumps(tuned["curve"], indent=1) + "\n")

@@ -1,0 +1,115 @@
+"""The processes of a run under torchrun, and how they agree. With one process, all of this is trivial.
+
+Numbers and messages travel on the CPU, over gloo. Only gradients use NCCL.
+"""
+
+import io
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import Failure, Refusal
+
+T = TypeVar("T")
+# A worker may wait days while another tokenizes. One that dies closes its sockets, which ends the wait at once.
+PATIENCE = timedelta(days=7)
+
+
+def launched(local: bool) -> tuple[int, int]:
+    """(rank, number of workers), as torchrun gave them."""
+    if local or "RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join(local: bool) -> "Workers":
+    rank, size = launched(local)
+    if size > 1 and not dist.is_initialized():
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=PATIENCE))
+        # After a restart, torchrun's store still holds the dead workers' addresses.
+        store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    return Workers(rank, size, 0 if local else int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def leave() -> None:
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+        time.sleep(0.2)  # gloo's threads need the GIL to drop their last tensors, and abort if Python is exiting
+
+
+@dataclass
+class Workers:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    nccl: Any = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, rows: int, at_a_time: int) -> dict[int, slice]:
+        """Cut the rows into micro-batches. Returns this worker's: index among all of them -> rows."""
+        n = math.ceil(rows / at_a_time)
+        mine = range(math.ceil(n * self.rank / self.size), math.ceil(n * (self.rank + 1) / self.size))
+        return {i: slice(i * at_a_time, min((i + 1) * at_a_time, rows)) for i in mine}
+
+    def gradient_group(self, device: torch.device) -> Any:
+        if device.type == "cuda" and self.nccl is None:
+            self.nccl = dist.new_group(backend="nccl")
+        return self.nccl if device.type == "cuda" else None
+
+    def sum(self, values: list[float]) -> list[float]:
+        """Exact, and so the same on any number of workers, if only one worker fills each place."""
+        return self.reduce(values, "SUM")
+
+    def max(self, values: list[float]) -> list[float]:
+        return self.reduce(values, "MAX")
+
+    def reduce(self, values: list[float], operation: str) -> list[float]:
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64)
+        self.talk(lambda: dist.all_reduce(tensor, getattr(dist.ReduceOp, operation)))
+        return tensor.tolist()
+
+    def gather(self, value: T, everywhere: bool = False) -> list[T]:
+        """Every worker's plain data and tensors, in rank order: on the first worker, or everywhere."""
+        if self.size == 1:
+            return [value]
+        buffer = io.BytesIO()
+        torch.save(value, buffer)  # not gather_object, which would unpickle whatever arrives
+        data = buffer.getvalue()
+        sizes = [int(n) for n in self.sum([len(data) * (rank == self.rank) for rank in range(self.size)])]
+        mine = torch.frombuffer(bytearray(data.ljust(max(sizes), b"\0")), dtype=torch.uint8)
+        parts = [torch.empty_like(mine) for _ in sizes] if everywhere or self.is_main else []
+        self.talk(lambda: dist.all_gather(parts, mine) if everywhere else dist.gather(mine, parts or None, dst=0))
+        files = (io.BytesIO(part[:n].numpy().tobytes()) for part, n in zip(parts, sizes, strict=False))
+        return [torch.load(file, map_location="cpu", weights_only=True) for file in files] or [value]
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Run a function on the first worker only. All workers get its result, or its refusal."""
+        result: Any = None
+        refusal = None
+        try:
+            result = function() if self.is_main else None
+        except Refusal as error:
+            refusal = str(error)
+        result, refusal = self.gather((result, refusal), everywhere=True)[0]
+        if refusal:
+            raise Refusal(refusal)
+        return result
+
+    def talk(self, collective: Callable[[], Any]) -> None:
+        try:
+            collective()
+        except RuntimeError as error:
+            raise Failure(f"worker {self.rank} lost another worker; see that one's error. ({error})") from None
