@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from utils.run.state import State
     from utils.run.workers import Workers
     from utils.text.batches import Corpus
+    from utils.text.chats import Chats
 
 args: Namespace  # the options as given; callers may edit them
 logger: Logger
@@ -26,7 +27,7 @@ logdir: Path | None  # None until the run's folder exists
 # From data_setup(), and anew from each main_loop():
 options: Namespace  # args, checked, with every derived and tuned value filled in
 device: Device
-corpus: Corpus
+corpus: Corpus | Chats
 
 # From main_loop():
 state: State  # all that affects a later step

@@ -19,7 +19,19 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils import errors, g
     from utils.config import parse, resolve
     from utils.optim import guard, precision, schedules
-    from utils.run import commands, console, evaluation, folder, launch, origin, randomness, signals, start, workers
+    from utils.run import (
+        commands,
+        console,
+        evaluation,
+        folder,
+        launch,
+        origin,
+        randomness,
+        relora,
+        signals,
+        start,
+        workers,
+    )
     from utils.run.metrics import Record
     from utils.run.state import load_state, save_state
     from utils.text.batches import Batch
@@ -27,7 +39,19 @@ else:  # installed, as samebits.train
     from .utils import errors, g
     from .utils.config import parse, resolve
     from .utils.optim import guard, precision, schedules
-    from .utils.run import commands, console, evaluation, folder, launch, origin, randomness, signals, start, workers
+    from .utils.run import (
+        commands,
+        console,
+        evaluation,
+        folder,
+        launch,
+        origin,
+        randomness,
+        relora,
+        signals,
+        start,
+        workers,
+    )
     from .utils.run.metrics import Record
     from .utils.run.state import load_state, save_state
     from .utils.text.batches import Batch
@@ -99,7 +123,7 @@ def train_step() -> Record:
     if spike and o.spike_action == "stop":
         raise guard.SpikeError(f"step {state.step + 1} is a spike, and was not taken: {state.guard.explain(o, norm)}")
 
-    lr = state.plateau.scale(o, schedules.learning_rate(o, *start.progress()))
+    lr = state.plateau.scale(o, schedules.learning_rate(o, *start.progress())) * schedules.relora_factor(o, state.step)
     for group in state.optimizer.param_groups:
         group["lr"] = lr
     if overflow:
@@ -141,6 +165,8 @@ def main_loop() -> list[float]:
             record = train_step()
             losses.append(record["loss"])
             run.log(record, time.perf_counter() - began)
+            if relora.is_due():
+                relora.restart(run.saver)
             if record["skipped"] and len(state.guard.streak) >= o.spike_limit:
                 raise guard.SpikeError(f"{len(state.guard.streak)} spikes in a row, up to step {state.step}")
     return losses

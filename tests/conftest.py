@@ -3,6 +3,7 @@ import os
 import pytest
 from helpers import ROOT, Runner
 from hypothesis import settings
+from tiny_base import CHATS, make_base, write_jsonl
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -23,3 +24,28 @@ def run(tmp_path):
     runner = Runner(tmp_path)
     yield runner
     runner.close()
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    """The options of a small fine-tuning run."""
+    folder = tmp_path_factory.mktemp("job")
+    return {
+        "base_model": make_base(folder / "base"),
+        "data": write_jsonl(folder / "chats.jsonl", CHATS),
+        "dataset": "chat",
+        "chat_template": "chatml",
+        "sample_packing": True,
+        "tgt_len": 96,
+        "batch_size": 2,
+        "val_set_size": 4,
+        "adapter": "lora",
+        "lora_r": 2,
+        "lora_dropout": 0.1,
+        "lr": 0.01,
+        "warmup_steps": 2,
+        "max_steps": 10,
+        "max_new_tokens": 3,
+        "device": "cpu",
+        "threads": 1,
+    }

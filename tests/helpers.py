@@ -37,7 +37,9 @@ TINY = {
 
 # Each run is a fork of a server that has only imported the code: a new process, without the seconds of importing.
 server = multiprocessing.get_context("forkserver")
-server.set_forkserver_preload(["train", "torch._dynamo", "helpers"])
+server.set_forkserver_preload(
+    ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama", "bitsandbytes"]
+)
 
 
 def flags(**options):

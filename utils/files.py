@@ -35,3 +35,11 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def settle(folder: Path) -> None:
+    """Finish a folder that libraries wrote: sync it, and undo safetensors' making its files private."""
+    for path in (*folder.rglob("*"), folder):
+        if path.is_file():
+            path.chmod(folder.stat().st_mode & 0o666)
+        sync(path)

@@ -1,10 +1,12 @@
 """Options that cannot go together, and options that deserve a warning."""
 
 import codecs
+import os
 import re
 from argparse import Namespace
+from typing import Any
 
-from .flags import COMMANDS
+from .flags import COMMANDS, FLAGS, names
 
 
 def is_encoding(name: str) -> bool:
@@ -14,6 +16,51 @@ def is_encoding(name: str) -> bool:
     except LookupError:
         return False
     return True
+
+
+def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
+    """Given options that belong to the other kind of model, or to a feature that is off."""
+
+    def given(*names: str) -> str:
+        return ", ".join(f"--{name}" for name in names if getattr(o, name) != FLAGS[name].default)
+
+    def on(name: str) -> bool:
+        return bool(getattr(o, name) or inherited.get(name))
+
+    of_xl = [n for n in (*names("Model", "Initialisation"), "eval_mem_len") if n != "tgt_len" and getattr(o, n) != 0]
+    of_xl += ["tokenizer", "vocab_size"]
+    of_lora, of_relora = ([name for name in FLAGS if name.startswith(prefix)] for prefix in ("lora_", "relora_"))
+    rules = [
+        (on("base_model") and given(*of_xl), "--base_model brings its own shape and tokenizer; leave that out"),
+        (not on("base_model") and given(*names("Fine-tuning", "Chats")), "that is for fine-tuning; add --base_model"),
+        (
+            not on("base_model") and o.dataset == "chat" and "--dataset=chat",
+            "chats are for fine-tuning; add --base_model",
+        ),
+        (on("base_model") and not on("adapter") and given(*of_lora), "there is no adapter; add --adapter=lora"),
+        (on("base_model") and not on("relora_steps") and given(*of_relora), "that is for ReLoRA; add --relora_steps"),
+        (o.data and o.datasets and "--data and --datasets", "both name the data; give one of them"),
+        (o.dataset == "chat" and not (o.data or o.datasets) and "--dataset=chat", "name the chats with --data"),
+    ]
+    return [f"{flags}: {message}" for flags, message in rules if flags]
+
+
+def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
+    quantised = o.load_in_8bit or o.load_in_4bit
+    return [
+        (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
+        (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
+        (o.load_in_8bit and o.load_in_4bit, "--load_in_8bit and --load_in_4bit exclude each other: give one of them"),
+        (o.adapter == "qlora" and o.load_in_8bit, "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"),
+        (o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora), "qlora needs a 4-bit base: add --load_in_4bit"),
+        (quantised and not o.adapter, "a quantised base cannot learn: add --adapter=lora, or load it whole"),
+        (
+            o.merge_lora and quantised,
+            "--merge_lora cannot merge into a quantised load: add --no_load_in_8bit --no_load_in_4bit, or use --export",
+        ),
+        (o.merge_lora and not o.adapter, "--merge_lora needs a run with an adapter: name it with --init_from"),
+        (o.datasets and o.eval_tgt_len != o.tgt_len, "chats are scored whole: leave out --eval_tgt_len"),
+    ]
 
 
 def conflicts(o: Namespace) -> list[str]:
@@ -48,7 +95,10 @@ def conflicts(o: Namespace) -> list[str]:
             o.attn_type == 2 and (o.mem_len or o.eval_mem_len),
             "--attn_type=2 (absolute positions) has no memory: set --mem_len=0, or use --attn_type=0",
         ),
-        (o.attn_type == 4 and o.d_head % 2, f"rotary positions turn pairs: make --d_head even, not {o.d_head}"),
+        (
+            o.attn_type == 4 and o.d_head and o.d_head % 2,
+            f"rotary positions turn pairs: make --d_head even, not {o.d_head}",
+        ),
         (o.attn_type == 4 and o.clamp_len > 0, "rotary positions cannot be clamped: leave out --clamp_len"),
         (cutoffs != sorted(set(cutoffs)), f"--cutoffs={cutoffs} must rise: sort them, and drop repeats"),
         (
@@ -57,7 +107,7 @@ def conflicts(o: Namespace) -> list[str]:
         ),
         (o.div_val > 1 and not (o.adaptive or cutoffs), "--div_val narrows adaptive clusters: add --adaptive"),
         (
-            o.div_val ** len(cutoffs) > o.d_embed,
+            o.d_embed and o.div_val ** len(cutoffs) > o.d_embed,
             f"--div_val={o.div_val} leaves the last cluster no width: lower it, or raise --d_embed",
         ),
         (
@@ -68,7 +118,7 @@ def conflicts(o: Namespace) -> list[str]:
         (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
     ]
-    return [message for broken, message in rules if broken]
+    return [message for broken, message in (*rules, *fine_tuning_conflicts(o)) if broken]
 
 
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
@@ -84,6 +134,18 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
             f"the warm-up ({warmup_steps} steps) outlasts the run ({total_steps}); --warmup_steps shortens it",
         ),
         (o.zero_init and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=muon"),
+        (o.adapter and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=adamw"),
+        (o.model_revision and os.path.isdir(o.base_model), "--model_revision has no effect on a folder"),
+        (o.base_model and o.compile, "--compile is for Transformer-XL; the pretrained model runs as it is"),
+        (
+            not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None),
+            "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
+            "if it holds chats, add --dataset=chat",
+        ),
+        (
+            o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps,
+            "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule",
+        ),
         (idle > 0, f"{idle} of {workers} workers get no micro-batch; a smaller --micro_batch_size would employ them"),
         (not o.deterministic, "--no_deterministic: on CUDA, runs and resumes will not repeat bit for bit"),
     ]

@@ -10,12 +10,15 @@ from .kinds import (
     amount,
     choice,
     count,
+    datasets,
     fraction,
     list_of,
     natural,
     or_auto,
     path,
     positive,
+    share,
+    special_tokens,
     string,
     switch,
     switch_or_count,
@@ -30,8 +33,8 @@ class Flag(NamedTuple):
     help: str
 
 
-DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8"
-OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "sgd", "adagrad", "muon"
+DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "chat"
+OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
 
 GROUPS = {
@@ -55,7 +58,7 @@ GROUPS = {
         Flag("d_inner", count, None, "width of the feed-forward layer (default: 4 * d_model)"),
         Flag("dropout", fraction, 0.0, "dropout everywhere but on the attention weights"),
         Flag("dropatt", fraction, 0.0, "dropout on the attention weights"),
-        Flag("tgt_len", count, 64, "tokens in a segment"),
+        Flag("tgt_len", count, None, "tokens in a segment (default 64; with --base_model 512)"),
         Flag("mem_len", natural, None, "positions that each layer remembers (default: tgt_len; 0 for attn_type 2)"),
         Flag("pre_lnorm", switch, False, "normalise each branch's input instead of its sum"),
         Flag("not_tied", switch, False, "give the softmax weights of its own"),
@@ -76,12 +79,14 @@ GROUPS = {
         Flag("zero_init", switch, False, "start each branch's output matrix at zero"),
     ],
     "Batch": [
-        Flag("batch_size", or_auto(count), None, "rows in a step, over all workers, or auto (default 16)"),
+        Flag(
+            "batch_size", or_auto(count), None, "rows in a step, over all workers, or auto (default 16; fine-tuning: 4)"
+        ),
         Flag("micro_batch_size", or_auto(count), None, "rows in a forward pass, or auto (default: a worker's share)"),
         Flag("gradient_accumulation_steps", or_auto(count), None, "micro-batches per worker and step (default: auto)"),
     ],
     "Optimizer": [
-        Flag("optim", choice(*OPTIMIZERS), None, ", ".join(OPTIMIZERS) + " (default: lamb)"),
+        Flag("optim", choice(*OPTIMIZERS), None, ", ".join(OPTIMIZERS) + " (default: lamb; fine-tuning: adamw)"),
         Flag("lr", or_auto(amount), None, "peak learning rate, or auto for a range test (default: by optimizer)"),
         Flag("wd", amount, 0.0, "weight decay"),
         Flag("mom", fraction, None, "momentum of sgd (default 0) and muon (default 0.9)"),
@@ -122,7 +127,7 @@ GROUPS = {
         Flag("local", switch, False, "be one process, whatever the environment says"),
     ],
     "Length": [
-        Flag("max_steps", count, None, "end after this many steps (default 1500, if no budget is given)"),
+        Flag("max_steps", count, None, "end after this many steps (with no budget given: 1500, or an epoch of chats)"),
         Flag("max_tokens", count, None, "end after this many tokens, rounded up to whole steps"),
         Flag("epochs", positive, None, "end after this many passes over the training data"),
         Flag("stop_at_step", natural, None, "save and pause after this step; the schedule does not change"),
@@ -148,10 +153,36 @@ GROUPS = {
         Flag("max_eval_steps", natural, 0, "segments of each row that an evaluation reads; 0 for all"),
         Flag("profile", switch, False, "write a torch profiler trace of a few steps to the run's folder"),
     ],
-    "Sampling and scoring": [
+    "Fine-tuning": [
+        Flag("base_model", path, None, "a causal language model's hub name or folder, in place of Transformer-XL"),
+        Flag("model_revision", string, None, "its branch, tag or commit on the hub (default: main)"),
+        Flag("trust_remote_code", switch, False, "run the Python code that comes with it; never saved with the run"),
+        Flag("adapter", choice("lora", "qlora"), None, "lora, or qlora on a 4-bit base (default: train every weight)"),
+        Flag("lora_r", count, None, "the adapter's rank (default 8)"),
+        Flag("lora_alpha", positive, None, "the update is scaled by lora_alpha / lora_r (default 16)"),
+        Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
         Flag(
-            "max_new_tokens", natural, None, "length of generated text (default 500; 100 in a run's samples; 0: none)"
+            "lora_target_modules", list_of(string), None, "the layers to adapt (default: all linear ones but the head)"
         ),
+        Flag("lora_modules_to_save", list_of(string), None, "layers to train whole beside the adapter"),
+        Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8"),
+        Flag("load_in_4bit", switch, False, "keep them as NF4"),
+        Flag("relora_steps", count, None, "ReLoRA: merge the adapter and start a new one after this many steps"),
+        Flag("relora_warmup_steps", natural, None, "steps in which the rate returns after a restart (default 10)"),
+        Flag("relora_anneal_steps", natural, None, "steps in which it falls before one (default 1)"),
+        Flag("relora_prune_ratio", share, None, "the part of each moment that a restart zeroes (default 0.9)"),
+        Flag("relora_cpu_offload", switch, False, "keep the float32 weights that ReLoRA merges into on the CPU"),
+    ],
+    "Chats": [
+        Flag("datasets", datasets, None, "a list of {path, split, ...}; --data=FILE --dataset=chat is short for one"),
+        Flag("val_set_size", amount, None, "the part of the chats to hold out, or their number (default 0.05)"),
+        Flag("chat_template", choice("tokenizer_default", "chatml"), None, "tokenizer_default (the default) or chatml"),
+        Flag("special_tokens", special_tokens, None, "tokens to set, such as '{pad_token: <pad>}'"),
+        Flag("sample_packing", switch, False, "put several chats in a row"),
+        Flag("pad_to_sequence_len", switch, False, "pad every row to tgt_len, not only to the batch's longest"),
+    ],
+    "Sampling and scoring": [
+        Flag("max_new_tokens", natural, None, "length of generated text (default 500; a run's samples: 100)"),
         Flag("temperature", amount, 0.8, "0 always takes the likeliest token"),
         Flag("top_k", natural, 0, "draw from this many likeliest tokens; 0 for all"),
         Flag("top_p", positive, 1.0, "draw from the likeliest tokens that hold this much probability"),
@@ -162,6 +193,7 @@ GROUPS = {
         Flag("eval", switch, False, "score --data with the model of --init_from, or of --logdir"),
         Flag("generate", string, None, "continue this prompt with the model of --init_from"),
         Flag("export", path, None, "write the model of --init_from to this folder, as safetensors"),
+        Flag("merge_lora", switch, False, "export the model of --logdir, or --init_from, to the folder merged in it"),
         Flag("verify_resume", switch, False, "check that this code and these options resume bit for bit"),
         Flag("compare", list_of(path), None, "RUN RUN...: where runs part, and how they differ"),
         Flag("plot", list_of(path), None, "RUN...: draw the runs' curves to plot.png (in --logdir, if given)"),
@@ -181,13 +213,23 @@ BUDGETS = "max_steps", "max_tokens", "epochs"
 ONE_LAUNCH = (
     *COMMANDS,
     *("config", "logdir", "resume", "load_state_fn", "save_state_fn", "stop_at_step", "stop_after_minutes"),
-    *("local", "profile", "token_losses"),
+    *("local", "profile", "token_losses", "trust_remote_code"),
 )
 # Giving one of a set replaces whatever an earlier source gave of that set.
-ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe")
+ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe"), ("data", "datasets")
 # What saved weights are tied to, and what the rest of a saved state is tied to.
 SHAPE = (
     *("n_layer", "n_head", "d_head", "d_model", "d_embed", "d_inner", "pre_lnorm", "not_tied", "attn_type"),
     *("cutoffs", "div_val", "activation", "qk_norm", "tokenizer", "vocab_size"),
+    *("adapter", "lora_r", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
 )
-LAYOUT = "optim", "batch_size", "tgt_len", "seed", *names("Initialisation")
+LAYOUT = (
+    "optim",
+    "batch_size",
+    "tgt_len",
+    "seed",
+    "sample_packing",
+    "chat_template",
+    "special_tokens",
+    *names("Initialisation"),
+)

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from .yamlfile import read_inline
+
 Kind = Callable[[Any], Any]
 
 
@@ -45,6 +47,7 @@ natural = whole(0)
 positive = number("a number above 0", lambda x: x > 0)
 amount = number("a number, 0 or more", lambda x: x >= 0)
 fraction = number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+share = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 
 
 def switch(value: Any) -> bool:
@@ -99,11 +102,33 @@ def list_of(kind: Kind) -> Kind:
     return convert
 
 
-def mapping(value: Any) -> dict[str, Any]:
-    """A YAML mapping. On the command line it is written inline: '{key: value}'."""
-    from .yamlfile import read_inline
-
-    value = read_inline(value) if isinstance(value, str) else value
+def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
+    """From these keys to texts."""
     if not isinstance(value, dict):
-        raise ValueError("a mapping, such as '{key: value}'")
-    return value
+        raise ValueError(expected)
+    for key, item in value.items():
+        if key not in keys or not isinstance(item, str | os.PathLike | None):
+            raise ValueError(f"one text for each key, and only these keys (not {key}): {', '.join(keys)}")
+    return {key: str(item) for key, item in value.items() if item}
+
+
+def special_tokens(value: Any) -> dict[str, str]:
+    keys = "bos_token", "eos_token", "pad_token", "unk_token"
+    return mapping(read_inline(value), keys, "a mapping, such as '{pad_token: <pad>}'")
+
+
+def datasets(value: Any) -> list[dict[str, str]]:
+    """As axolotl writes them. On the command line the YAML is inline, or is just a path."""
+    keys = "path", "type", "split", "name", "revision", "data_files", "ds_type"
+    fields = "field_messages", "message_field_role", "message_field_content"
+    expected = "a list such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'"
+    value = read_inline(value) if str(value).startswith(("[", "{")) else value
+    entries = []
+    for item in value if isinstance(value, list) else [value]:
+        entry = mapping({"path": item} if isinstance(item, str) else item, (*keys, *fields), expected)
+        if "path" not in entry:
+            raise ValueError(f"a path in each entry of {expected}")
+        if entry.get("type", "chat_template") not in ("chat_template", "sharegpt", "chat"):
+            raise ValueError(f"type chat_template: {entry['type']} is not offered, and plain text goes to --data")
+        entries.append(entry | {"path": path(entry["path"])})
+    return entries

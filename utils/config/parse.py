@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import glob
 import logging
 import os
 from typing import Any, NoReturn
@@ -41,6 +42,7 @@ def make_parser() -> Parser:
                 )
     for name in spellings.KNOWN:
         parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
+        parser.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
     return parser
 
 
@@ -105,9 +107,16 @@ def recorded(args: argparse.Namespace) -> Options:
     """The options that describe a run, as config.yaml and checkpoints keep them: paths hold from any folder."""
     values = convert({name: getattr(args, name, FLAGS[name].default) for name in FLAGS if name not in ONE_LAUNCH}, [])
     for name, value in values.items():
-        if value and FLAGS[name].kind is kinds.path and (name != "tokenizer" or os.path.isfile(value)):
-            values[name] = os.path.abspath(value)
+        if value and FLAGS[name].kind is kinds.path:
+            values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
+    for entry in values.get("datasets") or ():
+        entry["path"] = unless_on_the_hub(entry["path"])
     return values
+
+
+def unless_on_the_hub(name: str) -> str:
+    is_local = name not in ("byte", "word", "bpe") and (os.path.exists(name) or glob.glob(name))
+    return os.path.abspath(name) if is_local else name
 
 
 def refuse(problems: list[str]) -> None:

@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from .checks import conflicts
+from .checks import conflicts, misplaced
 from .flags import BUDGETS, FLAGS, SHAPE
 from .parse import Options, convert, defaults, refuse
 
@@ -14,6 +14,7 @@ LEARNING_RATES = {
     "fused_lamb": 0.01,
     "adam": 2e-3,
     "adamw": 2e-3,
+    "adamw_8bit": 2e-3,
     "sgd": 1.0,
     "adagrad": 0.02,
     "muon": 0.02,
@@ -43,16 +44,20 @@ def resolve(
     if o.bpe and o.tokenizer not in (None, "bpe"):
         problems.append(f"--bpe and --tokenizer={o.tokenizer} disagree: give one of them")
     fill(o, tokenizer="bpe" if o.bpe else None)
+    problems += misplaced(o, inherited=saved["resolved"] if saved else {})
     if saved:
         inherit(o, saved, resuming)
 
-    fill(o, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
-    fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
-    fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
+    if o.base_model:
+        fill_fine_tuning(o)
+    else:
+        fill(o, tgt_len=64, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
+        fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
+        fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
     fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
     fill_optimizer(o)
     if all(getattr(o, name) is None for name in BUDGETS):
-        o.max_steps = 1500
+        o.max_steps, o.epochs = (None, 1.0) if o.datasets else (1500, None)
     problems += divide_batch(o, workers)
     refuse(problems + conflicts(o))
     return o
@@ -64,6 +69,9 @@ def inherit(o: Namespace, saved: Options, resuming: bool) -> None:
     for name in SHAPE:
         if name in was and getattr(o, name) in (None, None if resuming else FLAGS[name].default):
             setattr(o, name, was[name])
+    if was["base_model"] and o.model_revision in (None, given["model_revision"]):
+        o.model_revision = was["model_revision"]  # the commit, where a branch was given
+    fill(o, base_model=given["base_model"])
     if resuming:
         for name in ("lr", "batch_size", "micro_batch_size", "eval_batch_size"):
             if getattr(o, name) == "auto":
@@ -74,10 +82,26 @@ def inherit(o: Namespace, saved: Options, resuming: bool) -> None:
             fill(o, micro_batch_size=min(was["micro_batch_size"], o.batch_size))
 
 
+def fill_fine_tuning(o: Namespace) -> None:
+    fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, as B does
+    if o.dataset == "chat" and o.data:
+        fill(o, datasets=[{"path": o.data}])
+    if o.adapter:
+        fill(o, lora_r=8, lora_alpha=16.0, lora_dropout=0.0)
+    if o.relora_steps:
+        fill(o, relora_warmup_steps=10, relora_anneal_steps=1, relora_prune_ratio=0.9)
+
+
+def default_rate(o: Namespace) -> float:
+    if o.base_model and o.optim.startswith("adam"):
+        return 2e-4 if o.adapter else 2e-5
+    # Without decay, fused_lamb applies no trust ratio, and is Adam.
+    return LEARNING_RATES.get("adam" if o.optim == "fused_lamb" and not o.wd else o.optim, 1e-3)
+
+
 def fill_optimizer(o: Namespace) -> None:
     fill(o, optim="lamb")
-    # Without decay, fused_lamb applies no trust ratio, and is Adam.
-    fill(o, lr=LEARNING_RATES.get("adam" if o.optim == "fused_lamb" and not o.wd else o.optim, 1e-3))
+    fill(o, lr=default_rate(o))
     if o.optim in ("sgd", "muon"):
         fill(o, mom=0.9 if o.optim == "muon" else 0.0)
     if o.optim not in ("sgd", "adagrad"):
@@ -91,16 +115,16 @@ def fill_optimizer(o: Namespace) -> None:
 
 def divide_batch(o: Namespace, workers: int) -> list[str]:
     """batch_size = micro_batch_size * gradient_accumulation_steps * workers, where they divide evenly."""
-    batch, micro = o.batch_size, o.micro_batch_size
+    batch, micro, usual = o.batch_size, o.micro_batch_size, 4 if o.base_model else 16
     steps = None if o.gradient_accumulation_steps == "auto" else o.gradient_accumulation_steps
     if "auto" in (batch, micro):
         if batch is None:
-            o.batch_size = 16
+            o.batch_size = usual
         remedy = "leave it out, and it follows from the tuned value"
         return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"] if steps else []
     all_given = batch and micro and steps
     if batch is None:
-        batch = micro * (steps or 1) * workers if micro and (steps or micro > 16) else 16
+        batch = micro * (steps or 1) * workers if micro and (steps or micro > usual or o.base_model) else usual
     micro = micro or math.ceil(batch / (workers * (steps or 1)))
     derived = math.ceil(math.ceil(batch / micro) / workers)
     o.batch_size, o.micro_batch_size, o.gradient_accumulation_steps = batch, micro, derived

@@ -14,12 +14,30 @@ RENAMED = {
     "restart_dir": "logdir",
     "decay_rate": "lr_factor",
     "lr_min": "eta_min",
+    # axolotl
+    "sequence_len": "tgt_len",
+    "num_epochs": "epochs",
+    "output_dir": "logdir",
+    "learning_rate": "lr",
+    "optimizer": "optim",
+    "lr_scheduler": "scheduler",
+    "weight_decay": "wd",
+    "max_grad_norm": "clip",
+    "save_steps": "save_interval",
+    "eval_steps": "eval_interval",
+    "logging_steps": "log_interval",
+    "save_total_limit": "keep",
+    "revision_of_model": "model_revision",
+    "auto_resume_from_checkpoints": "resume",
 }
 
 # (option, value) -> the options that it stands for
 MEANS: dict[tuple[str, str], dict[str, Any]] = {
     ("scheduler", "dev_perf"): {"scheduler": "constant", "reduce_lr_on_plateau": 1000},
     ("scheduler", "warmup_stable_decay"): {"scheduler": "wsd"},
+    ("optim", "adamw_torch"): {"optim": "adamw"},
+    ("optim", "adamw_torch_fused"): {"optim": "adamw"},
+    ("optim", "adamw_bnb_8bit"): {"optim": "adamw_8bit"},
     ("attn_type", "rotary"): {"attn_type": 4},
     ("max_eval_steps", "_1"): {"max_eval_steps": 0},
     ("d_embed", "_1"): {"d_embed": None},
@@ -31,6 +49,12 @@ NOTICES = {
     "cuda": "a GPU is used whenever there is one; --device chooses",
     "multi_gpu": TORCHRUN,
     "gpu0_bsz": TORCHRUN,
+    "flash_attention": "it falls back to torch's fused attention, which has flash kernels where the GPU allows",
+}
+# What is always so. Each is accepted at the value that turns it on.
+ALWAYS = {
+    "save_safetensors": "models are always written as safetensors",
+    "use_tensorboard": "TensorBoard's files are always written",
 }
 
 # option -> what to do instead. Each is accepted at the value that turns it off.
@@ -38,13 +62,23 @@ NOT_OFFERED = {
     "ext_len": "extended context is not offered; use --mem_len",
     "sample_softmax": "sampled softmax is not offered; use --adaptive",
     "varlen": "segments of varying length are not offered; leave it out",
+    **dict.fromkeys(("fsdp", "fsdp_config", "deepspeed"), f"sharding is not offered; {TORCHRUN}"),
+    "gptq": "GPTQ is not offered; use --load_in_4bit",
+    **dict.fromkeys(("xformers_attention", "flash_optimum"), "it is not offered; torch's fused attention is used"),
+    **dict.fromkeys(
+        ("hub_model_id", "hub_strategy", "push_to_hub", "push_to_hub_model_id", "push_dataset_to_hub"),
+        "hub uploads are not offered; --export writes a folder that you can upload",
+    ),
+    "train_on_inputs": "training on the user's turns is not offered; leave it out",
+    "load_4bit": "its successor is --load_in_4bit",
+    "max_packed_sequence_len": "its successor is --sample_packing, with --sequence_len",
 }
 REFUSED_VALUES = {
     ("attn_type", "1"): "learnt relative positions are not offered; use 0, 2 or 4",
     ("attn_type", "3"): "learnt absolute positions are not offered; use 0, 2 or 4",
 }
 
-KNOWN = (*RENAMED, *NOTICES, *NOT_OFFERED)
+KNOWN = (*RENAMED, *NOTICES, *ALWAYS, *NOT_OFFERED)
 
 
 def is_off(value: Any) -> bool:
@@ -62,7 +96,9 @@ def translate(given: dict[str, Any], problems: list[str], notices: list[str]) ->
         name = RENAMED.get(typed, typed)
         pair = name, str(value).lower().replace("-", "_")
         if name in NOTICES:
-            notices.append(f"--{name} has no effect: {NOTICES[name]}")
+            notices += [] if value is False or pair[1] == "false" else [f"--{name} has no effect: {NOTICES[name]}"]
+        elif name in ALWAYS:
+            problems += [f"--{name} cannot be turned off: {ALWAYS[name]}; leave it out"] if is_off(value) else []
         elif name in NOT_OFFERED:
             problems += [] if is_off(value) else [f"--{name}: {NOT_OFFERED[name]}"]
         elif pair in REFUSED_VALUES:

@@ -29,9 +29,10 @@ def plain(node: yaml.Node | None, depth: int = 0) -> Any:
     return node.value
 
 
-def read_inline(text: str) -> Any:
+def read_inline(value: Any) -> Any:
+    """A flag's text as YAML, or None if it is none. A value that is no text has been read already."""
     try:
-        return plain(yaml.compose(text, yaml.SafeLoader))
+        return plain(yaml.compose(value, yaml.SafeLoader)) if isinstance(value, str) else value
     except yaml.YAMLError:
         return None
 

@@ -34,9 +34,9 @@ class BlockedAttention(torch.autograd.Function):
         qk, k, v = qk.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         out, kept = [], []
         for rows, t, n in blocks(T, k.size(1)):
-            scores = shifted(qr[:, :, rows].reshape(H, B * t, d) @ r[:, -n - 1 :].mT, t, n)
-            scores.baddbmm_(qk[:, rows], k[:, :n].mT)
-            weights = dropped = torch.add(scores, mask[rows, :n]).softmax(-1)
+            scores = qk[:, rows] @ k[:, :n].mT
+            scores += shifted(qr[:, :, rows].reshape(H, B * t, d) @ r[:, -n - 1 :].mT, t, n)
+            weights = dropped = torch.softmax(scores.add_(mask[rows, :n]), -1, out=scores)
             if p:
                 keep, scale = keep_mask(weights, p)
                 dropped = (weights * keep).mul_(scale)
@@ -61,9 +61,9 @@ class BlockedAttention(torch.autograd.Function):
             by_distance.view(H * B, -1)[:, :t] = 0  # the shifted view covers all but these
             dscores = torch.mul(dy[:, rows] @ v[:, :n].mT, dropped, out=shifted(by_distance, t, n))
             dscores.addcmul_(weights, mean[:, rows], value=-1)
-            dv[:, :n].baddbmm_(dropped.mT, dy[:, rows])
-            dk[:, :n].baddbmm_(dscores.mT, qk[:, rows])
-            dr[:, -n - 1 :].baddbmm_(by_distance.mT, qr[:, :, rows].reshape(H, B * t, d))
+            dv[:, :n] += dropped.mT @ dy[:, rows]
+            dk[:, :n] += dscores.mT @ qk[:, rows]
+            dr[:, -n - 1 :] += by_distance.mT @ qr[:, :, rows].reshape(H, B * t, d)
             dqk.append((dscores @ k[:, :n]).view(H, B, t, d))
             dqr.append((by_distance @ r[:, -n - 1 :]).view(H, B, t, d))
         return torch.cat(dqk, 2), torch.cat(dqr, 2), dk.view(H, B, -1, d), dv.view(H, B, -1, d), dr, None, None

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from ..errors import Refusal
+from ..text.tokenizers import BaseTokenizer, Tokenizer
 from .config import XLConfig
+from .pretrained import Pretrained
 from .xl import TransformerXL
 
 log = logging.getLogger("samebits")
 
 
-def build_model(o: Namespace, device: torch.device) -> Any:
+def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Any:
     """Initialised on the CPU, so that a seed gives the same weights on every device."""
+    if isinstance(tokenizer, BaseTokenizer):
+        return Pretrained(o, device, has_new_tokens=bool(tokenizer.about["added"]))
     model = TransformerXL(XLConfig.from_options(o)).to(device)
     if o.compile:
         for layer in model.layers:  # alike, so they share one compilation

@@ -35,3 +35,13 @@ def add_dropout(residual: Tensor, x: Tensor, p: float, training: bool) -> Tensor
         return residual + F.dropout(x, p, training)
     mask, scale = keep_mask(x, p)
     return torch.addcmul(residual, x, mask, value=scale)
+
+
+def relu_dropout(x: Tensor, p: float, training: bool) -> tuple[Tensor, float]:
+    """dropout(relu(x)) in place, as a tensor and a factor that the next matmul applies for free."""
+    if not (training and p and use_bulk_bits(x)):
+        return F.dropout(x.relu_(), p, training), 1.0
+    mask, scale = keep_mask(x, p)
+    # Autograd need not know of the mask: ReLU's backward already gives no gradient where its output is 0.
+    x.detach().mul_(mask)
+    return x.relu_(), scale

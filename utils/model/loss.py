@@ -9,37 +9,39 @@ from torch import Tensor
 LOGITS = {"cpu": 2**23, "gpu": 2**27}  # how many to hold at a time
 
 
-def plain_loss(h: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+def plain_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     """The summed loss of h [N, D] on targets [N]. To edit the loss, edit this and run with --autograd."""
     return F.cross_entropy(F.linear(h, weight, bias).float(), targets, reduction="sum")
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
-    return max(64, LOGITS["cpu" if like.is_cpu else "gpu"] // vocab_size)
+    return max(1, LOGITS["cpu" if like.is_cpu else "gpu"] // vocab_size // 64) * 64
 
 
 class ChunkedLoss(torch.autograd.Function):
     """plain_loss, a few rows at a time. Each chunk's gradient is taken while its logits exist."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-        loss = h.new_zeros((), dtype=torch.float32)
-        dh, dweight, dbias = [], torch.zeros_like(weight), torch.zeros_like(bias)
+    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+        loss, dh = h.new_zeros((), dtype=torch.float32), []
+        dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        dbias = None if bias is None else torch.zeros_like(bias)
         size = rows_per_chunk(len(weight), h)
-        for x, y in zip(h.split(size), targets[:, None].split(size), strict=True):
-            logits = F.linear(x, weight, bias)
-            dtype, logits = logits.dtype, logits.float()
-            target, top = logits.gather(1, y), logits.amax(1, keepdim=True)
-            probs = torch.softmax(logits, 1, out=logits)
-            # The top logit's probability gives the normaliser, and cannot underflow as the target's can.
-            loss += (top - target - probs.amax(1, keepdim=True).log()).sum()
-            dlogits = probs.scatter_(1, y, probs.gather(1, y) - 1)
-            dbias += dlogits.sum(0)
-            dh.append(dlogits.to(dtype) @ weight)
-            if dtype == dweight.dtype:
-                dweight.addmm_(dlogits.T, x)
-            else:  # mixed precision
-                dweight += dlogits.to(dtype).T @ x
+        for x, y in zip(h.split(size), targets[None].split(size, dim=1), strict=True):
+            logits = weight @ x.T  # [V, n]: this way round, the CPU's matmul is half as fast again
+            dtype, logits = logits.dtype, logits.float() if bias is None else logits.float().add_(bias[:, None])
+            target = logits.sub_(logits.amax(0)).gather(0, y)
+            total = logits.exp_().sum(0)
+            loss += (total.log() - target).sum()
+            probs = logits.div_(total)
+            dlogits = probs.scatter_(0, y, probs.gather(0, y) - 1)
+            dh.append(dlogits.to(dtype).T @ weight)
+            if dbias is not None:
+                dbias += dlogits.sum(1)
+            if dweight is not None and dtype == dweight.dtype:
+                dweight.addmm_(dlogits, x)
+            elif dweight is not None:  # mixed precision
+                dweight += dlogits.to(dtype) @ x
         ctx.grads = torch.cat(dh).float(), dweight, dbias
         return loss
 
@@ -47,7 +49,7 @@ class ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads  # scaled in place, so they serve one backward pass
-        return *(grad.mul_(scale) for grad in grads), None
+        return *(None if grad is None else grad.mul_(scale) for grad in grads), None
 
 
 chunked_loss = ChunkedLoss.apply

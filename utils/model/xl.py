@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
-from .dropout import add_dropout, dropout
+from .dropout import add_dropout, dropout, relu_dropout
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 
@@ -22,10 +22,13 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(config.d_inner, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.up(x.flatten(0, 1)).relu_()
-        if self.config.activation == "relu2":
-            h = h * h
-        return self.down(dropout(h, self.config.dropout, self.training)).view(x.shape)
+        c = self.config
+        h = self.up(x.flatten(0, 1))
+        if c.activation == "relu2":
+            h, scale = dropout(h.relu_() * h, c.dropout, self.training), 1.0
+        else:
+            h, scale = relu_dropout(h, c.dropout, self.training)
+        return torch.addmm(self.down.bias, h, self.down.weight.T, alpha=scale).view(x.shape)
 
 
 class Block(nn.Module):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import require
 from .lamb import Lamb
 from .muon import Muon
 
@@ -23,6 +24,8 @@ def build_optimizer(model: nn.Module, o: Namespace) -> Any:
             return torch.optim.Adam(params, **adam, fused=True)
         case "adamw":
             return torch.optim.AdamW(params, **adam, fused=True)
+        case "adamw_8bit":
+            return require("bitsandbytes.optim", "hf", "--optim=adamw_8bit").AdamW8bit(params, **adam)
         case "sgd":
             return torch.optim.SGD(params, **common, momentum=o.mom, foreach=True)
         case "adagrad":

@@ -47,6 +47,16 @@ def learning_rate(o: Namespace, done: int, total: int) -> float:
     return o.eta_min + (o.lr - o.eta_min) * height
 
 
+def relora_factor(o: Namespace, step: int) -> float:
+    """ReLoRA's multiplier for the step that follows `step` others: down before each restart, and up after it."""
+    R, warmup, anneal = o.relora_steps, o.relora_warmup_steps, o.relora_anneal_steps
+    if not R or step < R - anneal:
+        return 1.0
+    p = step % R
+    t = p / warmup if p < warmup else (R - p) / anneal if p > R - anneal else 1.0
+    return 0.001 + 0.999 * t
+
+
 def half_cosine(t: float) -> float:
     """From 1 at t = 0 to 0 at t = 1."""
     return (1 + math.cos(math.pi * t)) / 2

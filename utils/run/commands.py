@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from .. import g
 from ..config.resolve import fit_vocabulary
 from ..errors import Refusal
-from ..files import atomic
+from ..files import atomic, settle
 from ..text.batches import IGNORE
+from ..text.corpus import base_tokenizer
 from ..text.sources import RUN_MARK
 from ..text.tokenizers import Bytes, Ids
 from . import checkpoint, compare, console, evaluation, exports, folder, plot, start, tuning, verify
@@ -31,6 +33,7 @@ def chosen(args: Namespace) -> Callable[[], int | None] | None:
         "eval": score,
         "generate": generate,
         "export": export,
+        "merge_lora": export,
         "verify_resume": verify.verify_resume,
         "compare": compare.compare,
         "plot": plot.plot,
@@ -84,7 +87,7 @@ def score() -> None:
         start.load_data(source, again=True)
         if not (splits := [split for split in ("valid", "test") if g.corpus.can_score(split)]):
             raise Refusal("there is nothing to score: the text has fewer than 2 tokens. Check --data.")
-        if source is None:
+        if source is None and not g.options.base_model:
             log.warning("no --init_from: scoring a model that was never trained")
         start.start_using(source, g.corpus.tokenizer)
         tuning.tune_evaluation()
@@ -135,9 +138,10 @@ def write_token_losses(details: list[Any], path: Path) -> None:
 def load_model(flag: str) -> None:
     """Set g.state from --init_from alone: the data may be gone."""
     source, o = start.resolve_options(), g.options
-    if source is None:
-        raise Refusal(f"{flag} needs a model. Add --init_from=RUN.")
+    if source is None and not (o.base_model and flag == "--generate"):
+        raise Refusal(f"{flag} needs a trained model. Add --init_from=RUN.")
     tokenizer = start.saved_tokenizer(source) or (Ids(str(o.vocab_size).encode()) if o.vocab_size else Bytes())
+    tokenizer = tokenizer if source else base_tokenizer(o, None)
     fit_vocabulary(o, tokenizer.size)
     start.start_using(source, tokenizer)
 
@@ -156,18 +160,21 @@ def generate() -> None:
 
 
 def export() -> None:
-    target = Path(g.options.export)
+    o = g.options
+    flag, run = "--export" if o.export else "--merge_lora", Path(o.logdir or o.init_from or o.load_state_fn or ".")
+    target = Path(o.export or (run.parent if run.is_file() else run) / "merged")
     if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise Refusal(f"--export={target} is not empty. Name a new folder.")
-    load_model("--export")
+        raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
+    load_model(flag)
     scratch = target.absolute().with_name(f".{target.absolute().name}.{os.getpid()}.partial")
     try:
         scratch.mkdir(parents=True)
         (scratch / RUN_MARK).touch()
         exports.write(g.state, scratch)
+        settle(scratch)
         scratch.replace(target)
-    except OSError as error:
-        raise Refusal(f"--export={target} cannot be written: {error}. Name another folder.") from None
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"{flag}: {target} cannot be written: {error}. Name another folder.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     log.info(f"exported to {target}")

@@ -103,8 +103,9 @@ class Progress:
         self.bar.update(done - self.bar.n)
         if line:
             left = (time.monotonic() - self.started) / max(1, done - self.first_done) * max(0, total - done)
+            loss, eta = sum(self.losses) / len(self.losses), tqdm.format_interval(left)
             log.info(
-                f"step {record['step']} ({min(1, done / total):.0%}) | loss {sum(self.losses) / len(self.losses):.4f} | "
-                f"lr {record['lr']:.3g} | grad norm {record['grad_norm']:.3g} | {speed} | ETA {tqdm.format_interval(left)}"
+                f"step {record['step']} ({min(1, done / total):.0%}) | loss {loss:.4f} | "
+                f"lr {record['lr']:.3g} | grad norm {record['grad_norm']:.3g} | {speed} | ETA {eta}"
             )
             self.losses.clear()

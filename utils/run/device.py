@@ -31,6 +31,9 @@ def adapt(o: Namespace, device: torch.device) -> None:
     if device.type == "mps" and o.bf16:
         o.bf16, o.fp16 = False, True
         log.warning("on MPS, --bf16 becomes --fp16")
+    if device.type == "mps" and o.load_in_8bit:
+        o.load_in_8bit = False
+        log.warning("on MPS, --load_in_8bit is turned off")
     if device.type == "cuda" and o.bf16 and not torch.cuda.is_bf16_supported():
         raise Refusal("this GPU has no bfloat16. Give --fp16.")
     if device.type != "cuda" and o.tf32:

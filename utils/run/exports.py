@@ -9,12 +9,14 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..config.parse import defaults
+from ..config.parse import defaults, recorded
 from ..errors import Refusal
 from ..model.build import build_model, load_weights
-from ..text.tokenizers import KINDS, Tokenizer, from_state
+from ..model.pretrained import Pretrained
+from ..text.template import to_transformers
+from ..text.tokenizers import KINDS, BaseTokenizer, Tokenizer, from_state
 from .checkpoint import FORMAT, Saved
-from .state import State, lasting
+from .state import State
 
 TOKENIZER_FILES = {
     "word": "vocab.txt",
@@ -28,15 +30,28 @@ def is_export(path: Path) -> bool:
     return (path / "options.json").exists()
 
 
+def write_pretrained(model: Pretrained, tokenizer: BaseTokenizer, folder: Path) -> None:
+    """For transformers. After ReLoRA's merges the adapter no longer fits the base, so it is left out."""
+    model.write_merged(folder, tokenizer.stops)
+    to_transformers(tokenizer.about).save_pretrained(folder)
+    if model.lora and not model.merges:
+        model.write_adapter(folder / "adapter")
+
+
 def write(state: State, folder: Path) -> None:
-    save_file(
-        {name: tensor.cpu().contiguous() for name, tensor in state.model.state_dict().items()},
-        folder / "model.safetensors",
-    )
+    if isinstance(state.tokenizer, BaseTokenizer):
+        return write_pretrained(state.model, state.tokenizer, folder)
+    weights = {name: tensor.cpu().contiguous() for name, tensor in state.model.state_dict().items()}
+    save_file(weights, folder / "model.safetensors")
     kind = state.tokenizer.kind
     if kind in TOKENIZER_FILES:
         (folder / TOKENIZER_FILES[kind]).write_bytes(state.tokenizer.data)
-    about = {"format": FORMAT, "tokenizer": kind, "options": state.about["options"], "resolved": lasting(state.options)}
+    about = {
+        "format": FORMAT,
+        "tokenizer": kind,
+        "options": state.about["options"],
+        "resolved": recorded(state.options),
+    }
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
 
 
@@ -45,9 +60,7 @@ def read(folder: Path) -> Saved:
     try:
         about = json.loads((folder / "options.json").read_bytes())
         if about["format"] > FORMAT:
-            raise Refusal(
-                f"{folder} has format {about['format']}; this samebits reads up to {FORMAT}. Upgrade samebits."
-            )
+            raise Refusal(f"{folder} has format {about['format']}; this samebits reads up to {FORMAT}. Upgrade it.")
         kind = about["tokenizer"]
         tokenizer = KINDS[kind]((folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b"")
         return about | {"tokenizer": tokenizer.state_dict(), "model": load_file(folder / "model.safetensors")}
@@ -58,6 +71,7 @@ def read(folder: Path) -> Saved:
 def load_export(folder: str | Path, device: str = "cpu") -> tuple[Any, Tokenizer]:
     """The model, ready to evaluate, and its tokenizer."""
     saved = read(Path(folder))
-    model = build_model(Namespace(**{**defaults(), **saved["resolved"]}), torch.device(device))
+    tokenizer = from_state(saved["tokenizer"])
+    model = build_model(Namespace(**{**defaults(), **saved["resolved"]}), torch.device(device), tokenizer)
     load_weights(model, saved["model"], complete=True)
-    return model.eval(), from_state(saved["tokenizer"])
+    return model.eval(), tokenizer

@@ -14,12 +14,13 @@ from filelock import FileLock, Timeout
 from .. import g
 from ..config import yamlfile
 from ..config.flags import FLAGS
+from ..config.parse import recorded
 from ..errors import Refusal
 from ..files import write_text
 from ..text.sources import RUN_MARK
 from . import checkpoint, console, environment
 from .metrics import to_json
-from .state import lasting
+from .saver import SCRATCH
 
 OURS = "config.yaml", "code", "environment.json", "metrics.jsonl", "summary.json", "runs"
 LOCK = ".lock"
@@ -97,11 +98,12 @@ def begin(folder: Path, fresh: bool) -> None:
     console.log_to(folder / "train.log")
     for leftover in folder.glob(".*.partial"):
         leftover.unlink()
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)
     (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier launch
 
     options = g.state.about["options"]
     given = {k: v for k, v in options.items() if v is not None and (v is not False or FLAGS[k].default)}
-    derived = {k: v for k, v in lasting(g.options).items() if v != options[k] and v != []}
+    derived = {k: v for k, v in recorded(g.options).items() if v != options[k] and v != []}
     write_text(folder / "config.yaml", yamlfile.dump(given, derived))
     if fresh or not (folder / "environment.json").exists():
         described = g.state.about["environment"] | environment.provenance()

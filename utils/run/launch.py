@@ -13,7 +13,7 @@ import torch
 from .. import g
 from ..errors import Failure
 from ..optim.guard import SpikeError
-from . import checkpoint, console, folder, signals, start, tuning
+from . import checkpoint, console, folder, range_test, signals, start
 from .metrics import Metrics, Record
 from .origin import Origin
 from .saver import Saver
@@ -39,7 +39,8 @@ class Launch:
         if is_main:
             folder.begin(logdir, fresh=not on_disk)
             g.metrics.rewind(state.step, state.evaluated)
-            tuning.write_curve(logdir, state.about["tuned"])
+            if "curve" in state.about["tuned"]:
+                range_test.write_curve(logdir, state.about["tuned"]["curve"])
             for damaged in source.damaged if source and on_disk else ():  # kept, but no longer counted
                 damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
         log.info(f"the run's folder is {logdir}")
@@ -64,7 +65,8 @@ class Launch:
         self.status = next((name for name, reached in endings.items() if reached), "")
         on_schedule = state.step > 0 and o.save_interval and state.step % o.save_interval == 0
         just_tuned = state.step == 0 and state.about["tuned"]
-        self.save_is_due = any((self.status, save_time, on_schedule, just_tuned, state.plateau.best_step == state.step))
+        is_best = state.plateau.best_step == state.step
+        self.save_is_due = any((self.status, save_time, on_schedule, just_tuned, is_best, self.saver.has_attachments))
         return bool(self.status)
 
     def save(self) -> None:

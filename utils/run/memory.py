@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from .. import hub
 from ..errors import Refusal
 
 
@@ -35,6 +36,8 @@ def peak(device: torch.device) -> int:
 
 def check_fits(o: Namespace, device: torch.device) -> None:
     """Refuse by a lower bound, so that nothing that could run is refused."""
+    if o.base_model:
+        return check_base_fits(o, device)
     table = (o.cutoffs[0] if o.div_val > 1 else o.vocab_size) * o.d_embed
     parameters = o.n_layer * o.d_model * (4 * o.n_head * o.d_head + 2 * o.d_inner) + table
     scores = o.n_head * (o.mem_len + o.tgt_len // 2) if o.attn_type == 0 else 0
@@ -49,4 +52,14 @@ def check_fits(o: Namespace, device: torch.device) -> None:
         raise Refusal(
             f"the model cannot fit in memory: {parameters:,} parameters with this batch need over "
             f"{needed / 1e9:,.1f} GB, and {device} has {capacity(device) / 1e9:.1f} GB. Lower {smaller}."
+        )
+
+
+def check_base_fits(o: Namespace, device: torch.device) -> None:
+    parameters = sum(file.stat().st_size for file in hub.weight_files(hub.locate(o))) / 4  # if they are float32
+    frozen = 0.5 if o.load_in_4bit else 1 if o.load_in_8bit else 2 if o.fp16 or o.bf16 else 4
+    if (needed := parameters * (frozen if o.adapter else 8)) > capacity(device):
+        raise Refusal(
+            f"{o.base_model} cannot fit in memory: it needs over {needed / 1e9:,.1f} GB, and {device} has "
+            f"{capacity(device) / 1e9:.1f} GB. Try --adapter=qlora --load_in_4bit, or a smaller model."
         )

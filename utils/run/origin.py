@@ -13,6 +13,8 @@ from ..errors import Refusal
 from . import checkpoint, exports
 from .checkpoint import Damaged, Saved
 
+OF_BASE = "base_model", "model_revision", "load_in_8bit", "load_in_4bit", "chat_template"  # --init_from keeps these
+
 
 class Origin(NamedTuple):
     path: Path
@@ -26,14 +28,14 @@ class Origin(NamedTuple):
 
 
 def only_uses_model(args: Namespace) -> bool:
-    return bool(args.eval or args.export or args.generate is not None or getattr(args, "merge_lora", False))
+    return bool(args.eval or args.export or args.generate is not None or args.merge_lora)
 
 
 def find(args: Namespace) -> Origin | None:
     using = only_uses_model(args)
-    if args.logdir and (args.resume or using and not (args.init_from or args.load_state_fn)):
-        if found := checkpoint.newest_good(Path(args.logdir).expanduser()):
-            return Origin(found[0], found[1], not using, found[2])
+    in_its_folder = args.logdir and (args.resume or using and not (args.init_from or args.load_state_fn))
+    if in_its_folder and (found := checkpoint.newest_good(Path(args.logdir).expanduser())):
+        return Origin(found[0], found[1], not using, found[2])
     try:
         if args.load_state_fn:
             path = Path(args.load_state_fn).expanduser()
@@ -74,6 +76,10 @@ def weights_at(path: Path) -> Origin:
     return Origin(path, checkpoint.read(path), False)
 
 
+def same_data(args: Namespace, saved: Options) -> bool:
+    return all(recorded(args)[name] == saved[name] for name in ("data", "datasets"))
+
+
 def inherited_options(args: Namespace, given: Options) -> Options:
     """The saved options that the command line builds on. --load_state_fn brings none."""
     origin = find(Namespace(**{**vars(args), "load_state_fn": None}))
@@ -84,11 +90,11 @@ def inherited_options(args: Namespace, given: Options) -> Options:
         return saved
     check_fits(Namespace(**given), origin, SHAPE)
     if not only_uses_model(args):
-        return {name: saved[name] for name in (*names("Model"), *SHAPE) if name in saved}
+        return {name: saved[name] for name in (*names("Model"), *SHAPE, *OF_BASE) if name in saved}
     # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
     left_out = [*names("Device"), "init_from", "max_eval_steps", "max_new_tokens"]
-    if "data" in given and recorded(Namespace(**given))["data"] != saved["data"]:
-        left_out += ["valid_data", "dataset", "encoding", "text_field", "datasets", "val_set_size"]
+    if given.keys() & {"data", "datasets"} and not same_data(Namespace(**given), saved):
+        left_out += ["valid_data", "dataset", "encoding", "text_field", "val_set_size"]
     if "batch_size" in given:
         left_out += ["micro_batch_size", "eval_batch_size"]
     saved["batch_size"], saved["gradient_accumulation_steps"] = origin.saved["resolved"]["batch_size"], None
@@ -102,9 +108,9 @@ def check_fits(args: Namespace, origin: Origin, frozen: tuple[str, ...] | None =
     present = {*vars(args), *(name for group in ALTERNATIVES if set(group) & set(vars(args)) for name in group)}
     frozen = frozen or (*SHAPE, *LAYOUT)
     changed = [n for n in frozen if n in present and n in was and now[n] not in (None, was[n], was_given[n])]
+    if now["base_model"] and not was["base_model"]:
+        changed.append("base_model")
     if now["adaptive"] and not was["adaptive"]:
         changed.append("adaptive")
-    remedy = (
-        "leave it out" if changed and changed[0] not in LAYOUT else "leave it out, or start a new run with --init_from"
-    )
+    remedy = "leave it out" + ", or start a new run with --init_from" * all(name in LAYOUT for name in changed)
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {origin.path} is tied to it; {remedy}" for n in changed])

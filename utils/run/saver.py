@@ -1,11 +1,14 @@
 """Checkpoints in a run's folder: a snapshot now, the writing in the background, then rotation."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from ..errors import Failure
-from ..files import sync, write_text
+from ..files import settle, sync, write_text
 from ..text.sources import RUN_MARK
 from . import checkpoint
 from .checkpoint import Saved
@@ -20,11 +23,25 @@ class Saver:
         self.logdir, self.metrics, self.keep = logdir, metrics, keep
         self.thread = ThreadPoolExecutor(1, "saver")
         self.writing: Future[None] | None = None
+        self.has_attachments = False
+
+    def attach(self, state: State, name: str, write: Callable[[Path], None]) -> None:
+        """Write a folder that appears with the next checkpoint, or not at all."""
+        self.wait()
+        self.has_attachments = True
+        if state.workers.is_main:
+            folder = self.logdir / SCRATCH / name
+            try:
+                write(folder)
+                settle(folder)
+            except (OSError, SafetensorError) as error:
+                shutil.rmtree(folder.parent, ignore_errors=True)
+                raise Failure(f"saving step {state.step} failed: {error}. Free some disk space, then resume.") from None
 
     def save(self, state: State) -> None:
         """All workers call this. Training may go on as soon as it returns."""
         self.wait()
-        saved = state.state_dict()
+        saved, self.has_attachments = state.state_dict(), False
         if state.workers.is_main:
             self.writing = self.thread.submit(self.write, checkpoint.snapshot(saved))
 
@@ -41,11 +58,12 @@ class Saver:
     def write(self, saved: Saved) -> None:
         scratch, folder = self.logdir / SCRATCH, self.logdir / f"checkpoint-{saved['step']}"
         try:
-            shutil.rmtree(scratch, ignore_errors=True)
             self.metrics.sync()
             checkpoint.write(saved, scratch / "state.pt")
             if folder.exists():  # the same step again, now evaluated
-                (scratch / "state.pt").replace(folder / "state.pt")
+                for part in scratch.iterdir():
+                    shutil.rmtree(folder / part.name, ignore_errors=True)  # a file is replaced in one move
+                    part.replace(folder / part.name)
                 sync(folder)
             else:
                 scratch.rename(folder)
@@ -63,6 +81,7 @@ class Saver:
     def rotate(self, saved: Saved) -> None:
         folders = {step: folder for step, folder in checkpoint.in_folder(self.logdir).items() if step <= saved["step"]}
         spared = {*list(folders)[-max(2, self.keep) :], saved["plateau"]["best_step"]}
+        spared |= {max((step for step in folders if (folders[step] / "relora").exists()), default=None)}
         for step in folders.keys() - spared if self.keep else ():
             shutil.rmtree(self.logdir / SCRATCH, ignore_errors=True)
             folders[step].rename(self.logdir / SCRATCH)  # first, so that a kill leaves no half of a checkpoint

@@ -19,7 +19,7 @@ from ..text.tokenizers import Tokenizer, from_state
 from . import checkpoint, device, environment, memory, origin, randomness, tuning
 from .gradients import make_reducer
 from .origin import Origin
-from .state import lasting, new_state
+from .state import new_state
 
 log = logging.getLogger("samebits")
 loaded: list[Any] = []  # the options that g.corpus was made from
@@ -47,8 +47,9 @@ def load_data(source: Origin | None, again: bool) -> None:
     """Set g.corpus: `again`, or if the options now call for another one."""
     o, tokenizer = g.options, saved_tokenizer(source)
     # --eval scores all of a text without splits, unless it is the text that the model was trained on.
-    to_score = o.eval and not (source and source.described and source.saved["options"]["data"] == recorded(o)["data"])
-    wanted = [to_score, tokenizer and tokenizer.digest, *(getattr(o, name) for name in names("Data"))]
+    to_score = o.eval and not (source and source.described and origin.same_data(g.args, source.saved["options"]))
+    wanted = [to_score, tokenizer and tokenizer.digest, o.base_model, o.datasets and o.tgt_len]
+    wanted += [getattr(o, name) for name in names("Data", "Chats")]
     if again or wanted != loaded:
         g.corpus = load_corpus(o, tokenizer, to_score)
         loaded[:] = wanted
@@ -65,7 +66,9 @@ def build(source: Origin | None, tokenizer: Tokenizer) -> None:
     if source and source.continues:
         state.load_state_dict(source.saved)
     elif source and source.described:
-        load_weights(state.model, source.saved["model"], complete=origin.only_uses_model(o))
+        state.load_model(source.saved, complete=origin.only_uses_model(o))
+    elif source and o.base_model:
+        raise Refusal(f"--init_from={source.path} is no samebits checkpoint. Name its folder as --base_model instead.")
     elif source:
         weights = from_original(source.saved["model"], state.model.config)
         lacks_layers = not any(name.startswith(f"layers.{o.n_layer - 1}.") for name in weights)
@@ -87,6 +90,8 @@ def set_up_device(source: Origin | None) -> None:
         log.warning(f"{problem}; passing over it")
     if source:
         log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
+    if g.options.trust_remote_code:
+        log.warning(f"--trust_remote_code: code from {g.options.base_model} runs with all your rights")
     device.adapt(g.options, g.device)
     device.configure(g.options, g.device)
 
@@ -141,9 +146,8 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
             f"{name} was {'added' if was is None else 'removed' if now is None else 'edited'}"
             for name, (was, now) in environment.differences(old["files"], new["files"]).items()
         ]
-        cause = (
-            "; ".join(files[:5]) + f" and {len(files) - 5} more" * (len(files) > 5) or "the files are read differently"
-        )
+        more = f" and {len(files) - 5} more" * (len(files) > 5)
+        cause = "; ".join(files[:5]) + more or "the files are read differently"
         raise Refusal(
             f"the data has changed since the checkpoint, in {', '.join(splits)} ({cause}). "
             "Restore it, or start a new run on it with --init_from."
@@ -161,7 +165,7 @@ def check_workers_agree() -> None:
 
 
 def report_changes(saved: dict[str, Any]) -> None:
-    for name, (old, new) in environment.differences(saved["resolved"], lasting(g.options)).items():
+    for name, (old, new) in environment.differences(saved["resolved"], recorded(g.options)).items():
         if name.partition(".")[0] in saved["resolved"] and name not in (*SHAPE, "bpe"):
             log.info(f"changed: {name} {old} → {new}")
     was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
@@ -181,7 +185,7 @@ def progress() -> tuple[int, int]:
 def report() -> None:
     o: Namespace = g.options
     about, total = g.state.about, progress()[1]
-    derived = {k: v for k, v in lasting(o).items() if v != about["options"][k] and v not in ([], False)}
+    derived = {k: v for k, v in recorded(o).items() if v != about["options"][k] and v not in ([], False)}
     log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
     log.info(g.corpus.describe_epoch(o))
     sizes = [(p.numel(), p.requires_grad) for p in g.state.model.parameters()]
@@ -193,5 +197,5 @@ def report() -> None:
     )
     for caution in checks.cautions(o, total, schedules.warmup_length(o, total), g.workers.size):
         log.warning(caution)
-    if not g.corpus.can_score("valid"):
+    if not g.corpus.can_score("valid") and o.val_set_size != 0:
         log.warning("there is too little validation text, so nothing is evaluated; --valid_data names some")

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..config.flags import FLAGS, ONE_LAUNCH
-from ..config.parse import Options, defaults
+from ..config.parse import defaults, recorded
 from ..errors import Refusal
 from ..model.build import build_model, load_weights
 from ..optim.guard import Guard
@@ -74,6 +73,7 @@ class State:
             "cursor": self.cursor,
             "evaluated": self.evaluated,
             "model": self.model.state_dict(),
+            "base": self.model.base.digest if self.options.base_model else None,
             "optimizer": self.optimizer.state_dict(),
             "loss_scale": asdict(self.loss_scale),
             "mems": torch.cat(mems, dim=1) if mems else None,
@@ -82,21 +82,23 @@ class State:
             "random": [generators for _, generators in parts],
             "extra": extra,
             "tokenizer": self.tokenizer.state_dict(),
-            "resolved": lasting(self.options),
+            "resolved": recorded(self.options),
             **{key: self.about.get(key) for key in ABOUT},
         }
 
+    def load_model(self, saved: Saved, complete: bool) -> None:
+        if self.options.base_model:
+            self.model.expect(saved)
+        load_weights(self.model, saved["model"], complete)
+
     def load_state_dict(self, saved: Saved) -> None:
         o = self.options
-        load_weights(self.model, saved["model"], complete=True)
+        self.load_model(saved, complete=True)
         load_optimizer(self.optimizer, checkpoint.snapshot(saved["optimizer"]))
-        self.step, self.tokens, self.cursor, self.evaluated = (
-            saved[k] for k in ("step", "tokens", "cursor", "evaluated")
-        )
+        vars(self).update({name: saved[name] for name in ("step", "tokens", "cursor", "evaluated")})
         self.guard, self.plateau = Guard(**saved["guard"]), Plateau(**saved["plateau"])
-        if all(
-            getattr(o, name) == saved["resolved"][name] for name in ("fp16", "static_loss_scale", "dynamic_loss_scale")
-        ):
+        scaling = "fp16", "static_loss_scale", "dynamic_loss_scale"
+        if all(getattr(o, name) == saved["resolved"][name] for name in scaling):
             self.loss_scale = LossScale(**saved["loss_scale"])
         if saved["mems"] is not None and o.mem_len:
             for i, rows in self.workers.share(o.batch_size, o.micro_batch_size).items():
@@ -109,13 +111,9 @@ class State:
 ABOUT = "options", "data", "environment", "resumes"
 
 
-def lasting(o: Namespace) -> Options:
-    return {name: getattr(o, name) for name in FLAGS if name not in ONE_LAUNCH}
-
-
 def new_state(o: Namespace, on: torch.device, workers: Workers, tokenizer: Tokenizer) -> State:
     with randomness.keyed(on, o.seed, "initialisation"):
-        model = build_model(o, on)
+        model = build_model(o, on, tokenizer)
     return State(model, build_optimizer(model, o), LossScale.initial(o), o, on, workers, tokenizer)
 
 

@@ -1,24 +1,19 @@
 """Replacing each `auto` in g.options by a value, found on a state that is then thrown away."""
 
 import copy
-import json
 import logging
 import math
-import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import g
-from ..config.resolve import LEARNING_RATES, divide_batch
+from ..config.resolve import divide_batch
 from ..errors import Refusal
-from ..files import write_text
 from ..optim.precision import autocast
-from . import evaluation, memory
-from .gradients import make_reducer
+from . import evaluation, memory, range_test
 from .metrics import Record
 
 log = logging.getLogger("samebits")
@@ -40,7 +35,7 @@ def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[st
         tune_evaluation()
         o.lr = lr
     if o.lr == "auto":
-        o.lr, tuned["curve"] = range_test(build, train_step)
+        o.lr, tuned["curve"] = range_test.find_rate(build, train_step)
     if tuned:
         del g.state  # before the real one is built
         vars(g).pop("reducer", None)
@@ -51,6 +46,7 @@ def probe(rows: int, training: bool) -> tuple[float, int]:
     """Seconds for one pass over this many rows with full memory, and the bytes kept for its backward pass."""
     model, o = g.state.model, copy.copy(g.options)
     o.batch_size, o.tgt_len = 1, o.tgt_len if training else o.eval_tgt_len
+    o.pad_to_sequence_len = True  # the longest that a row of chats can be
     batch = g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
     batch = batch.rows([0] * rows)
     mem_len = o.mem_len if training else o.eval_mem_len
@@ -80,7 +76,7 @@ def probe(rows: int, training: bool) -> tuple[float, int]:
 
 def grow(name: str, limit: int, training: bool) -> int:
     """Double the rows until speed stops improving, or memory or the limit would be passed."""
-    o, best, best_speed = g.options, 0, 0.0
+    best, best_speed = 0, 0.0
     sharers = int(g.workers.max([g.workers.local_rank])[0]) + 1
     budget = MEMORY_SHARE * memory.capacity(g.device) / sharers
     rows, reason = 1, "that is the most that it may be"
@@ -147,12 +143,3 @@ def tune_evaluation() -> None:
     if o.eval_batch_size == "auto":
         limit = math.ceil(o.batch_size / g.workers.size)
         o.eval_batch_size = grow("eval_batch_size", limit, training=False) if g.corpus.can_score("valid") else 1
-
-
-def range_test(build: Callable[[], None], train_step: Callable[[], Record]) -> tuple[float, list[dict[str, Any]]]:
-    raise NotImplementedError
-
-
-def write_curve(logdir: Path, tuned: dict[str, Any]) -> None:
-    if "curve" in tuned:
-        write_text(logdir / "lr_range_test.json", json.dumps(tuned["curve"], indent=1) + "\n")

@@ -27,6 +27,7 @@ def script() -> list[str]:
 def run(config: Path, logdir: Path, stop: int) -> None:
     flags = [f"--config={config}", f"--logdir={logdir}", f"--stop_at_step={stop}"]
     flags += ["--resume", "--local", "--save_interval=1", "--keep=0", "--max_eval_steps=1"]
+    flags += ["--trust_remote_code"] * g.options.trust_remote_code
     done = subprocess.run([*script(), *flags], capture_output=True, text=True, errors="replace")
     if done.returncode:
         message = done.stderr.strip().removeprefix("error: ")
@@ -59,7 +60,7 @@ def verify_resume() -> int:
             if names:
                 cause = "something is not saved: add it with g.state.keep(name, value)"
                 if step <= steps // 2:
-                    cause = "that is before the interruption, so the code does not repeat: look for a clock or an unseeded generator"
+                    cause = "that is before the interruption: look for a clock or an unseeded generator"
                 more = f" and {len(names) - 3} more" * (len(names) > 3)
                 log.error(f"the runs differ first at step {step}, in {', '.join(names[:3])}{more}; {cause}")
                 return 1

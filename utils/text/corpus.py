@@ -1,59 +1,73 @@
 """From the data options to a Corpus."""
 
+import json
 import logging
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal
+from . import template
 from .batches import Corpus
 from .cache import Split, cache_folder, tokenized
+from .chats import Chats, load_chats
 from .decoding import suffix
 from .sources import RAW_DATASETS, Source, find_sources
 from .staging import HELD_OUT, MAX_HELD_OUT, UNSEPARATED, Span, stage
 from .survey import check_unchanged, key_of, open_ids, stamps, survey
-from .tokenizers import Bytes, Ids, Tokenizer, load_tokenizer
+from .tokenizers import BaseTokenizer, Bytes, Ids, Tokenizer, load_tokenizer
 
 log = logging.getLogger("samebits")
 
 
-def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Corpus:
+def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Corpus | Chats:
     """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text."""
     try:
-        sources = find_sources(o.data, o.valid_data, o.dataset)
-        cache = cache_folder(o.cache_dir)
-        if is_ids(sources):
-            sources = {split: [files[0]._replace(chosen=True)] for split, files in sources.items() if files}
-        files = [source for split in sources.values() for source in split]
-        before = stamps(files)
-        facts = dict(zip(files, survey(files, o.encoding, cache), strict=True))
-        if binary := sum(fact["binary"] for fact in facts.values()):
-            log.info(f"skipped {binary} binary file(s)")
-        sources = {split: [s for s in found if not facts[s]["binary"]] for split, found in sources.items()}
-        hold_out = "valid" not in sources and (not to_score or o.dataset in RAW_DATASETS)
-
-        if is_ids(sources):
-            tokenizer, splits = load_ids(sources, facts, tokenizer, o, hold_out)
-        elif tokenizer and tokenizer.kind == "ids":
-            raise Refusal(f"this model was trained on token ids, and {o.data} is text. Give .npy files.")
-        else:
-
-            def stage_text(path: Path) -> dict[str, Span]:
-                spans = stage(path, sources, o, hold_out)
-                check_unchanged(files, before)
-                if not spans["train"].size and not (to_score and any(span.size for span in spans.values())):
-                    raise Refusal(f"the corpus is empty: --data={o.data} has no training text. Check the path.")
-                return spans
-
-            content = {split: [(facts[s]["sha256"], format_of(s)) for s in found] for split, found in sources.items()}
-            reading = o.encoding, o.text_field, o.dataset in UNSEPARATED, o.dataset in RAW_DATASETS, hold_out
-            tokenizer, splits = tokenized(
-                cache, key_of(content, reading), stage_text, tokenizer or given_tokenizer(o), o
-            )
+        if o.base_model:
+            tokenizer = base_tokenizer(o, tokenizer)
+            if o.datasets:
+                return load_chats(o, tokenizer, to_score)
+        return load_text(o, tokenizer, to_score)
     except OSError as error:
         raise Refusal(
-            f"cannot prepare the data: {error}. Check the permissions, or give --cache_dir with room."
+            f"cannot prepare the data: {error}. Check permissions, or give a --cache_dir with room."
         ) from None
+
+
+def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> BaseTokenizer:
+    about = template.describe(o, saved.about if isinstance(saved, BaseTokenizer) else None)
+    return BaseTokenizer(json.dumps(about, sort_keys=True).encode())
+
+
+def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
+    sources = find_sources(o.data, o.valid_data, o.dataset)
+    cache = cache_folder(o.cache_dir)
+    if is_ids(sources):
+        sources = {split: [files[0]._replace(chosen=True)] for split, files in sources.items() if files}
+    files = [source for split in sources.values() for source in split]
+    before = stamps(files)
+    facts = dict(zip(files, survey(files, o.encoding, cache), strict=True))
+    if binary := sum(fact["binary"] for fact in facts.values()):
+        log.info(f"skipped {binary} binary file(s)")
+    sources = {split: [s for s in found if not facts[s]["binary"]] for split, found in sources.items()}
+    hold_out = "valid" not in sources and (not to_score or o.dataset in RAW_DATASETS)
+
+    if is_ids(sources):
+        tokenizer, splits = load_ids(sources, facts, tokenizer, o, hold_out)
+    elif tokenizer and tokenizer.kind == "ids":
+        raise Refusal(f"this model was trained on token ids, and {o.data} is text. Give .npy files.")
+    else:
+
+        def stage_text(path: Path) -> dict[str, Span]:
+            spans = stage(path, sources, o, hold_out)
+            check_unchanged(files, before)
+            if not spans["train"].size and not (to_score and any(span.size for span in spans.values())):
+                raise Refusal(f"the corpus is empty: --data={o.data} has no training text. Check the path.")
+            return spans
+
+        content = {split: [(facts[s]["sha256"], format_of(s)) for s in found] for split, found in sources.items()}
+        reading = o.encoding, o.text_field, o.dataset in UNSEPARATED, o.dataset in RAW_DATASETS, hold_out
+        tokenizer, splits = tokenized(cache, key_of(content, reading), stage_text, tokenizer or given_tokenizer(o), o)
 
     if hold_out:
         held = " and ".join(

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ import numpy as np
 import sentencepiece
 
 from ..errors import Refusal, require
+from ..hub import first_line
 from .staging import SEPARATOR
+from .template import Template
 
 UNK, EOS = "<unk>", "<eos>"
 
@@ -26,6 +29,9 @@ class Tokenizer:
 
     def __init__(self, data: bytes = b"") -> None:
         self.data = data
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return type(self), (self.data,)
 
     def encode(self, text: str) -> Sequence[int] | np.ndarray:
         raise NotImplementedError
@@ -154,6 +160,29 @@ class HubTokenizer(Tokenizer):
         return self.model.decode(ids, skip_special_tokens=False)
 
 
+class BaseTokenizer(HubTokenizer):
+    """A pretrained model's own tokenizer. The data is the dict of template.py, as JSON."""
+
+    kind = "pretrained"
+
+    def __init__(self, data: bytes) -> None:
+        self.about = json.loads(data)
+        super().__init__(json.dumps(self.about["tokenizer"]).encode())
+        self.data = data
+        ends = [self.model.token_to_id(token) for role, token in self.about["special"].items() if role == "eos_token"]
+        self.separator = ends[0] if ends else self.separator
+        self.stops = tuple(dict.fromkeys([self.template.end_id, *ends])) if self.about["chats"] else ()
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.about)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if self.about["chats"]:
+            return self.template.encode_prompt(text)
+        return self.model.encode(text.encode(errors="replace").decode()).ids  # with the BOS that it may expect
+
+
 class Ids(Tokenizer):
     """For a corpus that came as ids: its "text" is numbers. The data is the vocabulary's size."""
 
@@ -173,14 +202,14 @@ class Ids(Tokenizer):
         return " ".join(map(str, ids))
 
 
-KINDS = {kind.kind: kind for kind in (Bytes, Words, Pieces, HubTokenizer, Ids)}
+KINDS = {kind.kind: kind for kind in (Bytes, Words, Pieces, HubTokenizer, BaseTokenizer, Ids)}
 
 
 def from_state(state: dict[str, Any]) -> Tokenizer:
     return KINDS[state["kind"]](state["data"].encode("latin-1"))
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(name: str) -> Tokenizer:
     """From a .model file, a tokenizer.json, a folder that holds one of them, or the Hugging Face hub."""
     path = Path(name)
     if path.is_dir():
@@ -188,9 +217,9 @@ def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
     if not path.exists() and path.suffix not in (".model", ".json") and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         hub = require("huggingface_hub", "hf", f"--tokenizer={name} is not byte, word, bpe or a file. A hub name")
         try:
-            path = Path(hub.hf_hub_download(name, "tokenizer.json", revision=revision))
+            path = Path(hub.hf_hub_download(name, "tokenizer.json"))
         except Exception as error:
-            reason = str(error).splitlines()[0]
+            reason = first_line(error)
             raise Refusal(f"--tokenizer={name} is not byte, word, bpe or a file, and the hub says: {reason}") from None
     try:
         data = path.read_bytes()

@@ -1,0 +1,162 @@
+"""Speed: a step beside the peer's, the time to a loss beside nanoGPT's recipe, and steadiness over a long run."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from .common import ROOT, Contender, command, proc_status, start_run, summary, table, timed
+
+
+def shape(vocab: int, d_model: int, d_inner: int, length: int, batch: int, **more: Any) -> dict[str, Any]:
+    sizes = {"vocab_size": vocab, "d_model": d_model, "d_inner": d_inner, "tgt_len": length, "batch_size": batch}
+    return {"n_layer": 4, "d_head": 64, "n_head": d_model // 64, **sizes, **more}
+
+
+SHAPES = {
+    "char": shape(256, 256, 1024, 128, 16),
+    "bpe": shape(50257, 256, 1024, 128, 8),
+    "long": shape(256, 512, 2048, 512, 2),
+    "base": shape(267735, 512, 2048, 192, 32, n_layer=16, cutoffs=[19997, 39997, 199997]),  # NVIDIA's
+}
+
+
+def useful_flop(s: dict[str, Any]) -> float:
+    """Per token, with mem_len = tgt_len. Of an adaptive softmax, only the head is counted."""
+    D, A, F, T = s["d_model"], s["n_head"] * s["d_head"], s["d_inner"], s["tgt_len"]
+    M, V = T, s.get("cutoffs", [s["vocab_size"]])[0]
+    return s["n_layer"] * (6 * (4 * D * A + 2 * D * F) + 8 * D * A * M / T + 18 * A * (M + (T + 1) / 2)) + 6 * D * V
+
+
+def matmul_speed(device: str, dtype: torch.dtype) -> float:
+    a, out = torch.randn(2, 2048, 2048, device=device, dtype=dtype)
+    repeats = 100 if device == "cuda" else 1
+    for _ in range(2):  # the first wakes the threads
+        torch.get_device_module(device).synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            torch.mm(a, a, out=out)
+        torch.get_device_module(device).synchronize()
+    return repeats * 2 * 2048**3 / (time.perf_counter() - began)
+
+
+def peer_python(given: str | None) -> str:
+    """The peer needs an old transformers, so it gets an environment of its own, with the same torch."""
+    python = Path(given or ROOT / ".venv-peer" / "bin" / "python")
+    if not given and (not python.exists() or subprocess.run([python, "-c", "import transformers"]).returncode):
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        packages = f"torch=={torch.__version__.split('+')[0]}", "transformers==4.35.2"
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+    return str(python)
+
+
+def step_table(args: argparse.Namespace) -> None:
+    flags = ["--bf16", "--tf32"] if args.device == "cuda" else []
+    entries = {"samebits": (sys.executable, "ours", flags)}
+    variants = ["--no_deterministic", "--compile"] if args.device == "cuda" else ["--autograd"]
+    entries |= {f"samebits {flag}": (sys.executable, "ours", [*flags, flag]) for flag in variants}
+    if not args.no_peer:
+        entries["transformers 4.35.2"] = peer_python(args.peer_python), "peer", flags
+    dtype = torch.bfloat16 if flags else torch.float32
+    rows, readings = [], []
+    for name in args.shapes or [name for name in SHAPES if name != "base" or args.device == "cuda"]:
+        s = SHAPES[name]
+        contenders = {
+            label: Contender(python, "benchmarks.stepper", who, s, args.device, options, args.threads)
+            for label, (python, who, options) in entries.items()
+        }
+        results: dict[str, list[tuple[float, float, float]]] = {label: [] for label in entries}
+        for _ in range(args.rounds):
+            for label, contender in contenders.items():
+                before, result = matmul_speed(args.device, dtype), contender.round()
+                readings.append(max(before, matmul_speed(args.device, dtype)))
+                speed = s["batch_size"] * s["tgt_len"] / result["seconds"]
+                results[label].append((speed, speed * useful_flop(s) / readings[-1], result["memory"]))
+        for label, contender in contenders.items():
+            contender.close()
+            speeds, shares, memories = zip(*results[label], strict=True)
+            lead = median(speed for speed, _, _ in results["samebits"]) / median(speeds)
+            rows.append(
+                [
+                    name,
+                    label,
+                    f"{median(speeds):,.0f}",
+                    f"{median(shares):.0%}",
+                    f"{max(memories) / 1e9:.2f}",
+                    f"{lead:.2f}",
+                ]
+            )
+    title = f"A full step. The matmul ran at {median(readings) / 1e9:,.0f} GFLOP/s."
+    table(title, ["shape", "trainer", "tokens/s", "share of matmul speed", "peak GB", "samebits' lead"], rows)
+
+
+def sprint_table(args: argparse.Namespace) -> None:
+    results: dict[str, list[tuple[float, float]]] = {"--config=sprint": [], "nanoGPT's CPU recipe": []}
+    for seed in range(1, args.seeds + 1):
+        with tempfile.TemporaryDirectory() as folder:
+            places = f"--logdir={folder}/run", f"--cache_dir={folder}/cache", f"--data={args.data.resolve()}"
+            seconds, _ = timed(command("--config=sprint", "--device=cpu", f"--seed={seed}", *places))
+            results["--config=sprint"].append((seconds, summary(Path(folder) / "run")["valid_loss"]))
+        seconds, out = timed([sys.executable, "-m", "benchmarks.nanogpt", str(args.data.resolve())])
+        results["nanoGPT's CPU recipe"].append((seconds, float(out.split()[-1])))
+    baseline = median(seconds for seconds, _ in results["nanoGPT's CPU recipe"])
+    rows = []
+    for label, runs in results.items():
+        times, losses = zip(*runs, strict=True)
+        listed = ", ".join(f"{loss:.3f}" for loss in losses), ", ".join(f"{seconds:.1f}" for seconds in times)
+        rows.append([label, *listed, f"{baseline / median(times):.1f}"])
+    table("Time to a loss: whole process, cold cache.", ["recipe", "validation loss", "seconds", "times sooner"], rows)
+
+
+def steady_table(args: argparse.Namespace) -> None:
+    import train
+
+    rows = []
+    data = [f"--data={args.data}"] if args.data else []
+    start_run(*data, *args.steady_flags, f"--max_steps={args.steady_steps}", f"--device={args.device}")
+    for fifth in range(1, 6):
+        times, speeds = [], []
+        for step in range(args.steady_steps // 5):
+            began = time.perf_counter()
+            train.train_step()
+            times.append(time.perf_counter() - began)
+            speeds += [matmul_speed(args.device, torch.float32)] if step % (args.steady_steps // 25) == 0 else []
+        cost = median(times) * median(speeds) / 1e9
+        rows.append(
+            [fifth * len(times), f"{1e3 * median(times):.1f}", f"{cost:.2f}", f"{proc_status('VmRSS') / 1e9:.3f}"]
+        )
+    table("A long run, in fifths.", ["up to step", "ms per step", "in GFLOP of the matmul", "resident GB"], rows)
+
+
+def main() -> None:
+    tables = {"step": step_table, "sprint": sprint_table, "steady": steady_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=list(tables), help="default: step, and with --data all three")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with train.txt and valid.txt: Tiny Shakespeare, split 90/10"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steady_steps", type=int, default=15000, help="ten times a default run")
+    parser.add_argument("--steady_flags", nargs="*", default=[], help="for train.py, such as --steady_flags=--bpe")
+    parser.add_argument("--peer_python", help="a Python with transformers 4.35.2 (default: made in .venv-peer)")
+    parser.add_argument("--no_peer", action="store_true")
+    args = parser.parse_args()
+    if "sprint" in (args.tables or []) and not args.data:
+        parser.error("the sprint table needs --data")
+    torch.set_num_threads(args.threads)
+    for name in args.tables or (tables if args.data else ["step"]):
+        tables[name](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Finding a pretrained model's files, in a folder or on the Hugging Face hub."""
+
+import logging
+import sys
+from argparse import Namespace
+from pathlib import Path
+from types import ModuleType
+
+from .errors import Refusal, require
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
+
+
+def import_transformers() -> ModuleType:
+    """Without its progress bars and advice, which would bury our own lines."""
+    transformers = require("transformers", "hf", "--base_model")
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity(logging.ERROR)
+    return transformers
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS)), [])
+
+
+def locate(o: Namespace) -> Path:
+    """The folder of --base_model. A hub model is downloaded, and o.model_revision becomes its commit."""
+    folder = Path(o.base_model)
+    if not folder.is_dir():
+        download = require("huggingface_hub", "hf", "--base_model").snapshot_download
+        if not sys.stderr.isatty():
+            require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
+        try:
+            for weights in WEIGHTS:
+                wanted = {"allow_patterns": [*SMALL_FILES, weights], "ignore_patterns": ["*/*"]}
+                folder = Path(download(o.base_model, revision=o.model_revision, **wanted))
+                o.model_revision = folder.name
+                if weight_files(folder):
+                    break
+        except Exception as error:  # the hub, the network and the disk each have their own
+            raise Refusal(
+                f"--base_model={o.base_model} is no folder, and the hub says: {first_line(error)} "
+                "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
+            ) from None
+    if not ((folder / "config.json").exists() and weight_files(folder)):
+        raise Refusal(
+            f"--base_model={o.base_model} lacks config.json or model.safetensors. Name a folder that "
+            "save_pretrained or --export wrote; a run's folder goes to --init_from."
+        )
+    return folder
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def unreadable(o: Namespace, error: Exception) -> Refusal:
+    remedy = (
+        "If you trust its code, add --trust_remote_code" if "trust_remote_code" in str(error) else "Check its files"
+    )
+    return Refusal(f"--base_model={o.base_model} cannot be loaded: {first_line(error)} {remedy}.")

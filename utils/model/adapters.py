@@ -1,0 +1,106 @@
+"""LoRA (Hu et al. 2021), by peft: a frozen weight W acts as W + (alpha / r) B A."""
+
+import logging
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import Refusal, require
+from ..hub import first_line
+
+log = logging.getLogger("samebits")
+
+
+def is_transposed(module: Any) -> bool:
+    """GPT-2's linear layers keep their weights as [in, out]."""
+    return type(module).__name__ == "Conv1D"
+
+
+def is_linear(module: Any) -> bool:
+    return isinstance(module, torch.nn.Linear) or is_transposed(module)
+
+
+def matching(modules: dict[str, Any], names: list[str], flag: str) -> list[str]:
+    found = []
+    for wanted in names:
+        if not (matches := [name for name in modules if f".{name}".endswith(f".{wanted}")]):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in modules))
+            raise Refusal(f"--{flag}: the model has no such layer as {wanted}. Choose from: {known}.")
+        found += matches
+    return found
+
+
+def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
+    """Add the adapter and freeze the rest. Returns peft's description of it."""
+    peft, head = require("peft", "hf", "--adapter"), net.get_output_embeddings()
+    linear = {name: module for name, module in net.named_modules() if is_linear(module) and module is not head}
+    targets = o.lora_target_modules or sorted({name.rpartition(".")[2] for name in linear})
+    adapted = matching(linear, targets, "lora_target_modules")
+    others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
+    whole = {id(others[name].weight) for name in matching(others, o.lora_modules_to_save or [], "lora_modules_to_save")}
+    if has_new_tokens:
+        log.info("the tokenizer has new tokens, so the embedding and the output layer are trained whole")
+        whole |= {id(net.get_input_embeddings().weight), id(head.weight)}
+
+    config = peft.LoraConfig(
+        r=o.lora_r,
+        lora_alpha=o.lora_alpha,
+        lora_dropout=o.lora_dropout,
+        target_modules=targets,
+        fan_in_fan_out=is_transposed(linear[adapted[0]]),
+        task_type="CAUSAL_LM",
+    )
+    try:
+        peft.inject_adapter_in_model(config, net)
+    except ValueError as error:
+        raise Refusal(f"the adapter does not fit: {first_line(error)} Change --lora_target_modules.") from None
+    for layer in layers(net).values():
+        layer.lora_A.float(), layer.lora_B.float()
+        redraw(layer)
+    config.modules_to_save = [name for name, module in others.items() if id(module.weight) in whole] or None
+    for name in config.modules_to_save or ():
+        others[name].requires_grad_()
+    config.target_modules, config.base_model_name_or_path, config.revision = targets, o.base_model, o.model_revision
+    return config
+
+
+def layers(net: Any) -> dict[str, Any]:
+    return {name: module for name, module in net.named_modules() if hasattr(module, "lora_A")}
+
+
+def factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """A [r, in] and B [out, r]."""
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight
+
+
+@torch.no_grad()
+def redraw(layer: Any) -> None:
+    """As peft starts them, but drawn on the CPU, so that a seed gives the same adapter on every device."""
+    A, B = factors(layer)
+    A.copy_(torch.nn.init.kaiming_uniform_(torch.empty(A.shape), a=math.sqrt(5)))
+    B.zero_()
+
+
+@torch.no_grad()
+def update(layer: Any) -> Tensor:
+    """(alpha / r) B A, laid out as the layer's weight is. On the CPU, where TF32 cannot round it."""
+    A, B = factors(layer)
+    product = layer.scaling["default"] * (B.cpu() @ A.cpu())
+    return product.T if layer.fan_in_fan_out else product
+
+
+def plain_name(name: str) -> str:
+    return name.replace(".base_layer.", ".").replace(".default.", ".")
+
+
+def write(net: Any, config: Any, folder: Path) -> None:
+    """As PeftModel.from_pretrained reads it."""
+    config.save_pretrained(folder)
+    trained = ((name, p) for name, p in net.named_parameters(remove_duplicate=False) if p.requires_grad)
+    tensors = {f"base_model.model.{plain_name(name)}": p.detach().to("cpu", copy=True) for name, p in trained}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

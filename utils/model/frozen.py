@@ -1,0 +1,57 @@
+"""A linear layer that does not learn, kept in 16, 8 or 4 bits, and expanded for each matmul.
+
+The formats are bitsandbytes': int8 with a scale for each row, and NF4 with quantised scales. Its own layers are
+not used, because they compute differently in evaluation, and on some CPUs repack their weights when it begins.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import require
+
+
+class Expanded(torch.autograd.Function):
+    """F.linear that keeps no expanded weight for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "FrozenLinear") -> Tensor:
+        ctx.layer = layer
+        return F.linear(x, layer.expand(), layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy @ ctx.layer.expand().to(dy.dtype), None
+
+
+class FrozenLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, form: str | torch.dtype, device: torch.device) -> None:
+        """weight: [out, in]. form: "int8", "nf4", or the type that mixed precision would round it to anyway."""
+        super().__init__()
+        self.form, self.device = form, device
+        self.bias = None if bias is None else bias.detach().to(device, torch.float32)
+        self.store(weight)
+
+    def store(self, weight: Tensor) -> None:
+        """Replace the codes and their scales. Nothing else holds a copy of either."""
+        weight = weight.detach().to(self.device, torch.float32, copy=True).contiguous()
+        if self.form == "int8":
+            self.codes, self.scales, _ = functional().int8_vectorwise_quant(weight.half())
+        elif self.form == "nf4":
+            self.codes, self.scales = functional().quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+        else:
+            self.codes = weight.to(self.form)
+
+    def expand(self) -> Tensor:
+        if self.form == "int8":
+            return self.codes.float().mul_(self.scales[:, None] / 127)
+        return functional().dequantize_4bit(self.codes, self.scales) if self.form == "nf4" else self.codes
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Expanded.apply(x, self)
+
+
+def functional() -> Any:
+    return require("bitsandbytes.functional", "hf", "A quantised model")

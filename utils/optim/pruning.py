@@ -1,0 +1,27 @@
+"""ReLoRA's pruning of an optimizer's moments, so that a new adapter does not just follow the old one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCK = 256  # 8-bit AdamW has a scale for each block of this many codes
+
+
+def smallest(values: Tensor, ratio: float) -> Tensor:
+    return values.abs().flatten().argsort(stable=True)[: int(round(ratio * values.numel(), 6))]
+
+
+def prune_moments(optimizer: Any, params: list[Tensor], ratio: float) -> None:
+    for p in params:
+        state = optimizer.state.get(p, {})
+        for name, moment in state.items():
+            if not (isinstance(moment, Tensor) and moment.shape == p.shape):
+                continue
+            flat = moment.view(-1)
+            if moment.dtype == torch.uint8:  # codes for a table's values. Code 0 is not the value 0.
+                table, scales = state[f"qmap{name[-1]}"], state[f"absmax{name[-1]}"]
+                values = table[flat.long()] * scales.repeat_interleave(BLOCK)[: len(flat)]
+                flat[smallest(values, ratio)] = int(table.abs().argmin())
+            else:
+                flat[smallest(flat, ratio)] = 0

@@ -1,0 +1,74 @@
+"""--lr=auto: Smith's range test (2017). Train a throwaway state at a rising rate, and see where it stops learning."""
+
+import logging
+import math
+import statistics
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from .. import g
+from ..config.resolve import default_rate
+from ..files import write_text
+from .gradients import make_reducer
+from .metrics import Record, to_json
+
+log = logging.getLogger("samebits")
+
+STEPS = 120
+BELOW, ABOVE = 100, 100  # the rates run from this far below the optimizer's default to this far above
+WINDOW = 4  # a loss is averaged with this many on each side
+MARGIN = 3  # a whole run does best at a rate this many times below the one where the curve is lowest
+# What the trial leaves out, so that only the rate decides a step.
+PLAIN = {"scheduler": "constant", "warmup_steps": 0, "warmup_tokens": None, "eta_min": 0.0, "relora_steps": None}
+PLAIN |= {"spike_threshold": None, "spike_action": "skip"}
+
+
+def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list[Record]:
+    """The rate and loss of each step. Workers see the same losses, so they stop together and choose alike."""
+    o, level = g.options, log.level
+    rates = np.geomspace(default_rate(o) / BELOW, default_rate(o) * ABOVE, STEPS).tolist()
+    curve: list[Record] = []
+    g.options = Namespace(**vars(o) | PLAIN | {"lr": rates[0]})
+    log.setLevel(logging.ERROR)
+    try:
+        build()
+        g.reducer = make_reducer(g.state)
+        for g.options.lr in rates:
+            curve.append({"lr": g.options.lr, "loss": train_step()["loss"]})
+            if not curve[-1]["loss"] < 3 * max(point["loss"] for point in curve[:WINDOW]):  # diverged
+                break
+    finally:
+        g.options = o
+        log.setLevel(level)
+    return curve
+
+
+def lowest_point(curve: list[Record]) -> float | None:
+    """The first rate at which the smoothed loss is near its lowest, unless it never fell by more than its noise."""
+    losses = [point["loss"] for point in curve if math.isfinite(point["loss"])]
+    if len(losses) <= 2 * WINDOW + 1:
+        return None
+    smooth = np.convolve(losses, np.ones(2 * WINDOW + 1) / (2 * WINDOW + 1), "valid")
+    noise = statistics.median(np.abs(np.diff(losses)))
+    first = int((smooth <= smooth.min() + noise / 2).argmax())
+    return curve[WINDOW + first]["lr"] if smooth[0] - smooth.min() > 2 * noise else None
+
+
+def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tuple[float, list[Record]]:
+    """`build` sets g.state to the run's starting point. Returns the rate, and the curve."""
+    log.info(f"--lr=auto: a range test of up to {STEPS} steps")
+    curve = measure(build, train_step)
+    lowest = lowest_point(curve)
+    lr = max(g.options.eta_min, float(f"{lowest / MARGIN:.2g}") if lowest else default_rate(g.options))
+    if lowest:
+        log.info(f"tuned: --lr={lr} (the loss was lowest at {lowest:.2g}; lr_range_test.json has the curve)")
+    else:
+        log.warning(f"the range test found nothing: no rate lowered the loss. Using the default, --lr={lr}")
+    return lr, curve
+
+
+def write_curve(logdir: Path, curve: list[Record]) -> None:
+    write_text(logdir / "lr_range_test.json", "[\n" + ",\n".join(map(to_json, curve)) + "\n]\n")

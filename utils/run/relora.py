@@ -1,0 +1,28 @@
+"""ReLoRA (Lialin et al. 2023): updates of low rank, one after another, add up to one of high rank."""
+
+import logging
+
+from .. import g
+from ..model.adapters import factors
+from ..optim.pruning import prune_moments
+from . import randomness
+from .saver import Saver
+
+log = logging.getLogger("samebits")
+
+
+def is_due() -> bool:
+    return bool(g.options.relora_steps) and g.state.step % g.options.relora_steps == 0
+
+
+def restart(saver: Saver) -> None:
+    """The adapter before the merge, and the model after it, become a part of this step's checkpoint."""
+    state, o = g.state, g.options
+    model = state.model
+    saver.attach(state, "adapter", model.write_adapter)
+    with randomness.keyed(g.device, o.seed, "restart", state.step):
+        model.merge()
+        saver.attach(state, "relora", lambda folder: model.write_merged(folder, state.tokenizer.stops))
+    params = [p for layer in model.adapted.values() for p in factors(layer)]
+    prune_moments(state.optimizer, params, o.relora_prune_ratio)
+    log.info(f"step {state.step}: ReLoRA merged the adapter, began a new one, and pruned {o.relora_prune_ratio:.0%}")

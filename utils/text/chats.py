@@ -1,0 +1,189 @@
+"""Conversations as a corpus. It answers the questions that batches.Corpus does, so the loop cannot tell them apart."""
+
+import hashlib
+import itertools
+import logging
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+import torch
+from tqdm import tqdm
+
+from ..errors import Refusal
+from ..files import atomic
+from .batches import IGNORE, Batch
+from .cache import VERSION, cache_folder
+from .conversations import read_conversations
+from .packing import Rows, pack_in_order, pack_tightly
+from .staging import HELD_OUT
+from .survey import key_of
+from .template import Messages
+from .tokenizers import BaseTokenizer
+
+log = logging.getLogger("samebits")
+
+
+class Sample(NamedTuple):
+    ids: np.ndarray
+    trained: np.ndarray  # for each token, whether it is a target
+
+    @property
+    def places(self) -> int:
+        """In a row. What follows the last target changes no loss, and that target is no input."""
+        return int(np.flatnonzero(self.trained)[-1])
+
+
+def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
+    path = cache / f"chats-{key_of(VERSION, key, tokenizer.digest)}.safetensors"
+    with suppress(OSError, safetensors.SafetensorError):
+        arrays = safetensors.numpy.load_file(path)
+        return list(map(Sample, *(np.split(arrays[name], arrays["ends"][:-1]) for name in Sample._fields)))
+    samples = []
+    for where, messages in tqdm(conversations, "tokenizing", unit="chat", disable=None, leave=False, delay=1):
+        try:
+            ids, trained = tokenizer.template.encode(messages)
+        except ValueError as error:
+            raise Refusal(f"{where}: {error}. Mend or remove the record.") from None
+        samples.append(Sample(np.array(ids, np.int32), trained))
+    if samples:
+        arrays = dict(zip(Sample._fields, map(np.concatenate, zip(*samples, strict=True)), strict=True))
+        with atomic(path) as file:
+            file.write(safetensors.numpy.save(arrays | {"ends": np.cumsum([len(s.ids) for s in samples])}))
+    return samples
+
+
+def usable(samples: list[Sample], name: str, length: int) -> list[Sample]:
+    answered = [sample for sample in samples if sample.trained[1:].any()]
+    kept = [sample for sample in answered if len(sample.ids) <= length]
+    dropped = (
+        f"{len(answered) - len(kept):,} longer than --sequence_len={length} "
+        f"and {len(samples) - len(answered):,} with nothing to train on"
+    )
+    if not kept:
+        raise Refusal(f"{name} has no chat to use: dropped {dropped}. Raise --sequence_len, or check the data.")
+    log.info(f"{name}: kept {len(kept):,} of {len(samples):,} chats; dropped {dropped}")
+    return kept
+
+
+def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
+    splits: dict[str, list[Sample]] = {"train": []}
+    files = {}
+    for entry in [*o.datasets, *([{"path": o.valid_data, "held": True}] if o.valid_data else [])]:
+        for split, conversations in read_conversations(entry, o.encoding).items():
+            if conversations or split == "train":
+                split = "valid" if "held" in entry else split
+                key = files[f"{split}: {Path(entry['path']).name}"] = key_of([chat for _, chat in conversations])
+                samples = encode(conversations, key, tokenizer, cache_folder(o.cache_dir))
+                splits.setdefault(split, []).extend(usable(samples, entry["path"], o.tgt_len))
+
+    train = splits["train"]
+    if "valid" in splits and o.val_set_size:
+        raise Refusal(f"--val_set_size={o.val_set_size:g}, but the chats have a validation split. Leave it out.")
+    if "valid" not in splits and to_score:
+        splits = {"train": [], "valid": train}
+    elif "valid" not in splits:
+        size = HELD_OUT if o.val_set_size is None else o.val_set_size
+        n = int(size) if size >= 1 else math.ceil(size * len(train)) if o.val_set_size else int(size * len(train))
+        if n >= len(train):
+            raise Refusal(f"--val_set_size={size:g} leaves none of {len(train)} chats to train on. Lower it.")
+        held = set(np.random.default_rng(0).permutation(len(train))[:n].tolist())  # the same ones for every --seed
+        splits["train"] = [sample for i, sample in enumerate(train) if i not in held]
+        splits |= {"valid": [train[i] for i in sorted(held)]} if held else {}
+    return Chats(tokenizer, splits, files, o)
+
+
+class Chats:
+    def __init__(self, tokenizer: BaseTokenizer, splits: dict[str, list[Sample]], files: dict[str, str], o: Namespace):
+        self.tokenizer, self.splits, self.files = tokenizer, splits, files
+        self.lengths = np.array([sample.places for sample in splits["train"]], np.int64)
+        longest_first = sorted(self.lengths.tolist(), reverse=True)
+        self.plan = pack_tightly(longest_first, o.tgt_len) if o.sample_packing else unpacked(len(longest_first))
+        self.shuffled: tuple[tuple[int, int] | None, Rows] = None, []
+
+    def batches_per_epoch(self, o: Namespace) -> int:
+        return math.ceil(len(self.plan) / o.batch_size)
+
+    def epoch(self, seed: int, epoch: int) -> Rows:
+        """The plan's rows in a new order. Samples of one length swap places too, so that a row's company varies."""
+        if self.shuffled[0] != (seed, epoch):
+            rng = np.random.default_rng([seed, epoch])
+            sample_at = np.lexsort((rng.random(len(self.lengths)), -self.lengths))
+            self.shuffled = (seed, epoch), [sample_at[self.plan[i]].tolist() for i in rng.permutation(len(self.plan))]
+        return self.shuffled[1]
+
+    def train_batch(self, o: Namespace, number: int) -> Batch:
+        epoch, index = divmod(number, self.batches_per_epoch(o))
+        return self.batch(o, "train", self.epoch(o.seed, epoch)[index * o.batch_size : (index + 1) * o.batch_size])
+
+    def can_score(self, split: str) -> bool:
+        return bool(self.splits.get(split))
+
+    def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
+        """As with text, reading the first row of every batch, then the second, and so on, gives the data's order."""
+        lengths = [sample.places for sample in self.splits[split]]
+        rows = pack_in_order(lengths, o.tgt_len) if o.sample_packing else unpacked(len(lengths))
+        n = math.ceil(len(rows) / o.batch_size)
+        return (self.batch(o, split, rows[i::n]) for i in range(n))
+
+    def batch(self, o: Namespace, split: str, rows: Rows) -> Batch:
+        """Positions restart at each sample, and that is how the model knows where attention must stop."""
+        chosen = [[self.splits[split][i] for i in row] for row in rows]
+        width = o.tgt_len if o.pad_to_sequence_len else max(sum(sample.places for sample in row) for row in chosen)
+        inputs, targets = (np.full((o.batch_size, width), value) for value in (self.tokenizer.separator, IGNORE))
+        positions = np.tile(np.arange(width), (o.batch_size, 1))
+        for row, samples in enumerate(chosen):
+            at = 0
+            for sample in samples:
+                n = sample.places
+                inputs[row, at : at + n] = sample.ids[:n]
+                targets[row, at : at + n] = np.where(sample.trained, sample.ids, IGNORE)[1 : n + 1]
+                positions[row, at:] = np.arange(width - at)  # padding counts on from the row's last sample
+                at += n
+        return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), True, (torch.from_numpy(positions),))
+
+    def bytes_per_token(self, split: str) -> None:
+        return None
+
+    def prompt(self) -> list[int]:
+        """A chat up to its first answer."""
+        sample = self.splits["valid" if self.can_score("valid") else "train"][0]
+        return sample.ids[: sample.trained.argmax()].tolist()
+
+    def preview(self) -> str:
+        sample = self.splits["train"][0]
+        runs = itertools.groupby(zip(sample.ids.tolist(), sample.trained, strict=True), key=lambda pair: pair[1])
+        texts = ((self.tokenizer.decode([i for i, _ in run]), trained) for trained, run in runs)
+        return "".join(f"[[{text}]]" if trained else text for text, trained in texts) + "\n([[...]] is trained on)"
+
+    def identity(self) -> dict[str, Any]:
+        def digest(samples: list[Sample]) -> str:
+            return hashlib.sha256(b"|".join(part.tobytes() for sample in samples for part in sample)).hexdigest()
+
+        return {"splits": {name: digest(samples) for name, samples in self.splits.items()}, "files": self.files}
+
+    def describe(self) -> list[str]:
+        ending = f"an answer ends with {self.tokenizer.template.end}"
+        return [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}; {ending}"] + [
+            f"{name}: {len(samples):,} chats, {sum(len(s.ids) for s in samples):,} tokens, "
+            f"of which {sum(int(s.trained.sum()) for s in samples):,} are targets"
+            for name, samples in self.splits.items()
+            if samples
+        ]
+
+    def describe_epoch(self, o: Namespace) -> str:
+        full = self.lengths.sum() / (len(self.plan) * o.tgt_len)
+        return (
+            f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} rows; its {len(self.plan):,} rows "
+            f"of {o.tgt_len} tokens are {full:.1%} full"
+            + ("" if o.sample_packing else " (--sample_packing fills them)")
+        )
+
+
+def unpacked(n: int) -> Rows:
+    return [[sample] for sample in range(n)]

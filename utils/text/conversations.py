@@ -1,0 +1,93 @@
+"""One entry of `datasets` -> its conversations, in ShareGPT's form or OpenAI's, from files or the hub."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refusal, require
+from ..hub import first_line
+from .decoding import suffix
+from .readers import read_json, read_parquet, text_of
+from .sources import Source, find_sources
+from .template import Messages, message
+
+FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
+ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
+Records = list[tuple[str, Any]]  # each with where it is
+
+
+def read_conversations(entry: dict[str, Any], encoding: str | None) -> dict[str, list[tuple[str, Messages]]]:
+    """split -> conversations. Only a folder with splits of its own, and no `split` asked for, gives several."""
+    path = entry["path"]
+    is_local = Path(path).exists() or suffix(Path(path)) in FORMATS or glob.has_magic(path) or path[0] in "./"
+    splits = from_files(entry, encoding) if is_local else {"train": from_hub(entry)}
+    return {
+        split: [(where, messages_of(record, entry, where)) for where, record in records]
+        for split, records in splits.items()
+    }
+
+
+def from_files(entry: dict[str, Any], encoding: str | None) -> dict[str, Records]:
+    def read(source: Source) -> Iterator[tuple[str, Any]]:
+        if suffix(source.path) == ".parquet":
+            return read_parquet(source.path)
+        return read_json(source.path, encoding) if source.chosen or suffix(source.path) in FORMATS else iter(())
+
+    if for_the_hub := [key for key in ("name", "revision", "data_files") if key in entry]:
+        raise Refusal(f"datasets: {for_the_hub[0]} is for the hub. For {entry['path']}, let `path` name the files.")
+    sources = find_sources(entry["path"], None, None)
+    splits = {split: [record for source in files for record in read(source)] for split, files in sources.items()}
+    if "split" not in entry:
+        return splits
+    splits |= {"validation": splits["valid"]} if "valid" in splits else {}
+    slices = require("datasets", "hf", "A `split`").ReadInstruction
+    try:
+        parts = slices.from_spec(entry["split"]).to_absolute({name: len(found) for name, found in splits.items()})
+    except ValueError as error:
+        raise Refusal(f"datasets: split {entry['split']!r}: {error} Write it as train[:50%] or train[10:20].") from None
+    return {"train": [record for part in parts for record in splits[part.splitname][part.from_ : part.to]]}
+
+
+def from_hub(entry: dict[str, Any]) -> Records:
+    datasets = require("datasets", "hf", f"{entry['path']} is no file. A data set from the hub")
+    settings = {key: entry[key] for key in ("name", "revision", "data_files") if key in entry}
+    try:
+        rows = datasets.load_dataset(entry["path"], split=entry.get("split", "train"), **settings)
+    except Exception as error:  # the hub, the network and Arrow each have their own
+        raise Refusal(f"{entry['path']} is no file, and the hub says: {first_line(error)} Check the path.") from None
+    return [(f"{entry['path']}, row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def field_of(record: Any, given: str | None, usual: tuple[str, ...], where: str, key: str) -> str:
+    """Which of the usual fields a record has, unless the entry names one."""
+    if not isinstance(record, dict):
+        raise Refusal(f"{where} is not an object. Mend or remove it.")
+    names = (given,) if given else usual
+    if found := [name for name in names if record.get(name) is not None]:
+        return found[0]
+    has = ", ".join(map(str, list(record)[:10])) or "none"
+    raise Refusal(f"{where} has no {' or '.join(names)} (it has: {has}). Mend it, or set {key} under `datasets`.")
+
+
+def messages_of(record: Any, entry: dict[str, Any], where: str) -> Messages:
+    def field(record: Any, key: str, where: str, *usual: str) -> str:
+        return field_of(record, entry.get(key), usual, where, key)
+
+    turns = record[field(record, "field_messages", where, "conversations", "messages")]
+    if not isinstance(turns, list):
+        raise Refusal(f"{where}: its messages are not a list. Mend or remove the record.")
+    messages = [message("system", text_of(record, "system", where))] if record.get("system") else []
+    for number, turn in enumerate(turns, 1):
+        here = f"{where}, message {number}"
+        role = str(turn[field(turn, "message_field_role", here, "from", "role")])
+        if role.lower() not in ROLES:
+            raise Refusal(f"{here} has the role {role!r}. Change it to one of: {', '.join(ROLES)}.")
+        name = field(turn, "message_field_content", here, "value", "content")
+        parts = turn[name]
+        if isinstance(parts, list) and all(isinstance(part, dict) and "text" in part for part in parts):  # OpenAI's
+            content = "".join(text_of(part, "text", here) for part in parts)
+        else:
+            content = text_of(turn, name, here)
+        messages.append(message(ROLES[role.lower()], content))
+    return messages
