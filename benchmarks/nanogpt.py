@@ -21,9 +21,9 @@ def main(folder: Path) -> None:
     train, valid = (torch.tensor([alphabet[c] for c in text]) for text in texts)
     torch.manual_seed(1337)
     shape = {"n_layer": 4, "n_head": 4, "n_embd": 128, "n_positions": CONTEXT, "vocab_size": len(alphabet)}
-    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    plain = {"bos_token_id": None, "eos_token_id": None, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     # nanoGPT's GELU is the exact one, which is also the faster one here.
-    model = GPT2LMHeadModel(GPT2Config(**shape, **no_dropout, activation_function="gelu", use_cache=False))
+    model = GPT2LMHeadModel(GPT2Config(**shape, **plain, activation_function="gelu", use_cache=False))
     groups = [
         {"params": [p for p in model.parameters() if (p.dim() > 1) == decayed], "weight_decay": 0.1 * decayed}
         for decayed in (True, False)

@@ -59,7 +59,7 @@ def peer_python(given: str | None) -> str:
 def step_table(args: argparse.Namespace) -> None:
     flags = ["--bf16", "--tf32"] if args.device == "cuda" else []
     entries = {"samebits": (sys.executable, "ours", flags)}
-    variants = ["--no_deterministic", "--compile"] if args.device == "cuda" else ["--autograd"]
+    variants = ["--no_deterministic", "--compile"] if args.device == "cuda" else []
     entries |= {f"samebits {flag}": (sys.executable, "ours", [*flags, flag]) for flag in variants}
     if not args.no_peer:
         entries["transformers 4.35.2"] = peer_python(args.peer_python), "peer", flags

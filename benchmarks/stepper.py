@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,7 @@ def ours(shape: dict[str, Any], device: str, flags: list[str], folder: str) -> C
 
 def peer(shape: dict[str, Any], device: str, flags: list[str]) -> Callable[[], Any]:
     """transformers 4.35.2's model, with the same clipping and the same LAMB."""
+    warnings.simplefilter("ignore", FutureWarning)  # an old transformers on a new torch
     from transformers import TransfoXLConfig, TransfoXLLMHeadModel
 
     from utils.optim.lamb import Lamb

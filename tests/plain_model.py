@@ -58,6 +58,9 @@ def losses(w, c, tokens, tgt_len):
         for i in range(c.n_layer):
             p, context = f"layers.{i}.", torch.cat([memory[i], x])
             memory[i] = context.detach()[max(0, len(context) - c.mem_len) :]
+            for back in range(1, c.token_shift + 1):
+                earlier = torch.cat([torch.zeros(back, c.d_model), context])[-len(x) - back : -back]
+                x = x + w[p + f"shift.shares.{back - 1}"] * earlier
             if c.pre_lnorm:
                 x = x + attention(w, p + "attention.", c, norm(context, p + "attention_norm"), len(x))
                 x = x + feed_forward(norm(x, p + "ff_norm"), p)

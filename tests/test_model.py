@@ -8,13 +8,12 @@ import torch
 from helpers import SHARED, flags, needs_shared, summary
 from safetensors.torch import load_file
 
-from utils.model import blocked, loss
-from utils.model.attention import relative_attention
+from utils.model import attention, loss
 from utils.model.build import load_weights
 from utils.model.config import XLConfig
-from utils.model.dropout import add_dropout, dropout
+from utils.model.dropout import add_dropout, dropout, relu_dropout
 from utils.model.original import from_original
-from utils.model.positions import attention_mask, sinusoids
+from utils.model.positions import sinusoids
 from utils.model.xl import TransformerXL
 
 BASE = XLConfig(vocab_size=30, n_layer=2, n_head=2, d_head=6, d_model=8, d_embed=8, d_inner=12, mem_len=7, init_std=0.3)
@@ -26,8 +25,16 @@ ADAPTIVE = {"cutoffs": (5, 12), "div_val": 2, "proj_init_std": 0.3}
 def small_blocks(monkeypatch):
     """So that the tiny models go through several blocks and chunks."""
     torch.manual_seed(0)
-    monkeypatch.setattr(blocked, "BLOCK", 3)
+    monkeypatch.setattr(attention, "BLOCK", 3)
     monkeypatch.setattr(loss, "rows_per_chunk", lambda *_: 4)
+
+
+def make(changes):
+    model = TransformerXL(replace(BASE, **changes))
+    for name, p in model.named_parameters():
+        if "shares" in name:  # they start at zero, where they would test nothing
+            p.data.normal_(0, 0.5)
+    return model
 
 
 def segmented(model, tokens, tgt_len):
@@ -97,12 +104,14 @@ def test_untied_weights_are_not_tied_silently():
         {"attn_type": 2, "mem_len": 0},
         {"attn_type": 4, "qk_norm": True, "activation": "relu2", "pre_lnorm": True},
         {"attn_type": 4, "same_length": True, "mem_len": 3},
+        {"token_shift": 2},
+        {"token_shift": 3, "pre_lnorm": True, "mem_len": 0},
         {"compile": True},  # the padded memory that compiled layers get
     ],
     ids=str,
 )
 def test_the_fast_model_equals_the_plain_one(changes):
-    model = TransformerXL(replace(BASE, **changes))
+    model = make(changes)
     tokens = torch.randint(30, (2, 14))
     each, total = segmented(model, tokens, 5)
     total.backward()
@@ -121,17 +130,14 @@ def test_segments_with_memory_score_as_the_whole_sequence(changes):
     torch.testing.assert_close(segmented(model, tokens, 5)[0], segmented(model, tokens, 32)[0], atol=1e-5, rtol=0)
 
 
-def test_blocked_attention_has_the_right_gradient_with_dropout():
-    shapes = (2, 2, 5, 3), (2, 2, 5, 3), (2, 2, 7, 3), (2, 2, 7, 3), (2, 8, 3)
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    mask = attention_mask(5, 7, None, "cpu").double()
-
-    def attend(*inputs):
-        torch.manual_seed(1)
-        return blocked.blocked_attention(*inputs, mask, 0.3)
-
-    assert torch.autograd.gradcheck(attend, inputs)
-    torch.testing.assert_close(blocked.blocked_attention(*inputs, mask, 0.0), relative_attention(*inputs, mask, 0.0))
+def test_relu_dropout_equals_its_two_steps():
+    x = torch.randn(20, 30, requires_grad=True)
+    torch.manual_seed(1)
+    fused, scale = relu_dropout(x * 1, 0.3, training=True)
+    torch.manual_seed(1)
+    expected = dropout(x.relu(), 0.3, training=True)
+    torch.testing.assert_close(fused * scale, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (fused * scale, expected)))
 
 
 @pytest.mark.parametrize("changes", [{}, ADAPTIVE, {"cutoffs": (5, 12), "d_embed": 6, "not_tied": True}], ids=str)
@@ -165,10 +171,12 @@ def test_positions_stay_float32_under_autocast():
     torch.testing.assert_close(table[1], plain_model.sinusoid(1001, 8).float(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("changes", [{}, {"attn_type": 4}, {"pre_lnorm": True, "clamp_len": 3}, ADAPTIVE], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, {"attn_type": 4, "token_shift": 2}, {"pre_lnorm": True, "clamp_len": 3}, ADAPTIVE], ids=str
+)
 @torch.no_grad()
 def test_reading_with_a_cache_equals_full_recomputation(changes):
-    model = TransformerXL(replace(BASE, **changes)).eval()
+    model = make(changes).eval()
     tokens = torch.randint(30, (1, 40))
     expected = model.vocabulary.log_probs(model.encode(tokens, None, 0, window=6)[0][0])
     read = model.reader(6)

@@ -8,7 +8,7 @@ from helpers import needs_cuda, options
 from utils.optim import precision, schedules
 from utils.optim.guard import Guard
 from utils.optim.lamb import Lamb
-from utils.optim.muon import ADAM_RATE, Muon
+from utils.optim.muon import SOFTMAX_RATE, Muon
 from utils.optim.plateau import Plateau
 
 
@@ -65,7 +65,7 @@ def test_muon_equals_torchs_on_matrices_and_adamw_on_the_rest(shape):
     theirs = follow(lambda ps: torch.optim.Muon(ps, 0.1, 0.1, momentum=0.9), weights, steps)
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)  # torch iterates in bfloat16; a step is about 0.03
     ours = follow(lambda ps: Muon({"table": ps[0]}, 0.1, weight_decay=0.1), weights, steps)
-    theirs = follow(lambda ps: torch.optim.AdamW(ps, 0.1 * ADAM_RATE, (0.9, 0.95), weight_decay=0.1), weights, steps)
+    theirs = follow(lambda ps: torch.optim.AdamW(ps, 0.1 * SOFTMAX_RATE, (0.9, 0.95), weight_decay=0.1), weights, steps)
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
 

@@ -99,6 +99,7 @@ def conflicts(o: Namespace) -> list[str]:
             o.attn_type == 4 and o.d_head and o.d_head % 2,
             f"rotary positions turn pairs: make --d_head even, not {o.d_head}",
         ),
+        (0 < (o.mem_len or 0) < o.token_shift, "--token_shift reads from memory: raise --mem_len to it"),
         (o.attn_type == 4 and o.clamp_len > 0, "rotary positions cannot be clamped: leave out --clamp_len"),
         (cutoffs != sorted(set(cutoffs)), f"--cutoffs={cutoffs} must rise: sort them, and drop repeats"),
         (

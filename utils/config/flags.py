@@ -70,6 +70,7 @@ GROUPS = {
         Flag("div_val", count, 1, "each cluster's embedding is this many times narrower than the last"),
         Flag("activation", choice("relu", "relu2"), "relu", "relu, or relu2 for its square"),
         Flag("qk_norm", switch, False, "normalise queries and keys"),
+        Flag("token_shift", natural, 0, "each layer also reads this many previous positions directly"),
     ],
     "Initialisation": [
         Flag("init", choice("normal", "uniform"), "normal", "distribution of the initial matrices: normal or uniform"),
@@ -122,7 +123,7 @@ GROUPS = {
         Flag("deterministic", switch, True, "strict deterministic kernels; --no_deterministic trades them for speed"),
         Flag("compile", switch, False, "torch.compile the layers"),
         Flag("gradient_checkpointing", switch, False, "recompute each layer in the backward pass, to save memory"),
-        Flag("autograd", switch, False, "use the plain twins of the attention and loss that have a hand-made backward"),
+        Flag("autograd", switch, False, "use the plain loss, in place of the chunked one with its hand-made backward"),
         Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
         Flag("local", switch, False, "be one process, whatever the environment says"),
     ],
@@ -220,7 +221,7 @@ ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("t
 # What saved weights are tied to, and what the rest of a saved state is tied to.
 SHAPE = (
     *("n_layer", "n_head", "d_head", "d_model", "d_embed", "d_inner", "pre_lnorm", "not_tied", "attn_type"),
-    *("cutoffs", "div_val", "activation", "qk_norm", "tokenizer", "vocab_size"),
+    *("cutoffs", "div_val", "activation", "qk_norm", "token_shift", "tokenizer", "vocab_size"),
     *("adapter", "lora_r", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
 )
 LAYOUT = (

@@ -17,7 +17,7 @@ LEARNING_RATES = {
     "adamw_8bit": 2e-3,
     "sgd": 1.0,
     "adagrad": 0.02,
-    "muon": 0.02,
+    "muon": 0.03,
 }
 
 

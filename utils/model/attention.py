@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .blocked import blocked_attention
 from .config import RELATIVE, ROTARY, XLConfig
 from .dropout import dropout
 from .positions import Positions, rotate
+
+BLOCK = 128  # fewer queries skip more of the future, more make faster matmuls
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Cache:
 
     kv: Tensor | None = None  # [2, H, B, M, d]
     r: Tensor | None = None  # the projected sinusoids
+    inputs: Tensor | None = None  # [B, token_shift, d_model]
 
     def forget(self, keep: int) -> None:
         if self.kv is not None:
@@ -28,11 +30,10 @@ class Cache:
 
 
 def relative_attention(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, mask: Tensor, p: float) -> Tensor:
-    """Transformer-XL's attention (Dai et al. 2019, section 3.3) in plain autograd.
+    """Transformer-XL's attention (Dai et al. 2019, section 3.3).
 
     qk, qr: [H, B, T, d], the scaled queries with their content and position bias. k, v: [H, B, K, d].
-    r: [H, K + 1, d], for the distances K, ..., 0. To edit this, run with --autograd: on the CPU,
-    blocked.py otherwise stands in for it.
+    r: [H, K + 1, d], for the distances K, ..., 0.
     """
     H, B, T, d = qk.shape
     K = k.size(2)
@@ -42,6 +43,15 @@ def relative_attention(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, 
     by_key = by_distance.view(H, B, T * (K + 1))[..., T:].view(H, B, T, K)
     scores = (qk @ k.mT).add_(by_key).add_(mask)
     return dropout(scores.softmax(-1), p, training=True) @ v
+
+
+def in_blocks(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, mask: Tensor, p: float) -> Tensor:
+    """relative_attention for BLOCK queries at a time, each block without the keys in its future."""
+    n, parts = mask.size(1) - len(mask), []
+    for qk_part, qr_part, rows in zip(qk.split(BLOCK, 2), qr.split(BLOCK, 2), mask.split(BLOCK), strict=True):
+        n += len(rows)
+        parts.append(relative_attention(qk_part, qr_part, k[:, :, :n], v[:, :, :n], r[:, -n - 1 :], rows[:, :n], p))
+    return torch.cat(parts, dim=2)
 
 
 class Attention(nn.Module):
@@ -84,8 +94,7 @@ class Attention(nn.Module):
                 cache.r = r
             r = r[-k.size(2) - 1 :].unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)
             qk, qr = ((q.contiguous() + biases[:, :, None, None]) * c.d_head**-0.5).to(v.dtype).unbind()
-            fast = x.is_cpu and v.dtype == x.dtype and not (c.autograd or torch.compiler.is_compiling())
-            attend = blocked_attention if fast else relative_attention
+            attend = in_blocks if x.is_cpu and x.size(1) > BLOCK else relative_attention
             y = attend(qk, qr, k, v, r, at.mask, p)
         else:
             if c.attn_type == ROTARY:

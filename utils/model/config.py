@@ -27,6 +27,7 @@ class XLConfig:
     div_val: int = 1
     activation: str = "relu"
     qk_norm: bool = False
+    token_shift: int = 0
     init: str = "normal"
     init_std: float = 0.02
     init_range: float = 0.1

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LOGITS = {"cpu": 2**23, "gpu": 2**27}  # how many to hold at a time
+LOGITS = {"cpu": 2**24, "gpu": 2**27}  # how many to hold at a time
 
 
 def plain_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def plain_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) 
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
-    return max(1, LOGITS["cpu" if like.is_cpu else "gpu"] // vocab_size // 64) * 64
+    return max(1, LOGITS["cpu" if like.is_cpu else "gpu"] // vocab_size // 128) * 128
 
 
 class ChunkedLoss(torch.autograd.Function):

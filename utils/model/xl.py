@@ -31,10 +31,31 @@ class FeedForward(nn.Module):
         return torch.addmm(self.down.bias, h, self.down.weight.T, alpha=scale).view(x.shape)
 
 
+class TokenShift(nn.Module):
+    """A learnt share of each previous position, by channel: the short causal convolution of Primer and RWKV."""
+
+    def __init__(self, config: XLConfig) -> None:
+        super().__init__()
+        self.shares = nn.ParameterList(torch.zeros(config.d_model) for _ in range(config.token_shift))
+
+    def forward(self, x: Tensor, mem: Tensor | None, cache: Cache | None) -> Tensor:
+        n, T = len(self.shares), x.size(1)
+        past = cache.inputs if cache else mem
+        text = x if past is None else torch.cat([past[:, -n:], x], dim=1)
+        if text.size(1) < n + T:
+            text = F.pad(text, (0, 0, n + T - text.size(1), 0))
+        if cache:
+            cache.inputs = text[:, -n:]
+        for back, share in enumerate(self.shares, 1):
+            x = torch.addcmul(x, text[:, n - back : n - back + T], share)
+        return x
+
+
 class Block(nn.Module):
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
         self.config = config
+        self.shift = TokenShift(config) if config.token_shift else None
         self.attention, self.attention_norm = Attention(config), nn.LayerNorm(config.d_model)
         self.ff, self.ff_norm = FeedForward(config), nn.LayerNorm(config.d_model)
 
@@ -42,11 +63,12 @@ class Block(nn.Module):
         def add(x: Tensor, branch: Tensor) -> Tensor:
             return add_dropout(x, branch, self.config.dropout, self.training)
 
+        residual = self.shift(x, mem, cache) if self.shift else x
         if self.config.pre_lnorm:
             mem = None if mem is None else self.attention_norm(mem)
-            x = add(x, self.attention(self.attention_norm(x), mem, at, biases, cache))
+            x = add(residual, self.attention(self.attention_norm(x), mem, at, biases, cache))
             return add(x, self.ff(self.ff_norm(x)))
-        x = self.attention_norm(add(x, self.attention(x, mem, at, biases, cache)))
+        x = self.attention_norm(add(residual, self.attention(x, mem, at, biases, cache)))
         return self.ff_norm(add(x, self.ff(x)))
 
 

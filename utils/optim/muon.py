@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .base import Optimizer
 
-ADAM_RATE = 0.5  # AdamW's learning rate, as a part of Muon's
+SOFTMAX_RATE = 0.2  # the softmax's weights learn at this part of the rate
 
 
 def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
@@ -36,12 +36,15 @@ class Muon(Optimizer):
         settings = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(named.values(), ("exp_avg",), **settings)
         self.by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)  # orthogonalised together
-        self.others = []
+        self.others, self.rates = [], []
+        tied = not any("out_tables" in name for name in named)
         for name, p in named.items():
             if p.dim() == 2 and (".layers." in f".{name}" or ".h." in name):
                 self.by_shape[p.shape].append(p)
             else:
                 self.others.append(p)
+                only_embeds = "vocabulary.tables" in name and not tied
+                self.rates.append(1.0 if p.dim() == 1 or only_embeds else SOFTMAX_RATE)
                 self.state[p]["exp_avg_sq"] = torch.zeros_like(p)
 
     @torch.no_grad()
@@ -53,16 +56,16 @@ class Muon(Optimizer):
             torch._foreach_lerp_(m, grads, 1 - group["momentum"])
             x = torch.stack(torch._foreach_lerp(grads, m, group["momentum"]))  # Nesterov
             x = orthogonalise(x.mT).mT if rows > columns else orthogonalise(x)
-            self.decay(params, group["lr"])
+            self.decay(params, [group["lr"]] * len(params))
             torch._foreach_add_(params, x.float().unbind(), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
         if self.others:
-            (beta1, beta2), lr = group["betas"], group["lr"] * ADAM_RATE
+            (beta1, beta2), rates = group["betas"], [group["lr"] * rate for rate in self.rates]
             m, v = self.update_moments(self.others, self.grads(self.others))
             root = torch._foreach_sqrt(torch._foreach_div(v, 1 - beta2 ** group["step"]))
             torch._foreach_add_(root, group["eps"])
-            self.decay(self.others, lr)
-            torch._foreach_addcdiv_(self.others, m, root, -lr / (1 - beta1 ** group["step"]))
+            self.decay(self.others, rates)
+            torch._foreach_addcdiv_(self.others, m, root, [-lr / (1 - beta1 ** group["step"]) for lr in rates])
 
-    def decay(self, params: list[Tensor], lr: float) -> None:
-        if self.param_groups[0]["weight_decay"]:
-            torch._foreach_mul_(params, 1 - lr * self.param_groups[0]["weight_decay"])
+    def decay(self, params: list[Tensor], rates: list[float]) -> None:
+        if decay := self.param_groups[0]["weight_decay"]:
+            torch._foreach_mul_(params, [1 - lr * decay for lr in rates])

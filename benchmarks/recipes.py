@@ -1,0 +1,72 @@
+"""Losses, not times: --lr=auto beside a sweep, and what each choice of --config=sprint is worth."""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import mean
+
+import train
+from utils import g
+
+from .common import start_run, table
+
+SMALL = "--n_layer=2", "--d_model=64", "--max_steps=500"
+SWEEPS = {"adam": 0.004, "lamb": 0.02}  # the middle of seven rates, each twice the last
+CHANGES = (
+    *("--token_shift=0", "--activation=relu", "--no_not_tied", "--attn_type=0", "--optim=adamw --lr=0.005"),
+    *("--qk_norm", "--zero_init", "--token_shift=0 --qk_norm", "--token_shift=0 --zero_init"),
+)
+
+
+def result(flags: list[str]) -> tuple[float, float]:
+    """A run's validation loss, and its rate."""
+    start_run("--threads=1", "--device=cpu", *flags)
+    for _ in range(g.options.max_steps):
+        train.train_step()
+    record = train.evaluation.evaluate("valid")
+    assert record
+    return record["loss"], g.options.lr
+
+
+def rate_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
+    rows = []
+    for corpus in corpora:
+        for optim, middle in SWEEPS.items():
+            rates = ["auto", *(middle * 2**i for i in range(-3, 4))]
+            runs = [[*SMALL, f"--data={corpus}", f"--optim={optim}", f"--lr={lr}"] for lr in rates]
+            (loss, lr), *sweep = pool.map(result, runs)
+            best, best_lr = min(sweep)
+            rows.append([corpus.name, optim, lr, f"{loss:.3f}", best_lr, f"{best:.3f}", f"{loss / best - 1:+.1%}"])
+    header = ["corpus", "optimizer", "auto rate", "its loss", "best of 7 rates", "its loss", "excess"]
+    table(f"--lr=auto with {' '.join(SMALL)}.", header, rows)
+
+
+def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
+    rows = []
+    for change in ("", *CHANGES, "--max_steps=2200"):
+        seeds = 1 if "max_steps" in change else 2
+        runs = [
+            ["--config=sprint", f"--data={c}", f"--seed={i + 1}", *change.split()]
+            for c in corpora
+            for i in range(seeds)
+        ]
+        losses = [loss for loss, _ in pool.map(result, runs)]
+        rows.append([change or "none", *(f"{mean(losses[i : i + seeds]):.3f}" for i in range(0, len(losses), seeds))])
+    table("Validation loss of --config=sprint, changed.", ["change", *(corpus.name for corpus in corpora)], rows)
+
+
+def main() -> None:
+    tables = {"rates": rate_table, "sprint": sprint_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpora", nargs="+", type=Path)
+    parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
+    parser.add_argument("--at_once", type=int, default=2, help="runs side by side, on one thread each")
+    args = parser.parse_args()
+    with ProcessPoolExecutor(args.at_once, multiprocessing.get_context("spawn")) as pool:
+        for name in args.tables:
+            tables[name](pool, args.corpora)
+
+
+if __name__ == "__main__":
+    main()

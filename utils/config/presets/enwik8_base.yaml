@@ -1,0 +1,19 @@
+# Transformer-XL's 12-layer model for enwik8: Dai et al. 2019, "Transformer-XL: Attentive Language Models
+# Beyond a Fixed-Length Context". Published: 1.06 bits per character. Not reproduced here.
+dataset: enwik8
+n_layer: 12
+d_model: 512
+n_head: 8
+d_head: 64
+d_inner: 2048
+dropout: 0.1
+tgt_len: 512
+mem_len: 512
+batch_size: 22
+optim: adam
+lr: 2.5e-4
+scheduler: cosine
+warmup_steps: 0
+clip: 0.25
+max_steps: 400000
+eval_interval: 4000

@@ -1,0 +1,24 @@
+# A small model that learns soon: seconds on a laptop's CPU. docs/benchmarks.md shows what each choice is worth.
+# For a longer run, raise --max_steps.
+n_layer: 2
+d_model: 64
+n_head: 2
+attn_type: 4  # rotary
+activation: relu2
+token_shift: 2
+not_tied: true
+init_std: 0.06
+
+# Many short rows make a more varied batch than a few long ones. Memory supplies the context.
+batch_size: 64
+tgt_len: 16
+mem_len: 16
+
+optim: muon
+lr: 0.055
+mom: 0.8
+adam_beta2: 0.9
+wd: 0.05
+scheduler: linear
+warmup_steps: 0
+max_steps: 220
