@@ -6,6 +6,7 @@
 The algorithm is here: main_loop, train_step, forward_backward. docs/changing.md maps the rest.
 """
 
+import gc
 import math
 import sys
 import time
@@ -202,6 +203,7 @@ def main(argv: list[str] | None = None) -> int:
         log.info(f"left on {signal}")
         code = 128 + signal.number
     workers.leave()
+    gc.freeze()  # or the exit spends half a second collecting torch's modules
     return code
 
 

@@ -157,7 +157,7 @@ def test_word_benchmarks_end_each_line_with_eos(tmp_path, dataset):
         "train": ["b", "a", "<unk>", "<eos>", "<eos>", "a", "a", "<eos>"],
         "valid": ["a", "<unk>", "<eos>"],
     }
-    assert corpus.tokenizer.words == ["a", "<eos>", "b", "<unk>"]
+    assert corpus.tokenizer.words == ["<eos>", "a", "<unk>", "b"]
 
 
 def test_lm1b_shards_are_joined_without_a_separator(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from helpers import ROOT, TINY, flags, options, saved, summary
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from utils.text import cache, corpus, learning, parallel, staging, survey
+from utils.text import cache, corpus, learning, parallel, staging, survey, words
 from utils.text.batches import IGNORE, Corpus
 from utils.text.cache import Split
 from utils.text.corpus import load_corpus
@@ -57,6 +58,27 @@ def test_bpe_samples_all_over_a_large_corpus_the_same_way_each_time(tmp_path, mo
     text = span(tmp_path, "early " * 50_000 + "belated " * 50_000)
     first, second = learning.learn_bpe(text, 300), learning.learn_bpe(text, 300)
     assert first.data == second.data and len(first.encode(" early belated")) == 2
+
+
+ODD_TEXT = st.text(st.sampled_from("ab \n\t\0\x1c\x85\xa0\u2003\u200bé😀"), max_size=40)
+
+
+@given(texts=st.lists(ODD_TEXT, min_size=1, max_size=5), other=ODD_TEXT)
+def test_numpy_counts_and_finds_the_words_that_python_does(texts, other):
+    def plain(text):
+        return text.replace("\n", " <eos> ").split()
+
+    counts = words.add_up(words.count(text.encode(), last=False) for text in texts)
+    assert counts == Counter(word for text in texts for word in plain(text))
+    vocabulary = list({"<unk>": 0, "<eos>": 0, **counts})
+    text = f"{texts[0]} {other}"
+    expected = [vocabulary.index(word) if word in vocabulary else 0 for word in plain(text)]
+    assert words.Index(vocabulary).look_up(words.split_staged(text.encode(), last=False)).tolist() == expected
+
+
+def test_every_space_that_python_knows_parts_words():
+    spaces = [chr(i) for i in range(0x3100) if chr(i).isspace()]
+    assert len(words.split("a".join(["", *spaces, ""]).encode()).short) == len(spaces) + 1
 
 
 def test_a_capped_word_vocabulary(tmp_path):

@@ -7,9 +7,11 @@ from collections import Counter
 import sentencepiece
 
 from ..errors import Refusal
+from . import words
 from .parallel import map_chunks
 from .staging import SEPARATOR, Span
-from .tokenizers import EOS, UNK, Pieces, Words, staged_words
+from .tokenizers import Pieces, Words
+from .words import EOS, UNK
 
 log = logging.getLogger("samebits")
 
@@ -19,20 +21,14 @@ BPE_SAMPLE = 16 * 2**20  # bytes of a large corpus that BPE learns from, evenly 
 SENTENCE = 2048  # the trainer drops long sentences, so the text is cut into ones of this many bytes
 
 
-def count_words(text: bytes, last: bool) -> Counter[str]:
-    return Counter(staged_words(text, last))
-
-
 def learn_words(text: Span, size: int | None) -> Words:
-    """Most frequent first, as the adaptive softmax needs. Ties stand in order of appearance."""
-    counts: Counter[str] = Counter()
-    for part in map_chunks(count_words, text, "counting words"):
-        counts.update(part)
+    """Most frequent first, as the adaptive softmax needs."""
+    counts = words.add_up(map_chunks(words.count, text, "counting words"))
     counts.update({EOS: 0, UNK: 0})
     if size is not None:  # <unk> takes the place in the order that its share of the text earns
         for word in [word for word, _ in counts.most_common() if word not in (EOS, UNK)][size - 2 :]:
             counts[UNK] += counts.pop(word)
-    return Words("\n".join(word for word, _ in counts.most_common()).encode())
+    return Words("\n".join(sorted(counts, key=counts.__getitem__, reverse=True)).encode())
 
 
 def learn_bpe(text: Span, size: int | None) -> Pieces:

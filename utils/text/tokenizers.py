@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,7 @@ from ..errors import Refusal, require
 from ..hub import first_line
 from .staging import SEPARATOR
 from .template import Template
-
-UNK, EOS = "<unk>", "<eos>"
+from .words import EOS, UNK, Index, split_staged
 
 
 class Tokenizer:
@@ -70,16 +68,6 @@ class Bytes(Tokenizer):
         return np.frombuffer(text.replace(SEPARATOR, b"\n"), np.uint8)
 
 
-def split_words(text: str) -> list[str]:
-    return text.replace("\n", f" {EOS} ").split()
-
-
-def staged_words(text: bytes, last: bool) -> list[str]:
-    """Every line ends in <eos>, an unfinished last one too. A newline separates documents."""
-    text = text.replace(SEPARATOR, b"\n")
-    return split_words(text.decode(errors="replace") + "\n" * (last and not text.endswith(b"\n")))
-
-
 class Words(Tokenizer):
     """Words between white space. The data is the vocabulary, one word on each line."""
 
@@ -88,22 +76,21 @@ class Words(Tokenizer):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self.words = data.decode().split("\n")
-        self.ids = {word: i for i, word in enumerate(self.words)}
-        self.size, self.separator, self.unknown = len(self.words), self.ids[EOS], self.ids[UNK]
+        self.size, self.separator, self.unknown = len(self.words), self.words.index(EOS), self.words.index(UNK)
 
-    def look_up(self, words: list[str]) -> np.ndarray:
-        return np.fromiter(map(self.ids.get, words, repeat(self.unknown)), np.int64, len(words))
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.words)
 
     def encode(self, text: str) -> np.ndarray:
-        return self.look_up(split_words(text))
+        return self.encode_staged(text.encode(errors="replace"), last=False)
 
     def decode(self, ids: list[int]) -> str:
-        return (
-            "".join("\n" if i == self.separator else " " + self.words[i] for i in ids).replace("\n ", "\n").lstrip(" ")
-        )
+        text = "".join("\n" if i == self.separator else " " + self.words[i] for i in ids)
+        return text.replace("\n ", "\n").lstrip(" ")
 
     def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
-        return self.look_up(staged_words(text, last))
+        return self.index.look_up(split_staged(text, last))
 
 
 class Pieces(Tokenizer):

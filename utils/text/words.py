@@ -1,0 +1,90 @@
+"""Counting and looking up words with NumPy. A Python dict spends its time waiting for memory, a word at a time.
+
+Most words have at most 8 bytes, and are handled as 64-bit numbers, filled up with 0xFF, which UTF-8 never uses.
+The few longer ones take the dict's way. A word is what str.split() makes it.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from .staging import SEPARATOR
+
+UNK, EOS = "<unk>", "<eos>"
+IS_SPACE = bytes(byte < 128 and chr(byte).isspace() for byte in range(256))
+OTHER_SPACES = "[\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
+FILLING = np.array([2**64 - 256**length for length in range(9)], "<u8")
+
+
+class Split(NamedTuple):
+    is_short: np.ndarray  # for each word
+    short: np.ndarray  # those words, as numbers
+    long: str  # the others, between spaces
+
+
+def split(text: bytes) -> Split:
+    if not text.isascii():
+        text = re.sub(OTHER_SPACES, " ", text.decode(errors="replace")).encode()
+    text = b" " + text + b" " * 8
+    space = np.frombuffer(text.translate(IS_SPACE), bool)
+    starts, stops = (np.flatnonzero(space[1:] != space[:-1]) + 1).reshape(-1, 2).T
+    is_short = stops - starts <= 8
+    eight_bytes_at = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
+    short = eight_bytes_at[starts[is_short]] | FILLING[(stops - starts)[is_short]]
+    starts, sizes = starts[~is_short], (stops - starts)[~is_short] + 1  # each with the space after it
+    at = np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    return Split(is_short, short, np.frombuffer(text, np.uint8)[at].tobytes().decode())
+
+
+def split_staged(text: bytes, last: bool) -> Split:
+    """Every line ends in <eos>, an unfinished last one too. A newline separates documents."""
+    text = text.replace(SEPARATOR, b"\n")
+    return split((text + b"\n" * (last and not text.endswith(b"\n"))).replace(b"\n", f" {EOS} ".encode()))
+
+
+def count(text: bytes, last: bool) -> tuple[np.ndarray, np.ndarray, str]:
+    words = split_staged(text, last)
+    return *np.unique(words.short, return_counts=True), words.long
+
+
+def add_up(chunks: Iterable[tuple[np.ndarray, np.ndarray, str]]) -> Counter[str]:
+    def merged(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        words, counts = map(np.concatenate, zip(*parts, strict=True))
+        order = words.argsort(kind="stable")  # quick, as each part is sorted
+        words = words[order]
+        starts = np.flatnonzero(np.diff(words, prepend=~words[:1]))
+        return words[starts], np.add.reduceat(counts[order], starts)
+
+    total: Counter[str] = Counter()
+    parts = [(np.zeros(0, "<u8"), np.zeros(0, np.int64))]
+    for words, counts, long in chunks:
+        total.update(long.split())
+        parts.append((words, counts))
+        if sum(len(words) for words, _ in parts) > 3 * len(parts[0][0]):
+            parts = [merged(parts)]
+    words, counts = merged(parts)
+    spelt = (word.rstrip(b"\xff").decode() for word in words.view("V8").tolist())
+    return Counter(dict(zip(spelt, counts.tolist(), strict=True)) | total)
+
+
+class Index:
+    """A vocabulary's ids, for many words at once."""
+
+    def __init__(self, words: list[str]) -> None:
+        known = split(" ".join(words).encode())
+        order = known.short.argsort()
+        self.short, self.short_ids = known.short[order], np.flatnonzero(known.is_short)[order]
+        self.long = dict(zip(known.long.split(), np.flatnonzero(~known.is_short).tolist(), strict=True))
+        self.unknown = words.index(UNK)
+
+    def look_up(self, words: Split) -> np.ndarray:
+        distinct, inverse = np.unique(words.short, return_inverse=True)  # sorted, they are found sooner
+        at = self.short.searchsorted(distinct).clip(max=len(self.short) - 1)
+        ids = np.empty(len(words.is_short), np.int32)
+        ids[words.is_short] = np.where(self.short[at] == distinct, self.short_ids[at], self.unknown)[inverse]
+        ids[~words.is_short] = list(map(self.long.get, words.long.split(), repeat(self.unknown)))
+        return ids
