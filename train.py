@@ -20,40 +20,18 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils import errors, g
     from utils.config import parse, resolve
     from utils.optim import guard, precision, schedules
-    from utils.run import (
-        commands,
-        console,
-        evaluation,
-        folder,
-        launch,
-        origin,
-        randomness,
-        relora,
-        signals,
-        start,
-        workers,
-    )
+    from utils.run import commands, console, evaluation, folder, launch, origin, relora, signals, start, workers
     from utils.run.metrics import Record
+    from utils.run.randomness import keyed
     from utils.run.state import load_state, save_state
     from utils.text.batches import Batch
 else:  # installed, as samebits.train
     from .utils import errors, g
     from .utils.config import parse, resolve
     from .utils.optim import guard, precision, schedules
-    from .utils.run import (
-        commands,
-        console,
-        evaluation,
-        folder,
-        launch,
-        origin,
-        randomness,
-        relora,
-        signals,
-        start,
-        workers,
-    )
+    from .utils.run import commands, console, evaluation, folder, launch, origin, relora, signals, start, workers
     from .utils.run.metrics import Record
+    from .utils.run.randomness import keyed
     from .utils.run.state import load_state, save_state
     from .utils.text.batches import Batch
 
@@ -99,7 +77,7 @@ def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Tens
         for i, rows in mine.items():
             micro, index = batch.rows(rows), segment * n_micro + i
             last = segment == len(batches) - 1 and i == max(mine)
-            with randomness.keyed(g.device, o.seed, state.step, index), g.reducer.micro_batch(last):
+            with keyed(g.device, o.seed, state.step, index), g.reducer.micro_batch(last):
                 with precision.autocast(o, g.device):
                     mem = None if batch.first else mems.get(i)
                     loss, mems[i] = g.reducer.model(micro.inputs, micro.targets, mem, *micro.layout)

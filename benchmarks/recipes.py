@@ -44,7 +44,7 @@ def rate_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
 
 def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     rows = []
-    for change in ("", *CHANGES, "--max_steps=2200"):
+    for change in ("", *CHANGES, "--max_steps=2050"):
         seeds = 1 if "max_steps" in change else 2
         runs = [
             ["--config=sprint", f"--data={c}", f"--seed={i + 1}", *change.split()]

@@ -96,21 +96,26 @@ def step_table(args: argparse.Namespace) -> None:
     table(title, ["shape", "trainer", "tokens/s", "share of matmul speed", "peak GB", "samebits' lead"], rows)
 
 
+def sprint(data: Path, seed: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        places = f"--logdir={folder}/run", f"--cache_dir={folder}/cache", f"--data={data}"
+        seconds, _ = timed(command("--config=sprint", "--device=cpu", f"--seed={seed}", *places))
+        return seconds, summary(Path(folder) / "run")["valid_loss"]
+
+
 def sprint_table(args: argparse.Namespace) -> None:
-    results: dict[str, list[tuple[float, float]]] = {"--config=sprint": [], "nanoGPT's CPU recipe": []}
-    for seed in range(1, args.seeds + 1):
-        with tempfile.TemporaryDirectory() as folder:
-            places = f"--logdir={folder}/run", f"--cache_dir={folder}/cache", f"--data={args.data.resolve()}"
-            seconds, _ = timed(command("--config=sprint", "--device=cpu", f"--seed={seed}", *places))
-            results["--config=sprint"].append((seconds, summary(Path(folder) / "run")["valid_loss"]))
+    """Three rounds. In each, the short run goes once for each seed, and the long one once."""
+    ours, theirs = [], []
+    for _ in range(3):
+        ours += [sprint(args.data.resolve(), seed) for seed in (1, 2, 3)]
         seconds, out = timed([sys.executable, "-m", "benchmarks.nanogpt", str(args.data.resolve())])
-        results["nanoGPT's CPU recipe"].append((seconds, float(out.split()[-1])))
-    baseline = median(seconds for seconds, _ in results["nanoGPT's CPU recipe"])
+        theirs.append((seconds, float(out.split()[-1])))
     rows = []
-    for label, runs in results.items():
+    for label, runs in (("--config=sprint", ours), ("nanoGPT's CPU recipe", theirs)):
         times, losses = zip(*runs, strict=True)
-        listed = ", ".join(f"{loss:.3f}" for loss in losses), ", ".join(f"{seconds:.1f}" for seconds in times)
-        rows.append([label, *listed, f"{baseline / median(times):.1f}"])
+        listed = ", ".join(f"{loss:.3f}" for loss in dict.fromkeys(losses))
+        spread = f"{median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
+        rows.append([label, listed, spread, f"{median(seconds for seconds, _ in theirs) / median(times):.1f}"])
     table("Time to a loss: whole process, cold cache.", ["recipe", "validation loss", "seconds", "times sooner"], rows)
 
 
@@ -145,7 +150,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steady_steps", type=int, default=15000, help="ten times a default run")
     parser.add_argument("--steady_flags", nargs="*", default=[], help="for train.py, such as --steady_flags=--bpe")
     parser.add_argument("--peer_python", help="a Python with transformers 4.35.2 (default: made in .venv-peer)")

@@ -29,7 +29,7 @@ def write_jsonl(path, records):
     return path
 
 
-def make_base(folder, kind="llama", special=SPECIAL, template=None, seed=0):
+def make_base(folder, kind="llama", special=SPECIAL, template=None, seed=0, width=64, layers=2):
     import tokenizers
     import transformers
 
@@ -42,9 +42,14 @@ def make_base(folder, kind="llama", special=SPECIAL, template=None, seed=0):
     tokenizer.save_pretrained(folder)
 
     torch.manual_seed(seed)
-    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    shape = {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 128,
+    }
     shape |= {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
-    shape |= {} if kind == "gpt2" else {"intermediate_size": 128, "num_key_value_heads": 4}
+    shape |= {} if kind == "gpt2" else {"intermediate_size": 2 * width, "num_key_value_heads": 4}
     config = transformers.AutoConfig.for_model(kind, **shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder

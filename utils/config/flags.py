@@ -32,6 +32,10 @@ class Flag(NamedTuple):
     default: Any
     help: str
 
+    @property
+    def described(self) -> str:
+        return self.help + ("" if self.default is None or self.default is False else f" (default {self.default})")
+
 
 DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "chat"
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
@@ -80,9 +84,7 @@ GROUPS = {
         Flag("zero_init", switch, False, "start each branch's output matrix at zero"),
     ],
     "Batch": [
-        Flag(
-            "batch_size", or_auto(count), None, "rows in a step, over all workers, or auto (default 16; fine-tuning: 4)"
-        ),
+        Flag("batch_size", or_auto(count), None, "rows in a step over all workers, or auto (default 16; pretrained 4)"),
         Flag("micro_batch_size", or_auto(count), None, "rows in a forward pass, or auto (default: a worker's share)"),
         Flag("gradient_accumulation_steps", or_auto(count), None, "micro-batches per worker and step (default: auto)"),
     ],
@@ -162,9 +164,7 @@ GROUPS = {
         Flag("lora_r", count, None, "the adapter's rank (default 8)"),
         Flag("lora_alpha", positive, None, "the update is scaled by lora_alpha / lora_r (default 16)"),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
-        Flag(
-            "lora_target_modules", list_of(string), None, "the layers to adapt (default: all linear ones but the head)"
-        ),
+        Flag("lora_target_modules", list_of(string), None, "layers to adapt (default: all linear ones but the head)"),
         Flag("lora_modules_to_save", list_of(string), None, "layers to train whole beside the adapter"),
         Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8"),
         Flag("load_in_4bit", switch, False, "keep them as NF4"),
@@ -225,12 +225,6 @@ SHAPE = (
     *("adapter", "lora_r", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
 )
 LAYOUT = (
-    "optim",
-    "batch_size",
-    "tgt_len",
-    "seed",
-    "sample_packing",
-    "chat_template",
-    "special_tokens",
+    *("optim", "batch_size", "tgt_len", "seed", "sample_packing", "chat_template", "special_tokens"),
     *names("Initialisation"),
 )

@@ -31,15 +31,14 @@ def make_parser() -> Parser:
     )
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
-        for name, kind, default, text in flags:
-            text = text.replace("%", "%%") + ("" if default is None or default is False else f" (default {default})")
-            if kind in SWITCHES:
+        for flag in flags:
+            name, text = flag.name, flag.described.replace("%", "%%")
+            if flag.kind in SWITCHES:
                 group.add_argument(f"--{name}", nargs="?", const=True, metavar="on|off", help=text)
                 group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
             else:
-                group.add_argument(
-                    f"--{name}", nargs="+" if name in ("compare", "plot") else None, metavar="X", help=text
-                )
+                words = "+" if name in ("compare", "plot") else None
+                group.add_argument(f"--{name}", nargs=words, metavar="X", help=text)
     for name in spellings.KNOWN:
         parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
         parser.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)

@@ -135,7 +135,8 @@ class TransformerXL(nn.Module):
         else:
             past, at = mems, self.positions(x, K, window, span=2 * window if caches and window else 0)
         x = dropout(x + at.table if c.attn_type == ABSOLUTE else x, c.dropout, self.training)
-        biases = None if self.r_w_bias is None else torch.stack([self.r_w_bias, self.r_r_bias])
+        u, v = self.r_w_bias, self.r_r_bias
+        biases = None if u is None or v is None else torch.stack([u, v])
         inputs = []
         for i, layer in enumerate(self.layers):
             inputs.append(x.detach())

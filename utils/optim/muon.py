@@ -4,6 +4,7 @@ torch.optim.Muon takes matrices only and iterates in bfloat16, which most CPUs e
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
 class Muon(Optimizer):
     def __init__(
         self,
-        named: dict[str, Tensor],
+        named: Mapping[str, Tensor],
         lr: float,
         momentum: float = 0.9,
         betas: tuple[float, float] = (0.9, 0.95),

@@ -51,6 +51,8 @@ def weights_at(path: Path) -> Origin:
     if exports.is_export(path):
         return Origin(path, exports.read(path), False)
     if path.is_dir() and not (path / "state.pt").exists():
+        if (path / "config.json").exists():
+            raise Refusal(f"--init_from={path} is a model for transformers. Give it as --base_model instead.")
         if not (found := checkpoint.newest_good(path)):
             raise Refusal(f"--init_from={path} holds no checkpoint. Name a run's folder, a checkpoint or an export.")
         newest, saved, damaged = found

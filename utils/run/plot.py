@@ -17,7 +17,7 @@ PANELS = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
 }
-MARKS = {
+MARKS: dict[str, dict[str, Any]] = {
     "skipped step": {"marker": "x", "linestyle": "none"},
     "resume": {"linestyle": "--", "linewidth": 1},
     "ReLoRA restart": {"linestyle": ":", "linewidth": 1},

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import Refusal
 from .cache import Split
+from .sources import ORDER
 from .tokenizers import Tokenizer
 
 IGNORE = -100  # in targets: no token here
@@ -95,7 +96,7 @@ class Corpus:
 
     def describe(self) -> list[str]:
         lines = [f"tokenizer: {self.tokenizer.kind}, vocabulary {self.tokenizer.size:,}"]
-        for name, split in sorted(self.splits.items(), key=lambda item: ("train", "valid", "test").index(item[0])):
+        for name, split in sorted(self.splits.items(), key=lambda item: ORDER.index(item[0])):
             n, files = len(split.tokens), sum(file.startswith(f"{name}: ") for file in self.files)
             line = f"{name}: {n:,} tokens" + f" from {files:,} file(s)" * bool(files)
             line += (

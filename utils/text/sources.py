@@ -32,6 +32,7 @@ LAYOUTS = {
         "test": "heldout-monolingual.tokenized.shuffled/news.en.heldout-00000-*",
     },
 }
+ORDER: tuple[str, ...] = "train", "valid", "test"
 RAW_DATASETS = "enwik8", "text8"
 
 
@@ -107,7 +108,7 @@ def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path
         raise Refusal(f"{flag}={data} does not exist, and matches nothing as a glob. Check the path.")
     matches = {match for match in matches if not any((folder / RUN_MARK).exists() for folder in match.parents)}
     matches = {match for match in matches if matches.isdisjoint(match.parents)}  # a folder brings its files
-    return Path(os.path.commonpath([match.parent for match in matches] or ["."])), usable(list(matches), skipped)
+    return Path(os.path.commonpath([match.parent for match in matches] or [Path()])), usable(list(matches), skipped)
 
 
 def find_sources(data: str | None, valid_data: str | None, dataset: str | None) -> dict[str, list[Source]]:
@@ -142,7 +143,7 @@ def find_sources(data: str | None, valid_data: str | None, dataset: str | None) 
         return [Source(path, path.relative_to(root).as_posix(), chosen and [path] == entries) for path in files]
 
     chosen = len(splits) > 1 or Path(data).is_file() or dataset in RAW_DATASETS
-    found = {split: sources(root, splits[split], chosen) for split in ("train", "valid", "test") if split in splits}
+    found = {split: sources(root, splits[split], chosen) for split in ORDER if split in splits}
     if valid_data:
         found["valid"] = sources(*locate(valid_data, "--valid_data", skipped), Path(valid_data).is_file())
         held = {source.path.resolve() for source in found["valid"]}

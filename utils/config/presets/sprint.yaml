@@ -21,4 +21,4 @@ adam_beta2: 0.9
 wd: 0.05
 scheduler: linear
 warmup_steps: 0
-max_steps: 220
+max_steps: 205

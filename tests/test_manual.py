@@ -1,0 +1,102 @@
+"""The manual is true: its `sh` and `python` blocks run, its `diff` blocks apply, and its flags exist."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, assert_same_run, flags, free_port, records, saved_steps, summary, wait_for
+
+from docs.make_flags import reference
+from utils.config import yamlfile
+from utils.config.parse import make_parser
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for name in ("utils", "data"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("train.py", "globals.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "bin").mkdir()
+    path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {"cwd": tmp_path, "env": os.environ | {"PATH": path, "PYTHONPATH": "", "OMP_NUM_THREADS": "1"}, "text": True}
+
+
+def shell(script, checkout):
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", script], capture_output=True, **checkout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_flag_reference_is_the_parsers():
+    assert (ROOT / "docs/flags.md").read_text() == reference(), "run: python -m docs.make_flags > docs/flags.md"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_flags_and_links_exist(page):
+    text = page.read_text()
+    of_others = {"--nproc_per_node", "--nnodes", "--max_restarts", "--no_NAME", "--NAME", "--tables", "--noise"}
+    named = set(re.findall(r"(?<=`)--\w+", text)) - of_others
+    assert named <= make_parser()._option_string_actions.keys()
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_quick_commands_run(checkout):
+    """As a reader meets them: the README's demonstration makes the runs that the other pages use."""
+    shown = shell("".join(blocks("README.md", "sh")), checkout)
+    first, second = re.findall(r"^fingerprint (\w+)", shown, re.MULTILINE)
+    assert first == second and "resuming from" in (checkout["cwd"] / "out/killed/train.log").read_text()
+    shell("".join(block for page in PAGES[1:] for block in blocks(page, "sh")), checkout)
+    for block in blocks("docs/using.md", "python"):
+        subprocess.run([sys.executable, "-c", block], check=True, **checkout)
+
+
+def test_the_worked_edits_apply_and_resume_exactly(checkout):
+    folder = checkout["cwd"]
+    for block in blocks("docs/changing.md", "diff"):
+        for name, body in re.findall(r"^--- (\S+)\n((?:(?!--- ).*\n)+)", block, re.MULTILINE):
+            old, new = ("".join(line[1:] for line in body.splitlines(True) if line[0] != sign) for sign in "+-")
+            source = (folder / name).read_text()
+            assert source.count(old) == 1, old
+            (folder / name).write_text(source.replace(old, new))
+    options = " ".join(flags(**TINY, noise=0.01, optim="rmsprop"))
+    assert "resume is exact" in shell(f"python train.py {options} --verify_resume", checkout)
+    shell(f"python train.py {options} --logdir=a", checkout)
+    assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss"}
+
+
+def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, checkout):
+    folder = checkout["cwd"]
+    (script,) = (block for block in blocks("docs/clusters.md", "bash") if "#SBATCH" in block)
+    loopback = f"--master_addr=127.0.0.1 --master_port={free_port()} --nproc_per_node=2"
+    (folder / "job.sh").write_text(script.replace("--standalone --nproc_per_node=4", loopback))
+    (folder / "bin/scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
+    (folder / "bin/scontrol").chmod(0o755)
+    job = TINY | {"data": str(ROOT / "data"), "max_steps": 150}
+    (folder / "big.yaml").write_text(yamlfile.dump(job, {}))
+    checkout["env"]["SLURM_JOB_ID"] = "7"
+
+    logdir = folder / "out/big"
+    with subprocess.Popen(["bash", "job.sh"], **checkout) as first:
+        wait_for(lambda: (logdir / "metrics.jsonl").exists() and (logdir / "metrics.jsonl").stat().st_size)
+        first.send_signal(signal.SIGUSR1)
+    assert (folder / "requeued").read_text() == "requeue 7\n"
+    assert summary(logdir)["status"] == "interrupted" and saved_steps(logdir)[-1] < 150
+
+    for name in ("train.py", "big.yaml"):
+        (folder / name).write_text("a later edit, half done")
+    shell("bash job.sh", checkout)
+    run("straight", workers=2, base=job)
+    assert_same_run(folder / "straight", logdir)

@@ -1,0 +1,60 @@
+"""The `auto` options."""
+
+import json
+import math
+
+import pytest
+import yaml
+from helpers import assert_same_run, saved
+
+from utils.run import range_test
+
+NAMES = "lr", "batch_size", "micro_batch_size", "eval_batch_size"
+
+
+@pytest.mark.parametrize(
+    ("workers", "auto"), [(1, NAMES), (1, ("micro_batch_size",)), (2, ("lr", "micro_batch_size", "eval_batch_size"))]
+)
+def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path, workers, auto):
+    tuned = dict.fromkeys(auto, "auto")
+    out = run("tuned", workers=workers, stop_at_step=0, **tuned).out
+    assert "tuned: " not in run("tuned", workers=workers, resume=True, **tuned).out
+    printed = dict(line.split()[1][2:].split("=") for line in out.splitlines() if line.startswith("tuned: "))
+    assert set(auto) <= printed.keys()
+    run("by_hand", workers=workers, **printed)
+    assert_same_run(tmp_path / "tuned", tmp_path / "by_hand")
+
+    config = yaml.safe_load((tmp_path / "tuned/config.yaml").read_text())
+    for name in auto:
+        assert config[name] == saved(tmp_path / "tuned", 0)["options"][name] == float(printed[name])
+    assert config["batch_size"] <= 1358 // 16 // 5 if "batch_size" in auto else config["batch_size"] == 6
+    if "lr" in auto:
+        rates = [point["lr"] for point in json.loads((tmp_path / "tuned/lr_range_test.json").read_text())]
+        assert rates == sorted(rates) and rates[0] < config["lr"] < rates[-1]
+
+
+def test_fine_tuning_tunes_itself_too(run, job, tmp_path):
+    run("a", base=job, lr="auto", micro_batch_size="auto", eval_batch_size="auto", relora_steps=4)
+    run.command("--config=a/config.yaml", "--logdir=b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_the_range_test_says_when_it_finds_nothing(run):
+    frozen = "from utils.optim.lamb import Lamb\nLamb.step = lambda self: None"
+    assert (
+        "found nothing: no rate lowered the loss. Using the default, --lr=0.01" in run("a", lr="auto", edit=frozen).out
+    )
+
+
+def test_the_lowest_point_of_a_curve():
+    valley = [{"lr": i, "loss": 2 + abs(i - 30) / 10} for i in range(50)]
+    assert 27 <= range_test.lowest_point([*valley, {"lr": 50, "loss": math.nan}]) <= 30
+    assert range_test.lowest_point(valley[30:]) is None
+    assert range_test.lowest_point(valley[:3]) is None
+
+
+def test_on_the_cpu_a_memory_budget_ends_the_search(run):
+    edit = "from utils.run import memory\nmemory.capacity = lambda device: 2 * memory.peak(device)"
+    assert (
+        "--micro_batch_size=1 (more would pass the memory budget)" in run("a", micro_batch_size="auto", edit=edit).out
+    )
