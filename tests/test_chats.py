@@ -68,7 +68,8 @@ def test_every_form_and_format_gives_the_same_samples(load, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(records, indent=2), encoding="utf-8-sig")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
     write_jsonl(tmp_path / "b.jsonl", [openai(*pair) for pair in PAIRS])
-    for name in ("a.json", "a.parquet", "b.jsonl"):
+    (tmp_path / "array.jsonl").write_text(json.dumps(records))
+    for name in ("a.json", "a.parquet", "b.jsonl", "array.jsonl"):
         assert texts(load(data=tmp_path / name)[0]) == expected
 
     renamed = [{"talk": [{"who": "human", "said": q}, {"who": "gpt", "said": a}]} for q, a in PAIRS]

@@ -17,8 +17,8 @@ from .metrics import Record, to_json
 
 log = logging.getLogger("samebits")
 
-STEPS = 120
-BELOW, ABOVE = 100, 100  # the rates run from this far below the optimizer's default to this far above
+STEPS = 200
+BELOW, ABOVE = 10, 30  # the rates run from this far below the optimizer's default to this far above
 WINDOW = 4  # a loss is averaged with this many on each side
 MARGIN = 3  # a whole run does best at a rate this many times below the one where the curve is lowest
 # What the trial leaves out, so that only the rate decides a step.

@@ -80,7 +80,7 @@ def messages_of(record: Any, entry: dict[str, Any], where: str) -> Messages:
     messages = [message("system", text_of(record, "system", where))] if record.get("system") else []
     for number, turn in enumerate(turns, 1):
         here = f"{where}, message {number}"
-        role = str(turn[field(turn, "message_field_role", here, "from", "role")])
+        role = str(turn[field(turn, "message_field_role", here, "from", "role")]).strip()
         if role.lower() not in ROLES:
             raise Refusal(f"{here} has the role {role!r}. Change it to one of: {', '.join(ROLES)}.")
         name = field(turn, "message_field_content", here, "value", "content")

@@ -48,7 +48,7 @@ def read_wiki(path: Path, encoding: str | None) -> Iterator[str | None]:
 
 def read_json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """The records of a JSONL file, or of a file that holds one JSON array, each with where it is."""
-    is_array = re.match(r"\s*\[\s*(\{|\]|$)", next(read_text(path, encoding))) and suffix(path) == ".json"
+    is_array = re.match(r"\s*\[\s*(\{|\]|$)", next(read_text(path, encoding)))
     if is_array:
         yield from read_array(path, encoding)
         return
