@@ -184,5 +184,5 @@ def test_an_ascii_terminal_gets_a_bar_and_escaped_text(tmp_path):
 
 def test_a_pipe_gets_plain_lines(run):
     out = run("a", log_interval=5, verbose_log_steps=2).out
-    assert [line.split()[1] for line in out.splitlines() if "tokens/s" in line] == ["1", "2", "5", "10"]
+    assert [line.split()[1] for line in out.splitlines() if "tokens/s" in line] == ["1", "2", "5", "10", "12"]
     assert "%|" not in out

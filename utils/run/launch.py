@@ -79,8 +79,9 @@ class Launch:
     def log(self, record: Record, seconds: float) -> None:
         o, step = g.options, record["step"]
         g.metrics.write(record)
-        line = step <= o.verbose_log_steps or o.log_interval > 0 and step % o.log_interval == 0
-        self.progress.update(record, seconds, *start.progress(), line)
+        done, total = start.progress()
+        line = step <= o.verbose_log_steps or o.log_interval > 0 and (step % o.log_interval == 0 or done >= total)
+        self.progress.update(record, seconds, done, total, line)
         if self.profiler:
             self.profiler.step()
 
