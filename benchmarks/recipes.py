@@ -15,7 +15,7 @@ SMALL = "--n_layer=2", "--d_model=64", "--max_steps=500"
 SWEEPS = {"adam": 0.004, "lamb": 0.02}  # the middle of seven rates, each twice the last
 CHANGES = (
     *("--token_shift=0", "--activation=relu", "--no_not_tied", "--attn_type=0", "--optim=adamw --lr=0.005"),
-    *("--qk_norm", "--zero_init", "--token_shift=0 --qk_norm", "--token_shift=0 --zero_init"),
+    *("--qk_norm", "--zero_init", "--token_shift=0 --qk_norm", "--n_layer=6", "--n_layer=6 --zero_init"),
 )
 
 

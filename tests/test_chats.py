@@ -51,6 +51,21 @@ def test_the_tokenizers_own_template_where_pad_is_eos(load, tmp_path):
     assert (chats.train_batch(o, 0).targets == 0).sum() == 3  # each answer's end, and none of the padding
 
 
+def test_a_template_that_insists_on_a_system_message(load, tmp_path):
+    strict = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}" + BRACKETS
+    base = {"base_model": make_base(tmp_path / "base", template=strict), "chat_template": None}
+    chats, _ = load([sharegpt("a", "b") | {"system": "c"}], **base)
+    assert chats.tokenizer.decode(chats.tokenizer.encode_prompt("a")).endswith("[INST] a [/INST]")
+    with pytest.raises(Refusal, match="line 1: the chat template rejects it: no system"):
+        load([sharegpt("a", "b")], **base)
+
+
+def test_scoring_a_folder_of_chats_takes_its_test_split(job, tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", CHATS[:5]), write_jsonl(tmp_path / "test.jsonl", CHATS[5:7])
+    chats = load_corpus(options(**job | {"data": tmp_path}), to_score=True)
+    assert len(texts(chats, "test")) == 2 and not chats.can_score("valid")
+
+
 @pytest.mark.parametrize("name", SPECIAL)
 def test_a_special_tokens_name_in_a_message_stays_text(load, name):
     chats, _ = load([sharegpt(f"say {name}", f"{name} said")])

@@ -163,7 +163,7 @@ def test_restarts_write_their_files_and_raise_the_rank(run, job, tmp_path):
         A, B = (adapter["base_model.model." + WEIGHT.replace("weight", f"lora_{x}.weight")] for x in "AB")
         weight = weight + 8 * B @ A  # never rounded to 4 bits
         torch.testing.assert_close(load_file(folder / "relora/model.safetensors")[WEIGHT], weight)
-    assert torch.linalg.matrix_rank(weight - base, atol=1e-5) == 4 > job["lora_r"]
+    assert torch.linalg.matrix_rank(weight - base, rtol=1e-5) == 4 > job["lora_r"]
     for state in saved(tmp_path / "a", 8)["optimizer"]["state"].values():
         for moment in (state["exp_avg"], state["exp_avg_sq"]):
             assert (moment == 0).sum() == int(0.9 * moment.numel())
@@ -272,6 +272,31 @@ def test_a_checkpoint_carries_its_merges_and_checks_its_base(run, job, tmp_path)
     make_base(tmp_path / "base", seed=1)
     assert "is not the base" in run.command("--resume", "--logdir=a", "--max_steps=11", code=2).err
     run.command("--resume", "--logdir=a", "--max_steps=11", f"--base_model={job['base_model']}")  # moved
+
+
+def test_a_restarts_model_is_a_whole_base_and_one_without_a_tokenizer_is_refused(run, job, tmp_path):
+    run("a", base=job, base_model=make_base(tmp_path / "gpt2", "gpt2"), max_steps=4, **RELORA)
+    merged = tmp_path / "a/checkpoint-4/relora"
+    run("b", base=job, base_model=merged, eval=True, val_set_size=None)
+    run.command(
+        "--eval", "--init_from=a", "--logdir=c", f"--data={shutil.copy(job['data'], tmp_path)}", "--dataset=chat"
+    )
+    assert summary(tmp_path / "b")["valid_loss"] == pytest.approx(summary(tmp_path / "c")["valid_loss"], abs=1e-5)
+    for file in merged.glob("tokenizer*"):
+        file.unlink()
+    assert "has no tokenizer" in run("d", base=job, base_model=merged, code=2).err
+
+
+def test_relora_can_be_turned_off_and_the_adapter_cannot(run, job):
+    run("a", base=job, stop_at_step=5, **RELORA)
+    run.command("--resume", "--logdir=a", "--relora_steps=0", "--stop_at_step=6")
+    assert "ReLoRA" not in run.command("--resume", "--logdir=a").out
+    assert "cannot be taken off" in run.command("--resume", "--logdir=a", "--adapter=none", code=2).err
+
+
+def test_using_the_bare_base_is_announced(run, job):
+    assert "no checkpoint, so this is" in run("typo", base=job, generate="hi", tgt_len=None).err
+    assert "has no checkpoint" in run("typo", base=job, generate="hi", resume=True, code=2).err
 
 
 def test_a_model_that_alters_its_logits_is_refused(job, tmp_path):

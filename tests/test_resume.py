@@ -185,6 +185,18 @@ def test_the_python_interface(tmp_path):
         train.main_loop()
 
 
+def test_a_resume_does_not_take_an_earlier_calls_checkpoint(run, tmp_path):
+    edit = f"""
+g.args = train.parse_args({flags(**TINY, logdir="a", seed=5)})
+train.logging_setup(), train.data_setup(), train.main_loop()
+g.args.seed, g.args.stop_at_step = 1111, 3
+train.main_loop()
+"""
+    run("a", edit=edit, resume=True)
+    run("b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
 def test_init_from_takes_weights_shape_and_tokenizer_only(run, tmp_path):
     run("a", tokenizer="word")
     edit = """
@@ -192,7 +204,7 @@ from utils.model.xl import TransformerXL
 before(TransformerXL, "initialise", lambda self: setattr(self, "gate", torch.nn.Parameter(torch.ones(3))))
 """
     words = "--init_from=a", f"--data={ROOT / 'data/git'}", "--batch_size=1", "--tgt_len=4", "--logdir=b", "--resume"
-    assert "newly initialised: gate" in run.command(*words, "--stop_at_step=0", edit=edit).out
+    assert "left as initialised: gate" in run.command(*words, "--stop_at_step=0", edit=edit).out
     old, new = saved(tmp_path / "a"), saved(tmp_path / "b")
     assert torch.equal(new["model"].pop("gate"), torch.ones(3))
     assert_equal(old["model"], new["model"])

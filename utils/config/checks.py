@@ -6,7 +6,7 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from .flags import COMMANDS, FLAGS, names
+from .flags import COMMANDS, FEATURES, FLAGS, names
 
 
 def is_encoding(name: str) -> bool:
@@ -29,7 +29,7 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
 
     of_xl = [n for n in (*names("Model", "Initialisation"), "eval_mem_len") if n != "tgt_len" and getattr(o, n) != 0]
     of_xl += ["tokenizer", "vocab_size"]
-    of_lora, of_relora = ([name for name in FLAGS if name.startswith(prefix)] for prefix in ("lora_", "relora_"))
+    of_lora, of_relora = ([name for name in FLAGS if name.startswith(prefix)] for prefix in FEATURES.values())
     rules = [
         (on("base_model") and given(*of_xl), "--base_model brings its own shape and tokenizer; leave that out"),
         (not on("base_model") and given(*names("Fine-tuning", "Chats")), "that is for fine-tuning; add --base_model"),

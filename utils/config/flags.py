@@ -13,6 +13,7 @@ from .kinds import (
     datasets,
     fraction,
     list_of,
+    name_set,
     natural,
     or_auto,
     path,
@@ -164,8 +165,8 @@ GROUPS = {
         Flag("lora_r", count, None, "the adapter's rank (default 8)"),
         Flag("lora_alpha", positive, None, "the update is scaled by lora_alpha / lora_r (default 16)"),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
-        Flag("lora_target_modules", list_of(string), None, "layers to adapt (default: all linear ones but the head)"),
-        Flag("lora_modules_to_save", list_of(string), None, "layers to train whole beside the adapter"),
+        Flag("lora_target_modules", name_set, None, "layers to adapt (default: all linear ones but the head)"),
+        Flag("lora_modules_to_save", name_set, None, "layers to train whole beside the adapter"),
         Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8"),
         Flag("load_in_4bit", switch, False, "keep them as NF4"),
         Flag("relora_steps", count, None, "ReLoRA: merge the adapter and start a new one after this many steps"),
@@ -218,6 +219,8 @@ ONE_LAUNCH = (
 )
 # Giving one of a set replaces whatever an earlier source gave of that set.
 ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe"), ("data", "datasets")
+# Unsetting one of these also drops the options with its prefix that an earlier source gave.
+FEATURES = {"adapter": "lora_", "relora_steps": "relora_"}
 # What saved weights are tied to, and what the rest of a saved state is tied to.
 SHAPE = (
     *("n_layer", "n_head", "d_head", "d_model", "d_embed", "d_inner", "pre_lnorm", "not_tied", "attn_type"),

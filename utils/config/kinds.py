@@ -102,6 +102,10 @@ def list_of(kind: Kind) -> Kind:
     return convert
 
 
+def name_set(value: Any) -> list[str]:
+    return sorted(set(list_of(string)(value)))
+
+
 def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
     """From these keys to texts."""
     if not isinstance(value, dict):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ..errors import Refusal
 from . import kinds, spellings
-from .flags import ALTERNATIVES, FLAGS, GROUPS, ONE_LAUNCH
+from .flags import ALTERNATIVES, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
 from .yamlfile import read_config
 
 Options = dict[str, Any]
@@ -94,6 +94,9 @@ def merge(*sources: Options) -> Options:
         for names in ALTERNATIVES:
             if any(source.get(name) not in (None, "") and source[name] is not False for name in names):
                 merged |= {name: FLAGS[name].default for name in names}
+        for name, prefix in FEATURES.items():
+            if source.get(name, True) is None:
+                merged |= {other: FLAGS[other].default for other in merged if other.startswith(prefix)}
         merged |= source
     return merged
 

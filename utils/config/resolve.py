@@ -120,7 +120,7 @@ def divide_batch(o: Namespace, workers: int) -> list[str]:
     if "auto" in (batch, micro):
         if batch is None:
             o.batch_size = usual
-        remedy = "leave it out, and it follows from the tuned value"
+        remedy = "make it auto too, and it follows from the tuned value"
         return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"] if steps else []
     all_given = batch and micro and steps
     if batch is None:
@@ -134,7 +134,7 @@ def divide_batch(o: Namespace, workers: int) -> list[str]:
     if steps and (derived != steps or all_given and batch != micro * steps * workers):
         return [
             f"--batch_size={batch} is not --micro_batch_size={micro} x --gradient_accumulation_steps={steps} "
-            f"x {workers} worker(s): leave out the accumulation, and it is derived"
+            f"x {workers} worker(s): give --gradient_accumulation_steps=auto, and it is derived"
         ]
     return []
 

@@ -41,6 +41,7 @@ MEANS: dict[tuple[str, str], dict[str, Any]] = {
     ("attn_type", "rotary"): {"attn_type": 4},
     ("max_eval_steps", "_1"): {"max_eval_steps": 0},
     ("d_embed", "_1"): {"d_embed": None},
+    ("relora_steps", "0"): {"relora_steps": None},
     ("spike_threshold", "off"): {"spike_threshold": None},
 }
 

@@ -39,11 +39,10 @@ def load_weights(model: Any, weights: dict[str, Tensor], complete: bool) -> None
     ]
     if problems:
         more = f" (and {len(problems) - 3} more)" * (len(problems) > 3)
-        raise Refusal(
-            f"the saved weights do not fit: {'; '.join(problems[:3])}{more}. Match the model's flags and code."
-        )
+        remedy = ", or --export the run and give that as --base_model" * isinstance(model, Pretrained)
+        raise Refusal(f"the saved weights do not fit: {'; '.join(problems[:3])}{more}. Match flags and code{remedy}.")
     if missing and complete:
         raise Refusal(f"the saved weights lack {', '.join(missing[:5])}. --init_from starts a new run from the rest.")
     if missing:
-        log.info(f"not in the saved weights, so newly initialised: {', '.join(missing)}")
+        log.info(f"not in the saved weights, so left as initialised: {', '.join(missing)}")
     model.load_state_dict(weights, strict=False)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from ..errors import Refusal
 from ..optim.precision import autocast
 from ..text.batches import IGNORE
+from ..text.template import to_transformers
+from ..text.tokenizers import BaseTokenizer
 from . import adapters
 from .base import Base
 from .frozen import FrozenLinear
@@ -42,7 +44,7 @@ class Pretrained(nn.Module):
         self.base, self.device, self.merges = Base(o), device, bool(o.relora_steps)
         net = self.net = self.base.load()
         self.context = getattr(net.config, "max_position_embeddings", None) or o.tgt_len
-        if max(o.tgt_len, o.eval_tgt_len) > self.context:
+        if max(o.tgt_len, o.eval_tgt_len) > self.context and o.generate is None:
             raise Refusal(f"{o.base_model} reads {self.context} tokens at most. Lower --sequence_len to that.")
         if o.gradient_checkpointing:
             net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
@@ -148,7 +150,8 @@ class Pretrained(nn.Module):
     def write_adapter(self, folder: Path) -> None:
         adapters.write(self.net, self.lora, folder)
 
-    def write_merged(self, folder: Path, stops: tuple[int, ...]) -> None:
+    def write_merged(self, folder: Path, tokenizer: BaseTokenizer) -> None:
         changed = {name: tensor for name, tensor in self.state_dict().items() if ".lora_" not in name}
         updates = {f"{name}.weight": adapters.update(layer) for name, layer in self.adapted.items()}
-        self.base.write_with(changed, updates, folder, stops)
+        self.base.write_with(changed, updates, folder, tokenizer.stops)
+        to_transformers(tokenizer.about).save_pretrained(folder)

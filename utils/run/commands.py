@@ -78,17 +78,22 @@ def prepare() -> None:
     log.info(f"the training text begins:\n{g.corpus.preview()}")
 
 
+def do_without_checkpoint() -> None:
+    o = g.options
+    if o.resume:
+        raise Refusal(f"{o.logdir} has no checkpoint to use. Check --logdir.")
+    log.warning(f"no checkpoint, so this is {o.base_model or 'an untrained model'} as it is; --init_from names a run")
+
+
 def score() -> None:
     source = start.resolve_options()
     in_its_run = bool(source and g.args.logdir and Path(g.args.logdir).resolve() in source.path.resolve().parents)
-    if source is None and g.args.logdir and g.args.resume:
-        raise Refusal(f"{g.args.logdir} has no checkpoint to evaluate. Check --logdir.")
+    if source is None:
+        do_without_checkpoint()
     with folder.claimed(must_be_unused=not in_its_run):
         start.load_data(source, again=True)
         if not (splits := [split for split in ("valid", "test") if g.corpus.can_score(split)]):
-            raise Refusal("there is nothing to score: the text has fewer than 2 tokens. Check --data.")
-        if source is None and not g.options.base_model:
-            log.warning("no --init_from: scoring a model that was never trained")
+            raise Refusal("there is nothing to score: no validation split, or under 2 tokens. Give --valid_data.")
         start.start_using(source, g.corpus.tokenizer)
         tuning.tune_evaluation()
         saved = source.saved if source and "step" in source.saved else g.state.state_dict()
@@ -141,7 +146,10 @@ def load_model(flag: str) -> None:
     if source is None and not (o.base_model and flag == "--generate"):
         raise Refusal(f"{flag} needs a trained model. Add --init_from=RUN.")
     tokenizer = start.saved_tokenizer(source) or (Ids(str(o.vocab_size).encode()) if o.vocab_size else Bytes())
-    tokenizer = tokenizer if source else base_tokenizer(o, None)
+    if source is None:
+        do_without_checkpoint()
+    if o.base_model:
+        tokenizer = base_tokenizer(o, tokenizer)
     fit_vocabulary(o, tokenizer.size)
     start.start_using(source, tokenizer)
 

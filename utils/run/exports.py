@@ -12,9 +12,7 @@ from safetensors.torch import load_file, save_file
 from ..config.parse import defaults, recorded
 from ..errors import Refusal
 from ..model.build import build_model, load_weights
-from ..model.pretrained import Pretrained
-from ..text.template import to_transformers
-from ..text.tokenizers import KINDS, BaseTokenizer, Tokenizer, from_state
+from ..text.tokenizers import KINDS, Tokenizer, from_state
 from .checkpoint import FORMAT, Saved
 from .state import State
 
@@ -30,17 +28,12 @@ def is_export(path: Path) -> bool:
     return (path / "options.json").exists()
 
 
-def write_pretrained(model: Pretrained, tokenizer: BaseTokenizer, folder: Path) -> None:
-    """For transformers. After ReLoRA's merges the adapter no longer fits the base, so it is left out."""
-    model.write_merged(folder, tokenizer.stops)
-    to_transformers(tokenizer.about).save_pretrained(folder)
-    if model.lora and not model.merges:
-        model.write_adapter(folder / "adapter")
-
-
 def write(state: State, folder: Path) -> None:
-    if isinstance(state.tokenizer, BaseTokenizer):
-        return write_pretrained(state.model, state.tokenizer, folder)
+    if state.options.base_model:
+        state.model.write_merged(folder, state.tokenizer)
+        if state.model.lora and not state.model.merges:  # after a merge, the adapter no longer fits the base
+            state.model.write_adapter(folder / "adapter")
+        return
     weights = {name: tensor.cpu().contiguous() for name, tensor in state.model.state_dict().items()}
     save_file(weights, folder / "model.safetensors")
     kind = state.tokenizer.kind

@@ -29,8 +29,7 @@ class Launch:
         self.status = ""  # why the loop ends
         self.signal = 0
         self.save_is_due = False
-        self.started = self.saved_at = self.stepped_at = time.monotonic()
-        self.first_step = state.step
+        self.started = self.saved_at = time.monotonic()
         on_disk = source and source.continues and source.path.parent.parent.resolve() == logdir.resolve()
         self.saved = (state.step, state.evaluated) if on_disk else None
         g.summary = {}
@@ -41,8 +40,10 @@ class Launch:
             g.metrics.rewind(state.step, state.evaluated)
             if "curve" in state.about["tuned"]:
                 range_test.write_curve(logdir, state.about["tuned"]["curve"])
-            for damaged in source.damaged if source and on_disk else ():  # kept, but no longer counted
-                damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
+            for step, old in checkpoint.in_folder(logdir).items():
+                if step > state.step or not (source and source.continues):  # not of this run's past: keep it, unlisted
+                    why = "damaged" if source and old in source.damaged else "earlier"
+                    old.rename(old.with_name(f"{why}-{old.name}-{time.time_ns()}"))
         log.info(f"the run's folder is {logdir}")
         self.progress = console.Progress(*start.progress(), state.tokens, visible=is_main)
         self.profiler = start_profiler(logdir) if g.options.profile and is_main else None

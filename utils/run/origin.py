@@ -15,6 +15,8 @@ from .checkpoint import Damaged, Saved
 
 OF_BASE = "base_model", "model_revision", "load_in_8bit", "load_in_4bit", "chat_template"  # --init_from keeps these
 
+VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
+
 
 class Origin(NamedTuple):
     path: Path
@@ -88,6 +90,8 @@ def inherited_options(args: Namespace, given: Options) -> Options:
     if origin is None or not origin.described:
         return {}
     saved = {name: value for name, value in origin.saved["options"].items() if name in FLAGS}
+    if saved.get("adapter") and given.get("adapter", True) is None:
+        raise Refusal(f"--adapter cannot be taken off {origin.path}. {VIA_EXPORT}")
     if origin.continues:
         return saved
     check_fits(Namespace(**given), origin, SHAPE)
@@ -115,4 +119,5 @@ def check_fits(args: Namespace, origin: Origin, frozen: tuple[str, ...] | None =
     if now["adaptive"] and not was["adaptive"]:
         changed.append("adaptive")
     remedy = "leave it out" + ", or start a new run with --init_from" * all(name in LAYOUT for name in changed)
+    remedy += f". {VIA_EXPORT}" if was["base_model"] and "adapter" in changed else ""
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {origin.path} is tied to it; {remedy}" for n in changed])

@@ -22,7 +22,7 @@ def restart(saver: Saver) -> None:
     saver.attach(state, "adapter", model.write_adapter)
     with randomness.keyed(g.device, o.seed, "restart", state.step):
         model.merge()
-        saver.attach(state, "relora", lambda folder: model.write_merged(folder, state.tokenizer.stops))
+        saver.attach(state, "relora", lambda folder: model.write_merged(folder, state.tokenizer))
     params = [p for layer in model.adapted.values() for p in factors(layer)]
     prune_moments(state.optimizer, params, o.relora_prune_ratio)
     log.info(f"step {state.step}: ReLoRA merged the adapter, began a new one, and pruned {o.relora_prune_ratio:.0%}")

@@ -74,7 +74,8 @@ def usable(samples: list[Sample], name: str, length: int) -> list[Sample]:
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
     splits: dict[str, list[Sample]] = {"train": []}
     files = {}
-    for entry in [*o.datasets, *([{"path": o.valid_data, "held": True}] if o.valid_data else [])]:
+    fields = {key: value for key, value in o.datasets[0].items() if "field" in key}
+    for entry in [*o.datasets, *([{"path": o.valid_data, "held": True, **fields}] if o.valid_data else [])]:
         for split, conversations in read_conversations(entry, o.encoding).items():
             if conversations or split == "train":
                 split = "valid" if "held" in entry else split
@@ -85,8 +86,8 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
     train = splits["train"]
     if "valid" in splits and o.val_set_size:
         raise Refusal(f"--val_set_size={o.val_set_size:g}, but the chats have a validation split. Leave it out.")
-    if "valid" not in splits and to_score:
-        splits = {"train": [], "valid": train}
+    if to_score:
+        splits = splits if len(splits) > 1 else {"train": [], "valid": train}
     elif "valid" not in splits:
         size = HELD_OUT if o.val_set_size is None else o.val_set_size
         n = int(size) if size >= 1 else math.ceil(size * len(train)) if o.val_set_size else int(size * len(train))

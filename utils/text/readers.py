@@ -106,7 +106,9 @@ def text_of(record: Any, field: str, where: str) -> str:
         raise Refusal(f'{where} is not an object. Write each record as {{"{field}": "..."}}.')
     if field not in record:
         fields = ", ".join(map(str, list(record)[:10])) or "none"
-        raise Refusal(f"{where} has no field {field!r} (it has: {fields}). Name the text's with --text_field.")
+        is_chat = "messages" in record or "conversations" in record
+        remedy = "For chats, add --dataset=chat" if is_chat else "Name the text's with --text_field"
+        raise Refusal(f"{where} has no field {field!r} (it has: {fields}). {remedy}.")
     text = record[field]
     if not isinstance(text, str):
         raise Refusal(f"{where}: field {field!r} holds {str(text)[:40]}, not text. Mend or remove the record.")

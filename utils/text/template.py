@@ -47,7 +47,8 @@ def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
         folder, loader = hub.locate(o), hub.import_transformers().AutoTokenizer
         try:
             tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
-            tokenizer.backend_tokenizer.encode("a")
+            if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:  # transformers made one up
+                raise ValueError("it has no tokenizer.")
         except Exception as error:
             raise hub.unreadable(o, error) from None
     known = tokenizer.get_vocab()
@@ -74,7 +75,7 @@ class Template:
         definition = about["tokenizer"]
         tokens = {token["content"]: token for token in definition["added_tokens"]}
 
-        after = self.render([message("user", "a"), message("assistant", CLOSE)]).partition(CLOSE)[2].lstrip()
+        after = self.render_own([message("user", "a"), message("assistant", CLOSE)]).partition(CLOSE)[2].lstrip()
         self.end = max((name for name in tokens if name.strip() and after.startswith(name)), key=len, default="")
         if not self.end:
             raise Refusal("the chat template ends an answer with no token of its own. Add --chat_template=chatml.")
@@ -94,12 +95,21 @@ class Template:
     def render(self, messages: Messages, **settings: Any) -> str:
         return self.renderer.apply_chat_template(messages, tokenize=False, strftime_now=TODAY.strftime, **settings)
 
+    def render_own(self, messages: Messages, **settings: Any) -> str:
+        """For messages that we made up, and to which a template may want a system message added."""
+        for opening in ([], [message("system", "")]):
+            try:
+                return self.render(opening + messages, **settings)
+            except Exception as error:  # a template raises what it likes
+                problem = hub.first_line(error)
+        raise Refusal(f"the chat template fails on a plain chat: {problem}. Add --chat_template=chatml.")
+
     def guarded(self, text: str) -> str:
         return self.reserved.sub(lambda name: name[0][0] + GUARD + name[0][1:], text)
 
     def encode_prompt(self, text: str) -> list[int]:
         asked = [message("user", self.guarded(text.encode(errors="replace").decode()))]
-        return self.encoder.encode(self.render(asked, add_generation_prompt=True)).ids
+        return self.encoder.encode(self.render_own(asked, add_generation_prompt=True)).ids
 
     def encode(self, messages: Messages) -> tuple[list[int], np.ndarray]:
         """The tokens, and for each whether it belongs to an answer or ends one. Raises ValueError."""
