@@ -14,8 +14,8 @@ from .common import start_run, table
 SMALL = "--n_layer=2", "--d_model=64", "--max_steps=500"
 SWEEPS = {"adam": 0.004, "lamb": 0.02}  # the middle of seven rates, each twice the last
 CHANGES = (
-    *("--token_shift=0", "--activation=relu", "--no_not_tied", "--attn_type=0", "--optim=adamw --lr=0.005"),
-    *("--qk_norm", "--zero_init", "--token_shift=0 --qk_norm", "--n_layer=6", "--n_layer=6 --zero_init"),
+    *("--token_shift=0", "--no_qk_norm", "--activation=relu", "--no_not_tied", "--attn_type=0"),
+    *("--optim=adamw --lr=0.005", "--zero_init", "--n_layer=6", "--n_layer=6 --zero_init"),
 )
 
 
@@ -44,7 +44,7 @@ def rate_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
 
 def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     rows = []
-    for change in ("", *CHANGES, "--max_steps=2050"):
+    for change in ("", *CHANGES, "--max_steps=1850"):
         seeds = 1 if "max_steps" in change else 2
         runs = [
             ["--config=sprint", f"--data={c}", f"--seed={i + 1}", *change.split()]

@@ -4,6 +4,7 @@ n_layer: 2
 d_model: 64
 n_head: 2
 attn_type: 4  # rotary
+qk_norm: true
 activation: relu2
 token_shift: 2
 not_tied: true
@@ -21,4 +22,4 @@ adam_beta2: 0.9
 wd: 0.05
 scheduler: linear
 warmup_steps: 0
-max_steps: 205
+max_steps: 185
