@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from . import moved  # noqa: F401 (it makes the old paths of moved modules importable)
+
 if TYPE_CHECKING or __package__ == "utils":
     import globals as g
 else:

@@ -1,1 +1,1 @@
-"""The models: Transformer-XL and its parts, and sampling from it."""
+"""Transformer-XL, the loss, the wrapper for a user's model, and build.py, which chooses among the models."""

@@ -1,1 +1,1 @@
-"""A run: its state, checkpoints, workers, evaluation, tuning and logs. Only this folder uses `g`."""
+"""What every training run needs: its state, checkpoints, workers, evaluation and logs."""

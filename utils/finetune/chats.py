@@ -17,14 +17,14 @@ from tqdm import tqdm
 
 from ..errors import Refusal
 from ..files import atomic
-from .batches import IGNORE, Batch
-from .cache import VERSION, cache_folder
+from ..text.batches import IGNORE, Batch
+from ..text.cache import VERSION, cache_folder
+from ..text.staging import HELD_OUT
+from ..text.survey import key_of
+from ..text.tokenizers import BaseTokenizer
 from .conversations import read_conversations
 from .packing import Rows, pack_in_order, pack_tightly
-from .staging import HELD_OUT
-from .survey import key_of
 from .template import Messages
-from .tokenizers import BaseTokenizer
 
 log = logging.getLogger("samebits")
 

@@ -10,7 +10,7 @@ from .. import g
 from ..config import yamlfile
 from ..config.parse import recorded
 from ..errors import Failure, Refusal
-from . import checkpoint, environment
+from ..run import checkpoint, environment
 from .compare import read_run
 
 log = logging.getLogger("samebits")

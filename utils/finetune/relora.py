@@ -3,10 +3,10 @@
 import logging
 
 from .. import g
-from ..model.adapters import factors
-from ..optim.pruning import prune_moments
-from . import randomness
-from .saver import Saver
+from ..run import randomness
+from ..run.saver import Saver
+from .adapters import factors
+from .pruning import prune_moments
 
 log = logging.getLogger("samebits")
 

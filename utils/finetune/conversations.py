@@ -7,9 +7,9 @@ from typing import Any
 
 from ..errors import Refusal, require
 from ..hub import first_line
-from .decoding import suffix
-from .readers import read_json, read_parquet, text_of
-from .sources import Source, find_sources
+from ..text.decoding import suffix
+from ..text.readers import read_json, read_parquet, text_of
+from ..text.sources import Source, find_sources
 from .template import Messages, message
 
 FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"

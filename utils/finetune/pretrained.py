@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Refusal
+from ..model.loss import chunked_loss, plain_loss
+from ..model.vocabulary import send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE
-from ..text.template import to_transformers
 from ..text.tokenizers import BaseTokenizer
 from . import adapters
 from .base import Base
 from .frozen import FrozenLinear
-from .loss import chunked_loss, plain_loss
-from .vocabulary import send
+from .template import to_transformers
 
 
 class Head:

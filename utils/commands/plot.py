@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import g
 from ..errors import Refusal, require
-from . import checkpoint
+from ..run import checkpoint
 from .compare import Run, read_run
 
 log = logging.getLogger("samebits")

@@ -9,9 +9,9 @@ import yaml
 
 from .. import g
 from ..errors import Refusal
-from .console import show
-from .environment import differences
-from .metrics import Record, read_records
+from ..run.console import show
+from ..run.environment import differences
+from ..run.metrics import Record, read_records
 
 
 class Run(NamedTuple):

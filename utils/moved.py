@@ -1,0 +1,36 @@
+"""Modules that have moved. Importing an old path gives the very module at the new one."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "model.adapters": "finetune.adapters",
+    "model.base": "finetune.base",
+    "model.frozen": "finetune.frozen",
+    "model.pretrained": "finetune.pretrained",
+    "optim.pruning": "finetune.pruning",
+    "run.compare": "commands.compare",
+    "run.plot": "commands.plot",
+    "run.relora": "finetune.relora",
+    "run.verify": "commands.verify",
+    "text.chats": "finetune.chats",
+    "text.conversations": "finetune.conversations",
+    "text.packing": "finetune.packing",
+    "text.template": "finetune.template",
+}
+_PATHS = {f"{__package__}.{old}": f"{__package__}.{new}" for old, new in MOVED.items()}
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _PATHS else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        # An import statement returns whatever it finds in sys.modules after this.
+        sys.modules[module.__name__] = import_module(_PATHS[module.__name__])
+
+
+sys.meta_path.append(_OldPaths())
