@@ -12,25 +12,28 @@ if TYPE_CHECKING:
 
     from torch import device as Device
 
+    from utils.interfaces import Data
     from utils.run.gradients import Reducer
+    from utils.run.launch import Launch
     from utils.run.metrics import Metrics
+    from utils.run.origin import Origin
     from utils.run.state import State
     from utils.run.workers import Workers
-    from utils.text.batches import Corpus
-    from utils.text.chats import Chats
 
 args: Namespace  # the options as given; callers may edit them
 logger: Logger
 workers: Workers
 logdir: Path | None  # None until the run's folder exists
 
-# From data_setup(), and anew from each main_loop():
+# From setup(). The first three also from data_setup().
 options: Namespace  # args, checked, with every derived and tuned value filled in
 device: Device
-corpus: Corpus | Chats
-
-# From main_loop():
+corpus: Data
 state: State  # all that affects a later step
 reducer: Reducer
+origin: Origin | None  # the checkpoint or the weights that the state started from
+
+# From main_loop():
+launch: Launch | None  # this call's saves, evaluations and status
 metrics: Metrics
-summary: dict[str, Any]  # what summary.json will say
+summary: dict[str, Any]  # for scripts: how the loop ended. What they add goes to summary.json.

@@ -3,7 +3,8 @@
     python train.py --data=my_text.txt --logdir=out/mine
     python train.py --logdir=out/mine --resume
 
-The algorithm is here: main_loop, train_step, forward_backward. docs/changing.md maps the rest.
+setup() makes the data, the model and the optimizer. main_loop(), train_step() and forward_backward() are the
+algorithm. utils/interfaces.py says what they need of data and models, and docs/changing.md maps the rest.
 """
 
 import gc
@@ -11,89 +12,115 @@ import math
 import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils import errors, g
     from utils.config import parse, resolve
-    from utils.optim import guard, precision, schedules
-    from utils.run import commands, console, evaluation, folder, launch, origin, relora, signals, start, workers
+    from utils.interfaces import Data, Mems
+    from utils.lazy import ema, relora
+    from utils.model.build import build_model
+    from utils.optim import groups, guard, precision, schedules
+    from utils.optim.optimizers import build_optimizer
+    from utils.run import commands, console, evaluation, folder, launch, origin, signals, start, workers
+    from utils.run.gradients import make_reducer
     from utils.run.metrics import Record
     from utils.run.randomness import keyed
-    from utils.run.state import load_state, save_state
+    from utils.run.state import State, save_state
+    from utils.run.state import load_state as read_state
+    from utils.run.tally import Tally
     from utils.text.batches import Batch
+    from utils.text.corpus import load_corpus
+    from utils.text.tokenizers import Tokenizer
 else:  # installed, as samebits.train
     from .utils import errors, g
     from .utils.config import parse, resolve
-    from .utils.optim import guard, precision, schedules
-    from .utils.run import commands, console, evaluation, folder, launch, origin, relora, signals, start, workers
+    from .utils.interfaces import Data, Mems
+    from .utils.lazy import ema, relora
+    from .utils.model.build import build_model
+    from .utils.optim import groups, guard, precision, schedules
+    from .utils.optim.optimizers import build_optimizer
+    from .utils.run import commands, console, evaluation, folder, launch, origin, signals, start, workers
+    from .utils.run.gradients import make_reducer
     from .utils.run.metrics import Record
     from .utils.run.randomness import keyed
-    from .utils.run.state import load_state, save_state
+    from .utils.run.state import State, save_state
+    from .utils.run.state import load_state as read_state
+    from .utils.run.tally import Tally
     from .utils.text.batches import Batch
+    from .utils.text.corpus import load_corpus
+    from .utils.text.tokenizers import Tokenizer
 
-__all__ = ["data_setup", "load_state", "logging_setup", "main", "main_loop", "parse_args", "save_state"]
-
-
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    """defaults < a checkpoint's options < --config < flags. What is left as None is derived when it is used."""
-    problems: list[str] = []
-    given = parse.read_given(sys.argv[1:] if argv is None else argv, problems)
-    args = Namespace(**parse.merge(parse.defaults(), given))
-    if problems:  # report with them whatever else is wrong
-        resolve.resolve(args, workers.launched(args.local)[1], problems=problems)
-    return Namespace(**parse.merge(parse.defaults(), origin.inherited_options(args, given), given))
+__all__ = ["data_setup", "load_state", "logging_setup", "main", "main_loop", "parse_args", "save_state", "setup"]
 
 
-def logging_setup() -> None:
-    """Meet the other workers, and set g.logger. The run's folder is made once nothing can refuse the run."""
-    g.workers = workers.join(g.args.local)
-    g.logger = console.setup(speaks=g.workers.is_main, to_stderr=g.args.generate is not None)
-    g.logdir = None
+def make_data(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Data:
+    """Files -> tokens -> batches. `tokenizer` is a checkpoint's. With `to_score`, --eval scores all of the text."""
+    return load_corpus(o, tokenizer, to_score)
 
 
-def data_setup() -> None:
-    """Check the options, and set g.corpus, tokenizing it if the cache does not have it."""
-    start.load_data(start.resolve_options(), again=True)
+def make_state(o: Namespace, device: torch.device, team: workers.Workers, tokenizer: Tokenizer) -> State:
+    """Model and optimizer before step 1. --eval, --generate and --export get their model here too."""
+    with keyed(device, o.seed, "initialisation"):
+        model = build_model(o, device, tokenizer)
+    optimizer = build_optimizer(model, o)
+    return State(model, optimizer, precision.LossScale.initial(o), o, device, team, tokenizer)
 
 
-def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Tensor | None]]:
-    """Leave in .grad the gradient of the mean loss over all workers' targets.
+def setup() -> None:
+    """Leave a whole run in g, new or loaded, so that train_step() can be called. Nothing is written yet."""
+    source = start.resolve_options()  # sets g.options and g.device, and finds the checkpoint to start from, if any
+    start.load_data(source, again=False, make=make_data)  # sets g.corpus
+    start.prepare(source)
+
+    def build() -> None:
+        g.state = make_state(g.options, g.device, g.workers, g.corpus.tokenizer)
+        start.restore(source)
+
+    tuned = start.tune(build, train_step)  # each `auto` option, on a state that is then thrown away
+    build()
+    g.reducer = make_reducer(g.state)  # sums the gradients over micro-batches and workers
+    start.check_and_report(source, tuned)
+
+
+def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems]]:
+    """Leave in .grad the gradient of the mean loss over all workers' targets, and of any extra losses.
 
     Returns that loss, the gradient's norm, and this worker's next mems. g.state does not change.
     """
     state, o = g.state, g.options
     n_targets = sum(batch.n_targets for batch in batches)
     n_micro = math.ceil(o.batch_size / o.micro_batch_size)
-    mine = g.workers.share(o.batch_size, o.micro_batch_size)  # micro-batch -> its rows
-    losses = torch.zeros(len(batches) * n_micro, device=g.device)  # a place for every worker's micro-batches
-    mems = dict(state.mems)  # micro-batch -> [n_layer, rows, mem_len, d_model]
+    mine = g.workers.share(o.batch_size, o.micro_batch_size)  # this worker's micro-batches -> their rows
+    mems = dict(state.mems)  # micro-batch -> what the model remembers of its rows
+    tally = Tally(len(batches) * n_micro, g.device)
 
     g.reducer.start()
     for segment, batch in enumerate(batches):
         for i, rows in mine.items():
-            micro, index = batch.rows(rows), segment * n_micro + i
-            last = segment == len(batches) - 1 and i == max(mine)
-            with keyed(g.device, o.seed, state.step, index), g.reducer.micro_batch(last):
+            micro = batch.rows(rows)
+            index = segment * n_micro + i
+            is_last = segment == len(batches) - 1 and i == max(mine)
+            with keyed(g.device, o.seed, state.step, index), g.reducer.micro_batch(is_last):
                 with precision.autocast(o, g.device):
-                    mem = None if batch.first else mems.get(i)
-                    loss, mems[i] = g.reducer.model(micro.inputs, micro.targets, mem, *micro.layout)
-                (loss * (state.loss_scale.value / n_targets)).backward()
-            losses[index] = loss.detach()
+                    loss, mems[i], extra = g.reducer.losses(micro, None if batch.first else mems.get(i))
+                extra = {name: mean * micro.n_targets for name, mean in extra.items()}  # summed, as the loss is
+                objective = sum(extra.values(), loss)
+                (objective * (state.loss_scale.value / n_targets)).backward()
+            tally.add(index, loss, extra)
     grad_norm = g.reducer.finish()
 
-    *summed, norm = torch.cat([losses, grad_norm[None]]).tolist()  # the step's one wait for the GPU
-    *summed, norm = g.workers.sum([*summed, norm if g.workers.is_main else 0.0])
-    mean = float(torch.tensor(sum(summed) / n_targets, dtype=torch.float32))
+    mean, g.reducer.extra_losses, norm = tally.collect(g.workers, n_targets, grad_norm)
     return mean, norm if math.isfinite(mean) else math.nan, mems
 
 
 def train_step() -> Record:
     """Batch, forward, backward, guard, update. Returns the step's line for metrics.jsonl."""
     state, o = g.state, g.options
+    # One batch, until a plateau enlarges the step.
     batches = [g.corpus.train_batch(o, state.cursor + i) for i in range(state.plateau.segments)]
     loss, norm, mems = forward_backward(batches)
 
@@ -102,9 +129,9 @@ def train_step() -> Record:
     if spike and o.spike_action == "stop":
         raise guard.SpikeError(f"step {state.step + 1} is a spike, and was not taken: {state.guard.explain(o, norm)}")
 
-    lr = state.plateau.scale(o, schedules.learning_rate(o, *start.progress())) * schedules.relora_factor(o, state.step)
-    for group in state.optimizer.param_groups:
-        group["lr"] = lr
+    lr = schedules.learning_rate(o, *start.progress())
+    lr = state.plateau.scale(o, lr) * schedules.relora_factor(o, state.step)
+    groups.set_rate(state.optimizer, lr, o)
     if overflow:
         g.logger.info(f"step {state.step + 1} skipped: float16 overflowed at loss scale {state.loss_scale.value:g}")
     elif spike:
@@ -113,6 +140,8 @@ def train_step() -> Record:
         if 0 < o.clip < norm:
             g.reducer.multiply(o.clip / norm)
         state.optimizer.step()
+        if o.ema:
+            ema.update(state)
 
     # Whether or not the weights moved, the run moves on.
     state.loss_scale.update(o, overflow)
@@ -123,28 +152,57 @@ def train_step() -> Record:
     state.cursor += len(batches)
     state.tokens += sum(batch.n_targets for batch in batches)
     skipped = overflow or spike
-    return {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": lr, "grad_norm": norm, "skipped": skipped}
+    record = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": lr, "grad_norm": norm, "skipped": skipped}
+    return record | g.reducer.extra_losses
 
 
-def main_loop() -> list[float]:
-    """Train until the budget ends or the run is told to pause. Returns the losses of this call's steps."""
-    source = start.start_training(train_step)  # sets g.state: new, unless g.args say to load one
+def reason_to_end(events: launch.Events) -> str:
+    """The run's status in summary.json, or "" if it goes on."""
+    state, o = g.state, g.options
+    done, total = start.progress()
+    at_stop = o.stop_at_step is not None and state.step >= o.stop_at_step
+    if events.signal:
+        return "interrupted"
+    if done >= total:
+        return "finished"
+    if state.plateau.stops(o):
+        return "early_stopped"
+    return "paused" if at_stop or events.time_is_up else ""
+
+
+def should_save(events: launch.Events) -> bool:
+    state, o = g.state, g.options
+    on_schedule = o.save_interval > 0 and state.step > 0 and state.step % o.save_interval == 0
+    is_best = state.plateau.best_step == state.step
+    just_tuned = state.step == 0 and bool(state.about["tuned"])  # so that a resume does not search again
+    return on_schedule or is_best or just_tuned or events.time_to_save or events.has_attachments
+
+
+def main_loop(new: bool = True) -> list[float]:
+    """Train until there is a reason to end. Returns the losses of this call's steps.
+
+    With new=False, it trains the run that setup() has left in g, with whatever a script has done to it since.
+    """
+    if new:
+        setup()
     state, o = g.state, g.options
     losses = []
-    with launch.running(source) as run:
+    with launch.running(g.origin) as run:  # saves once more at the end, also if the guard stops the run
         while True:
             if evaluation.is_due():
-                evaluation.run_scheduled()
-            if run.is_over():
+                run.scores["valid"] = evaluation.run_scheduled()
+            events = run.agree_on_events()  # an all-reduce, because only one worker may get a signal
+            run.status = reason_to_end(events)
+            if run.status:
                 break
-            if run.save_is_due:
+            if should_save(events):
                 run.save()
 
             began = time.perf_counter()
             record = train_step()
             losses.append(record["loss"])
             run.log(record, time.perf_counter() - began)
-            if relora.is_due():
+            if o.relora_steps and relora.is_due():
                 relora.restart(run.saver)
             if record["skipped"] and len(state.guard.streak) >= o.spike_limit:
                 raise guard.SpikeError(f"{len(state.guard.streak)} spikes in a row, up to step {state.step}")
@@ -152,24 +210,56 @@ def main_loop() -> list[float]:
 
 
 def train() -> None:
+    """What the command line does around the loop: the last evaluation, summary.json and the fingerprint."""
+    g.launch = None
     with folder.claimed(must_be_unused=True):
         data_setup()
         try:
             main_loop()
-            if g.summary["status"] != "paused":
-                commands.final_evaluation()
+            if g.launch and g.launch.status != "paused":
+                evaluation.run_final(g.launch.scores)
         finally:
-            commands.conclude()
+            if g.launch:
+                g.launch.conclude()
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    """defaults < a checkpoint's options < --config < flags. What is left as None is derived when it is used."""
+    problems: list[str] = []
+    given = parse.read_given(sys.argv[1:] if argv is None else argv, problems)
+    args = Namespace(**parse.merge(parse.defaults(), given))
+    if problems:  # report with them whatever else is wrong
+        _, n_workers = workers.launched(args.local)
+        resolve.resolve(args, n_workers, problems=problems)
+    return Namespace(**parse.merge(parse.defaults(), origin.inherited_options(args, given), given))
+
+
+def logging_setup() -> None:
+    """Meet the other workers, and set g.logger. The run's folder is made once nothing can refuse the run."""
+    start.join_workers()
+
+
+def data_setup() -> None:
+    """Check the options, and set g.corpus. setup() does so too, unless it is done already."""
+    start.load_data(start.resolve_options(), again=True, make=make_data)
+
+
+def load_state(path: str | Path, model: str | None = None) -> State:
+    """The state in a file. Assign it to g.state, and main_loop() goes on from it."""
+    model = model or getattr(vars(g).get("args"), "model", None)  # a model's file is run only if the caller names it
+    return read_state(path, model, make_state)
 
 
 def main(argv: list[str] | None = None) -> int:
     """The command line. Returns the exit code: 0 done or paused, 1 failed, 2 refused, 128 + N after signal N."""
-    log = console.setup(speaks=workers.launched(local=False)[0] == 0)
+    rank, _ = workers.launched(local=False)
+    log = console.setup(speaks=rank == 0)
+    vars(g).pop("state", None)  # only the options say what a command starts from
     try:
         with signals.handled(signals.leave):
             g.args = parse_args(argv)
             logging_setup()
-            command = commands.chosen(g.args) or train
+            command = commands.chosen(g.args, start.Makers(make_data, make_state)) or train
             code = command() or 0
     except errors.Refusal as error:
         log.error(error)

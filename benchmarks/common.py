@@ -59,7 +59,7 @@ def start_run(*flags: Any) -> None:
     g.args = train.parse_args(list(map(str, flags)))
     train.logging_setup()
     g.logger.setLevel("ERROR")
-    train.start.start_training(train.train_step)
+    train.setup()
 
 
 class Contender:

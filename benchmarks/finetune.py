@@ -13,6 +13,7 @@ import torch
 
 import train
 from utils import g, hub
+from utils.finetune.chats import Chats
 
 from .common import Contender, peak_memory, report, start_run, table
 
@@ -43,6 +44,7 @@ def trainer(argv: list[str], after_step: Callable[[int], None]) -> None:
     g.args = train.parse_args(argv)
     train.logging_setup()
     train.data_setup()
+    assert isinstance(g.corpus, Chats)
     o, samples = g.options, g.corpus.splits["train"]
     assert isinstance(samples, list)
     rows = [

@@ -7,11 +7,11 @@ from helpers import SHARED, needs_shared, options
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_base import BRACKETS, CHATS, PAIRS, SPECIAL, make_base, openai, sharegpt, write_jsonl
+from utils.text.packing import pack_in_order, pack_tightly
 
 from utils.errors import Refusal
 from utils.text.batches import IGNORE
 from utils.text.corpus import load_corpus
-from utils.text.packing import pack_in_order, pack_tightly
 
 
 @pytest.fixture

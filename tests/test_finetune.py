@@ -20,11 +20,11 @@ from helpers import (
 )
 from safetensors.torch import load_file
 from tiny_base import PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
+from utils.optim.pruning import prune_moments
 
 import train
 from utils.errors import Refusal
 from utils.model.build import build_model
-from utils.optim.pruning import prune_moments
 from utils.optim.schedules import relora_factor
 from utils.run import device
 from utils.text.corpus import load_corpus

@@ -1,6 +1,9 @@
 """The two kinds of error that the command line reports without a traceback."""
 
 import importlib
+import sysconfig
+import traceback
+from pathlib import Path
 from types import ModuleType
 
 
@@ -20,3 +23,11 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         raise Refusal(
             f"{purpose} needs {module} ({error}). In the samebits checkout, run: pip install '.[{extra}]'"
         ) from None
+
+
+def located(error: Exception) -> str:
+    """An error in a user's code, on one line, with the last place in it that is no library's and not ours."""
+    foreign = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(foreign)]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"

@@ -12,9 +12,9 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
 
 
-def import_transformers() -> ModuleType:
+def import_transformers(purpose: str = "--base_model") -> ModuleType:
     """Without its progress bars and advice, which would bury our own lines."""
-    transformers = require("transformers", "hf", "--base_model")
+    transformers = require("transformers", "hf", purpose)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity(logging.ERROR)
     return transformers
@@ -25,17 +25,23 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def locate(o: Namespace) -> Path:
-    """The folder of --base_model. A hub model is downloaded, and o.model_revision becomes its commit."""
-    folder = Path(o.base_model)
+    """download(), which also sets o.model_revision to the commit."""
+    folder, o.model_revision = download(o)
+    return folder
+
+
+def download(o: Namespace) -> tuple[Path, str | None]:
+    """The folder of --base_model, and its commit if it is from the hub."""
+    folder, revision = Path(o.base_model), o.model_revision
     if not folder.is_dir():
-        download = require("huggingface_hub", "hf", "--base_model").snapshot_download
+        snapshot = require("huggingface_hub", "hf", "--base_model").snapshot_download
         if not sys.stderr.isatty():
             require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
         try:
             for weights in WEIGHTS:
                 wanted = {"allow_patterns": [*SMALL_FILES, weights], "ignore_patterns": ["*/*"]}
-                folder = Path(download(o.base_model, revision=o.model_revision, **wanted))
-                o.model_revision = folder.name
+                folder = Path(snapshot(o.base_model, revision=revision, **wanted))
+                revision = folder.name
                 if weight_files(folder):
                     break
         except Exception as error:  # the hub, the network and the disk each have their own
@@ -48,7 +54,7 @@ def locate(o: Namespace) -> Path:
             f"--base_model={o.base_model} lacks config.json or model.safetensors. Name a folder that "
             "save_pretrained or --export wrote; a run's folder goes to --init_from."
         )
-    return folder
+    return folder, revision
 
 
 def first_line(error: Exception) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from .. import g
+from ..config.parse import defaults
 from ..errors import Refusal
 from ..run.console import show
 from ..run.environment import differences
@@ -19,6 +20,7 @@ class Run(NamedTuple):
     options: dict[str, Any]  # given and derived
     steps: dict[int, Record]
     valid: dict[int, float]
+    evaluations: dict[tuple[int, str], Record] = {}  # by step and split
 
     def json(self, name: str) -> dict[str, Any]:
         try:
@@ -33,6 +35,9 @@ def read_run(name: str) -> Run:
         given, _, derived = (folder / "config.yaml").read_text(encoding="utf-8").partition("\n# Derived:\n")
         options = yaml.safe_load("\n".join(line[2:] for line in derived.splitlines())) or {}
         options = yaml.safe_load(given) | options
+        for name, default in defaults().items():  # of flags that are younger than the run
+            if default is not None and default is not False:
+                options.setdefault(name, default)
         records = [record for _, record in read_records(folder / "metrics.jsonl")]
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise Refusal(
@@ -40,18 +45,30 @@ def read_run(name: str) -> Run:
         ) from None
     steps = {record["step"]: record for record in records if "split" not in record}
     valid = {r["step"]: r["loss"] for r in records if r.get("split") == "valid" and r["loss"] is not None}
-    return Run(folder, options, steps, valid)
+    evaluations = {(record["step"], record["split"]): record for record in records if "split" in record}
+    return Run(folder, options, steps, valid, evaluations)
 
 
 def parting(a: Run, b: Run) -> str:
-    shared = sorted(a.steps.keys() & b.steps.keys())
-    for step in shared:
-        if changed := differences(a.steps[step], b.steps[step]):
-            return f"the runs part at step {step}: " + ", ".join(f"{k} {x} | {y}" for k, (x, y) in changed.items())
-    if not shared:
+    """The first step or evaluation that both runs have, and in which they differ."""
+    steps = a.steps.keys() & b.steps.keys()
+    evaluations = a.evaluations.keys() & b.evaluations.keys()
+    pairs = {(step, ""): (a.steps[step], b.steps[step]) for step in steps}
+    pairs |= {key: (a.evaluations[key], b.evaluations[key]) for key in evaluations}
+    for step, split in sorted(pairs, key=lambda key: (key[0], key[1] == "test", key[1])):
+        if changed := differences(*pairs[step, split]):
+            place = f"step {step}, in the evaluation on {split}" if split else f"step {step}"
+            return f"the runs part at {place}: " + ", ".join(_sides(changed, "{} {} | {}"))
+    if not steps:
         return "the runs have no step in common"
-    line = f"the runs agree on all {len(shared):,} steps that they share"
-    return line if a.steps.keys() == b.steps.keys() else f"{line}; they end at steps {max(a.steps)} | {max(b.steps)}"
+    line = f"the runs agree on all {len(steps):,} steps that they share, and on {len(evaluations):,} evaluation(s)"
+    if a.steps.keys() != b.steps.keys():
+        line += f"; they end at steps {max(a.steps)} | {max(b.steps)}"
+    return line
+
+
+def _sides(changed: dict[str, tuple[Any, Any]], layout: str) -> list[str]:
+    return [layout.format(name, *values) for name, values in changed.items()]
 
 
 def code_diff(a: Path, b: Path) -> list[str]:
@@ -69,16 +86,17 @@ def code_diff(a: Path, b: Path) -> list[str]:
 def compare_two(a: Run, b: Run) -> None:
     show(f"{a.folder} | {b.folder}\n{parting(a, b)}")
     prints = [run.json("summary.json").get("fingerprint", "none yet") for run in (a, b)]
-    show(f"fingerprints: {' | '.join(prints)}" + " (equal)" * (prints[0] == prints[1] != "none yet"))
-    ignored = "code", "command", "git_diff"
+    are_equal = prints[0] == prints[1] != "none yet"
+    show(f"fingerprints: {' | '.join(prints)}{' (equal)' if are_equal else ''}")
+    ignored = "code", "code_paths", "command", "git_diff"
     environments = [{k: v for k, v in run.json("environment.json").items() if k not in ignored} for run in (a, b)]
     sections = {
-        "options": [f"{k}: {x} | {y}" for k, (x, y) in differences(a.options, b.options).items()],
-        "environment": [f"{k}: {x} | {y}" for k, (x, y) in differences(*environments).items()],
+        "options": _sides(differences(a.options, b.options), "{}: {} | {}"),
+        "environment": _sides(differences(*environments), "{}: {} | {}"),
         "code": code_diff(a.folder / "code", b.folder / "code"),
     }
     for title, lines in sections.items():
-        show(f"{title}:" + ("".join(f"\n  {line}" for line in lines) or " the same"))
+        show("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: the same")
 
 
 def tabulate(runs: list[Run]) -> None:
@@ -89,9 +107,8 @@ def tabulate(runs: list[Run]) -> None:
     for run in sorted(runs, key=lambda run: min(run.valid.values(), default=float("inf"))):
         best = min(run.valid, key=run.valid.__getitem__, default=None)
         result = ["-", "-"] if best is None else [f"{run.valid[best]:.4f}", str(best)]
-        rows.append(
-            [str(run.folder), *(str(run.options.get(n, "-")) for n in names), str(max(run.steps, default=0)), *result]
-        )
+        options = [str(run.options.get(name, "-")) for name in names]
+        rows.append([str(run.folder), *options, str(max(run.steps, default=0)), *result])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,12 +1,17 @@
 """Options that cannot go together, and options that deserve a warning."""
 
 import codecs
+import math
 import os
 import re
 from argparse import Namespace
 from typing import Any
 
 from .flags import COMMANDS, FEATURES, FLAGS, names
+from .kinds import is_model_file
+
+# Those of our flags that also shape a transformers type.
+TRANSFORMERS_FLAGS = "n_layer", "n_head", "d_head", "d_model", "d_inner", "dropout", "dropatt", "not_tied", "init_std"
 
 
 def is_encoding(name: str) -> bool:
@@ -18,8 +23,18 @@ def is_encoding(name: str) -> bool:
     return True
 
 
+def family(o: Namespace) -> str:
+    """Where the model comes from: "xl", "file", "transformers" (with random weights) or "pretrained"."""
+    model = getattr(o, "model", "xl")  # a caller's own Namespace may lack it
+    if o.base_model:
+        return "pretrained"
+    if is_model_file(model):
+        return "file"
+    return "xl" if model == "xl" else "transformers"
+
+
 def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
-    """Given options that belong to the other kind of model, or to a feature that is off."""
+    """Given options that belong to another kind of model, or to a feature that is off."""
 
     def given(*names: str) -> str:
         return ", ".join(f"--{name}" for name in names if getattr(o, name) != FLAGS[name].default)
@@ -27,18 +42,28 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
     def on(name: str) -> bool:
         return bool(getattr(o, name) or inherited.get(name))
 
-    of_xl = [n for n in (*names("Model", "Initialisation"), "eval_mem_len") if n != "tgt_len" and getattr(o, n) != 0]
-    of_xl += ["tokenizer", "vocab_size"]
-    of_lora, of_relora = ([name for name in FLAGS if name.startswith(prefix)] for prefix in FEATURES.values())
+    model = inherited.get("model", "xl") if o.model == "xl" else o.model
+    kind = family(Namespace(model=model, base_model=on("base_model")))
+    of_any_model = "model", "model_args", "tgt_len"
+    of_xl = [name for name in (*names("Model", "Initialisation"), "eval_mem_len") if name not in of_any_model]
+    of_xl = [name for name in of_xl if getattr(o, name) != 0]  # any model can do without memory or dropout
+    of_xl_alone = [name for name in of_xl if name not in TRANSFORMERS_FLAGS]
+    of_lora = [name for name in FLAGS if name.startswith(FEATURES["adapter"])]
+    of_relora = [name for name in FLAGS if name.startswith(FEATURES["relora_steps"])]
+    pretrained = kind == "pretrained"
+    use_model_args = f"--model={model} does not read that; give its settings in --model_args"
     rules = [
-        (on("base_model") and given(*of_xl), "--base_model brings its own shape and tokenizer; leave that out"),
-        (not on("base_model") and given(*names("Fine-tuning", "Chats")), "that is for fine-tuning; add --base_model"),
         (
-            not on("base_model") and o.dataset == "chat" and "--dataset=chat",
-            "chats are for fine-tuning; add --base_model",
+            pretrained and given("model", "model_args", *of_xl, "tokenizer", "vocab_size"),
+            "--base_model brings its own shape and tokenizer; leave that out",
         ),
-        (on("base_model") and not on("adapter") and given(*of_lora), "there is no adapter; add --adapter=lora"),
-        (on("base_model") and not on("relora_steps") and given(*of_relora), "that is for ReLoRA; add --relora_steps"),
+        (kind == "xl" and given("model_args"), "Transformer-XL takes flags, such as --n_layer; or add --model"),
+        (kind == "file" and given(*of_xl), use_model_args),
+        (kind == "transformers" and given(*of_xl_alone), use_model_args),
+        (not pretrained and given(*names("Fine-tuning", "Chats")), "that is for fine-tuning; add --base_model"),
+        (not pretrained and o.dataset == "chat" and "--dataset=chat", "chats are for fine-tuning; add --base_model"),
+        (pretrained and not on("adapter") and given(*of_lora), "there is no adapter; add --adapter=lora"),
+        (pretrained and not on("relora_steps") and given(*of_relora), "that is for ReLoRA; add --relora_steps"),
         (o.data and o.datasets and "--data and --datasets", "both name the data; give one of them"),
         (o.dataset == "chat" and not (o.data or o.datasets) and "--dataset=chat", "name the chats with --data"),
     ]
@@ -50,6 +75,7 @@ def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     return [
         (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
         (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
+        (o.relora_steps and o.ema, "--ema cannot average adapters across ReLoRA's restarts: give one of them"),
         (o.load_in_8bit and o.load_in_4bit, "--load_in_8bit and --load_in_4bit exclude each other: give one of them"),
         (o.adapter == "qlora" and o.load_in_8bit, "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"),
         (o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora), "qlora needs a 4-bit base: add --load_in_4bit"),
@@ -66,7 +92,8 @@ def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
     commands = [f"--{name}" for name in COMMANDS if getattr(o, name) not in (None, False)]
-    cutoffs, lr = o.cutoffs or [], None if o.lr == "auto" else o.lr
+    cutoffs = o.cutoffs or []
+    has_memory = o.eval_mem_len and (o.eval or o.mem_len)
     watches_plateaus = o.reduce_lr_on_plateau or o.increase_batch_on_plateau or o.early_stop
     rules = [
         (len(commands) > 1, f"{' and '.join(commands)} are separate commands: give one at a time"),
@@ -88,7 +115,7 @@ def conflicts(o: Namespace) -> list[str]:
         ),
         (o.encoding and not is_encoding(o.encoding), f"--encoding={o.encoding} is unknown: try latin-1 or cp1252"),
         (
-            o.same_length and not (o.eval_mem_len if o.eval else o.mem_len and o.eval_mem_len),
+            o.same_length and not has_memory,
             "--same_length needs memory: set --mem_len (and --eval_mem_len) above 0, or leave it out",
         ),
         (
@@ -115,7 +142,7 @@ def conflicts(o: Namespace) -> list[str]:
             o.warmup_steps is not None and o.warmup_tokens is not None,
             "--warmup_steps and --warmup_tokens both set the warm-up: give one of them",
         ),
-        (lr is not None and o.eta_min > lr, f"--eta_min={o.eta_min} is above --lr={lr}: lower it"),
+        (o.lr != "auto" and o.eta_min > o.lr, f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"),
         (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
     ]
@@ -125,7 +152,7 @@ def conflicts(o: Namespace) -> list[str]:
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
     """What is allowed, but probably not meant."""
     adam = [f"--{name}" for name in ("adam_beta1", "adam_beta2", "adam_epsilon") if getattr(o, name) is not None]
-    idle = workers - -(-o.batch_size // o.micro_batch_size)
+    idle = workers - math.ceil(o.batch_size / o.micro_batch_size)
     rules = [
         (adam and o.optim in ("sgd", "adagrad"), f"{', '.join(adam)}: no effect, {o.optim} has no Adam moments"),
         (o.mom and o.optim not in ("sgd", "muon"), f"--mom has no effect on {o.optim}; its momentum is --adam_beta1"),
@@ -137,7 +164,7 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
         (o.zero_init and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=muon"),
         (o.adapter and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=adamw"),
         (o.model_revision and os.path.isdir(o.base_model), "--model_revision has no effect on a folder"),
-        (o.base_model and o.compile, "--compile is for Transformer-XL; the pretrained model runs as it is"),
+        (o.base_model and o.compile, "--compile has no effect on a pretrained model"),
         (
             not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None),
             "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
@@ -147,6 +174,7 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
             o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps,
             "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule",
         ),
+        (o.datasets and o.max_tokens, "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"),
         (idle > 0, f"{idle} of {workers} workers get no micro-batch; a smaller --micro_batch_size would employ them"),
         (not o.deterministic, "--no_deterministic: on CUDA, runs and resumes will not repeat bit for bit"),
     ]

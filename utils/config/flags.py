@@ -3,6 +3,7 @@
 A default of None is either "off" or is derived in resolve.py, as the help says.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 from .kinds import (
@@ -13,9 +14,12 @@ from .kinds import (
     datasets,
     fraction,
     list_of,
+    model_args,
+    model_name,
     name_set,
     natural,
     or_auto,
+    param_groups,
     path,
     positive,
     share,
@@ -27,72 +31,97 @@ from .kinds import (
 )
 
 
+class Rule(enum.Flag):
+    """What a later launch does with an option's saved value. inheritance.py applies these rules."""
+
+    FREE = 0  # a resume takes it over, and may change it
+    MODEL = enum.auto()  # --init_from takes it over too
+    LAYOUT = enum.auto()  # the saved state is tied to it, so a resume cannot change it
+    SHAPE = enum.auto()  # the weights are tied to it: a resume and --init_from take it over, and cannot change it
+    LAUNCH = enum.auto()  # it holds for one launch: config.yaml and checkpoints leave it out
+
+
 class Flag(NamedTuple):
     name: str
     kind: Kind
     default: Any
     help: str
+    rule: Rule = Rule.FREE
 
     @property
     def described(self) -> str:
-        return self.help + ("" if self.default is None or self.default is False else f" (default {self.default})")
+        if self.default is None or self.default is False:
+            return self.help
+        return f"{self.help} (default {self.default})"
 
 
 DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "chat"
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
 
+# fmt: off
 GROUPS = {
     "Data": [
         Flag("data", path, None, "a file, a folder or a glob (default: Python's standard library source)"),
         Flag("valid_data", path, None, "validation text (default: the split in --data, else the end of it)"),
         Flag("dataset", choice(*DATASETS), None, "a corpus's layout and conventions: " + ", ".join(DATASETS)),
-        Flag("tokenizer", path, None, "byte (the default), word, bpe, a .model or tokenizer.json file, or a hub name"),
+        Flag("tokenizer", path, None,
+             "byte (the default), word, bpe, a .model or tokenizer.json file, or a hub name", Rule.SHAPE),
         Flag("bpe", switch, False, "short for --tokenizer=bpe: train SentencePiece BPE on the corpus"),
-        Flag("vocab_size", whole(2), None, "for bpe (default 8192), word (default: all words) and .npy ids (needed)"),
+        Flag("vocab_size", whole(2), None,
+             "for bpe (default 8192), word (default: all words) and .npy ids (needed)", Rule.SHAPE),
         Flag("encoding", string, None, "of files without a BOM (default: utf-8)"),
         Flag("text_field", string, None, "the field of JSONL and Parquet records that holds the text (default: text)"),
         Flag("cache_dir", path, None, "where token files go (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
     ],
     "Model": [
-        Flag("n_layer", count, 3, "layers"),
-        Flag("n_head", count, 4, "attention heads"),
-        Flag("d_head", count, None, "width of a head (default: d_model / n_head)"),
-        Flag("d_model", count, 128, "width of the model"),
-        Flag("d_embed", count, None, "width of the embedding (default: d_model)"),
-        Flag("d_inner", count, None, "width of the feed-forward layer (default: 4 * d_model)"),
-        Flag("dropout", fraction, 0.0, "dropout everywhere but on the attention weights"),
-        Flag("dropatt", fraction, 0.0, "dropout on the attention weights"),
-        Flag("tgt_len", count, None, "tokens in a segment (default 64; with --base_model 512)"),
-        Flag("mem_len", natural, None, "positions that each layer remembers (default: tgt_len; 0 for attn_type 2)"),
-        Flag("pre_lnorm", switch, False, "normalise each branch's input instead of its sum"),
-        Flag("not_tied", switch, False, "give the softmax weights of its own"),
-        Flag("attn_type", choice(0, 2, 4), 0, "positions: 0 relative, 2 absolute (no memory), 4 rotary"),
-        Flag("same_length", switch, False, "let every query see mem_len positions at most"),
-        Flag("clamp_len", whole(-1), -1, "treat greater distances as this one, if it is positive"),
-        Flag("adaptive", switch, False, "adaptive embedding and softmax, with cutoffs that fit the vocabulary"),
-        Flag("cutoffs", list_of(count), None, "the first token of each tail cluster; implies --adaptive"),
-        Flag("div_val", count, 1, "each cluster's embedding is this many times narrower than the last"),
-        Flag("activation", choice("relu", "relu2"), "relu", "relu, or relu2 for its square"),
-        Flag("qk_norm", switch, False, "normalise queries and keys"),
-        Flag("token_shift", natural, 0, "each layer also reads this many previous positions directly"),
+        Flag("model", model_name, "xl", "xl, a transformers type such as llama, or FILE.py:NAME", Rule.SHAPE),
+        Flag("model_args", model_args, None, "NAME's arguments or the type's config: '{width: 64}'", Rule.SHAPE),
+        Flag("n_layer", count, 3, "layers", Rule.SHAPE),
+        Flag("n_head", count, 4, "attention heads", Rule.SHAPE),
+        Flag("d_head", count, None, "width of a head (default: d_model / n_head)", Rule.SHAPE),
+        Flag("d_model", count, 128, "width of the model", Rule.SHAPE),
+        Flag("d_embed", count, None, "width of the embedding (default: d_model)", Rule.SHAPE),
+        Flag("d_inner", count, None, "width of the feed-forward layer (default: 4 * d_model)", Rule.SHAPE),
+        Flag("dropout", fraction, 0.0, "dropout everywhere but on the attention weights", Rule.MODEL),
+        Flag("dropatt", fraction, 0.0, "dropout on the attention weights", Rule.MODEL),
+        Flag("tgt_len", count, None,
+             "tokens in a segment (default 64; with --base_model 512)", Rule.MODEL | Rule.LAYOUT),
+        Flag("mem_len", natural, None,
+             "positions that each layer remembers (default: tgt_len; 0 for attn_type 2)", Rule.MODEL),
+        Flag("pre_lnorm", switch, False, "normalise each branch's input instead of its sum", Rule.SHAPE),
+        Flag("not_tied", switch, False, "give the softmax weights of its own", Rule.SHAPE),
+        Flag("attn_type", choice(0, 2, 4), 0, "positions: 0 relative, 2 absolute (no memory), 4 rotary", Rule.SHAPE),
+        Flag("same_length", switch, False, "let every query see mem_len positions at most", Rule.MODEL),
+        Flag("clamp_len", whole(-1), -1, "treat greater distances as this one, if it is positive", Rule.MODEL),
+        Flag("adaptive", switch, False,
+             "adaptive embedding and softmax, with cutoffs that fit the vocabulary", Rule.MODEL),
+        Flag("cutoffs", list_of(count), None, "the first token of each tail cluster; implies --adaptive", Rule.SHAPE),
+        Flag("div_val", count, 1, "each cluster's embedding is this many times narrower than the last", Rule.SHAPE),
+        Flag("activation", choice("relu", "relu2"), "relu", "relu, or relu2 for its square", Rule.SHAPE),
+        Flag("qk_norm", switch, False, "normalise queries and keys", Rule.SHAPE),
+        Flag("token_shift", natural, 0, "each layer also reads this many previous positions directly", Rule.SHAPE),
     ],
     "Initialisation": [
-        Flag("init", choice("normal", "uniform"), "normal", "distribution of the initial matrices: normal or uniform"),
-        Flag("init_std", amount, 0.02, "standard deviation for --init=normal"),
-        Flag("init_range", amount, 0.1, "bound for --init=uniform"),
-        Flag("proj_init_std", amount, 0.01, "standard deviation of the embedding's projections"),
-        Flag("zero_init", switch, False, "start each branch's output matrix at zero"),
+        Flag("init", choice("normal", "uniform"), "normal",
+             "distribution of the initial matrices: normal or uniform", Rule.LAYOUT),
+        Flag("init_std", amount, 0.02, "standard deviation for --init=normal", Rule.LAYOUT),
+        Flag("init_range", amount, 0.1, "bound for --init=uniform", Rule.LAYOUT),
+        Flag("proj_init_std", amount, 0.01, "standard deviation of the embedding's projections", Rule.LAYOUT),
+        Flag("zero_init", switch, False, "start each branch's output matrix at zero", Rule.LAYOUT),
     ],
     "Batch": [
-        Flag("batch_size", or_auto(count), None, "rows in a step over all workers, or auto (default 16; pretrained 4)"),
+        Flag("batch_size", or_auto(count), None,
+             "rows in a step over all workers, or auto (default 16; pretrained 4)", Rule.LAYOUT),
         Flag("micro_batch_size", or_auto(count), None, "rows in a forward pass, or auto (default: a worker's share)"),
         Flag("gradient_accumulation_steps", or_auto(count), None, "micro-batches per worker and step (default: auto)"),
     ],
     "Optimizer": [
-        Flag("optim", choice(*OPTIMIZERS), None, ", ".join(OPTIMIZERS) + " (default: lamb; fine-tuning: adamw)"),
+        Flag("optim", choice(*OPTIMIZERS), None,
+             ", ".join(OPTIMIZERS) + " (default: lamb; fine-tuning: adamw)", Rule.LAYOUT),
         Flag("lr", or_auto(amount), None, "peak learning rate, or auto for a range test (default: by optimizer)"),
         Flag("wd", amount, 0.0, "weight decay"),
+        Flag("param_groups", param_groups, None, """wd and lr_scale by name: '[{match: "*norm*", wd: 0}]'"""),
         Flag("mom", fraction, None, "momentum of sgd (default 0) and muon (default 0.9)"),
         Flag("adam_beta1", fraction, None, "decay of the first moment (default 0.9)"),
         Flag("adam_beta2", fraction, None, "decay of the second moment (default 0.999; muon 0.95)"),
@@ -103,6 +132,7 @@ GROUPS = {
         Flag("warmup_tokens", natural, None, "the same in tokens"),
         Flag("decay_fraction", fraction, None, "the part of the run in which wsd decays (default 0.2)"),
         Flag("eta_min", amount, 0.0, "the learning rate that decay ends at"),
+        Flag("ema", fraction, None, "evaluate, sample and export a moving average of the weights, with this decay"),
     ],
     "Spikes and plateaus": [
         Flag("spike_threshold", or_auto(amount), None, "a gradient norm this large is a spike; or auto (default: off)"),
@@ -126,25 +156,28 @@ GROUPS = {
         Flag("deterministic", switch, True, "strict deterministic kernels; --no_deterministic trades them for speed"),
         Flag("compile", switch, False, "torch.compile the layers"),
         Flag("gradient_checkpointing", switch, False, "recompute each layer in the backward pass, to save memory"),
-        Flag("autograd", switch, False, "use the plain loss, in place of the chunked one with its hand-made backward"),
+        Flag("autograd", switch, False, "use plain_loss in place of the chunked loss (the default once it is edited)"),
         Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
-        Flag("local", switch, False, "be one process, whatever the environment says"),
+        Flag("local", switch, False, "be one process, whatever the environment says", Rule.LAUNCH),
     ],
     "Length": [
         Flag("max_steps", count, None, "end after this many steps (with no budget given: 1500, or an epoch of chats)"),
         Flag("max_tokens", count, None, "end after this many tokens, rounded up to whole steps"),
         Flag("epochs", positive, None, "end after this many passes over the training data"),
-        Flag("stop_at_step", natural, None, "save and pause after this step; the schedule does not change"),
-        Flag("stop_after_minutes", amount, None, "save and pause after this long"),
+        Flag("max_epoch_batches", count, None, "end each epoch after this many batches", Rule.LAYOUT),
+        Flag("stop_at_step", natural, None,
+             "save and pause after this step; the schedule does not change", Rule.LAUNCH),
+        Flag("stop_after_minutes", amount, None, "save and pause after this long", Rule.LAUNCH),
     ],
     "Run": [
-        Flag("config", path, None, "a YAML file of options, or a preset's name; flags override it"),
-        Flag("logdir", path, None, "the run's folder (default: a new one in out/)"),
-        Flag("seed", natural, 1111, "of initialisation, data order, dropout and sampling"),
-        Flag("resume", switch, False, "go on from the newest good checkpoint in --logdir, or start if there is none"),
+        Flag("config", path, None, "a YAML file of options, or a preset's name; flags override it", Rule.LAUNCH),
+        Flag("logdir", path, None, "the run's folder (default: a new one in out/)", Rule.LAUNCH),
+        Flag("seed", natural, 1111, "of initialisation, data order, dropout and sampling", Rule.LAYOUT),
+        Flag("resume", switch, False,
+             "go on from the newest good checkpoint in --logdir, or start if there is none", Rule.LAUNCH),
         Flag("init_from", path, None, "take weights, shape and tokenizer from a run, a checkpoint or a weights file"),
-        Flag("load_state_fn", path, None, "go on from this state file, with the options given now"),
-        Flag("save_state_fn", path, None, "also write the last state to this file"),
+        Flag("load_state_fn", path, None, "go on from this state file, with the options given now", Rule.LAUNCH),
+        Flag("save_state_fn", path, None, "also write the last state to this file", Rule.LAUNCH),
         Flag("save_interval", natural, 0, "steps between checkpoints; 0 for none"),
         Flag("save_minutes", amount, 10.0, "minutes between checkpoints; 0 for none"),
         Flag("keep", natural, 3, "newest checkpoints to keep (two at least) beside the best; 0 keeps all"),
@@ -155,20 +188,25 @@ GROUPS = {
         Flag("eval_mem_len", natural, None, "mem_len in evaluation (default: as in training)"),
         Flag("eval_batch_size", or_auto(count), None, "rows in an evaluation pass, or auto (default: the micro-batch)"),
         Flag("max_eval_steps", natural, 0, "segments of each row that an evaluation reads; 0 for all"),
-        Flag("profile", switch, False, "write a torch profiler trace of a few steps to the run's folder"),
+        Flag("check_model", switch, True, "before step 1, check the model's shapes and that it sees no later token"),
+        Flag("profile", switch, False, "write a torch profiler trace of a few steps to the run's folder", Rule.LAUNCH),
     ],
     "Fine-tuning": [
-        Flag("base_model", path, None, "a causal language model's hub name or folder, in place of Transformer-XL"),
-        Flag("model_revision", string, None, "its branch, tag or commit on the hub (default: main)"),
-        Flag("trust_remote_code", switch, False, "run the Python code that comes with it; never saved with the run"),
-        Flag("adapter", choice("lora", "qlora"), None, "lora, or qlora on a 4-bit base (default: train every weight)"),
-        Flag("lora_r", count, None, "the adapter's rank (default 8)"),
-        Flag("lora_alpha", positive, None, "the update is scaled by lora_alpha / lora_r (default 16)"),
+        Flag("base_model", path, None,
+             "a causal language model's hub name or folder, in place of Transformer-XL", Rule.MODEL),
+        Flag("model_revision", string, None, "its branch, tag or commit on the hub (default: main)", Rule.MODEL),
+        Flag("trust_remote_code", switch, False,
+             "run the Python code that comes with it; never saved with the run", Rule.LAUNCH),
+        Flag("adapter", choice("lora", "qlora"), None,
+             "lora, or qlora on a 4-bit base (default: train every weight)", Rule.SHAPE),
+        Flag("lora_r", count, None, "the adapter's rank (default 8)", Rule.SHAPE),
+        Flag("lora_alpha", positive, None, "the update is scaled by lora_alpha / lora_r (default 16)", Rule.SHAPE),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
-        Flag("lora_target_modules", name_set, None, "layers to adapt (default: all linear ones but the head)"),
-        Flag("lora_modules_to_save", name_set, None, "layers to train whole beside the adapter"),
-        Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8"),
-        Flag("load_in_4bit", switch, False, "keep them as NF4"),
+        Flag("lora_target_modules", name_set, None,
+             "layers to adapt (default: all linear ones but the head)", Rule.SHAPE),
+        Flag("lora_modules_to_save", name_set, None, "layers to train whole beside the adapter", Rule.SHAPE),
+        Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8", Rule.MODEL),
+        Flag("load_in_4bit", switch, False, "keep them as NF4", Rule.MODEL),
         Flag("relora_steps", count, None, "ReLoRA: merge the adapter and start a new one after this many steps"),
         Flag("relora_warmup_steps", natural, None, "steps in which the rate returns after a restart (default 10)"),
         Flag("relora_anneal_steps", natural, None, "steps in which it falls before one (default 1)"),
@@ -178,9 +216,10 @@ GROUPS = {
     "Chats": [
         Flag("datasets", datasets, None, "a list of {path, split, ...}; --data=FILE --dataset=chat is short for one"),
         Flag("val_set_size", amount, None, "the part of the chats to hold out, or their number (default 0.05)"),
-        Flag("chat_template", choice("tokenizer_default", "chatml"), None, "tokenizer_default (the default) or chatml"),
-        Flag("special_tokens", special_tokens, None, "tokens to set, such as '{pad_token: <pad>}'"),
-        Flag("sample_packing", switch, False, "put several chats in a row"),
+        Flag("chat_template", choice("tokenizer_default", "chatml"), None,
+             "tokenizer_default (the default) or chatml", Rule.MODEL | Rule.LAYOUT),
+        Flag("special_tokens", special_tokens, None, "tokens to set, such as '{pad_token: <pad>}'", Rule.LAYOUT),
+        Flag("sample_packing", switch, False, "put several chats in a row", Rule.LAYOUT),
         Flag("pad_to_sequence_len", switch, False, "pad every row to tgt_len, not only to the batch's longest"),
     ],
     "Sampling and scoring": [
@@ -188,19 +227,23 @@ GROUPS = {
         Flag("temperature", amount, 0.8, "0 always takes the likeliest token"),
         Flag("top_k", natural, 0, "draw from this many likeliest tokens; 0 for all"),
         Flag("top_p", positive, 1.0, "draw from the likeliest tokens that hold this much probability"),
-        Flag("token_losses", path, None, "with --eval: write each validation token's loss to this .npy or .jsonl file"),
+        Flag("token_losses", path, None,
+             "with --eval: write each validation token's loss to this .npy or .jsonl file", Rule.LAUNCH),
     ],
     "Instead of training": [
-        Flag("prepare", switch, False, "build the token cache and print the corpus's statistics"),
-        Flag("eval", switch, False, "score --data with the model of --init_from, or of --logdir"),
-        Flag("generate", string, None, "continue this prompt with the model of --init_from"),
-        Flag("export", path, None, "write the model of --init_from to this folder, as safetensors"),
-        Flag("merge_lora", switch, False, "export the model of --logdir, or --init_from, to the folder merged in it"),
-        Flag("verify_resume", switch, False, "check that this code and these options resume bit for bit"),
-        Flag("compare", list_of(path), None, "RUN RUN...: where runs part, and how they differ"),
-        Flag("plot", list_of(path), None, "RUN...: draw the runs' curves to plot.png (in --logdir, if given)"),
+        Flag("prepare", switch, False, "build the token cache and print the corpus's statistics", Rule.LAUNCH),
+        Flag("eval", switch, False, "score --data with the model of --init_from, or of --logdir", Rule.LAUNCH),
+        Flag("generate", string, None, "continue this prompt with the model of --init_from", Rule.LAUNCH),
+        Flag("export", path, None, "write the model of --init_from to this folder, as safetensors", Rule.LAUNCH),
+        Flag("merge_lora", switch, False,
+             "export the model of --logdir, or --init_from, to the folder merged in it", Rule.LAUNCH),
+        Flag("verify_resume", switch, False, "check that this code and these options resume bit for bit", Rule.LAUNCH),
+        Flag("compare", list_of(path), None, "RUN RUN...: where runs part, and how they differ", Rule.LAUNCH),
+        Flag("plot", list_of(path), None,
+             "RUN...: draw the runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
     ],
 }
+# fmt: on
 
 FLAGS = {flag.name: flag for flags in GROUPS.values() for flag in flags}
 
@@ -209,25 +252,17 @@ def names(*groups: str) -> tuple[str, ...]:
     return tuple(flag.name for group in groups for flag in GROUPS[group])
 
 
+def ruled_by(rule: Rule) -> tuple[str, ...]:
+    return tuple(name for name, flag in FLAGS.items() if flag.rule & rule)
+
+
+ONE_LAUNCH = ruled_by(Rule.LAUNCH)
+SHAPE = ruled_by(Rule.SHAPE)
+LAYOUT = ruled_by(Rule.LAYOUT)
 COMMANDS = names("Instead of training")
 BUDGETS = "max_steps", "max_tokens", "epochs"
-# These hold for one launch: config.yaml and checkpoints leave them out.
-ONE_LAUNCH = (
-    *COMMANDS,
-    *("config", "logdir", "resume", "load_state_fn", "save_state_fn", "stop_at_step", "stop_after_minutes"),
-    *("local", "profile", "token_losses", "trust_remote_code"),
-)
+TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may be `auto`
 # Giving one of a set replaces whatever an earlier source gave of that set.
 ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe"), ("data", "datasets")
 # Unsetting one of these also drops the options with its prefix that an earlier source gave.
 FEATURES = {"adapter": "lora_", "relora_steps": "relora_"}
-# What saved weights are tied to, and what the rest of a saved state is tied to.
-SHAPE = (
-    *("n_layer", "n_head", "d_head", "d_model", "d_embed", "d_inner", "pre_lnorm", "not_tied", "attn_type"),
-    *("cutoffs", "div_val", "activation", "qk_norm", "token_shift", "tokenizer", "vocab_size"),
-    *("adapter", "lora_r", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
-)
-LAYOUT = (
-    *("optim", "batch_size", "tgt_len", "seed", "sample_packing", "chat_template", "special_tokens"),
-    *names("Initialisation"),
-)

@@ -4,10 +4,12 @@ A kind is a function from what was typed (or set from Python) to the value. It r
 a description of what it expected.
 """
 
+import json
 import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -136,3 +138,40 @@ def datasets(value: Any) -> list[dict[str, str]]:
             raise ValueError(f"type chat_template: {entry['type']} is not offered, and plain text goes to --data")
         entries.append(entry | {"path": path(entry["path"])})
     return entries
+
+
+def is_model_file(model: str) -> bool:
+    return ".py:" in model
+
+
+def model_name(value: Any) -> str:
+    name = path(value)
+    if not re.fullmatch(r"[\w-]+|.+\.py:\w+", name):
+        raise ValueError("xl, a transformers type such as llama, or FILE.py:NAME; pretrained models go to --base_model")
+    return name
+
+
+def model_args(value: Any) -> dict[str, Any] | None:
+    """Unlike our own options, these values have the types that YAML gives them."""
+    arguments = read_inline(value, typed=True)
+    if isinstance(arguments, dict) and all(str(name).isidentifier() for name in arguments):
+        with suppress(TypeError, ValueError):
+            return json.loads(json.dumps(arguments, allow_nan=False)) or None  # as an export will store them
+    raise ValueError("a mapping of names to plain values, with a space after each colon: '{width: 64, bias: false}'")
+
+
+def param_groups(value: Any) -> list[dict[str, Any]] | None:
+    expected = """a list such as '[{match: "*norm*", wd: 0}, {match: "*embed*", lr_scale: 10}]', each glob in quotes"""
+    entries = read_inline(value)
+    groups = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if not (isinstance(entry, dict) and isinstance(entry.get("match"), str)):
+            raise ValueError(expected)
+        settings = {key: item for key, item in entry.items() if key != "match"}
+        if unknown := settings.keys() - {"wd", "lr_scale"}:
+            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(unknown)}")
+        try:
+            groups.append({"match": entry["match"]} | {key: amount(item) for key, item in settings.items()})
+        except ValueError as error:
+            raise ValueError(f"as wd and lr_scale {error}") from None
+    return groups or None

@@ -5,6 +5,8 @@ import difflib
 import glob
 import logging
 import os
+import shlex
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import Refusal
@@ -55,7 +57,8 @@ def convert(values: Options, problems: list[str]) -> Options:
     converted = {}
     for name, value in values.items():
         flag = FLAGS[name]
-        unset = value is None or flag.kind is not kinds.string and str(value) in ("", "none", "None")
+        says_none = flag.kind is not kinds.string and str(value) in ("", "none", "None")
+        unset = value is None or says_none
         try:
             converted[name] = None if unset and flag.default is None else flag.kind(value)
         except ValueError as expected:
@@ -82,9 +85,24 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
     problems += [unknown(key, f"key {key!r} in {flags['config']}") for key in keys if key not in FLAGS]
     if "config" in keys:
         problems.append(f"{flags['config']} names another config: copy that one's options into it")
+    if _names_code_in_a_run(flags, keys):
+        problems.append(give_model_again(keys["model"], flags["config"]))
     for notice in notices:
         logging.getLogger("samebits").warning(notice)
     return merge(convert({key: value for key, value in keys.items() if key in FLAGS}, problems), flags)
+
+
+def _names_code_in_a_run(flags: Options, keys: Options) -> bool:
+    """Whether a model's file would be run only because a run's own config.yaml names it."""
+    if "model" in flags or not kinds.is_model_file(str(keys.get("model"))):
+        return False
+    folder = Path(flags["config"]).parent
+    return any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json"))
+
+
+def give_model_again(model: str, source: object) -> str:
+    flag = shlex.quote(f"--model={model}")
+    return f"{source} is of a model in a Python file, which is run only if you name it. If you trust it, add {flag}"
 
 
 def merge(*sources: Options) -> Options:
@@ -113,6 +131,8 @@ def recorded(args: argparse.Namespace) -> Options:
             values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
     for entry in values.get("datasets") or ():
         entry["path"] = unless_on_the_hub(entry["path"])
+    if kinds.is_model_file(values.get("model", "")):
+        values["model"] = os.path.abspath(values["model"])
     return values
 
 

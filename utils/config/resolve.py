@@ -4,8 +4,9 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from .checks import conflicts, misplaced
+from .checks import conflicts, family, misplaced
 from .flags import BUDGETS, FLAGS, SHAPE
+from .inheritance import Use, pass_on
 from .parse import Options, convert, defaults, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
@@ -33,8 +34,9 @@ def resolve(
     saved: Options | None = None,
     resuming: bool = False,
     problems: list[str] | None = None,
+    source: object = "the checkpoint",
 ) -> Namespace:
-    """Every option's value, checked. `saved` is the checkpoint that the run starts from, if any.
+    """Every option's value, checked. `saved` is what the run starts from, if anything, and `source` its name.
 
     What depends on the corpus is added by fit_vocabulary. `auto` stays until tuning replaces it.
     """
@@ -46,40 +48,41 @@ def resolve(
     fill(o, tokenizer="bpe" if o.bpe else None)
     problems += misplaced(o, inherited=saved["resolved"] if saved else {})
     if saved:
-        inherit(o, saved, resuming)
+        inherit(o, saved, resuming, source)
 
-    if o.base_model:
-        fill_fine_tuning(o)
-    else:
-        fill(o, tgt_len=64, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
-        fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
-        fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
-    fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
+    _fill_model(o)
     fill_optimizer(o)
     if all(getattr(o, name) is None for name in BUDGETS):
-        o.max_steps, o.epochs = (None, 1.0) if o.datasets else (1500, None)
+        if o.datasets:
+            o.epochs = 1.0
+        else:
+            o.max_steps = 1500
     problems += divide_batch(o, workers)
     refuse(problems + conflicts(o))
     return o
 
 
-def inherit(o: Namespace, saved: Options, resuming: bool) -> None:
-    """Take from a checkpoint the shape and, when resuming, the batch and whatever was tuned."""
-    was, given = saved["resolved"], saved["options"]
-    for name in SHAPE:
-        if name in was and getattr(o, name) in (None, None if resuming else FLAGS[name].default):
-            setattr(o, name, was[name])
-    if was["base_model"] and o.model_revision in (None, given["model_revision"]):
-        o.model_revision = was["model_revision"]  # the commit, where a branch was given
-    fill(o, base_model=given["base_model"])
-    if resuming:
-        for name in ("lr", "batch_size", "micro_batch_size", "eval_batch_size"):
-            if getattr(o, name) == "auto":
-                setattr(o, name, was[name])
-        fill(o, batch_size=was["batch_size"])
-        if o.gradient_accumulation_steps in (None, "auto", given["gradient_accumulation_steps"]):
-            o.gradient_accumulation_steps = None  # derived anew: the number of workers may have changed
-            fill(o, micro_batch_size=min(was["micro_batch_size"], o.batch_size))
+def inherit(o: Namespace, saved: Options, resuming: bool, source: object = "the checkpoint") -> None:
+    """Give the options that `o` leaves open the values that were derived for a checkpoint."""
+    given = {name: value for name, value in vars(o).items() if value is not None}
+    if not resuming:  # a Namespace does not tell a default from a given value, so the weights decide
+        given = {name: value for name, value in given.items() if name not in SHAPE or value != FLAGS[name].default}
+    vars(o).update(pass_on(saved, Use.RESUME if resuming else Use.NEW_RUN, given, source).derived)
+
+
+def _fill_model(o: Namespace) -> None:
+    kind = family(o)
+    if kind == "pretrained":
+        fill_fine_tuning(o)
+    else:
+        fill(o, tgt_len=64, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
+    if kind == "xl":
+        fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
+        fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
+    # For a model from a file, mem_len stays None: it remembers as much as it likes.
+    if kind == "transformers":
+        fill(o, mem_len=0)
+    fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
 
 
 def fill_fine_tuning(o: Namespace) -> None:
@@ -115,23 +118,25 @@ def fill_optimizer(o: Namespace) -> None:
 
 def divide_batch(o: Namespace, workers: int) -> list[str]:
     """batch_size = micro_batch_size * gradient_accumulation_steps * workers, where they divide evenly."""
-    batch, micro, usual = o.batch_size, o.micro_batch_size, 4 if o.base_model else 16
+    batch, micro = o.batch_size, o.micro_batch_size
     steps = None if o.gradient_accumulation_steps == "auto" else o.gradient_accumulation_steps
+    usual = 4 if o.base_model else 16
     if "auto" in (batch, micro):
-        if batch is None:
-            o.batch_size = usual
+        fill(o, batch_size=usual)
         remedy = "make it auto too, and it follows from the tuned value"
         return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"] if steps else []
-    all_given = batch and micro and steps
+
+    contradict = batch and micro and steps and batch != micro * steps * workers
     if batch is None:
-        batch = micro * (steps or 1) * workers if micro and (steps or micro > usual or o.base_model) else usual
+        follows_from_micro = micro and (steps or micro > usual or o.base_model)
+        batch = micro * (steps or 1) * workers if follows_from_micro else usual
     micro = micro or math.ceil(batch / (workers * (steps or 1)))
     derived = math.ceil(math.ceil(batch / micro) / workers)
     o.batch_size, o.micro_batch_size, o.gradient_accumulation_steps = batch, micro, derived
     fill(o, eval_batch_size=micro)
     if micro > batch:
         return [f"--micro_batch_size={micro} exceeds --batch_size={batch}: lower it, or leave it out"]
-    if steps and (derived != steps or all_given and batch != micro * steps * workers):
+    if contradict or (steps and derived != steps):
         return [
             f"--batch_size={batch} is not --micro_batch_size={micro} x --gradient_accumulation_steps={steps} "
             f"x {workers} worker(s): give --gradient_accumulation_steps=auto, and it is derived"

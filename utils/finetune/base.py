@@ -19,7 +19,8 @@ Tensors = dict[str, Tensor]
 
 class Base:
     def __init__(self, o: Namespace) -> None:
-        self.options, self.folder = o, hub.locate(o)
+        self.options = o
+        self.folder, _ = hub.download(o)
         files = [
             Source(path, path.name, True) for path in (self.folder / "config.json", *hub.weight_files(self.folder))
         ]

@@ -1,4 +1,4 @@
-"""Conversations as a corpus. It answers the questions that batches.Corpus does, so the loop cannot tell them apart."""
+"""Conversations as Data."""
 
 import hashlib
 import itertools
@@ -19,6 +19,7 @@ from ..errors import Refusal
 from ..files import atomic
 from ..text.batches import IGNORE, Batch
 from ..text.cache import VERSION, cache_folder
+from ..text.code_key import code_key
 from ..text.staging import HELD_OUT
 from ..text.survey import key_of
 from ..text.tokenizers import BaseTokenizer
@@ -40,7 +41,7 @@ class Sample(NamedTuple):
 
 
 def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
-    path = cache / f"chats-{key_of(VERSION, key, tokenizer.digest)}.safetensors"
+    path = cache / f"chats-{key_of(VERSION, code_key(__package__, 'chats'), key, tokenizer.digest)}.safetensors"
     with suppress(OSError, safetensors.SafetensorError):
         arrays = safetensors.numpy.load_file(path)
         return list(map(Sample, *(np.split(arrays[name], arrays["ends"][:-1]) for name in Sample._fields)))

@@ -1,4 +1,4 @@
-"""A transformers model, with or without a LoRA adapter, behind the interface of TransformerXL."""
+"""A pretrained transformers model, with or without a LoRA adapter, as a LanguageModel."""
 
 import inspect
 from argparse import Namespace
@@ -7,41 +7,48 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import Refusal
-from ..model.loss import chunked_loss, plain_loss
-from ..model.vocabulary import send
+from ..interfaces import LanguageModel
+from ..model.linear import is_hooked
+from ..model.loss import linear_loss
+from ..model.vocabulary import Logits, send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE
-from ..text.tokenizers import BaseTokenizer
+from ..text.tokenizers import BaseTokenizer, Tokenizer
 from . import adapters
 from .base import Base
 from .frozen import FrozenLinear
 from .template import to_transformers
 
 
-class Head:
+class Head(Logits):
     """The model's output layer, with the methods of Vocabulary."""
 
     def __init__(self, linear: nn.Linear, autograd: bool) -> None:
-        self.linear, self.summed = linear, plain_loss if autograd else chunked_loss
+        self.linear = linear
+        self.autograd = autograd
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
-        return self.summed(h, self.linear.weight, self.linear.bias, send(targets, h.device))
+        if is_hooked(self.linear):  # linear_loss only reads the layer's weights
+            return super().loss(self.linear(h), targets)
+        return linear_loss(h, self.linear.weight, self.linear.bias, send(targets, h.device), self.autograd)
 
     def log_probs(self, h: Tensor) -> Tensor:
-        return self.linear(h).float().log_softmax(-1)
-
-    def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
-        return F.nll_loss(self.log_probs(h), send(targets, h.device), reduction="none")
+        return super().log_probs(self.linear(h))
 
 
-class Pretrained(nn.Module):
+class Pretrained(LanguageModel):
+    vocabulary: Head
+    context: int
+
     def __init__(self, o: Namespace, device: torch.device, has_new_tokens: bool) -> None:
         super().__init__()
-        self.base, self.device, self.merges = Base(o), device, bool(o.relora_steps)
+        self.base = Base(o)
+        self.base_digest = self.base.digest
+        self.device = device
+        self.merges = bool(o.relora_steps)
         net = self.net = self.base.load()
         self.context = getattr(net.config, "max_position_embeddings", None) or o.tgt_len
         if max(o.tgt_len, o.eval_tgt_len) > self.context and o.generate is None:
@@ -51,13 +58,16 @@ class Pretrained(nn.Module):
         self.lora = adapters.inject(net, o, has_new_tokens) if o.adapter else None
         self.adapted = adapters.layers(net)
         self.exact: dict[str, Tensor] = {}  # for ReLoRA: the float32 weights behind the coarser live ones
-        half = torch.float16 if o.fp16 else torch.bfloat16 if o.bf16 else None
-        if o.adapter and (form := "int8" if o.load_in_8bit else "nf4" if o.load_in_4bit else half):
+        if o.adapter and (form := _frozen_form(o)):
             self.shrink(form, torch.device("cpu") if o.relora_cpu_offload else device)
         net.to(device, torch.float32)
         self.vocabulary = Head(net.get_output_embeddings(), o.autograd)
         self.check_assumptions(o)
         self.train()
+
+    @property
+    def network(self) -> nn.Module:
+        return self.net
 
     def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
         """Replace the frozen linear layers, one at a time, so that the whole model is never on the device."""
@@ -73,7 +83,8 @@ class Pretrained(nn.Module):
     def check_assumptions(self, o: Namespace) -> None:
         """Some architectures scale or cap their logits, or attend across a restart of the positions."""
         self.eval()
-        tokens, positions = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]) % o.vocab_size, torch.tensor([[0, 1, 0, 1]] * 2)
+        tokens = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]) % o.vocab_size
+        positions = torch.tensor([[0, 1, 0, 1]] * 2)
         with autocast(o, self.device):
             h, _ = self.states(tokens, None, 0, positions)
             theirs = self.net(tokens.to(self.device), position_ids=positions.to(self.device), use_cache=False).logits
@@ -82,7 +93,9 @@ class Pretrained(nn.Module):
         if o.sample_packing and (h[0, 2:] - h[1, 2:]).norm() > 0.01 * h[0, 2:].norm():
             raise Refusal(f"{o.base_model} cannot keep packed samples apart. Add --no_sample_packing.")
 
-    def states(self, tokens: Tensor, mems: None, mem_len: int, positions: Tensor | None = None) -> tuple[Tensor, None]:
+    def states(
+        self, tokens: Tensor, mems: None, mem_len: int | None, positions: Tensor | None = None
+    ) -> tuple[Tensor, None]:
         """Hidden states [B, T, D], and no memory. transformers stops attention where the positions restart."""
         positions = None if positions is None else send(positions, self.device)
         return self.net.base_model(send(tokens, self.device), position_ids=positions, use_cache=False)[0], None
@@ -147,6 +160,12 @@ class Pretrained(nn.Module):
             own[name].copy_(weight)
         self.requantise()
 
+    def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        assert isinstance(tokenizer, BaseTokenizer)
+        self.write_merged(folder, tokenizer)
+        if self.lora and not self.merges:  # after a merge, the adapter no longer fits the base
+            self.write_adapter(folder / "adapter")
+
     def write_adapter(self, folder: Path) -> None:
         adapters.write(self.net, self.lora, folder)
 
@@ -155,3 +174,14 @@ class Pretrained(nn.Module):
         updates = {f"{name}.weight": adapters.update(layer) for name, layer in self.adapted.items()}
         self.base.write_with(changed, updates, folder, tokenizer.stops)
         to_transformers(tokenizer.about).save_pretrained(folder)
+
+
+def _frozen_form(o: Namespace) -> str | torch.dtype | None:
+    """What frozen linear layers are kept as, if not as float32."""
+    if o.load_in_8bit:
+        return "int8"
+    if o.load_in_4bit:
+        return "nf4"
+    if o.fp16:
+        return torch.float16
+    return torch.bfloat16 if o.bf16 else None

@@ -6,6 +6,7 @@ from .. import g
 from ..run import randomness
 from ..run.saver import Saver
 from .adapters import factors
+from .pretrained import Pretrained
 from .pruning import prune_moments
 
 log = logging.getLogger("samebits")
@@ -19,6 +20,7 @@ def restart(saver: Saver) -> None:
     """The adapter before the merge, and the model after it, become a part of this step's checkpoint."""
     state, o = g.state, g.options
     model = state.model
+    assert isinstance(model, Pretrained)
     saver.attach(state, "adapter", model.write_adapter)
     with randomness.keyed(g.device, o.seed, "restart", state.step):
         model.merge()

@@ -44,7 +44,8 @@ def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
     if saved:
         tokenizer = to_transformers(saved)
     else:
-        folder, loader = hub.locate(o), hub.import_transformers().AutoTokenizer
+        folder, _ = hub.download(o)
+        loader = hub.import_transformers().AutoTokenizer
         try:
             tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
             if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:  # transformers made one up

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .config import RELATIVE, ROTARY, XLConfig
 from .dropout import dropout
+from .linear import QKV, is_hooked
 from .positions import Positions, rotate
 
 BLOCK = 128  # fewer queries skip more of the future, more make faster matmuls
@@ -47,7 +48,8 @@ def relative_attention(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, 
 
 def in_blocks(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, mask: Tensor, p: float) -> Tensor:
     """relative_attention for BLOCK queries at a time, each block without the keys in its future."""
-    n, parts = mask.size(1) - len(mask), []
+    n = mask.size(1) - len(mask)  # the keys that the queries so far can see
+    parts = []
     for qk_part, qr_part, rows in zip(qk.split(BLOCK, 2), qr.split(BLOCK, 2), mask.split(BLOCK), strict=True):
         n += len(rows)
         parts.append(relative_attention(qk_part, qr_part, k[:, :, :n], v[:, :, :n], r[:, -n - 1 :], rows[:, :n], p))
@@ -59,7 +61,7 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         width = config.n_head * config.d_head
-        self.qkv = nn.Linear(config.d_model, 3 * width, bias=False)
+        self.qkv = QKV(config.d_model, 3 * width, bias=False)
         self.out = nn.Linear(width, config.d_model, bias=False)
         if config.attn_type == RELATIVE:
             self.position = nn.Linear(config.d_model, width, bias=False)
@@ -71,14 +73,21 @@ class Attention(nn.Module):
         def heads(y: Tensor) -> Tensor:  # [B, N, n * H * d] -> [n, H, B, N, d]
             return y.unflatten(-1, (-1, H, d)).permute(2, 3, 0, 1, 4)
 
-        w_q, w_kv = self.qkv.weight.split([H * d, 2 * H * d])
-        q, kv = heads(F.linear(x, w_q)).squeeze(0), heads(F.linear(x, w_kv))
-        if mem is not None:  # projected apart from x, so that autograd computes no gradient for it
-            kv = torch.cat([heads(F.linear(mem, w_kv)), kv], dim=3)
+        # Memory is projected apart from x, so that autograd computes no gradient for it.
+        if type(self.qkv) is QKV and self.qkv.bias is None and not is_hooked(self.qkv):
+            q, kv, mem_kv = self.qkv.parts(x, mem)
+        else:  # a hook or a replacement must be called, though that computes queries for the memory too
+            mem_kv = None if mem is None else self.qkv(mem)[..., H * d :]
+            q, kv = (part.contiguous() for part in self.qkv(x).split([H * d, 2 * H * d], dim=-1))
+        kv = heads(kv)
+        if mem_kv is not None:
+            kv = torch.cat([heads(mem_kv), kv], dim=3)
         if cache is not None:
-            kv = cache.kv = kv if cache.kv is None else torch.cat([cache.kv, kv], dim=3)
+            if cache.kv is not None:
+                kv = torch.cat([cache.kv, kv], dim=3)
+            cache.kv = kv
         k, v = kv.unbind()
-        return q, k, v
+        return heads(q).squeeze(0), k, v
 
     def forward(self, x: Tensor, mem: Tensor | None, at: Positions, biases: Tensor, cache: Cache | None) -> Tensor:
         """x: [B, T, d_model], mem: [B, M, d_model] -> [B, T, d_model]."""
@@ -86,14 +95,16 @@ class Attention(nn.Module):
         p = c.dropatt if self.training else 0.0
         q, k, v = self.project(x, mem, cache)
         if c.qk_norm:
-            q, k = F.layer_norm(q, (c.d_head,)).to(v.dtype), F.layer_norm(k, (c.d_head,)).to(v.dtype)
+            q = F.layer_norm(q, (c.d_head,)).to(v.dtype)
+            k = F.layer_norm(k, (c.d_head,)).to(v.dtype)
 
         if c.attn_type == RELATIVE:
             r = self.position(at.table) if cache is None or cache.r is None else cache.r
             if cache is not None:
                 cache.r = r
-            r = r[-k.size(2) - 1 :].unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)
-            qk, qr = ((q.contiguous() + biases[:, :, None, None]) * c.d_head**-0.5).to(v.dtype).unbind()
+            r = r[-k.size(2) - 1 :].unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)  # [H, K + 1, d]
+            biased = q.contiguous() + biases[:, :, None, None]  # [2, H, B, T, d]
+            qk, qr = (biased * c.d_head**-0.5).to(v.dtype).unbind()
             attend = in_blocks if x.is_cpu and x.size(1) > BLOCK else relative_attention
             y = attend(qk, qr, k, v, r, at.mask, p)
         else:

@@ -1,4 +1,4 @@
-"""Cross-entropy of a linear layer that never holds all the logits at once."""
+"""The training loss: cross-entropy, plain and in chunks."""
 
 from typing import Any
 
@@ -10,8 +10,18 @@ LOGITS = {"cpu": 2**24, "gpu": 2**27}  # how many to hold at a time
 
 
 def plain_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The summed loss of h [N, D] on targets [N]. To edit the loss, edit this and run with --autograd."""
+    """The summed loss of h [N, D] on targets [N]. Edit it, and it replaces chunked_loss."""
     return F.cross_entropy(F.linear(h, weight, bias).float(), targets, reduction="sum")
+
+
+def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The summed loss of logits [N, V], for models that compute their own."""
+    return F.cross_entropy(logits.float(), targets, reduction="sum")
+
+
+def linear_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plain: bool) -> Tensor:
+    summed = plain_loss if plain else chunked_loss
+    return summed(h, weight, bias, targets)
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
@@ -19,22 +29,26 @@ def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """plain_loss, a few rows at a time. Each chunk's gradient is taken while its logits exist."""
+    """plain_loss without all the logits in memory at once. Each chunk's gradient is taken while its logits exist."""
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        loss, dh = h.new_zeros((), dtype=torch.float32), []
+        loss = h.new_zeros((), dtype=torch.float32)
+        dh = []
         dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         dbias = None if bias is None else torch.zeros_like(bias)
         size = rows_per_chunk(len(weight), h)
         for x, y in zip(h.split(size), targets[None].split(size, dim=1), strict=True):
-            logits = weight @ x.T  # [V, n]: this way round, the CPU's matmul is half as fast again
-            dtype, logits = logits.dtype, logits.float() if bias is None else logits.float().add_(bias[:, None])
+            logits = weight @ x.T  # [V, n]: on a CPU, 1.5 times as fast as the transposed product
+            dtype = logits.dtype
+            logits = logits.float()
+            if bias is not None:
+                logits += bias[:, None]
             target = logits.sub_(logits.amax(0)).gather(0, y)
             total = logits.exp_().sum(0)
             loss += (total.log() - target).sum()
             probs = logits.div_(total)
-            dlogits = probs.scatter_(0, y, probs.gather(0, y) - 1)
+            dlogits = probs.scatter_(0, y, probs.gather(0, y) - 1)  # softmax minus one-hot
             dh.append(dlogits.to(dtype).T @ weight)
             if dbias is not None:
                 dbias += dlogits.sum(1)

@@ -2,10 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..interfaces import LanguageModel
 
 
 def choose(logits: Tensor, o: Namespace, generator: torch.Generator) -> int:
@@ -17,9 +18,10 @@ def choose(logits: Tensor, o: Namespace, generator: torch.Generator) -> int:
     return int(ids[torch.multinomial(probs, 1, generator=generator)])
 
 
-def generate(model: Any, prompt: list[int], length: int, o: Namespace) -> Iterator[int]:
+def generate(model: LanguageModel, prompt: list[int], length: int, o: Namespace) -> Iterator[int]:
     generator = torch.Generator().manual_seed(o.seed)
-    read = model.reader(o.eval_mem_len + (0 if o.same_length else o.eval_tgt_len))
+    window = o.eval_mem_len if o.same_length else o.eval_tgt_len + (o.eval_mem_len or 0)
+    read = model.reader(window)
     ids = prompt
     for _ in range(length):
         ids = [choose(read(ids).float().cpu(), o, generator)]

@@ -5,7 +5,7 @@ head of frequent tokens and tail clusters of rare ones. Token ids stay on the CP
 sorted into clusters, so that a GPU is never waited for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import XLConfig
-from .loss import chunked_loss, plain_loss
+from .loss import linear_loss, logits_loss
 
 
 def send(ids: Tensor, device: torch.device) -> Tensor:
@@ -23,8 +23,21 @@ def send(ids: Tensor, device: torch.device) -> Tensor:
     return ids.to(device)
 
 
-def matrices(shapes: list[tuple[int, ...]]) -> nn.ParameterList:
+def matrices(shapes: Sequence[tuple[int, ...]]) -> nn.ParameterList:
     return nn.ParameterList(torch.empty(shape) for shape in shapes)
+
+
+class Logits:
+    """Vocabulary's ways to score, for a model whose states [N, V] are logits already."""
+
+    def loss(self, h: Tensor, targets: Tensor) -> Tensor:
+        return logits_loss(h, send(targets, h.device))
+
+    def log_probs(self, h: Tensor) -> Tensor:
+        return h.float().log_softmax(-1)
+
+    def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
+        return F.nll_loss(self.log_probs(h), send(targets, h.device), reduction="none")
 
 
 class Vocabulary(nn.Module):
@@ -36,9 +49,9 @@ class Vocabulary(nn.Module):
         spans = self.clusters if c.div_val > 1 else [(0, c.vocab_size)]
         tables = [(stop - start, c.d_embed // c.div_val**i) for i, (start, stop) in enumerate(spans)]
         projected = c.div_val > 1 or c.d_embed != c.d_model
-        self.tables = matrices([*tables])
+        self.tables = matrices(tables)
         self.projections = matrices([(c.d_model, width) for _, width in tables if projected])
-        self.out_tables = matrices([*tables] if c.not_tied else [])
+        self.out_tables = matrices(tables if c.not_tied else [])
         self.out_biases = matrices([(rows,) for rows, _ in tables])
         self.head_projection = nn.Parameter(torch.empty(c.d_model, c.d_embed)) if projected else None
         if c.cutoffs:  # one more head logit per tail cluster, last cluster first
@@ -65,12 +78,14 @@ class Vocabulary(nn.Module):
 
     def output_layers(self) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
         """Projection, weight and bias of the head's softmax, then of each tail cluster's."""
-        weights, biases = list(self.out_tables or self.tables), list(self.out_biases)
+        weights = list(self.out_tables or self.tables)
+        biases = list(self.out_biases)
         if len(weights) < len(self.clusters):
             sizes = [stop - start for start, stop in self.clusters]
             weights, biases = weights[0].split(sizes), biases[0].split(sizes)
         if self.config.cutoffs:
-            weight, bias = torch.cat([weights[0], self.cluster_weight]), torch.cat([biases[0], self.cluster_bias])
+            weight = torch.cat([weights[0], self.cluster_weight])
+            bias = torch.cat([biases[0], self.cluster_bias])
             yield self.head_projection, weight, bias
         else:
             yield self.head_projection, weights[0], biases[0]
@@ -88,22 +103,30 @@ class Vocabulary(nn.Module):
             else:
                 where, ids = self.members(targets, i)
                 x = h.index_select(0, where)
-            yield where, x if projection is None else x @ projection, weight, bias, ids
+            if projection is not None:
+                x = x @ projection
+            yield where, x, weight, bias, ids
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
         """h [N, d_model], targets [N] -> the summed loss in nats."""
-        summed = plain_loss if self.config.autograd else chunked_loss
-        return torch.stack([summed(*layer) for _, *layer in self.softmaxes(h, targets)]).sum()
+        plain = self.config.autograd
+        sums = [linear_loss(x, weight, bias, ids, plain) for _, x, weight, bias, ids in self.softmaxes(h, targets)]
+        return torch.stack(sums).sum()
+
+    def logits(self, h: Tensor) -> list[Tensor]:
+        """h [..., d_model] -> the logits of the head's softmax, then of each tail cluster's."""
+        return [
+            F.linear(h if projection is None else h @ projection, weight, bias).float()
+            for projection, weight, bias in self.output_layers()
+        ]
 
     def log_probs(self, h: Tensor) -> Tensor:
         """h [N, d_model] -> [N, vocab_size]."""
-        head, *tails = (
-            F.linear(h if projection is None else h @ projection, weight, bias).float().log_softmax(-1)
-            for projection, weight, bias in self.output_layers()
-        )
+        head, *tails = (logits.log_softmax(-1) for logits in self.logits(h))
         if not tails:
             return head
-        return torch.cat([head[:, : -len(tails)], *(tail + head[:, -i, None] for i, tail in enumerate(tails, 1))], 1)
+        rare = [tail + head[:, -i, None] for i, tail in enumerate(tails, 1)]  # log p(token | cluster) + log p(cluster)
+        return torch.cat([head[:, : -len(tails)], *rare], dim=1)
 
     def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
         """h [N, d_model], targets [N] -> each target's loss [N]. Cheaper than log_probs where there are clusters."""

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..interfaces import LanguageModel, Mems
 from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
 from .dropout import add_dropout, dropout, relu_dropout
+from .linear import ScaledLinear, is_hooked
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 
@@ -19,20 +21,23 @@ class FeedForward(nn.Module):
         super().__init__()
         self.config = config
         self.up = nn.Linear(config.d_model, config.d_inner)
-        self.down = nn.Linear(config.d_inner, config.d_model)
+        self.down = ScaledLinear(config.d_inner, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
         c = self.config
         h = self.up(x.flatten(0, 1))
+        if is_hooked(self.up):  # the activation works in place, and a hook may have kept h
+            h = h.clone()
         if c.activation == "relu2":
             h, scale = dropout(h.relu_() * h, c.dropout, self.training), 1.0
         else:
             h, scale = relu_dropout(h, c.dropout, self.training)
-        return torch.addmm(self.down.bias, h, self.down.weight.T, alpha=scale).view(x.shape)
+        y = self.down(h, scale=scale) if type(self.down) is ScaledLinear else self.down(h * scale)
+        return y.view(x.shape)
 
 
 class TokenShift(nn.Module):
-    """A learnt share of each previous position, by channel: the short causal convolution of Primer and RWKV."""
+    """Add a learnt multiple of each previous position, by channel: the short causal convolution of Primer and RWKV."""
 
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
@@ -56,8 +61,10 @@ class Block(nn.Module):
         super().__init__()
         self.config = config
         self.shift = TokenShift(config) if config.token_shift else None
-        self.attention, self.attention_norm = Attention(config), nn.LayerNorm(config.d_model)
-        self.ff, self.ff_norm = FeedForward(config), nn.LayerNorm(config.d_model)
+        self.attention = Attention(config)
+        self.attention_norm = nn.LayerNorm(config.d_model)
+        self.ff = FeedForward(config)
+        self.ff_norm = nn.LayerNorm(config.d_model)
 
     def forward(self, x: Tensor, mem: Tensor | None, at: Positions, biases: Tensor, cache: Cache | None) -> Tensor:
         def add(x: Tensor, branch: Tensor) -> Tensor:
@@ -72,7 +79,9 @@ class Block(nn.Module):
         return self.ff_norm(add(x, self.ff(x)))
 
 
-class TransformerXL(nn.Module):
+class TransformerXL(LanguageModel):
+    vocabulary: Vocabulary
+
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
         self.config = config
@@ -88,11 +97,13 @@ class TransformerXL(nn.Module):
     def initialise(self) -> None:
         c = self.config
         for name, p in self.named_parameters():
+            is_bias = p.dim() == 1 and "bias" in name
+            ends_branch = name.endswith(("out.weight", "down.weight"))
             if name.endswith("norm.weight"):
                 p.normal_(1.0, c.init_std)
             elif "projection" in name:
                 p.normal_(0.0, c.proj_init_std)
-            elif p.dim() == 1 and "bias" in name or c.zero_init and name.endswith(("out.weight", "down.weight")):
+            elif is_bias or (c.zero_init and ends_branch):
                 p.zero_()
             elif p.dim() == 2 and c.init == "uniform":
                 p.uniform_(-c.init_range, c.init_range)
@@ -113,7 +124,8 @@ class TransformerXL(nn.Module):
 
     def padded(self, x: Tensor, mems: Tensor | None, mem_len: int, window: int | None) -> tuple[Tensor, Positions]:
         """Memory at its full length, the empty part masked: compiled layers see one shape while it fills."""
-        mems = x.new_zeros(len(self.layers), len(x), 0, x.size(2)) if mems is None else mems
+        if mems is None:
+            mems = x.new_zeros(len(self.layers), len(x), 0, x.size(2))
         empty = mem_len - mems.size(2)
         at = self.positions(x, mem_len + x.size(1), window, span=0)
         at.mask[:, :empty] = -torch.inf
@@ -133,18 +145,22 @@ class TransformerXL(nn.Module):
         if c.compile and self.training and mem_len:
             past, at = self.padded(x, mems, mem_len, window)
         else:
-            past, at = mems, self.positions(x, K, window, span=2 * window if caches and window else 0)
-        x = dropout(x + at.table if c.attn_type == ABSOLUTE else x, c.dropout, self.training)
+            span = 2 * window if caches and window else 0  # a cached table must serve the longest input to come
+            past, at = mems, self.positions(x, K, window, span)
+        if c.attn_type == ABSOLUTE:
+            x = x + at.table
+        x = dropout(x, c.dropout, self.training)
         u, v = self.r_w_bias, self.r_r_bias
         biases = None if u is None or v is None else torch.stack([u, v])
         inputs = []
         for i, layer in enumerate(self.layers):
             inputs.append(x.detach())
-            arguments = x, None if past is None else past[i], at, biases, caches[i] if caches else None
+            mem = None if past is None else past[i]
+            cache = caches[i] if caches else None
             if c.gradient_checkpointing and self.training:
-                x = checkpoint(layer, *arguments, use_reentrant=False)
+                x = checkpoint(layer, x, mem, at, biases, cache, use_reentrant=False)
             else:
-                x = layer(*arguments)
+                x = layer(x, mem, at, biases, cache)
         return dropout(x, c.dropout, self.training), remember(mems, inputs, mem_len)
 
     def forward(self, tokens: Tensor, targets: Tensor, mems: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -155,6 +171,13 @@ class TransformerXL(nn.Module):
     def states(self, tokens: Tensor, mems: Tensor | None, mem_len: int) -> tuple[Tensor, Tensor | None]:
         """The hidden states [B, T, D], which self.vocabulary scores, and the next mems."""
         return self.encode(tokens, mems, mem_len, window=mem_len if self.config.same_length else None)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers)
+
+    def fit_memory(self, mems: Mems) -> Mems:
+        mem_len = self.config.mem_len
+        return mems[:, :, -mem_len:] if mem_len else None
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
         """For generation: a function that reads more of one text, and gives the next token's log-probabilities.
@@ -184,4 +207,6 @@ def remember(mems: Tensor | None, inputs: list[Tensor], mem_len: int) -> Tensor 
         return None
     new = torch.stack([x[:, -mem_len:] for x in inputs])
     room = mem_len - new.size(2)
-    return new if mems is None or room == 0 else torch.cat([mems[:, :, -room:], new], dim=2)
+    if mems is None or room == 0:
+        return new
+    return torch.cat([mems[:, :, -room:], new], dim=2)

@@ -9,17 +9,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Group = dict[str, Any]  # "params", and settings such as "lr"
+
 
 class Optimizer:
-    """One parameter group, with state made up front: a zero tensor per parameter and moment."""
+    """Parameter groups as in torch.optim. The state is made up front: a zero tensor per parameter and moment."""
 
-    def __init__(self, params: Iterable[Tensor], moments: tuple[str, ...], **settings: Any) -> None:
-        self.params = list(params)
-        self.param_groups: list[dict[str, Any]] = [{"params": self.params, "step": 0, **settings}]
-        self.state = {p: {name: torch.zeros_like(p) for name in moments} for p in self.params}
+    def __init__(self, params: Iterable[Tensor] | Iterable[Group], moments: tuple[str, ...], **settings: Any) -> None:
+        self.moment_names = moments
+        self.defaults = {"step": 0, **settings}
+        self.params: list[Tensor] = []  # of all groups
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        given: list[Any] = list(params)
+        are_groups = given and isinstance(given[0], dict)
+        for group in given if are_groups else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, group: Group) -> None:
+        params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        if any(p in self.state for p in params):
+            raise ValueError("a parameter is in two groups. Keep it in one.")
+        self.param_groups.append(self.defaults | group | {"params": params})
+        self.params += params
+        for p in params:
+            self.state[p] = {name: torch.zeros_like(p) for name in self.moment_names}
 
     def step(self) -> None:
         raise NotImplementedError
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self.params:
+            if set_to_none:
+                p.grad = None
+            elif p.grad is not None:
+                p.grad.zero_()
 
     def grads(self, params: list[Tensor]) -> list[Tensor]:
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
@@ -27,9 +51,11 @@ class Optimizer:
     def moment(self, name: str, params: list[Tensor]) -> list[Tensor]:
         return [self.state[p][name] for p in params]
 
-    def update_moments(self, params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def update_moments(
+        self, params: list[Tensor], grads: list[Tensor], group: Group | None = None
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Adam's running means of the gradients and of their squares."""
-        beta1, beta2 = self.param_groups[0]["betas"]
+        beta1, beta2 = (group or self.param_groups[0])["betas"]
         m, v = self.moment("exp_avg", params), self.moment("exp_avg_sq", params)
         torch._foreach_lerp_(m, grads, 1 - beta1)
         torch._foreach_mul_(v, beta2)
@@ -38,10 +64,12 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """In the layout of torch.optim."""
-        group = {**self.param_groups[0], "params": list(range(len(self.params)))}
-        return {"state": {i: self.state[p] for i, p in enumerate(self.params)}, "param_groups": [group]}
+        index = {p: i for i, p in enumerate(self.params)}
+        groups = [group | {"params": [index[p] for p in group["params"]]} for group in self.param_groups]
+        return {"state": {i: self.state[p] for p, i in index.items()}, "param_groups": groups}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.param_groups[0].update(saved["param_groups"][0], params=self.params)
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            group.update(saved_group, params=group["params"])
         for i, p in enumerate(self.params):
             self.state[p] = {name: value.to(p.device, copy=True) for name, value in saved["state"][i].items()}

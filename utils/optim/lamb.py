@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .base import Optimizer
+from .base import Group, Optimizer
 
 
 class Lamb(Optimizer):
@@ -20,7 +20,7 @@ class Lamb(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Iterable[Tensor] | Iterable[Group],
         lr: float,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-6,
@@ -32,13 +32,20 @@ class Lamb(Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:
-        group = self.param_groups[0]
-        group["step"] += 1
-        (beta1, beta2), decay = group["betas"], group["weight_decay"]
-        params, grads = self.params, self.grads(self.params)
-        if self.apex:
-            grads = list(torch._foreach_div(grads, norms(grads).norm().clamp(min=1.0)))
-        m, v = self.update_moments(params, grads)
+        excess = norms(self.grads(self.params)).norm().clamp(min=1.0) if self.apex else None
+        for group in self.param_groups:
+            group["step"] += 1
+            if group["params"]:
+                self._update(group, excess)
+
+    def _update(self, group: Group, excess: Tensor | None) -> None:
+        beta1, beta2 = group["betas"]
+        decay = group["weight_decay"]
+        params = group["params"]
+        grads = self.grads(params)
+        if excess is not None:
+            grads = list(torch._foreach_div(grads, excess))
+        m, v = self.update_moments(params, grads, group)
 
         # direction = m / (sqrt(v) + eps) + decay * weights, built in one buffer
         direction = torch._foreach_sqrt(v)
@@ -53,8 +60,9 @@ class Lamb(Optimizer):
             torch._foreach_add_(direction, params, alpha=decay)
 
         if decay or not self.apex:
-            w, d = norms(params), norms(direction)
-            trust = torch.where((w > 0) & (d > 0), (w if self.apex else w.clamp(max=10.0)) / d, 1.0)
+            w = norms(params) if self.apex else norms(params).clamp(max=10.0)
+            d = norms(direction)
+            trust = torch.where((w > 0) & (d > 0), w / d, 1.0)
             torch._foreach_addcmul_(params, direction, trust.unbind(), -group["lr"])
         else:
             torch._foreach_add_(params, direction, alpha=-group["lr"])

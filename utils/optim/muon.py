@@ -3,15 +3,16 @@
 torch.optim.Muon takes matrices only and iterates in bfloat16, which most CPUs emulate slowly.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from .base import Optimizer
+from .base import Group, Optimizer
 
-SOFTMAX_RATE = 0.2  # the softmax's weights learn at this part of the rate
+SOFTMAX_RATE = 0.2  # the softmax's weights, and other matrices that AdamW takes, learn at this part of the rate
 
 
 def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
@@ -24,49 +25,90 @@ def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
     return x
 
 
+def adam_rates(named: Mapping[str, Tensor], hidden: Collection[Tensor]) -> dict[Tensor, float]:
+    """The parameters that are no matrices of `hidden` layers, each with its part of the learning rate."""
+    tied = not any("out_tables" in name for name in named)  # as Vocabulary names them
+    rates = {}
+    for name, p in named.items():
+        only_embeds = "vocabulary.tables" in name and not tied
+        if not (p.dim() == 2 and p in hidden):
+            rates[p] = 1.0 if p.dim() <= 1 or only_embeds else SOFTMAX_RATE
+    return rates
+
+
 class Muon(Optimizer):
+    """`named` is a mapping of names to parameters, or parameters or groups as other optimizers take them.
+
+    `for_adam` comes from adam_rates(). Without it, a matrix is orthogonalised if it has no name, or if its name
+    is of a numbered layer, as blocks.0.mlp.weight is.
+    """
+
     def __init__(
         self,
-        named: Mapping[str, Tensor],
+        named: Mapping[str, Tensor] | Iterable[Tensor] | Iterable[Group],
         lr: float,
         momentum: float = 0.9,
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        for_adam: Mapping[Tensor, float] | None = None,
     ) -> None:
-        settings = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(named.values(), ("exp_avg",), **settings)
+        if isinstance(named, Mapping) and for_adam is None:
+            in_layers = {p for name, p in named.items() if re.search(r"\.(layers|h|\d+)\.", f".{name}")}
+            for_adam = adam_rates(named, in_layers)
+        self._for_adam = for_adam or {}
         self.by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)  # orthogonalised together
-        self.others, self.rates = [], []
-        tied = not any("out_tables" in name for name in named)
-        for name, p in named.items():
-            if p.dim() == 2 and (".layers." in f".{name}" or ".h." in name):
+        self.others: list[Tensor] = []  # for AdamW
+        self.rates: list[float] = []  # of the others
+        settings = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(named.values() if isinstance(named, Mapping) else named, ("exp_avg",), **settings)
+
+    def add_param_group(self, group: Group) -> None:
+        super().add_param_group(group)
+        for p in self.param_groups[-1]["params"]:
+            if p.dim() == 2 and p not in self._for_adam:
                 self.by_shape[p.shape].append(p)
             else:
                 self.others.append(p)
-                only_embeds = "vocabulary.tables" in name and not tied
-                self.rates.append(1.0 if p.dim() == 1 or only_embeds else SOFTMAX_RATE)
+                self.rates.append(self._for_adam.get(p, 1.0))
                 self.state[p]["exp_avg_sq"] = torch.zeros_like(p)
 
     @torch.no_grad()
     def step(self) -> None:
-        group = self.param_groups[0]
-        group["step"] += 1
-        for (rows, columns), params in self.by_shape.items():
-            grads, m = self.grads(params), self.moment("exp_avg", params)
-            torch._foreach_lerp_(m, grads, 1 - group["momentum"])
-            x = torch.stack(torch._foreach_lerp(grads, m, group["momentum"]))  # Nesterov
-            x = orthogonalise(x.mT).mT if rows > columns else orthogonalise(x)
-            self.decay(params, [group["lr"]] * len(params))
-            torch._foreach_add_(params, x.float().unbind(), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
-        if self.others:
-            (beta1, beta2), rates = group["betas"], [group["lr"] * rate for rate in self.rates]
-            m, v = self.update_moments(self.others, self.grads(self.others))
-            root = torch._foreach_sqrt(torch._foreach_div(v, 1 - beta2 ** group["step"]))
-            torch._foreach_add_(root, group["eps"])
-            self.decay(self.others, rates)
-            torch._foreach_addcdiv_(self.others, m, root, [-lr / (1 - beta1 ** group["step"]) for lr in rates])
+        for group in self.param_groups:
+            group["step"] += 1
+            members = set(group["params"])
+            for alike in self.by_shape.values():
+                if params := [p for p in alike if p in members]:
+                    self._muon(params, group)
+            if rates := {p: rate for p, rate in zip(self.others, self.rates, strict=True) if p in members}:
+                self._adamw(list(rates), [group["lr"] * rate for rate in rates.values()], group)
 
-    def decay(self, params: list[Tensor], rates: list[float]) -> None:
-        if decay := self.param_groups[0]["weight_decay"]:
+    def _muon(self, params: list[Tensor], group: Group) -> None:
+        rows, columns = params[0].shape
+        grads, m = self.grads(params), self.moment("exp_avg", params)
+        torch._foreach_lerp_(m, grads, 1 - group["momentum"])
+        x = torch.stack(torch._foreach_lerp(grads, m, group["momentum"]))  # Nesterov
+        x = orthogonalise(x.mT).mT if rows > columns else orthogonalise(x)
+        self.decay(params, [group["lr"]] * len(params), group)
+        torch._foreach_add_(params, x.float().unbind(), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+
+    def _adamw(self, params: list[Tensor], rates: list[float], group: Group) -> None:
+        beta1, beta2 = group["betas"]
+        m, v = self.update_moments(params, self.grads(params), group)
+        root = torch._foreach_sqrt(torch._foreach_div(v, 1 - beta2 ** group["step"]))
+        torch._foreach_add_(root, group["eps"])
+        self.decay(params, rates, group)
+        torch._foreach_addcdiv_(params, m, root, [-lr / (1 - beta1 ** group["step"]) for lr in rates])
+
+    def decay(self, params: list[Tensor], rates: list[float], group: Group | None = None) -> None:
+        if decay := (group or self.param_groups[0])["weight_decay"]:
             torch._foreach_mul_(params, [1 - lr * decay for lr in rates])
+
+    def describe(self) -> str:
+        matrices = [p for alike in self.by_shape.values() for p in alike]
+        return (
+            f"Muon orthogonalises {len(matrices)} of {len(self.params)} tensors "
+            f"({sum(p.numel() for p in matrices):,} parameters), and AdamW takes the other {len(self.others)} "
+            f"({sum(p.numel() for p in self.others):,})"
+        )

@@ -7,15 +7,17 @@ import torch
 from torch import nn
 
 from ..errors import require
+from ..interfaces import LanguageModel, listed_modules
+from . import groups
+from .groups import AnyOptimizer
 from .lamb import Lamb
-from .muon import Muon
 
 
-def build_optimizer(model: nn.Module, o: Namespace) -> Any:
+def build_optimizer(model: nn.Module, o: Namespace) -> AnyOptimizer:
     """Anything with step(), param_groups, state_dict() and load_state_dict() will do."""
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    params = list(named.values())
-    common = {"lr": o.lr, "weight_decay": o.wd}
+    network = model.network if isinstance(model, LanguageModel) else model
+    params = groups.split(network, o)  # one group, unless --param_groups asks for more
+    common: dict[str, Any] = {"lr": groups.peak_rate(o), "weight_decay": o.wd}
     adam = {**common, "betas": (o.adam_beta1, o.adam_beta2), "eps": o.adam_epsilon}
     match o.optim:
         case "lamb" | "fused_lamb":
@@ -31,13 +33,19 @@ def build_optimizer(model: nn.Module, o: Namespace) -> Any:
         case "adagrad":
             return torch.optim.Adagrad(params, **common, foreach=True)
         case "muon":
-            return Muon(named, **adam, momentum=o.mom)
+            from .muon import Muon, adam_rates
+
+            blocks = model.blocks() if isinstance(model, LanguageModel) else listed_modules(model)
+            hidden = {p for block in blocks for p in block.parameters()}
+            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(dict(network.named_parameters()), hidden))
     raise NotImplementedError(f"--optim={o.optim} has no case in build_optimizer")
 
 
-def load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
-    """Take the saved moments and step counts, but keep today's settings, such as a changed --wd."""
-    settings = [{k: v for k, v in group.items() if k not in ("params", "step")} for group in optimizer.param_groups]
+def load_optimizer(optimizer: AnyOptimizer, saved: dict[str, Any]) -> None:
+    """Take all that the optimizer has learnt or counted, but keep a setting that was changed, such as --wd."""
+    changed = groups.changed_settings(optimizer.param_groups, saved["param_groups"])
+    devices = [{k: v.device for k, v in group.items() if torch.is_tensor(v)} for group in optimizer.param_groups]
     optimizer.load_state_dict(saved)
-    for group, own in zip(optimizer.param_groups, settings, strict=True):
-        group.update(own)
+    for group, settings, on in zip(optimizer.param_groups, changed, devices, strict=True):
+        group.update(settings)
+        group.update({key: group[key].to(device) for key, device in on.items()})

@@ -4,19 +4,26 @@ import math
 from argparse import Namespace
 
 
-def progress(o: Namespace, step: int, batches: int, batches_per_epoch: int) -> tuple[int, int]:
+def progress(
+    o: Namespace, step: int, batches: int, batches_per_epoch: int, tokens: int | None = None
+) -> tuple[int, int]:
     """(done, total) for the budget that is nearest its end.
 
-    max_steps counts steps; the others count batches, of which a step has one until a plateau enlarges it.
+    max_steps counts steps. The others count full batches, of which a step has one until a plateau enlarges it.
+    `tokens` is the number of targets so far, which is lower than the batches suggest if an edit shortens them.
     """
-    clocks = []
+    budgets = []
     if o.max_steps is not None:
-        clocks.append((step, o.max_steps))
+        budgets.append((step, o.max_steps))
     if o.max_tokens is not None:
-        clocks.append((batches, math.ceil(o.max_tokens / (o.batch_size * o.tgt_len))))
+        full = o.batch_size * o.tgt_len
+        if tokens is None or o.datasets:  # a row of chats counts as full
+            tokens = batches * full
+        total = math.ceil(o.max_tokens / full)
+        budgets.append((tokens // full if tokens < o.max_tokens else max(total, tokens // full), total))
     if o.epochs is not None:
-        clocks.append((batches, max(1, math.ceil(round(o.epochs * batches_per_epoch, 6)))))
-    return max(clocks, key=lambda clock: (clock[0] / clock[1], -clock[1]))
+        budgets.append((batches, max(1, math.ceil(round(o.epochs * batches_per_epoch, 6)))))
+    return max(budgets, key=lambda budget: (budget[0] / budget[1], -budget[1]))  # at the start, the shortest
 
 
 def warmup_length(o: Namespace, total: int) -> int:
@@ -52,8 +59,13 @@ def relora_factor(o: Namespace, step: int) -> float:
     R, warmup, anneal = o.relora_steps, o.relora_warmup_steps, o.relora_anneal_steps
     if not R or step < R - anneal:
         return 1.0
-    p = step % R
-    t = p / warmup if p < warmup else (R - p) / anneal if p > R - anneal else 1.0
+    p = step % R  # steps since the last restart
+    if p < warmup:
+        t = p / warmup
+    elif p > R - anneal:
+        t = (R - p) / anneal
+    else:
+        t = 1.0
     return 0.001 + 0.999 * t
 
 

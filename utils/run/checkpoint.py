@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config.inheritance import upgrade
 from ..errors import Failure, Refusal
 from ..files import atomic
 
@@ -34,8 +36,16 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple) and any(isinstance(v, dict | list | tuple | torch.Tensor) for v in value):
         for i, item in enumerate(value):
             yield from leaves(item, f"{name}.{i}")
+    elif isinstance(value, dict):  # empty, and alike whatever its class
+        yield name, {}
+    elif isinstance(value, list | tuple):
+        yield name, [_python_number(item) for item in value]
     else:
-        yield name, list(value) if isinstance(value, tuple) else value
+        yield name, _python_number(value)
+
+
+def _python_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def digest(value: Any) -> str:
@@ -65,9 +75,11 @@ def snapshot(value: Any, name: str = "state") -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
-        return {snapshot(key, name): snapshot(item, f"{name}.{key}") for key, item in value.items()}
+        copy = {snapshot(key, name): snapshot(item, f"{name}.{key}") for key, item in value.items()}
+        return type(value)(copy) if type(value) in (Counter, OrderedDict) else copy  # torch loads these two as well
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(snapshot(item, name) for item in value)
+        items = [snapshot(item, name) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, np.generic):
         return value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -131,7 +143,7 @@ def read(path: Path) -> Saved:
     try:
         stat = os.stat(path)
         verify(path, (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns))
-        return load(path)
+        return upgrade(load(path))
     except FileNotFoundError:
         raise Damaged(f"{path} does not exist") from None
     except OSError as error:

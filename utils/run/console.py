@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -94,7 +95,10 @@ class Progress:
     def tokens_per_second(self) -> float:
         return (self.tokens - self.first_tokens) / self.seconds if self.seconds else 0.0
 
-    def update(self, record: dict[str, Any], seconds: float, done: int, total: int, line: bool) -> None:
+    def update(
+        self, record: dict[str, Any], seconds: float, done: int, total: int, line: bool, extra: Iterable[str] = ()
+    ) -> None:
+        """With `line`, print one, which also shows the record's values that `extra` names."""
         self.tokens = record["tokens"]
         self.seconds += seconds
         self.losses.append(record["loss"])
@@ -103,9 +107,11 @@ class Progress:
         self.bar.update(done - self.bar.n)
         if line:
             left = (time.monotonic() - self.started) / max(1, done - self.first_done) * max(0, total - done)
-            loss, eta = sum(self.losses) / len(self.losses), tqdm.format_interval(left)
+            loss = sum(self.losses) / len(self.losses)
+            more = "".join(f"{name} {record[name]:.4g} | " for name in extra if name in record)
+            eta = tqdm.format_interval(left)
             log.info(
-                f"step {record['step']} ({min(1, done / total):.0%}) | loss {loss:.4f} | "
+                f"step {record['step']} ({min(1, done / total):.0%}) | loss {loss:.4f} | {more}"
                 f"lr {record['lr']:.3g} | grad norm {record['grad_norm']:.3g} | {speed} | ETA {eta}"
             )
             self.losses.clear()

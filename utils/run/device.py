@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 from argparse import Namespace
+from typing import Any
 
 import torch
 import torch.utils.deterministic
@@ -17,7 +18,12 @@ log = logging.getLogger("samebits")
 def choose(o: Namespace, local_rank: int, workers: int) -> torch.device:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when CUDA starts, which is after this
     has_mps = torch.backends.mps.is_available()
-    name = o.device or ("cuda" if torch.cuda.is_available() else "mps" if has_mps and workers == 1 else "cpu")
+    if o.device:
+        name = o.device
+    elif torch.cuda.is_available():
+        name = "cuda"
+    else:
+        name = "mps" if has_mps and workers == 1 else "cpu"
     device = torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
     if device.type == "cuda" and device.index >= (found := torch.cuda.device_count()):
         raise Refusal(f"there is no {device}: torch sees {found} GPU(s). Start fewer workers, or give --device=cpu.")
@@ -26,26 +32,47 @@ def choose(o: Namespace, local_rank: int, workers: int) -> torch.device:
     return device
 
 
-def adapt(o: Namespace, device: torch.device) -> None:
-    """Change the options that this device cannot follow, and say so."""
-    if device.type == "mps" and o.bf16:
-        o.bf16, o.fp16 = False, True
-        log.warning("on MPS, --bf16 becomes --fp16")
-    if device.type == "mps" and o.load_in_8bit:
-        o.load_in_8bit = False
-        log.warning("on MPS, --load_in_8bit is turned off")
+def _fallbacks(o: Namespace, device: torch.device) -> list[tuple[dict[str, bool], str]]:
+    """For each option that this device cannot follow: the values that it gets instead, and a notice."""
+    is_mps = device.type == "mps"
+    rules = [
+        (is_mps and o.bf16, {"bf16": False, "fp16": True}, "on MPS, --bf16 becomes --fp16"),
+        (is_mps and o.load_in_8bit, {"load_in_8bit": False}, "on MPS, --load_in_8bit is turned off"),
+        (
+            device.type != "cuda" and o.tf32,
+            {"tf32": False},
+            f"TF32 is off: it exists on CUDA only, and this is {device.type.upper()}",
+        ),
+    ]
+    return [(values, notice) for applies, values, notice in rules if applies]
+
+
+def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
+    """The options whose values this device decides."""
     if device.type == "cuda" and o.bf16 and not torch.cuda.is_bf16_supported():
         raise Refusal("this GPU has no bfloat16. Give --fp16.")
-    if device.type != "cuda" and o.tf32:
-        o.tf32 = False
-        log.warning(f"TF32 is off: it exists on CUDA only, and this is {device.type.upper()}")
-    if device.type == "cpu" and (o.fp16 or o.bf16):
-        log.warning(f"--{'fp16' if o.fp16 else 'bf16'} works on the CPU, but on most it is much slower than float32")
+    decided = {"threads": o.threads or torch.get_num_threads()}
+    for values, _ in _fallbacks(o, device):
+        decided |= values
+    return decided
+
+
+def warn(given: Namespace, device: torch.device) -> None:
+    for _, notice in _fallbacks(given, device):
+        log.warning(notice)
+    if device.type == "cpu" and (given.fp16 or given.bf16):
+        flag = "--fp16" if given.fp16 else "--bf16"
+        log.warning(f"{flag} works on the CPU, but on most it is much slower than float32")
+
+
+def adapt(o: Namespace, device: torch.device) -> None:
+    """Change the options that this device cannot follow, and say so."""
+    warn(o, device)
+    vars(o).update(settings(o, device))
 
 
 def configure(o: Namespace, device: torch.device) -> None:
-    o.threads = o.threads or torch.get_num_threads()
-    torch.set_num_threads(o.threads)
+    torch.set_num_threads(o.threads or torch.get_num_threads())
     # This is use_deterministic_algorithms, without its import of the compiler.
     torch.set_deterministic_debug_mode("error" if o.deterministic and device.type != "mps" else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,6 +1,5 @@
 """What the bits depend on beside the options: code, libraries and hardware."""
 
-import hashlib
 import platform
 import re
 import subprocess
@@ -12,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..imports import ROOT
+from . import code
 from .checkpoint import leaves
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def source_files() -> list[Path]:
-    return sorted([*ROOT.glob("*.py"), *ROOT.glob("utils/**/*.py"), *ROOT.glob("utils/**/*.yaml")])
+    return code.own_files()
 
 
 def hardware(device: torch.device) -> str:
@@ -31,20 +30,17 @@ def hardware(device: torch.device) -> str:
 
 
 def describe(device: torch.device, workers: int) -> dict[str, Any]:
-    libraries = {
-        name: sys.modules[name].__version__ for name in ("transformers", "peft", "bitsandbytes") if name in sys.modules
-    }
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-    return {
-        "versions": versions | {"cuda": torch.version.cuda} | libraries,
+    libraries = [name for name in ("transformers", "peft", "bitsandbytes") if name in sys.modules]
+    described = {
+        "versions": versions | {"cuda": torch.version.cuda} | {n: sys.modules[n].__version__ for n in libraries},
         "device": device.type,
         "hardware": hardware(device),
         "threads": torch.get_num_threads(),
         "workers": workers,
-        "code": {
-            p.relative_to(ROOT).as_posix(): hashlib.sha256(p.read_bytes()).hexdigest()[:12] for p in source_files()
-        },
     }
+    code.note(described)
+    return described
 
 
 def provenance() -> dict[str, Any]:

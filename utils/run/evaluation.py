@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import g
+from ..interfaces import Mems
+from ..lazy import ema
 from ..model import sampling
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
@@ -26,27 +28,30 @@ log = logging.getLogger("samebits")
 @contextmanager
 def observing() -> Iterator[None]:
     model, o = g.state.model, g.options
-    was_training = model.training
-    eager: Any = torch.compiler.set_stance("force_eager") if o.compile else nullcontext()  # shapes vary here
-    try:
-        with torch.no_grad(), randomness.keyed(g.device, o.seed, "observing"), autocast(o, g.device), eager:
-            model.eval()
+    with ExitStack() as stack:
+        stack.callback(model.train, model.training)
+        model.eval()
+        if o.ema:
+            stack.enter_context(ema.applied(g.state))
+        if o.compile:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # shapes vary here
+        with torch.no_grad(), randomness.keyed(g.device, o.seed, "observing"), autocast(o, g.device):
             yield
-    finally:
-        model.train(was_training)
 
 
-def score(batch: Batch, mems: Tensor | None, accuracy: bool) -> tuple[Tensor, Tensor | None]:
+def score(batch: Batch, mems: Mems, accuracy: bool) -> tuple[Tensor, Mems]:
     """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
     model = g.state.model
     h, mems = model.states(batch.inputs, mems, g.options.eval_mem_len, *batch.layout)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
     scores = torch.zeros(3, batch.targets.numel(), device=g.device)
     for where in real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ():
-        targets, where = batch.targets.flatten()[where], send(where, g.device)
+        targets = batch.targets.flatten()[where]
+        where = send(where, g.device)
         x = h.flatten(0, 1)[where]
         if accuracy:
-            log_probs, targets = model.vocabulary.log_probs(x), send(targets, g.device)[:, None]
+            log_probs = model.vocabulary.log_probs(x)
+            targets = send(targets, g.device)[:, None]
             hits = log_probs.topk(min(5, log_probs.size(1))).indices == targets
             scores[:, where] = torch.stack([-log_probs.gather(1, targets)[:, 0], hits[:, 0], hits.any(1)])
         else:
@@ -59,7 +64,7 @@ def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = Non
     o, workers = g.options, g.workers
     totals = torch.zeros(3, o.batch_size, dtype=torch.float64)  # by row, so that no sum depends on the workers
     n_targets = 0
-    mems: dict[int, Tensor | None] = {}
+    mems: dict[int, Mems] = {}
     batches = itertools.islice(g.corpus.eval_batches(o, split), o.max_eval_steps or None)
     with observing():
         for batch in tqdm(batches, split, disable=None if workers.is_main else True, leave=False, delay=2):
@@ -109,13 +114,13 @@ def is_due() -> bool:
     return every > 0 and state.step % every == 0 and state.evaluated < state.step and g.corpus.can_score("valid")
 
 
-def run_scheduled() -> None:
-    """If a signal interrupts it, it stays due, and runs again on resume."""
+def run_scheduled() -> Record | None:
+    """If a signal interrupts it, it returns None and stays due, so that it runs again on resume."""
     state = g.state
     record = evaluate("valid")
     text = sample() if record and math.isfinite(record["loss"]) else None
     if record is None or g.workers.max([signals.pending()])[0]:
-        return
+        return None
     state.evaluated = state.step
     g.metrics.write(record)
     g.summary["valid"] = record
@@ -123,3 +128,21 @@ def run_scheduled() -> None:
         g.metrics.write_text("valid/sample", state.step, text)
     if decision := state.plateau.observe(g.options, state.step, record["loss"]):
         log.info(decision)
+    return record
+
+
+def run_final(scores: dict[str, Any]) -> None:
+    """Add to `scores` each split that has none for this step, and show a sample.
+
+    It feeds no plateau and picks no best checkpoint: a run that is extended later would not have had it.
+    """
+    state = g.state
+    for split in ("valid", "test"):
+        is_scored = scores.get(split) and scores[split]["step"] == state.step
+        if g.corpus.can_score(split) and not is_scored:
+            scores[split] = evaluate(split)
+            if split == "test" or state.evaluated != state.step:  # or an earlier launch has logged it
+                g.metrics.write(scores[split])
+    g.metrics.close()
+    if text := sample():
+        log.info(f"a sample:\n{text}\n")

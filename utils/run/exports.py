@@ -2,16 +2,18 @@
 
 import json
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
-from ..config.parse import defaults, recorded
+from ..config.inheritance import saved_options, upgrade
+from ..config.parse import recorded
 from ..errors import Refusal
-from ..model.build import build_model, load_weights
+from ..interfaces import LanguageModel
+from ..lazy import ema
+from ..model.build import build_model, load_weights, read_export
 from ..text.tokenizers import KINDS, Tokenizer, from_state
 from .checkpoint import FORMAT, Saved
 from .state import State
@@ -29,21 +31,18 @@ def is_export(path: Path) -> bool:
 
 
 def write(state: State, folder: Path) -> None:
-    if state.options.base_model:
-        state.model.write_merged(folder, state.tokenizer)
-        if state.model.lora and not state.model.merges:  # after a merge, the adapter no longer fits the base
-            state.model.write_adapter(folder / "adapter")
+    with ema.applied(state) if state.options.ema else nullcontext():
+        state.model.export(folder, state.tokenizer)
+    if state.model.base_digest:  # with its base, it is a model for transformers like any other
         return
-    weights = {name: tensor.cpu().contiguous() for name, tensor in state.model.state_dict().items()}
-    save_file(weights, folder / "model.safetensors")
     kind = state.tokenizer.kind
-    if kind in TOKENIZER_FILES:
+    if kind in TOKENIZER_FILES and not (folder / TOKENIZER_FILES[kind]).exists():
         (folder / TOKENIZER_FILES[kind]).write_bytes(state.tokenizer.data)
     about = {
         "format": FORMAT,
         "tokenizer": kind,
-        "options": state.about["options"],
-        "resolved": recorded(state.options),
+        "options": state.about["options"] | {"ema": None},  # the average is all that is left
+        "resolved": recorded(state.options) | {"ema": None},
     }
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
 
@@ -54,17 +53,19 @@ def read(folder: Path) -> Saved:
         about = json.loads((folder / "options.json").read_bytes())
         if about["format"] > FORMAT:
             raise Refusal(f"{folder} has format {about['format']}; this samebits reads up to {FORMAT}. Upgrade it.")
+        about = upgrade(about)
         kind = about["tokenizer"]
-        tokenizer = KINDS[kind]((folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b"")
-        return about | {"tokenizer": tokenizer.state_dict(), "model": load_file(folder / "model.safetensors")}
+        data = (folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b""
+        weights = read_export(folder, Namespace(**about["resolved"]))
+        return about | {"tokenizer": KINDS[kind](data).state_dict(), "model": weights}
     except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
         raise Refusal(f"{folder} is not a whole export ({error}). Export the run again.") from None
 
 
-def load_export(folder: str | Path, device: str = "cpu") -> tuple[Any, Tokenizer]:
-    """The model, ready to evaluate, and its tokenizer."""
+def load_export(folder: str | Path, device: str = "cpu", model: str | None = None) -> tuple[LanguageModel, Tokenizer]:
+    """The model, ready to evaluate, and its tokenizer. A model from a file must be named again, as FILE.py:NAME."""
     saved = read(Path(folder))
     tokenizer = from_state(saved["tokenizer"])
-    model = build_model(Namespace(**{**defaults(), **saved["resolved"]}), torch.device(device), tokenizer)
-    load_weights(model, saved["model"], complete=True)
-    return model.eval(), tokenizer
+    built = build_model(saved_options(saved, model, folder), torch.device(device), tokenizer)
+    load_weights(built, saved["model"], complete=True)
+    return built.eval(), tokenizer

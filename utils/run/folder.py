@@ -18,7 +18,7 @@ from ..config.parse import recorded
 from ..errors import Refusal
 from ..files import write_text
 from ..text.sources import RUN_MARK
-from . import checkpoint, console, environment
+from . import checkpoint, code, console, environment
 from .metrics import to_json
 from .saver import SCRATCH
 
@@ -31,7 +31,8 @@ def new_folder() -> Path:
     """mkdir succeeds for one process only, so simultaneous launches get different names."""
     Path("out").mkdir(exist_ok=True)
     for n in itertools.count(1):
-        folder = Path("out") / (time.strftime("%Y%m%d-%H%M%S") + f"-{n}" * (n > 1))
+        now = time.strftime("%Y%m%d-%H%M%S")
+        folder = Path("out", now if n == 1 else f"{now}-{n}")
         with suppress(FileExistsError):
             folder.mkdir()
             break
@@ -41,7 +42,7 @@ def new_folder() -> Path:
 def check_unused(folder: Path, resume: bool) -> None:
     checkpoints, mark = checkpoint.in_folder(folder), folder / RUN_MARK
     taken = [name for name in OURS if (folder / name).exists()]
-    if not resume and (checkpoints or taken and mark.exists()):
+    if not resume and (checkpoints or (taken and mark.exists())):
         raise Refusal(f"{folder} already holds a run. Add --resume to go on with it, or give another --logdir.")
     if not checkpoints and taken and not mark.exists():
         raise Refusal(f"a run would overwrite {', '.join(taken)} in {folder}. Give another --logdir.")
@@ -58,9 +59,8 @@ def claimed(must_be_unused: bool = False) -> Iterator[None]:
     def claim() -> str:
         folder = Path(g.args.logdir).expanduser() if g.args.logdir else g.logdir
         try:
-            made.extend(
-                p for p in ((folder / LOCK, folder, *folder.parents) if folder else [Path("out")]) if not p.exists()
-            )
+            needed = [folder / LOCK, folder, *folder.parents] if folder else [Path("out")]
+            made.extend(path for path in needed if not path.exists())
             if folder is None:
                 folder = new_folder()
                 made[:0] = folder / LOCK, folder
@@ -87,7 +87,10 @@ def claimed(must_be_unused: bool = False) -> Iterator[None]:
             if not (folder / RUN_MARK).exists():
                 for path in made:
                     with suppress(OSError):
-                        path.rmdir() if path.is_dir() else path.unlink()
+                        if path.is_dir():
+                            path.rmdir()
+                        else:
+                            path.unlink()
             lock.release()
             held.discard(folder)
 
@@ -108,17 +111,25 @@ def begin(folder: Path, fresh: bool) -> None:
     if fresh or not (folder / "environment.json").exists():
         described = g.state.about["environment"] | environment.provenance()
         write_text(folder / "environment.json", json.dumps(described, indent=1) + "\n")
-    code, scratch = folder / "code", folder / ".code"
-    if (fresh or not code.exists()) and code.resolve() != environment.ROOT:
+    copies, scratch = folder / "code", folder / ".code"
+    if (fresh or not copies.exists()) and copies.resolve() != environment.ROOT:
         shutil.rmtree(scratch, ignore_errors=True)
-        for file in environment.source_files():
-            copy = scratch / file.relative_to(environment.ROOT)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
-        shutil.rmtree(code, ignore_errors=True)
-        scratch.rename(code)
+        code.copy(scratch)
+        shutil.rmtree(copies, ignore_errors=True)
+        scratch.rename(copies)
 
 
 def write_summary(summary: dict[str, Any]) -> None:
     if g.workers.is_main and g.logdir:
         write_text(g.logdir / "summary.json", to_json(summary, indent=1) + "\n")
+
+
+def conclude(summary: dict[str, Any]) -> None:
+    """Write summary.json, with the records "valid" and "test" if they are of its step, and say the fingerprint."""
+    summary = dict(summary)
+    for split in ("valid", "test"):
+        record = summary.pop(split, None)
+        if record and record["step"] == summary["step"]:
+            summary |= {f"{split}_{name}": value for name, value in record.items() if name not in ("step", "split")}
+    write_summary(summary)
+    console.log.info(f"fingerprint {summary['fingerprint']}")

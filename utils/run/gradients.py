@@ -1,5 +1,7 @@
 """Summing the micro-batches' gradients over all workers."""
 
+import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -7,7 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
+from ..interfaces import LanguageModel, Mems, Output
+from ..text.batches import Batch
 from .state import State
 
 FRACTION_BITS = 40  # of the 63 in a fixed-point gradient: steps of 9e-13, up to 8e6
@@ -18,10 +23,17 @@ class WithSpareParameter(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.model, self.spare = model, torch.nn.Parameter(torch.zeros(1, device=device))
+        self.model = model
+        self.spare = torch.nn.Parameter(torch.zeros(1, device=device))
 
-    def forward(self, *inputs: Any) -> Any:
-        return self.model(*inputs)
+    def forward(self, *inputs: Any, losses: bool = False) -> Any:
+        return _losses(self.model, *inputs) if losses else self.model(*inputs)
+
+
+def _losses(model: Any, batch: Batch, mems: Mems) -> Output:
+    if hasattr(model, "losses"):
+        return model.losses(batch, mems)
+    return LanguageModel.losses(model, batch, mems)  # a script's own module, which has only forward
 
 
 class Reducer:
@@ -29,14 +41,18 @@ class Reducer:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.model = state.model  # what the loop calls
+        self.model: torch.nn.Module = state.model  # or DDP around it, from the first step on
         self.params = [p for p in state.model.parameters() if p.requires_grad]
+        self.extra_losses: dict[str, float] = {}  # the means from the last pass, beside its gradients
+        self._network = getattr(state.model, "network", state.model)
+        saved = state.model.state_dict()
+        self.buffer_names = [name for name, _ in self._network.named_buffers() if name in saved]
 
     def start(self) -> None:
         for p in self.params:
             p.grad = None
         if self.state.workers.size > 1 and self.model is self.state.model:
-            self.model = torch.nn.parallel.DistributedDataParallel(
+            self.model = DistributedDataParallel(
                 WithSpareParameter(self.model, self.state.device),
                 process_group=self.state.workers.gradient_group(self.state.device),
                 init_sync=False,  # the weights are equal already
@@ -47,11 +63,25 @@ class Reducer:
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
-        with nullcontext() if last or self.model is self.state.model else self.model.no_sync():
+        with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not last else nullcontext():
             yield
+
+    def losses(self, batch: Batch, mems: Mems) -> Output:
+        """The model's losses(), through DDP if there is one."""
+        if isinstance(self.model, DistributedDataParallel):
+            return self.model(batch, mems, losses=True)
+        return _losses(self.model, batch, mems)
+
+    def share_buffers(self) -> None:
+        """A checkpoint has the first worker's buffers, so all must go on with those."""
+        workers = self.state.workers
+        for name in self.buffer_names if workers.size > 1 else ():
+            group = workers.gradient_group(self.state.device)
+            workers.talk(functools.partial(dist.broadcast, self._network.get_buffer(name), 0, group))
 
     def finish(self) -> Tensor:
         """Leave the unscaled sum in each .grad, and return its norm."""
+        self.share_buffers()
         self.multiply(self.state.workers.size / self.state.loss_scale.value)  # DDP took the mean
         return self.norm()
 
@@ -84,9 +114,9 @@ class ExactReducer(Reducer):
     def micro_batch(self, last: bool) -> Iterator[None]:
         yield
         o = self.state.options
-        n = -(-o.batch_size // o.micro_batch_size) * self.state.plateau.segments
+        n = math.ceil(o.batch_size / o.micro_batch_size) * self.state.plateau.segments
         self.multiply(2.0**FRACTION_BITS / self.state.loss_scale.value)
-        bounds = []
+        bounds: list[Tensor] = []
         for p, total in zip(self.params, self.sums, strict=True):
             if p.grad is not None:
                 bounds += p.grad.aminmax()
@@ -96,6 +126,7 @@ class ExactReducer(Reducer):
         self.out_of_range += ~(torch.stack(bounds).abs().max() < 2.0**63 / (n + 1))
 
     def finish(self) -> Tensor:
+        self.share_buffers()
         workers = self.state.workers
         if workers.size > 1:
             workers.talk(lambda: dist.all_reduce(self.total, group=workers.gradient_group(self.state.device)))
@@ -107,5 +138,5 @@ class ExactReducer(Reducer):
 
 def make_reducer(state: State) -> Reducer:
     o = state.options
-    has_idle_workers = -(-o.batch_size // o.micro_batch_size) < state.workers.size  # DDP would wait for them
+    has_idle_workers = math.ceil(o.batch_size / o.micro_batch_size) < state.workers.size  # DDP would wait for them
     return ExactReducer(state) if o.exact_reduce or has_idle_workers else Reducer(state)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import hub
+from ..config.checks import family
 from ..errors import Refusal
 
 
@@ -37,15 +38,20 @@ def peak(device: torch.device) -> int:
 def check_fits(o: Namespace, device: torch.device) -> None:
     """Refuse by a lower bound, so that nothing that could run is refused."""
     if o.base_model:
-        return check_base_fits(o, device)
+        check_base_fits(o, device)
+    elif family(o) == "xl":  # the options do not tell the size of other models
+        _check_xl_fits(o, device)
+
+
+def _check_xl_fits(o: Namespace, device: torch.device) -> None:
     table = (o.cutoffs[0] if o.div_val > 1 else o.vocab_size) * o.d_embed
     parameters = o.n_layer * o.d_model * (4 * o.n_head * o.d_head + 2 * o.d_inner) + table
     scores = o.n_head * (o.mem_len + o.tgt_len // 2) if o.attn_type == 0 else 0
     rows = 1 if "auto" in (o.batch_size, o.micro_batch_size) else o.micro_batch_size
-    activations = (
-        (1 if o.gradient_checkpointing else o.n_layer) * rows * o.tgt_len * (4 * o.d_model + o.d_inner + scores)
-    )
-    weights = 4 * parameters * (2 if o.optim == "sgd" else 3 if o.optim in ("adagrad", "muon") else 4)
+    layers_kept = 1 if o.gradient_checkpointing else o.n_layer
+    activations = layers_kept * rows * o.tgt_len * (4 * o.d_model + o.d_inner + scores)
+    moments = {"sgd": 0, "adagrad": 1, "muon": 1}.get(o.optim, 2)
+    weights = 4 * parameters * (2 + moments)  # with their gradients
     needed = max(weights, 4 * parameters + activations * (2 if o.fp16 or o.bf16 else 4))
     if needed > capacity(device):
         smaller = "--n_layer or --d_model" if needed == weights else "--micro_batch_size, --tgt_len or --mem_len"
@@ -56,8 +62,11 @@ def check_fits(o: Namespace, device: torch.device) -> None:
 
 
 def check_base_fits(o: Namespace, device: torch.device) -> None:
-    parameters = sum(file.stat().st_size for file in hub.weight_files(hub.locate(o))) / 4  # if they are float32
-    frozen = 0.5 if o.load_in_4bit else 1 if o.load_in_8bit else 2 if o.fp16 or o.bf16 else 4
+    folder, _ = hub.download(o)
+    parameters = sum(file.stat().st_size for file in hub.weight_files(folder)) / 4  # if they are float32
+    frozen: float = 2 if o.fp16 or o.bf16 else 4  # bytes for each
+    if o.load_in_4bit or o.load_in_8bit:
+        frozen = 0.5 if o.load_in_4bit else 1
     if (needed := parameters * (frozen if o.adapter else 8)) > capacity(device):
         raise Refusal(
             f"{o.base_model} cannot fit in memory: it needs over {needed / 1e9:,.1f} GB, and {device} has "

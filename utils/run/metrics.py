@@ -22,11 +22,30 @@ Record = dict[str, Any]
 Entries = Iterator[tuple[int, int, str]]  # of a log file: where each whole entry ends, its step and its split
 
 
+def plain_record(record: Record) -> Record:
+    """With Python's numbers and lists in place of the tensors and arrays that an edit may have put in."""
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist") and hasattr(value, "shape"):
+            return value.item() if math.prod(value.shape) == 1 else value.tolist()
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return plain(record)
+
+
 def to_json(record: Record, **layout: Any) -> str:
-    """JSON has no inf or nan: they become null."""
-    return json.dumps(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}, **layout
-    )
+    """JSON has no inf or nan: they become null. Any other value that it has no form for becomes text."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(plain_record(record)), default=str, **layout)
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
@@ -77,10 +96,17 @@ class Metrics:
     def rewind(self, step: int, evaluated: int) -> None:
         """Cut off what was logged after the state that the run goes on from. It will be logged again."""
 
+        def will_be_logged_again(entry_step: int, split: str) -> bool:
+            if entry_step != step:
+                return entry_step > step
+            if step == 0 or split == "test":  # a fresh start keeps nothing, and the test split is scored at the end
+                return True
+            return split == "valid" and evaluated != step  # the checkpoint does not include this evaluation
+
         def cut(path: Path, entries: Callable[[Path], Entries]) -> None:
             size = 0
-            for end, at, split in entries(path):
-                if at > step or at == step and (split == "test" or split == "valid" and evaluated != step or not step):
+            for end, entry_step, split in entries(path):
+                if will_be_logged_again(entry_step, split):
                     break
                 size = end
             if size < path.stat().st_size:
@@ -98,11 +124,11 @@ class Metrics:
     def write(self, record: Record) -> None:
         """Every number in the record also goes to TensorBoard, as <split>/<name>."""
         if self.logdir:
+            record = plain_record(record)
             self.append(self.lines, to_json(record).encode() + b"\n")
             numbers = {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float)}
-            values = [
-                Summary.Value(tag=f"{record.get('split', 'train')}/{k}", simple_value=v) for k, v in numbers.items()
-            ]
+            split = record.get("split", "train")
+            values = [Summary.Value(tag=f"{split}/{name}", simple_value=value) for name, value in numbers.items()]
             self.write_event(Event(step=record["step"], summary=Summary(value=values)))
 
     def write_text(self, tag: str, step: int, text: str) -> None:

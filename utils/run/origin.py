@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..config.flags import ALTERNATIVES, FLAGS, LAYOUT, SHAPE, names
-from ..config.parse import Options, recorded, refuse
+from ..config import inheritance
+from ..config.flags import LAYOUT, SHAPE
+from ..config.inheritance import OF_BASE, VIA_EXPORT, Use, pass_on  # noqa: F401 (the first two are public here)
+from ..config.parse import Options
 from ..errors import Refusal
 from . import checkpoint, exports
 from .checkpoint import Damaged, Saved
-
-OF_BASE = "base_model", "model_revision", "load_in_8bit", "load_in_4bit", "chat_template"  # --init_from keeps these
-
-VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
 
 
 class Origin(NamedTuple):
@@ -35,9 +33,11 @@ def only_uses_model(args: Namespace) -> bool:
 
 def find(args: Namespace) -> Origin | None:
     using = only_uses_model(args)
-    in_its_folder = args.logdir and (args.resume or using and not (args.init_from or args.load_state_fn))
-    if in_its_folder and (found := checkpoint.newest_good(Path(args.logdir).expanduser())):
-        return Origin(found[0], found[1], not using, found[2])
+    names_weights = args.init_from or args.load_state_fn
+    looks_in_logdir = args.resume or (using and not names_weights)
+    if args.logdir and looks_in_logdir and (found := checkpoint.newest_good(Path(args.logdir).expanduser())):
+        path, saved, damaged = found
+        return Origin(path, saved, not using, damaged)
     try:
         if args.load_state_fn:
             path = Path(args.load_state_fn).expanduser()
@@ -80,44 +80,21 @@ def weights_at(path: Path) -> Origin:
     return Origin(path, checkpoint.read(path), False)
 
 
-def same_data(args: Namespace, saved: Options) -> bool:
-    return all(recorded(args)[name] == saved[name] for name in ("data", "datasets"))
-
-
 def inherited_options(args: Namespace, given: Options) -> Options:
     """The saved options that the command line builds on. --load_state_fn brings none."""
     origin = find(Namespace(**{**vars(args), "load_state_fn": None}))
     if origin is None or not origin.described:
         return {}
-    saved = {name: value for name, value in origin.saved["options"].items() if name in FLAGS}
-    if saved.get("adapter") and given.get("adapter", True) is None:
-        raise Refusal(f"--adapter cannot be taken off {origin.path}. {VIA_EXPORT}")
-    if origin.continues:
-        return saved
-    check_fits(Namespace(**given), origin, SHAPE)
-    if not only_uses_model(args):
-        return {name: saved[name] for name in (*names("Model"), *SHAPE, *OF_BASE) if name in saved}
-    # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
-    left_out = [*names("Device"), "init_from", "max_eval_steps", "max_new_tokens"]
-    if given.keys() & {"data", "datasets"} and not same_data(Namespace(**given), saved):
-        left_out += ["valid_data", "dataset", "encoding", "text_field", "val_set_size"]
-    if "batch_size" in given:
-        left_out += ["micro_batch_size", "eval_batch_size"]
-    saved["batch_size"], saved["gradient_accumulation_steps"] = origin.saved["resolved"]["batch_size"], None
-    return {name: value for name, value in saved.items() if name not in left_out}
+    use = Use.RESUME if origin.continues else Use.NEW_RUN
+    if only_uses_model(args):
+        use = Use.MODEL
+    return pass_on(origin.saved, use, given, origin.path).options
+
+
+def same_data(args: Namespace, saved: Options) -> bool:
+    return inheritance.names_same_data(vars(args), saved)
 
 
 def check_fits(args: Namespace, origin: Origin, frozen: tuple[str, ...] | None = None) -> None:
     """Refuse the options that the saved weights, or the saved state, cannot take."""
-    now, was, was_given = recorded(args), origin.saved["resolved"], origin.saved["options"]
-    now["tokenizer"] = "bpe" if now["bpe"] else now["tokenizer"]
-    present = {*vars(args), *(name for group in ALTERNATIVES if set(group) & set(vars(args)) for name in group)}
-    frozen = frozen or (*SHAPE, *LAYOUT)
-    changed = [n for n in frozen if n in present and n in was and now[n] not in (None, was[n], was_given[n])]
-    if now["base_model"] and not was["base_model"]:
-        changed.append("base_model")
-    if now["adaptive"] and not was["adaptive"]:
-        changed.append("adaptive")
-    remedy = "leave it out" + ", or start a new run with --init_from" * all(name in LAYOUT for name in changed)
-    remedy += f". {VIA_EXPORT}" if was["base_model"] and "adapter" in changed else ""
-    refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {origin.path} is tied to it; {remedy}" for n in changed])
+    inheritance.refuse_changes(origin.saved, frozen or (*SHAPE, *LAYOUT), vars(args), origin.path)

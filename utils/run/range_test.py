@@ -36,8 +36,9 @@ def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list
     try:
         build()
         g.reducer = make_reducer(g.state)
-        for g.options.lr in rates:
-            curve.append({"lr": g.options.lr, "loss": train_step()["loss"]})
+        for lr in rates:
+            g.options.lr = lr
+            curve.append({"lr": lr, "loss": train_step()["loss"]})
             if not curve[-1]["loss"] < 3 * max(point["loss"] for point in curve[:WINDOW]):  # diverged
                 break
     finally:

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 
 from .. import g
+from ..config.flags import TUNABLE
 from ..config.resolve import divide_batch
 from ..errors import Refusal
+from ..interfaces import Mems, map_mems
 from ..optim.precision import autocast
+from ..text.batches import Batch
 from . import evaluation, memory, range_test
 from .metrics import Record
 
@@ -25,15 +28,11 @@ MEMORY_SHARE = 0.5  # of the CPU's memory that a machine's workers may fill
 def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[str, Any]:
     """`build` sets g.state to the run's starting point. Returns what was tuned, and the range test's curve."""
     o = g.options
-    tuned: dict[str, Any] = {
-        name: None for name in ("batch_size", "micro_batch_size", "eval_batch_size", "lr") if getattr(o, name) == "auto"
-    }
+    tuned: dict[str, Any] = {name: None for name in TUNABLE if getattr(o, name) == "auto"}
     if tuned.keys() - {"lr"}:
-        lr, o.lr = o.lr, 0.0
         build()
         tune_batch()
         tune_evaluation()
-        o.lr = lr
     if o.lr == "auto":
         o.lr, tuned["curve"] = range_test.find_rate(build, train_step)
     if tuned:
@@ -45,12 +44,12 @@ def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[st
 def probe(rows: int, training: bool) -> tuple[float, int]:
     """Seconds for one pass over this many rows with full memory, and the bytes kept for its backward pass."""
     model, o = g.state.model, copy.copy(g.options)
-    o.batch_size, o.tgt_len = 1, o.tgt_len if training else o.eval_tgt_len
+    o.batch_size = 1
     o.pad_to_sequence_len = True  # the longest that a row of chats can be
     batch = g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
+    mems = _full_memory(batch, o.mem_len if training else o.eval_mem_len)
     batch = batch.rows([0] * rows)
-    mem_len = o.mem_len if training else o.eval_mem_len
-    mems = torch.zeros(o.n_layer, rows, mem_len, o.d_model, device=g.device) if mem_len else None
+    mems = map_mems(lambda mem: mem.repeat_interleave(rows, dim=1), mems)
     kept: dict[int, int] = {}
 
     def count(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,14 +63,23 @@ def probe(rows: int, training: bool) -> tuple[float, int]:
         began = time.perf_counter()
         if training:
             with autocast(o, g.device), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-                loss, _ = model(batch.inputs, batch.targets, mems, *batch.layout)
-            loss.backward()
+                loss, _, extra = model.losses(batch, mems)
+            sum(extra.values(), loss).backward()
             torch.get_device_module(g.device).synchronize()
         else:
             with evaluation.observing():
                 evaluation.score(batch, mems, accuracy=False)
         times.append(time.perf_counter() - began)
     return min(times[1:]), sum(kept.values())
+
+
+def _full_memory(row: Batch, mem_len: int | None) -> Mems:
+    mems = None
+    segments = 1 if mem_len is None else math.ceil(mem_len / row.inputs.size(1))
+    with evaluation.observing():
+        for _ in range(segments):
+            _, mems = g.state.model.states(row.inputs, mems, mem_len, *row.layout)
+    return mems
 
 
 def grow(name: str, limit: int, training: bool) -> int:
@@ -89,13 +97,12 @@ def grow(name: str, limit: int, training: bool) -> int:
         # On the CPU, running out of memory means being killed, so the next size is judged beforehand:
         # twice this one's activations, and as much again for what is not counted.
         used = memory.peak(g.device)
-        full = (
-            used > 0.9 * memory.capacity(g.device)
-            if g.device.type == "cuda"
-            else used + 4 * max(kept, used - before) > budget
-        )
+        if g.device.type == "cuda":
+            full = used > 0.9 * memory.capacity(g.device)
+        else:
+            full = used + 4 * max(kept, used - before) > budget
         seconds, too_full = g.workers.max([seconds, full])
-        if seconds == math.inf or too_full and g.device.type == "cuda" and best:
+        if seconds == math.inf or (too_full and g.device.type == "cuda" and best):
             reason = f"{rows} rows do not fit in memory"
             break
         if rows / seconds < WORTHWHILE ** math.log2(rows / max(best, 1)) * best_speed:

@@ -27,7 +27,15 @@ class Batch(NamedTuple):
     layout: tuple[Tensor, ...] = ()  # what else the model takes, by row: for packed chats, the positions
 
     def rows(self, rows: slice | list[int]) -> "Batch":
-        return Batch(self.inputs[rows], self.targets[rows], self.first, tuple(x[rows] for x in self.layout))
+        layout = tuple(x[rows] for x in self.layout)
+        return Batch(self.inputs[rows], self.targets[rows], self.first, layout)
+
+    def shortened(self, length: int) -> "Batch":
+        """The last `length` tokens of each row. If that cuts any off, the memory no longer adjoins, and is emptied."""
+        if length >= self.inputs.size(1):
+            return self
+        layout = tuple(x[:, -length:] for x in self.layout)
+        return Batch(self.inputs[:, -length:], self.targets[:, -length:], True, layout)
 
     @property
     def n_targets(self) -> int:
@@ -36,12 +44,15 @@ class Batch(NamedTuple):
 
 @dataclass
 class Corpus:
+    """The Data of a text: each split is one long row of tokens."""
+
     tokenizer: Tokenizer
     splits: dict[str, Split]
     files: dict[str, str]  # name -> sha256
 
     def batches_per_epoch(self, o: Namespace) -> int:
-        found, needed = len(self.splits["train"].tokens) if "train" in self.splits else 0, o.batch_size * o.tgt_len + 1
+        found = len(self.splits["train"].tokens) if "train" in self.splits else 0
+        needed = o.batch_size * o.tgt_len + 1
         if found < needed:
             raise Refusal(
                 f"too few tokens for one batch: found {found} for training, needed {needed} "
@@ -50,17 +61,19 @@ class Corpus:
         return (found - 1) // (needed - 1)
 
     def left_out(self, o: Namespace) -> int:
-        """How many targets an epoch has no room for."""
+        """The targets that are left over in each epoch: fewer than one batch's."""
         return (len(self.splits["train"].tokens) - 1) % (o.batch_size * o.tgt_len)
 
     def train_batch(self, o: Namespace, number: int) -> Batch:
         """An epoch cuts the text into batch_size rows, and reads all of them from left to right."""
-        per_epoch, spare = self.batches_per_epoch(o), self.left_out(o)
+        per_epoch = self.batches_per_epoch(o)
+        spare = self.left_out(o)
         epoch, index = divmod(number, per_epoch)
         # The epoch starts up to `spare` tokens in. Clipping a wider draw makes each end of that range
         # likely, so that the text's very first and very last tokens get their turn too.
         draw = np.random.default_rng([o.seed, epoch]).integers(-spare, 2 * spare + 1)
-        starts = np.clip(draw, 0, spare) + (np.arange(o.batch_size) * per_epoch + index) * o.tgt_len
+        offset = np.clip(draw, 0, spare)
+        starts = offset + (np.arange(o.batch_size) * per_epoch + index) * o.tgt_len
         ids = self.read("train", starts[:, None] + np.arange(o.tgt_len + 1))
         return Batch(ids[:, :-1], ids[:, 1:], first=index == 0)
 
@@ -72,7 +85,8 @@ class Corpus:
         n = len(self.splits[split].tokens) - 1
         length = math.ceil(n / o.batch_size)
         for start in range(0, length, o.eval_tgt_len):
-            at = np.arange(o.batch_size)[:, None] * length + np.arange(start, min(start + o.eval_tgt_len, length))
+            columns = np.arange(start, min(start + o.eval_tgt_len, length))
+            at = np.arange(o.batch_size)[:, None] * length + columns  # [rows, T]
             targets = self.read(split, np.minimum(at + 1, n)).masked_fill_(torch.from_numpy(at >= n), IGNORE)
             yield Batch(self.read(split, np.minimum(at, n)), targets, first=start == 0)
 
@@ -81,28 +95,28 @@ class Corpus:
 
     def bytes_per_token(self, split: str) -> float | None:
         size = self.splits[split].text_bytes
-        return size and size / len(self.splits[split].tokens)
+        return size / len(self.splits[split].tokens) if size else None
 
     def prompt(self) -> list[int]:
-        """A few tokens for a run's samples to continue."""
         return self.splits["valid" if self.can_score("valid") else "train"].tokens[:16].tolist()
 
     def preview(self) -> str:
         return self.tokenizer.decode(self.splits["train"].tokens[:200].tolist())
 
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint remembers of its data."""
         return {"splits": {name: split.digest for name, split in self.splits.items()}, "files": self.files}
 
     def describe(self) -> list[str]:
         lines = [f"tokenizer: {self.tokenizer.kind}, vocabulary {self.tokenizer.size:,}"]
         for name, split in sorted(self.splits.items(), key=lambda item: ORDER.index(item[0])):
-            n, files = len(split.tokens), sum(file.startswith(f"{name}: ") for file in self.files)
-            line = f"{name}: {n:,} tokens" + f" from {files:,} file(s)" * bool(files)
-            line += (
-                f", {split.text_bytes:,} bytes ({split.text_bytes / n:.2f} per token)" if split.text_bytes and n else ""
-            )
-            line += f", {split.unknown / n:.2%} <unk>" if n and (split.unknown or self.tokenizer.kind == "word") else ""
+            n = len(split.tokens)
+            line = f"{name}: {n:,} tokens"
+            if files := sum(file.startswith(f"{name}: ") for file in self.files):
+                line += f" from {files:,} file(s)"
+            if n and split.text_bytes:
+                line += f", {split.text_bytes:,} bytes ({split.text_bytes / n:.2f} per token)"
+            if n and (split.unknown or self.tokenizer.kind == "word"):
+                line += f", {split.unknown / n:.2%} <unk>"
             lines.append(line)
         return lines
 

@@ -1,4 +1,4 @@
-"""Tokenize once. Entries are named by the content that they were made from, and appear only when whole.
+"""Tokenize once. Entries are named by the content and the code that made them, and appear only when whole.
 
 tokenizer-<key>.json     a learnt vocabulary; the key covers the text, the kind and the size
 tokens-<key>/            <split>.bin and splits.json; the key covers the text and the tokenizer
@@ -19,6 +19,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ..files import atomic, write_text
+from .code_key import code_key
 from .learning import learn_bpe, learn_words
 from .parallel import map_chunks
 from .sources import RAW_DATASETS, RUN_MARK
@@ -28,7 +29,7 @@ from .tokenizers import Tokenizer, from_state
 
 log = logging.getLogger("samebits")
 
-VERSION = 1  # raise it when the same text would give other tokens
+VERSION = 1  # of the entries' layout
 
 
 class Split(NamedTuple):
@@ -92,10 +93,11 @@ def tokenized(
     folder: Path, text_key: str, stage: Callable[[Path], dict[str, Span]], tokenizer: Tokenizer | None, o: Namespace
 ) -> tuple[Tokenizer, dict[str, Split]]:
     """The corpus's tokens, from the cache or made now. Without a tokenizer, one is learnt as o.tokenizer says."""
-    learnt = folder / f"tokenizer-{key_of(VERSION, text_key, o.tokenizer, o.vocab_size)}.json"
+    code = code_key(__package__, "corpus")  # which imports all that reads and tokenizes
+    learnt = folder / f"tokenizer-{key_of(VERSION, code, text_key, o.tokenizer, o.vocab_size)}.json"
 
     def entry(tokenizer: Tokenizer) -> Path:
-        return folder / f"tokens-{key_of(VERSION, text_key, tokenizer.digest)}"
+        return folder / f"tokens-{key_of(VERSION, code, text_key, tokenizer.digest)}"
 
     def cached() -> tuple[Tokenizer, dict[str, Split]] | None:
         known = tokenizer or read_tokenizer(learnt)

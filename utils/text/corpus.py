@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal
-from . import template
+from ..interfaces import Data
 from .batches import Corpus
 from .cache import Split, cache_folder, tokenized
-from .chats import Chats, load_chats
 from .decoding import suffix
 from .sources import RAW_DATASETS, Source, find_sources
 from .staging import HELD_OUT, MAX_HELD_OUT, UNSEPARATED, Span, stage
@@ -20,12 +19,14 @@ from .tokenizers import BaseTokenizer, Bytes, Ids, Tokenizer, load_tokenizer
 log = logging.getLogger("samebits")
 
 
-def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Corpus | Chats:
+def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Data:
     """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text."""
     try:
         if o.base_model:
             tokenizer = base_tokenizer(o, tokenizer)
             if o.datasets:
+                from ..finetune.chats import load_chats
+
                 return load_chats(o, tokenizer, to_score)
         return load_text(o, tokenizer, to_score)
     except OSError as error:
@@ -35,6 +36,8 @@ def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool
 
 
 def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> BaseTokenizer:
+    from ..finetune import template
+
     about = template.describe(o, saved.about if isinstance(saved, BaseTokenizer) else None)
     return BaseTokenizer(json.dumps(about, sort_keys=True).encode())
 
@@ -70,9 +73,8 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corp
         tokenizer, splits = tokenized(cache, key_of(content, reading), stage_text, tokenizer or given_tokenizer(o), o)
 
     if hold_out:
-        held = " and ".join(
-            f"{len(splits[name].tokens):,} ({name})" for name in sorted(splits.keys() - sources.keys())[::-1]
-        )
+        cut_off = [name for name in ("valid", "test") if name in splits and name not in sources]
+        held = " and ".join(f"{len(splits[name].tokens):,} ({name})" for name in cut_off)
         log.info(f"the data has no validation split, so its last tokens are held out: {held}")
     elif splits.keys() == {"train"}:
         splits = {"valid": splits["train"]}

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import Refusal
 from ..files import write_text
+from .code_key import code_key
 from .decoding import is_binary, suffix
 from .sources import Source
 
@@ -47,7 +48,8 @@ def examine(source: Source, encoding: str | None) -> dict[str, Any]:
 def survey(sources: list[Source], encoding: str | None, cache: Path) -> list[dict[str, Any]]:
     """For each file: binary, sha256, and the range of its ids if it holds ids."""
     before = stamps(sources)
-    note = cache / f"files-{key_of([(str(s.path.absolute()), s.chosen) for s in sources], before, encoding)}.json"
+    files = [(str(source.path.absolute()), source.chosen) for source in sources]
+    note = cache / f"files-{key_of(files, before, encoding, code_key(__package__, 'decoding'))}.json"
     try:
         return json.loads(note.read_bytes())
     except (OSError, ValueError):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sentencepiece
@@ -14,8 +14,10 @@ import sentencepiece
 from ..errors import Refusal, require
 from ..hub import first_line
 from .staging import SEPARATOR
-from .template import Template
 from .words import EOS, UNK, Index, split_staged
+
+if TYPE_CHECKING:
+    from ..finetune.template import Template
 
 
 class Tokenizer:
@@ -65,7 +67,7 @@ class Bytes(Tokenizer):
         return bytes(ids).decode(errors="replace")
 
     def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
-        return np.frombuffer(text.replace(SEPARATOR, b"\n"), np.uint8)
+        return np.asarray(self.encode(text.replace(SEPARATOR, b"\n").decode(errors="surrogateescape")))
 
 
 class Words(Tokenizer):
@@ -83,14 +85,17 @@ class Words(Tokenizer):
         return Index(self.words)
 
     def encode(self, text: str) -> np.ndarray:
-        return self.encode_staged(text.encode(errors="replace"), last=False)
+        return self.index.look_up(split_staged(text.encode(errors="replace"), last=False))
 
     def decode(self, ids: list[int]) -> str:
         text = "".join("\n" if i == self.separator else " " + self.words[i] for i in ids)
         return text.replace("\n ", "\n").lstrip(" ")
 
     def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
-        return self.index.look_up(split_staged(text, last))
+        text = text.replace(SEPARATOR, b"\n")
+        if last and not text.endswith(b"\n"):  # an unfinished last line ends in <eos> too
+            text += b"\n"
+        return np.asarray(self.encode(text.decode(errors="replace")))
 
 
 class Pieces(Tokenizer):
@@ -114,7 +119,8 @@ class Pieces(Tokenizer):
             return self.model.encode(text)
         ids = []
         for i, part in enumerate(text.split(self.MARK)):
-            ids += self.mark * (i > 0)  # spelt in bytes, or it would come back as a space
+            if i > 0:
+                ids += self.mark  # spelt in bytes, or it would come back as a space
             for words in re.findall(r".{1,2000}(?:.*?[^ ](?= )|.*)", part, re.DOTALL):  # short inputs encode faster
                 ids += self.model.encode(words)
         return ids
@@ -161,7 +167,9 @@ class BaseTokenizer(HubTokenizer):
         self.stops = tuple(dict.fromkeys([self.template.end_id, *ends])) if self.about["chats"] else ()
 
     @cached_property
-    def template(self) -> Template:
+    def template(self) -> "Template":
+        from ..finetune.template import Template
+
         return Template(self.about)
 
     def encode_prompt(self, text: str) -> list[int]:

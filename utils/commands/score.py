@@ -1,0 +1,79 @@
+"""--eval: score a text with a trained model."""
+
+import json
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import g
+from ..errors import Refusal
+from ..files import atomic
+from ..run import checkpoint, console, evaluation, folder, start, tuning
+from ..run.metrics import Metrics
+from ..text.batches import IGNORE
+from .loading import do_without_checkpoint
+
+log = logging.getLogger("samebits")
+
+
+def score(makers: start.Makers = start.UNEDITED) -> None:
+    source = start.resolve_options()
+    in_its_run = bool(source and g.args.logdir and Path(g.args.logdir).resolve() in source.path.resolve().parents)
+    if source is None:
+        do_without_checkpoint()
+    with folder.claimed(must_be_unused=not in_its_run):
+        start.load_data(source, again=True, make=makers.data)
+        splits = [split for split in ("valid", "test") if g.corpus.can_score(split)]
+        if not splits:
+            raise Refusal("there is nothing to score: no validation split, or under 2 tokens. Give --valid_data.")
+        start.start_using(source, g.corpus.tokenizer, makers.state)
+        tuning.tune_evaluation()
+        saved = source.saved if source and "step" in source.saved else g.state.state_dict()
+        g.state.step = saved["step"]
+
+        g.metrics = Metrics(g.logdir if g.workers.is_main and not in_its_run else None)
+        if g.workers.is_main and g.logdir:
+            if in_its_run:
+                console.log_to(g.logdir / "train.log")
+            else:
+                folder.begin(g.logdir, fresh=True)
+        summary = {"status": "evaluated", "step": saved["step"], "tokens": saved["tokens"], "tokens_per_second": 0.0}
+        summary["fingerprint"] = checkpoint.fingerprint(saved)
+        for split in splits:
+            details: list[Any] | None = [] if g.options.token_losses and split == splits[0] else None
+            summary[split] = evaluation.evaluate(split, accuracy=True, details=details)
+            g.metrics.write(summary[split])
+            if details is not None:
+                write_token_losses(details, Path(g.options.token_losses))
+        g.metrics.close()
+        folder.conclude(summary)
+
+
+def write_token_losses(details: list[Any], path: Path) -> None:
+    """In the text's order, from its second token on."""
+    by_row = defaultdict(list)
+    for of_worker in g.workers.gather(details):
+        for first_row, targets, losses in of_worker:
+            for row, real in enumerate(targets != IGNORE):
+                by_row[first_row + row].append((targets[row][real], losses[row][real]))
+    if not g.workers.is_main:
+        return
+    segments = [segment for row in sorted(by_row) for segment in by_row[row]]
+    ids = torch.cat([ids for ids, _ in segments])
+    losses = torch.cat([losses for _, losses in segments])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as file:
+            if path.suffix == ".npy":
+                np.save(file, losses.numpy())
+            else:
+                for token, loss in zip(ids.tolist(), losses.tolist(), strict=True):
+                    line = {"id": token, "text": g.state.tokenizer.decode([token]), "loss": loss}
+                    file.write(json.dumps(line).encode() + b"\n")
+    except OSError as error:
+        raise Refusal(f"--token_losses={path} cannot be written: {error.strerror}. Name another file.") from None
+    log.info(f"wrote {len(losses):,} losses to {path}")

@@ -1,0 +1,117 @@
+"""What a checkpoint passes on to a later launch, and what it forbids. Each flag's Rule is in flags.py."""
+
+import enum
+from argparse import Namespace
+from typing import NamedTuple
+
+from ..errors import Refusal
+from .flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, TUNABLE, Rule, names, ruled_by
+from .kinds import is_model_file
+from .parse import Options, defaults, give_model_again, recorded, refuse
+
+OF_BASE = tuple(name for name in ruled_by(Rule.MODEL) if name not in names("Model"))
+VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
+
+
+class Use(enum.Enum):
+    RESUME = "the whole state goes on"
+    NEW_RUN = "--init_from trains on from the weights"
+    MODEL = "--eval, --generate or --export use the weights"
+
+
+class Inherited(NamedTuple):
+    options: Options  # as they were given then. They take the place of the defaults.
+    derived: Options  # as they were derived or tuned then, for the options that are left open now
+
+
+def upgrade(saved: Options) -> Options:
+    """A checkpoint or export of any release, with the flags that were added since at their defaults."""
+    recordable = {name: value for name, value in defaults().items() if name not in ONE_LAUNCH}
+    described = [key for key in ("options", "resolved") if saved.get(key) is not None]
+    return saved | {key: recordable | saved[key] for key in described}
+
+
+def saved_options(saved: Options, model: str | None, source: object) -> Namespace:
+    """The options to build a saved model with, from Python. `model` is FILE.py:NAME, if it comes from a file."""
+    o = Namespace(**defaults() | saved["resolved"])
+    if is_model_file(o.model):
+        if not is_model_file(model or ""):
+            raise Refusal(f"{source} is of a model in a Python file. If you trust it, pass model={o.model!r}.")
+        o.model = model
+    return o
+
+
+def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherited:
+    """What a launch with the `given` options inherits from `saved`, which messages call `source`."""
+    saved = upgrade(saved)
+    was = saved["resolved"]
+    if is_model_file(was["model"]) and given.get("model", "xl") == "xl":
+        raise Refusal(give_model_again(was["model"], source))
+    if was["adapter"] and given.get("adapter", True) is None:
+        raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
+    frozen = (*SHAPE, *LAYOUT) if use is Use.RESUME else SHAPE
+    refuse_changes(saved, frozen, given, source)
+
+    derived = {name: was[name] for name in frozen if name not in given}
+    if "base_model" not in given:
+        derived["base_model"] = saved["options"]["base_model"]
+    if was["base_model"] and given.get("model_revision") in (None, saved["options"]["model_revision"]):
+        derived["model_revision"] = was["model_revision"]  # the commit, where a branch was given
+    if use is Use.RESUME:
+        derived |= _tuned(saved, given)
+    return Inherited(_as_given(saved, use, given), derived)
+
+
+def _as_given(saved: Options, use: Use, given: Options) -> Options:
+    options = {name: value for name, value in saved["options"].items() if name in FLAGS}
+    if use is Use.RESUME:
+        return options
+    if use is Use.NEW_RUN:
+        return {name: options[name] for name in ruled_by(Rule.MODEL | Rule.SHAPE)}
+
+    # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
+    left_out = [*names("Device"), "init_from", "max_eval_steps", "max_new_tokens"]
+    if given.keys() & {"data", "datasets"} and not names_same_data(given, options):
+        left_out += ["valid_data", "dataset", "encoding", "text_field", "val_set_size"]
+    if "batch_size" in given:
+        left_out += ["micro_batch_size", "eval_batch_size"]
+    options |= {"batch_size": saved["resolved"]["batch_size"], "gradient_accumulation_steps": None}
+    return {name: value for name, value in options.items() if name not in left_out}
+
+
+def _tuned(saved: Options, given: Options) -> Options:
+    """The choices that a resume must not make anew, because the bits depend on them."""
+    was = saved["resolved"]
+    tuned = {name: was[name] for name in TUNABLE if given.get(name) == "auto"}
+    if "threads" not in given:
+        tuned["threads"] = was["threads"]
+    steps = given.get("gradient_accumulation_steps")
+    if steps in (None, "auto", saved["options"]["gradient_accumulation_steps"]):
+        tuned["gradient_accumulation_steps"] = None  # derived anew: the number of workers may have changed
+        if "micro_batch_size" not in given:
+            tuned["micro_batch_size"] = was["micro_batch_size"]
+    return tuned
+
+
+def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, source: object) -> None:
+    saved = upgrade(saved)
+    was, now = saved["resolved"], recorded(Namespace(**given))
+    now = {name: value for name, value in now.items() if name in given and value not in (None, "auto")}
+    if now.get("bpe"):
+        now["tokenizer"] = "bpe"
+    if is_model_file(was["model"]) and is_model_file(now.get("model", "")):
+        del now["model"]  # a file may move. Whether the weights fit its model shows when they are loaded.
+
+    changed = [name for name in frozen if name in now and now[name] not in (was[name], saved["options"][name])]
+    changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
+    remedy = "leave it out"
+    if all(name in LAYOUT for name in changed):
+        remedy += ", or start a new run with --init_from"
+    if was["base_model"] and "adapter" in changed:
+        remedy += f". {VIA_EXPORT}"
+    refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])
+
+
+def names_same_data(options: Options, saved: Options) -> bool:
+    now = recorded(Namespace(**options))
+    return now["data"] == saved["data"] and now["datasets"] == saved["datasets"]

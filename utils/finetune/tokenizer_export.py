@@ -1,0 +1,103 @@
+"""Each of our tokenizers as a tokenizer.json that gives the same ids, for transformers' AutoTokenizer."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Backend
+
+from .. import hub
+from ..text.tokenizers import HubTokenizer, Pieces, Tokenizer, Words
+from ..text.words import EOS, UNK
+
+log = logging.getLogger("samebits")
+_PROBE = "The sea,  the sea.\n\n    def f(x):\treturn 1.5 # naïve 😀 </s>\n"
+
+
+def write(tokenizer: Tokenizer, folder: Path) -> int | None:
+    """Returns the token that ends a document, unless that is just a newline."""
+    backend = _converted(tokenizer)
+    ends_document = tokenizer.kind != "ids" and tokenizer.decode([tokenizer.separator]) != "\n"
+    special = {"eos_token": backend.id_to_token(tokenizer.separator)} if ends_document else {}
+    transformers = hub.import_transformers("--export")
+    # As in training, a special token's name in a text stays text.
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, split_special_tokens=True, **special)
+    wrapped.save_pretrained(folder)
+
+    probe = "0 1" if tokenizer.kind == "ids" else _PROBE
+    loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if loaded(probe)["input_ids"] != tokenizer.encode_prompt(probe):
+        log.warning("the exported tokenizer.json splits some text otherwise than the run's tokenizer did")
+    return tokenizer.separator if ends_document else None
+
+
+def _converted(tokenizer: Tokenizer) -> Any:
+    if isinstance(tokenizer, HubTokenizer):  # training added no token around a text
+        return Backend.from_str(json.dumps(json.loads(tokenizer.data) | {"post_processor": None}))
+    if isinstance(tokenizer, Pieces):
+        return _from_pieces(tokenizer)
+    if isinstance(tokenizer, Words):
+        return _from_words(tokenizer)
+    if tokenizer.kind == "ids":
+        backend = Backend(models.WordLevel({str(i): i for i in range(tokenizer.size)}))
+        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        return backend
+    return _from_bytes()
+
+
+def _from_bytes() -> Any:
+    # ByteLevel spells a printable byte as itself, and the others, in their order, as the characters from 256 on.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (character for character in alphabet if ord(character) >= 256)
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = Backend(models.BPE(vocab, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _from_words(tokenizer: Words) -> Any:
+    backend = Backend(models.WordLevel({word: i for i, word in enumerate(tokenizer.words)}, unk_token=UNK))
+    also_space = Regex("[\x1c-\x1f]")  # to Python, and not to Unicode
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Replace("\n", f" {EOS} "), normalizers.Replace(also_space, " ")]
+    )
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    with_spaces = decoders.WordPiece(prefix=" ", cleanup=False)  # no word has that prefix, so each gets a space
+    backend.decoder = decoders.Sequence([with_spaces, decoders.Fuse(), decoders.Replace(Regex(f" ?{EOS} ?"), "\n")])
+    return backend
+
+
+def _from_pieces(tokenizer: Pieces) -> Any:
+    """Spaces stay spaces in the vocabulary, so that SentencePiece's mark for them can be text like any other."""
+    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.data)  # type: ignore[attr-defined]
+    training, rules = proto.trainer_spec, proto.normalizer_spec
+    scored = [(piece.piece.replace(Pieces.MARK, " "), piece.score) for piece in proto.pieces]
+    if training.model_type == training.UNIGRAM:
+        backend = Backend(models.Unigram(scored, tokenizer.unknown, training.byte_fallback))
+    else:
+        vocab = {piece: i for i, (piece, _) in enumerate(scored)}
+        merged = [piece for piece, _ in sorted(scored, key=lambda pair: -pair[1])]  # the best is merged first
+        merged = [piece for piece in merged if proto.pieces[vocab[piece]].type == proto.SentencePiece.NORMAL]
+        pairs = ((piece[:cut], piece[cut:]) for piece in merged for cut in range(1, len(piece)))
+        merges = [(left, right) for left, right in pairs if left in vocab and right in vocab]
+        unknown = tokenizer.model.id_to_piece(training.unk_id)
+        backend = Backend(
+            models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
+        )
+
+    steps: list[Any] = []
+    undo: list[Any] = [decoders.ByteFallback(), decoders.Fuse()]
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" +"), " ")]
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+        undo.append(decoders.Strip(" ", left=1))
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.decoder = decoders.Sequence(undo)
+    return backend

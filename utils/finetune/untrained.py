@@ -1,0 +1,132 @@
+"""--model=llama, gpt2 or another type of transformers, from random weights, in the size that our flags give."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import hub
+from ..config.flags import FLAGS
+from ..errors import Refusal, located
+from ..interfaces import Mems
+from ..model.user import UserModel
+from ..run import memory
+from ..text.tokenizers import Tokenizer
+from . import tokenizer_export
+
+log = logging.getLogger("samebits")
+
+# Our flag -> what configs call it. transformers maps each type's own name for the first three to these.
+_FIELDS = {
+    "n_layer": ("num_hidden_layers",),
+    "d_model": ("hidden_size", "word_embed_proj_dim"),
+    "n_head": ("num_attention_heads", "num_key_value_heads"),
+    "d_head": ("head_dim", "query_pre_attn_scalar", "rotary_dim"),
+    "d_inner": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size"),
+    "dropout": ("dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "resid_dropout", "embed_dropout"),
+    "dropatt": ("attention_dropout", "attn_pdrop"),
+    "init_std": ("initializer_range", "init_std"),
+    "not_tied": ("tie_word_embeddings",),
+    "tgt_len": ("max_position_embeddings", "max_seq_len"),
+}
+_MAIN = "n_layer", "d_model", "n_head"
+
+
+class Untrained(UserModel):
+    """The model's own forward computes the logits, so whatever it does to them is trained."""
+
+    def __init__(self, o: Namespace) -> None:
+        super().__init__(_build(o), o)
+
+    def run(self, tokens: Tensor, mems: Mems) -> dict[str, Any]:
+        net: Any = self.net
+        router_weight = getattr(net.config, "router_aux_loss_coef", None)  # a mixture of experts balances its load
+        if not (router_weight and self.training):
+            return {"logits": net(tokens, use_cache=False).logits}
+        output = net(tokens, use_cache=False, output_router_logits=True)
+        has_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
+        return {"logits": output.logits, "losses": {"router_loss": router_weight * output.aux_loss} if has_loss else {}}
+
+    def checkpoint_blocks(self) -> None:
+        net: Any = self.net
+        if not net.supports_gradient_checkpointing:
+            raise Refusal(f"--gradient_checkpointing: {net.config.model_type} does not offer it. Leave it out.")
+        net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+    def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        """In transformers' own layout."""
+        net: Any = self.net
+        net.generation_config.eos_token_id = tokenizer_export.write(tokenizer, folder)
+        net.save_pretrained(folder)
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Of an export. transformers undoes its own renaming of them, and restores the tied ones."""
+    loader = hub.import_transformers("This export").AutoModelForCausalLM
+    return loader.from_pretrained(folder, trust_remote_code=False, use_safetensors=True).state_dict()
+
+
+def _build(o: Namespace) -> nn.Module:
+    transformers = hub.import_transformers(f"--model={o.model}")
+    configs = transformers.CONFIG_MAPPING
+    if o.model not in configs or configs[o.model] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise Refusal(
+            f"--model={o.model} is no causal language model of transformers {transformers.__version__}. "
+            "Give a type such as llama, gpt2 or qwen3, or FILE.py:NAME for your own."
+        )
+
+    def make() -> nn.Module:
+        config = configs[o.model](**fields)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+    try:
+        fields = _config_fields(o, configs[o.model]())
+        with torch.device("meta"):
+            size = sum(p.numel() for p in make().parameters())
+        if 4 * size > memory.capacity(torch.device("cpu")):
+            raise Refusal(f"--model={o.model} has {size:,} parameters, and cannot fit in memory. Lower its sizes.")
+        net = make()
+    except Refusal:
+        raise
+    except Exception as error:  # each type has its own
+        raise Refusal(
+            f"--model={o.model} cannot be built: {located(error)}. Change --model_args or the flags."
+        ) from error
+    log.info(f"{o.model}: " + ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None))
+    return net
+
+
+def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
+    """Our shape flags under the config's own names, and --model_args over them."""
+
+    def own(name: str) -> str:
+        return default.attribute_map.get(name, name)
+
+    known = {name for name in default.to_dict() if not name.startswith("_")}
+    if "rope_parameters" in known:
+        known.add("rope_theta")
+    if own("hidden_size") not in known:
+        raise Refusal(f"--model={o.model} is made of several models. Name its text model, such as gemma3_text.")
+    given = {own(name): value for name, value in (o.model_args or {}).items()}
+    if "vocab_size" in given:
+        raise Refusal("--model_args: vocab_size comes from the tokenizer. Leave it out.")
+    if unknown := given.keys() - known:
+        raise Refusal(f"--model_args: {o.model} has no {min(unknown)}. Its config has: {', '.join(sorted(known))}.")
+
+    values = {flag: getattr(o, flag) for flag in _FIELDS}
+    values |= {flag: given.get(own(_FIELDS[flag][0]), values[flag]) for flag in _MAIN}
+    values["d_head"] = given.get("head_dim") or o.d_head or max(1, values["d_model"] // values["n_head"])
+    values["d_inner"] = o.d_inner or 4 * values["d_model"]
+    values["not_tied"] = not o.not_tied  # the config says whether they are tied
+
+    # The defaults of these are ids in another vocabulary.
+    fields = {name: None for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in known}
+    for flag, names in _FIELDS.items():
+        found = [own(name) for name in names if own(name) in known]
+        if not found and flag != "tgt_len" and getattr(o, flag) != FLAGS[flag].default:
+            raise Refusal(f"--{flag}: {o.model} has no such setting. Leave it out, or set a field in --model_args.")
+        fields |= dict.fromkeys(found, values[flag])
+    return fields | {"vocab_size": o.vocab_size} | given

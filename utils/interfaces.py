@@ -1,0 +1,148 @@
+"""All that the loop knows of data and models. Shapes: B rows, T tokens, V tokens in the vocabulary."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from .errors import Refusal
+from .model.vocabulary import Logits, Vocabulary
+from .text.batches import Batch
+from .text.tokenizers import Tokenizer
+
+# What a model remembers of the rows' last segment: None, a tensor with the rows on dimension 1,
+# or nested tuples, lists and dicts of those.
+Mems = Any
+
+
+@runtime_checkable
+class Data(Protocol):
+    """Text is a Corpus (text/batches.py), and conversations are Chats (finetune/chats.py)."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def train_batch(self, o: Namespace, number: int) -> Batch:
+        """A pure function of the options and the number, so that a resume needs only the number."""
+
+    def batches_per_epoch(self, o: Namespace) -> int: ...
+
+    def can_score(self, split: str) -> bool: ...
+
+    def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]: ...
+
+    def bytes_per_token(self, split: str) -> float | None: ...
+
+    def prompt(self) -> list[int]:
+        """A few tokens for a run's samples to continue."""
+
+    def identity(self) -> dict[str, Any]:
+        """Hashes of the `splits` and the `files`, by which a resume knows that the data is the same."""
+
+    def preview(self) -> str: ...
+
+    def describe(self) -> list[str]: ...
+
+    def describe_epoch(self, o: Namespace) -> str: ...
+
+
+class Output(NamedTuple):
+    loss: Tensor  # summed over the targets
+    mems: Mems  # for the same rows' next segment
+    extra: dict[str, Tensor]  # more losses to optimise and log, each a mean over the micro-batch
+
+
+class LanguageModel(nn.Module):
+    """A subclass writes states(). All else has a default."""
+
+    context: int | None = None  # the longest input that it takes, if that is known
+    base_digest: str | None = None  # the hash of the pretrained weights that state_dict() leaves out
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.vocabulary: Logits | Vocabulary = Logits()  # turns states into losses and log-probabilities
+        self._extra: dict[str, Tensor] | None = None  # a dict while losses() runs
+
+    def states(self, tokens: Tensor, mems: Mems, mem_len: Any) -> tuple[Tensor, Mems]:
+        """tokens [B, T] on the CPU -> logits [B, T, V], or whatever self.vocabulary scores, and the next mems."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, targets: Tensor, mems: Mems = None) -> tuple[Tensor, Mems]:
+        """The summed loss, and the next mems."""
+        h, mems = self.states(tokens, mems, None)
+        return self.vocabulary.loss(h.flatten(0, 1), targets.flatten()), mems
+
+    def add_loss(self, name: str, value: Tensor) -> None:
+        """During a forward pass: also optimise and log this mean over the micro-batch."""
+        if name in ("step", "tokens", "loss", "lr", "grad_norm", "skipped", "split"):
+            raise Refusal(f"an extra loss cannot be called {name!r}, because the log uses that name. Choose another.")
+        if self._extra is not None:
+            self._extra[name] = self._extra.get(name, 0) + value.float().reshape(())
+
+    def losses(self, batch: Batch, mems: Mems) -> Output:
+        """What the loop calls for each micro-batch."""
+        extra = self._extra = {}
+        try:
+            loss, mems = self(batch.inputs, batch.targets, mems, *batch.layout)
+        finally:
+            self._extra = None
+        return Output(loss, mems, extra)
+
+    def reader(self, window: int) -> Callable[[list[int]], Tensor]:
+        """For generation: a function that reads more of one text, and gives the next token's log-probabilities."""
+        segment: list[int] = []
+        mems = None  # from before the segment
+        has_memory = True  # until the model shows otherwise. Without, the segment slides along the text.
+
+        def read(ids: list[int]) -> Tensor:
+            nonlocal segment, mems, has_memory
+            segment += ids
+            while len(segment) > window:
+                if has_memory:
+                    _, mems = self.states(torch.tensor([segment[:window]]), mems, None)
+                    has_memory = mems is not None
+                segment = segment[window:] if has_memory else segment[-window:]
+            h, _ = self.states(torch.tensor([segment]), mems, None)
+            return self.vocabulary.log_probs(h[:, -1])[0]
+
+        return read
+
+    @property
+    def network(self) -> nn.Module:
+        """The module in which parameters have the names that users know: for a wrapper, what it wraps."""
+        return self
+
+    def blocks(self) -> list[nn.Module]:
+        """The layers between the embedding and the output. --compile compiles them, and Muon takes their matrices."""
+        return listed_modules(self)
+
+    def fit_memory(self, mems: Mems) -> Mems:
+        """A checkpoint's mems, as far as today's options keep them."""
+        return mems
+
+    def expect(self, saved: dict[str, Any]) -> None:
+        """Get ready to load this checkpoint's weights, or refuse it."""
+
+    def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        # Copies, because safetensors refuses tied weights.
+        weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}
+        save_file(weights, folder / "model.safetensors")
+
+
+def listed_modules(model: nn.Module) -> list[nn.Module]:
+    return [member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module]
+
+
+def map_mems(function: Callable[..., Tensor], *mems: Mems) -> Mems:
+    """Apply a function to each tensor, or to the tensors in the same place of several mems."""
+    first = mems[0]
+    if isinstance(first, dict):
+        return {key: map_mems(function, *(one[key] for one in mems)) for key in first}
+    if isinstance(first, list | tuple):
+        items = [map_mems(function, *parts) for parts in zip(*mems, strict=True)]
+        return items if isinstance(first, list) else tuple(items)
+    return None if first is None else function(*mems)

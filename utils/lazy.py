@@ -1,0 +1,23 @@
+"""Features that most runs do without. Each is imported when one of its functions is first called."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["ema", "relora", "tuning"]
+
+
+class _Lazy:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self._path, __package__), name)
+
+
+if TYPE_CHECKING:
+    from .finetune import relora
+    from .run import ema, tuning
+else:
+    ema = _Lazy(".run.ema")
+    relora = _Lazy(".finetune.relora")
+    tuning = _Lazy(".run.tuning")

@@ -1,0 +1,114 @@
+"""Parameter groups: making them, scheduling each one's own rate, and telling their settings from their state.
+
+Beside an optimizer's own keys, a group has:
+
+    lr_scale    its rate as a multiple of the schedule's
+    built_with  its settings when the optimizer was made. What differs from these later is state.
+    match       its glob, if it comes from --param_groups
+"""
+
+import re
+from argparse import Namespace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import Refusal
+from .base import Group, Optimizer
+
+AnyOptimizer = Optimizer | torch.optim.Optimizer
+
+_SET_BY_FLAGS = "lr", "lr_scale", "weight_decay", "betas", "eps", "momentum"
+
+
+def peak_rate(o: Namespace) -> float:
+    """Until --lr=auto is tuned, no step is taken."""
+    return 0.0 if o.lr == "auto" else o.lr
+
+
+def split(network: nn.Module, o: Namespace) -> list[Group]:
+    """A group for each entry of --param_groups, and one for the rest. A tied parameter answers to all its names."""
+    left = {name: p for name, p in network.named_parameters(remove_duplicate=False) if p.requires_grad}
+    all_names = list(left)
+    groups = []
+    for entry in getattr(o, "param_groups", None) or ():
+        glob, scale = entry["match"], entry.get("lr_scale", 1.0)
+        params = dict.fromkeys(p for name, p in left.items() if fnmatchcase(name, glob))
+        if not params:
+            raise Refusal(_matches_nothing(glob, all_names))
+        left = {name: p for name, p in left.items() if p not in params}
+        settings = {"lr": scale * peak_rate(o), "lr_scale": scale, "weight_decay": entry.get("wd", o.wd)}
+        groups.append({"params": list(params), "match": glob, **settings})
+    if left:
+        groups.append({"params": list(dict.fromkeys(left.values()))})
+    return groups
+
+
+def _matches_nothing(glob: str, names: list[str]) -> str:
+    if any(fnmatchcase(name, glob) for name in names):
+        return f"--param_groups: earlier groups take all that {glob!r} matches. The first match holds, so move it up."
+    patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
+    return f"--param_groups: {glob!r} matches no trained parameter. Match some of: {', '.join(patterns[:40])}."
+
+
+def set_rate(optimizer: AnyOptimizer, lr: float, o: Namespace) -> None:
+    """`lr` is the schedule's rate. A group that was given a rate of its own keeps its ratio to --lr."""
+    for group in optimizer.param_groups:
+        group["lr_scale"] = _scale(group, o)
+        group["lr"] = lr * group["lr_scale"]
+
+
+def _scale(group: Group, o: Namespace) -> float:
+    if "lr_scale" in group:
+        return group["lr_scale"]
+    return float(group["lr"]) / peak_rate(o) if peak_rate(o) else 1.0
+
+
+def note_settings(optimizer: AnyOptimizer, o: Namespace) -> None:
+    for group in optimizer.param_groups:
+        group.setdefault("built_with", _settings(group) | {"lr_scale": _scale(group, o)})
+
+
+def _settings(group: Group) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
+
+    return {key: value for key, value in group.items() if is_plain(value)}
+
+
+def changed_settings(groups: list[Group], saved_groups: list[Group]) -> list[dict[str, Any]]:
+    """For each group, what must not be taken from the saved one: the settings that options or code have changed."""
+    now, then = ([(group.get("match"), len(group["params"])) for group in side] for side in (groups, saved_groups))
+    if now != then:
+        raise Refusal(
+            f"the optimizer's groups have changed, from {_listed(then)} to {_listed(now)}. A resume may change only "
+            "their settings: restore --param_groups and the code, or start a new run with --init_from."
+        )
+    changed = []
+    for group, saved in zip(groups, saved_groups, strict=True):
+        settings = group.get("built_with") or _settings(group)
+        if "built_with" in saved:
+            own = {key: value for key, value in settings.items() if value != saved["built_with"].get(key)}
+        else:
+            own = {key: value for key, value in settings.items() if key in _SET_BY_FLAGS or key not in saved}
+        changed.append(own | {"built_with": settings})
+    return changed
+
+
+def _listed(groups: list[tuple[str | None, int]]) -> str:
+    return " + ".join(f"{n} tensors" + (f" ({glob})" if glob else "") for glob, n in groups)
+
+
+def describe(optimizer: AnyOptimizer, o: Namespace) -> list[str]:
+    """What the optimizer says of itself, and a line for each group, unless the flags describe the only one."""
+    groups = optimizer.param_groups
+    lines = [optimizer.describe()] if hasattr(optimizer, "describe") else []
+    if len(groups) == 1 and "match" not in groups[0] and _scale(groups[0], o) == 1:
+        return lines
+    return lines + [
+        f"parameter group {group.get('match', i)}: {len(group['params'])} tensors, "
+        f"peak lr {_scale(group, o) * peak_rate(o):.3g}, wd {group.get('weight_decay', 0):g}"
+        for i, group in enumerate(groups)
+    ]

@@ -1,0 +1,67 @@
+"""The code that a run is made of: samebits' own files, and each file of the user's that it imports."""
+
+import hashlib
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..imports import ROOT, user_modules
+
+
+def own_files() -> list[Path]:
+    return sorted([*ROOT.glob("*.py"), *ROOT.glob("utils/**/*.py"), *ROOT.glob("utils/**/*.yaml")])
+
+
+def _named_files() -> dict[str, Path]:
+    """By the name of each one's copy in a run's code/, from where it can be imported as before."""
+    files = {path.relative_to(ROOT).as_posix(): path for path in own_files()}
+    for module, path in user_modules().items():
+        if path.is_relative_to(ROOT):
+            name = path.relative_to(ROOT).as_posix()
+        else:
+            depth = 1 + module.removeprefix("_samebits_model.").count(".")
+            if path.name == "__init__.py":
+                depth += 1
+            name = "/".join(path.parts[-depth:])
+        while files.setdefault(name, path) != path:  # such as a script of the user's that is called train.py too
+            name = f"user/{name}"
+    return files
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+
+
+def note(environment: dict[str, Any]) -> list[str]:
+    """Add the files that the environment does not list yet, and return their names."""
+    hashes, paths = environment.setdefault("code", {}), environment.setdefault("code_paths", {})
+    new = {name: path for name, path in _named_files().items() if name not in hashes}
+    for name, path in new.items():
+        hashes[name] = _hash(path)
+        if not path.is_relative_to(ROOT):
+            paths[name] = str(path)
+    return list(new)
+
+
+def copy(folder: Path) -> None:
+    """The files that the folder lacks."""
+    for name, path in _named_files().items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def without(environment: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in environment.items() if key not in ("code", "code_paths")}
+
+
+def edited(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The files in which two environments differ. One that the new launch is yet to import is read from the disk."""
+    hashes = dict(now["code"])
+    for name in was["code"].keys() - hashes.keys():
+        path = Path(was.get("code_paths", {}).get(name, ROOT / name))
+        with suppress(OSError):
+            if path.is_file():
+                hashes[name] = _hash(path)
+    return sorted(name for name in was["code"] | hashes if was["code"].get(name) != hashes.get(name))

@@ -1,0 +1,128 @@
+"""What a launch says at its start: where it comes from, what was derived, and what differs from its checkpoint."""
+
+import logging
+from typing import Any
+
+from .. import g
+from ..config import checks
+from ..config.flags import SHAPE
+from ..config.parse import recorded
+from ..errors import Refusal
+from ..model.loss_edit import plain_loss_is_edited
+from ..model.vocabulary import Logits
+from ..optim import groups, schedules
+from . import checkpoint, code, environment, memory
+from .origin import Origin
+
+log = logging.getLogger("samebits")
+
+
+def report_source(source: Origin | None) -> None:
+    o = g.options
+    if source:
+        for problem in source.damaged.values():
+            log.warning(f"{problem}; passing over it")
+        log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
+        is_in_logdir = source.continues and o.resume and source.path.name == "state.pt"
+        if is_in_logdir and (o.init_from or o.load_state_fn):
+            flag = "--init_from" if o.init_from else "--load_state_fn"
+            log.info(f"{flag} is passed over once --logdir has a checkpoint")
+    if o.trust_remote_code:
+        log.warning(f"--trust_remote_code: code from {o.base_model} runs with all your rights")
+
+
+def report_kept_state(source: Origin | None) -> None:
+    """For --eval, --generate and --export."""
+    names = [name for name in source.saved.get("extra", ()) if name.isidentifier()] if source else []
+    if names:
+        log.warning(
+            f"the run kept state of its own ({', '.join(names)}). An export leaves it out, and only code that "
+            "calls state.keep() uses it here. For a moving average of the weights, train with --ema."
+        )
+
+
+def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
+    splits = environment.differences(old["splits"], new["splits"])
+    if not splits:
+        return
+    files = []
+    for name, (was, now) in environment.differences(old["files"], new["files"]).items():
+        if was is None:
+            files.append(f"{name} was added")
+        else:
+            files.append(f"{name} was {'removed' if now is None else 'edited'}")
+    cause = "; ".join(files[:5]) or "the files are read differently"
+    if len(files) > 5:
+        cause += f" and {len(files) - 5} more"
+    raise Refusal(
+        f"the data has changed since the checkpoint, in {', '.join(splits)} ({cause}). "
+        "Restore it, or start a new run on it with --init_from."
+    )
+
+
+def check_workers_agree() -> None:
+    mine = {"step": g.state.step, "data": checkpoint.digest(g.corpus.identity()["splits"]), "seed": g.options.seed}
+    by_rank = g.workers.gather(mine, everywhere=True)
+    for rank, theirs in enumerate(by_rank):
+        if differing := environment.differences(by_rank[0], theirs):
+            raise Refusal(
+                f"workers 0 and {rank} start with different {' and '.join(differing)}. "
+                "Give all machines the same command, the same data, and a --logdir that they share."
+            )
+
+
+def report_changes(saved: dict[str, Any]) -> None:
+    o = g.options
+    for name, new in recorded(o).items():
+        old = saved["resolved"].get(name, new)
+        if old != new and name not in (*SHAPE, "bpe"):
+            log.info(f"changed: {name} {old} → {new}")
+
+    was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
+    now = g.state.about["environment"] | {"micro_batch_size": o.micro_batch_size}
+    changes = environment.differences(code.without(was), code.without(now))
+    if o.exact_reduce and "workers" in changes:
+        log.info("changed: workers {} → {}, which --exact_reduce makes harmless".format(*changes.pop("workers")))
+    named = [f"{name} {old} → {new}" for name, (old, new) in changes.items()]
+    edited = code.edited(was, now)
+    named += [f"{name} was edited" for name in edited[:10]]
+    if len(edited) > 10:
+        named.append(f"so were {len(edited) - 10} more files")
+    if named:
+        log.warning(f"the bits may differ from an unbroken run's: {'; '.join(named)}")
+
+
+def report_run(total: int) -> None:
+    state, o = g.state, g.options
+    given = state.about["options"]
+    derived = {name: value for name, value in recorded(o).items() if value != given[name] and value not in ([], False)}
+    log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
+    log.info(g.corpus.describe_epoch(o))
+    trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)
+    log.info(
+        f"{trained:,} parameters to train, for {total:,} steps, on {g.workers.size} x {g.device.type} "
+        f"({state.about['environment']['hardware']}); memory in use: {memory.peak(g.device) / 1e9:.2f} "
+        f"of {memory.capacity(g.device) / 1e9:.1f} GB"
+    )
+    for line in groups.describe(state.optimizer, o):
+        log.info(line)
+    for caution in (*_edit_notices(), *checks.cautions(o, total, schedules.warmup_length(o, total), g.workers.size)):
+        log.warning(caution)
+    if not g.corpus.can_score("valid") and o.val_set_size != 0:
+        log.warning("there is too little validation text, so nothing is evaluated; --valid_data names some")
+
+
+def _edit_notices() -> list[str]:
+    state, o = g.state, g.options
+    notices = []
+    if plain_loss_is_edited() and type(state.model.vocabulary) is Logits:
+        notices.append("plain_loss is edited, to no effect: this model computes its own logits. Edit logits_loss")
+    elif plain_loss_is_edited():
+        notices.append("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")
+    if hasattr(state.optimizer, "by_shape") and not state.optimizer.by_shape:
+        notices.append("Muon finds no matrix in the model's layers, so it is AdamW. Put them in nn.Linear")
+    if o.lr == 0 and any(group["lr"] for group in state.optimizer.param_groups):
+        notices.append("a group's own rate has no effect with --lr=0, because the schedule scales it by lr / --lr")
+    if o.exact_reduce and g.workers.size > 1 and g.reducer.buffer_names:
+        notices.append("if training changes the model's buffers, the bits depend on the number of workers")
+    return notices
