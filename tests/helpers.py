@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import time
 from argparse import Namespace
@@ -35,7 +36,17 @@ TINY = {
     "max_new_tokens": 4,
 }
 
+# Without the flags that only Transformer-XL reads.
+ANY = TINY | dict.fromkeys(("n_layer", "d_model", "n_head", "mem_len", "dropout", "dropatt"))
+GPT = ANY | {
+    "model": f"{ROOT}/docs/examples/gpt.py:GPT",
+    "model_args": "{layers: 2, width: 16, heads: 2, dropout: 0.1}",
+}
+LSTM = ANY | {"model": f"{ROOT}/docs/examples/lstm.py:LSTM", "model_args": "{width: 16, dropout: 0.1}"}
+LLAMA = ANY | {"model": "llama", "n_layer": 2, "d_model": 16, "n_head": 2, "dropatt": 0.1}
+
 # Each run is a fork of a server that has only imported the code: a new process, without the seconds of importing.
+# Forks share one hash seed, so Runner.interpreter is there too.
 server = multiprocessing.get_context("forkserver")
 server.set_forkserver_preload(
     ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama", "bitsandbytes"]
@@ -51,7 +62,8 @@ def options(**changes):
     from utils.config.parse import defaults
     from utils.config.resolve import resolve
 
-    return resolve(Namespace(**{**defaults(), **changes}), workers=1)
+    given = {name: value for name, value in changes.items() if value is not None}
+    return resolve(Namespace(**defaults() | given), workers=1)
 
 
 def child(argv, folder, output, environment, edit):
@@ -127,6 +139,10 @@ class Runner:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(workers)}
         ranks = [self.start(argv, edit, shared | {"RANK": str(i), "LOCAL_RANK": str(i)}) for i in range(workers)]
         return [rank.wait(code) for rank in ranks][0]
+
+    def interpreter(self, logdir, hash_seed, base=TINY, **changes):
+        argv = [sys.executable, ROOT / "train.py", *flags(logdir=logdir, **base | changes)]
+        subprocess.run(argv, cwd=self.folder, env=os.environ | {"PYTHONHASHSEED": str(hash_seed)}, check=True)
 
     def resumes_exactly(self, stops, **changes):
         """Train straight through in `straight`, and in `broken` with a new process after each stop."""

@@ -73,12 +73,15 @@ FEATURES = [
     TEXT | {"tgt_len": 16},
     RELORA | {"bf16": True, "relora_cpu_offload": True},
     INT8 | {"fp16": True, "gradient_checkpointing": True},
+    {"ema": 0.9, "optim": "muon", "param_groups": '[{match: "*lora_B*", lr_scale: 4}]'},
 ]
 
 
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: ",".join(feature))
-def test_each_kind_of_fine_tuning_resumes_exactly(run, job, feature):
+def test_each_kind_of_fine_tuning_resumes_exactly(run, job, tmp_path, feature):
     run.resumes_exactly([5], base=job, eval_interval=4, **feature)
+    run("without", base=job)
+    assert summary(tmp_path / "without")["fingerprint"] != summary(tmp_path / "broken")["fingerprint"]
 
 
 @needs_cuda

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -74,7 +75,15 @@ def test_the_worked_edits_apply_and_resume_exactly(checkout):
     options = " ".join(flags(**TINY, noise=0.01, optim="rmsprop"))
     assert "resume is exact" in shell(f"python train.py {options} --verify_resume", checkout)
     shell(f"python train.py {options} --logdir=a", checkout)
-    assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss"}
+    assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss", "z_loss"}
+    assert records(folder / "a")[0]["tokens"] == 6 * 8  # the length warm-up
+
+
+def test_the_manuals_own_model_trains_with_no_edit(run, tmp_path):
+    (source,), (command,) = (blocks("docs/changing.md", language) for language in ("python", "bash"))
+    (tmp_path / "mine.py").write_text(source)
+    run.command(*shlex.split(command)[2:], f"--data={ROOT / 'data'}", "--max_steps=5")
+    assert summary(tmp_path / "out/mine")["status"] == "finished"
 
 
 def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, checkout):

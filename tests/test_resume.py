@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    LSTM,
     ROOT,
     TINY,
     assert_equal,
@@ -48,14 +49,50 @@ FEATURES = [
     {"autograd": True},
     {"threads": 2, "d_model": 128},
     {"max_steps": None, "epochs": 0.9, "warmup_steps": None, "warmup_tokens": 300},
+    {"ema": 0.9},
+    {"wd": 0.1, "param_groups": '[{match: "*norm*", wd: 0}, {match: "*tables*", lr_scale: 3}]'},
+    {"optim": "muon", "param_groups": '[{match: "layers.0.*", lr_scale: 0.5}]'},
+    {"max_epoch_batches": 4},
 ]
+# Options that must not change the fingerprint, and ones that need not: these data sets' files are found without
+# --dataset, and a matmul may be too small to share between threads.
+NO_EFFECT = {("optim", "lamb"), ("gradient_checkpointing", True)}
+EITHER = {"dataset", "threads"}
+fingerprints = {}
+
+
+def fingerprint_of(run, changes):
+    """None if the options are refused. Each set of them runs once."""
+    if (key := str(changes)) not in fingerprints:
+        done = run(logdir := f"without{len(run.processes)}", code=None, eval_interval=0, max_new_tokens=0, **changes)
+        assert done.process.exitcode in (0, 2), done.err
+        fingerprints[key] = None if done.process.exitcode else summary(run.folder / logdir)["fingerprint"]
+    return fingerprints[key]
 
 
 @pytest.mark.parametrize(
     "feature", FEATURES, ids=lambda feature: ",".join(f"{k}={v}"[-28:] for k, v in feature.items())
 )
-def test_each_feature_resumes_exactly(run, feature):
+def test_each_feature_resumes_exactly(run, tmp_path, feature):
     run.resumes_exactly([5], eval_interval=4, **feature)
+    for name, value in feature.items():  # and each of its options has done something
+        if value is not None and name not in EITHER:
+            without = fingerprint_of(run, {other: feature[other] for other in feature if other != name})
+            assert (without == summary(tmp_path / "broken")["fingerprint"]) == ((name, value) in NO_EFFECT), name
+
+
+@pytest.mark.parametrize("kind", ["words", "bpe", "a file", "relora"])
+def test_real_interpreters_with_different_hash_seeds_resume_exactly(run, job, tmp_path, kind):
+    base = {
+        "words": TINY | {"tokenizer": "word", "vocab_size": 50, "adaptive": True, "optim": "muon"},
+        "bpe": TINY | {"bpe": True, "ema": 0.9, "param_groups": '[{match: "*norm*", lr_scale: 2}]'},
+        "a file": LSTM | {"optim": "muon"},
+        "relora": job | {"relora_steps": 4, "lora_target_modules": "q_proj,v_proj,up_proj"},
+    }[kind]
+    run("straight", base=base, cache_dir="one")
+    run.interpreter("broken", 1, base, cache_dir="two", stop_at_step=5)
+    run.interpreter("broken", 2, base, cache_dir="three", resume=True)
+    assert_same_run(tmp_path / "straight", tmp_path / "broken")
 
 
 @needs_cuda

@@ -80,9 +80,15 @@ def test_all_workers_agree_on_a_skip_and_a_signal_that_only_one_sees(run, tmp_pa
     assert saved_steps(tmp_path / "a") == [4]
 
 
+@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("rank", [0, 1])
-def test_one_workers_error_ends_all(run, rank):
-    run("a", workers=2, code=1, edit=f"if os.environ['RANK'] == '{rank}': in_step(3, lambda: 1 / 0)")
+def test_one_workers_error_ends_all(run, rank, exact):
+    run(
+        "a", workers=2, code=1, edit=f"if os.environ['RANK'] == '{rank}': in_step(3, lambda: 1 / 0)", exact_reduce=exact
+    )
+    failed, other = run.processes[rank].err, run.processes[1 - rank].err
+    assert failed.rstrip().endswith("ZeroDivisionError: division by zero")
+    assert f"worker {1 - rank} lost another worker" in other and "Traceback" not in other
 
 
 def test_all_workers_share_a_refusal_and_one_cold_cache(run, tmp_path):

@@ -5,6 +5,7 @@ import logging
 from .. import g
 from ..run import randomness
 from ..run.saver import Saver
+from ..text.tokenizers import BaseTokenizer
 from .adapters import factors
 from .pretrained import Pretrained
 from .pruning import prune_moments
@@ -19,12 +20,12 @@ def is_due() -> bool:
 def restart(saver: Saver) -> None:
     """The adapter before the merge, and the model after it, become a part of this step's checkpoint."""
     state, o = g.state, g.options
-    model = state.model
-    assert isinstance(model, Pretrained)
+    model, tokenizer = state.model, state.tokenizer
+    assert isinstance(model, Pretrained) and isinstance(tokenizer, BaseTokenizer)
     saver.attach(state, "adapter", model.write_adapter)
     with randomness.keyed(g.device, o.seed, "restart", state.step):
         model.merge()
-        saver.attach(state, "relora", lambda folder: model.write_merged(folder, state.tokenizer))
+        saver.attach(state, "relora", lambda folder: model.write_merged(folder, tokenizer))
     params = [p for layer in model.adapted.values() for p in factors(layer)]
     prune_moments(state.optimizer, params, o.relora_prune_ratio)
     log.info(f"step {state.step}: ReLoRA merged the adapter, began a new one, and pruned {o.relora_prune_ratio:.0%}")

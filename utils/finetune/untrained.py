@@ -120,6 +120,7 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
     values |= {flag: given.get(own(_FIELDS[flag][0]), values[flag]) for flag in _MAIN}
     values["d_head"] = given.get("head_dim") or o.d_head or max(1, values["d_model"] // values["n_head"])
     values["d_inner"] = o.d_inner or 4 * values["d_model"]
+    values["tgt_len"] = max(o.tgt_len, o.eval_tgt_len)
     values["not_tied"] = not o.not_tied  # the config says whether they are tied
 
     # The defaults of these are ids in another vocabulary.

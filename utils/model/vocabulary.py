@@ -113,16 +113,17 @@ class Vocabulary(nn.Module):
         sums = [linear_loss(x, weight, bias, ids, plain) for _, x, weight, bias, ids in self.softmaxes(h, targets)]
         return torch.stack(sums).sum()
 
-    def logits(self, h: Tensor) -> list[Tensor]:
-        """h [..., d_model] -> the logits of the head's softmax, then of each tail cluster's."""
-        return [
-            F.linear(h if projection is None else h @ projection, weight, bias).float()
-            for projection, weight, bias in self.output_layers()
-        ]
+    def _all_logits(self, h: Tensor) -> Iterator[Tensor]:
+        for projection, weight, bias in self.output_layers():
+            yield F.linear(h if projection is None else h @ projection, weight, bias).float()
+
+    def logits(self, h: Tensor) -> Tensor:
+        """h [..., d_model] -> [..., vocab_size]. With cutoffs, those of the head's softmax only."""
+        return next(self._all_logits(h))
 
     def log_probs(self, h: Tensor) -> Tensor:
         """h [N, d_model] -> [N, vocab_size]."""
-        head, *tails = (logits.log_softmax(-1) for logits in self.logits(h))
+        head, *tails = (logits.log_softmax(-1) for logits in self._all_logits(h))
         if not tails:
             return head
         rare = [tail + head[:, -i, None] for i, tail in enumerate(tails, 1)]  # log p(token | cluster) + log p(cluster)

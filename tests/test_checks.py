@@ -1,0 +1,133 @@
+"""--verify_resume, --compare and assert_exact_resume can be trusted."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import ANY, PRELUDE, ROOT, TINY, assert_same_run, flags, records
+
+from utils.testing import assert_exact_resume
+
+UNSAVED_AVERAGE = """
+average = []
+def follow():
+    bias = g.state.model.vocabulary.out_biases[0].data
+    average[:] = [0.9 * (average or [bias])[0] + 0.1 * bias]
+before(train, "train_step", follow)
+evaluate = train.evaluation.evaluate
+def with_average(split):
+    bias = g.state.model.vocabulary.out_biases[0]
+    trained, bias.data = bias.data, (average or [bias.data])[0]
+    record = evaluate(split)
+    bias.data = trained
+    return record
+train.evaluation.evaluate = with_average
+"""
+UNSAVED_UNTIL = """
+seen = []
+def count():
+    seen.append(1)
+    if {when}:
+        g.state.model.r_w_bias.data += 0.01 * len(seen)
+before(train, "train_step", count)
+"""
+FAULTS = {
+    "an average that only evaluation uses": (UNSAVED_AVERAGE, "at step 4, in .*valid.*not saved"),
+    "every tenth step": (UNSAVED_UNTIL.format(when="g.state.step % 10 == 9"), "at step 10, .*not saved"),
+    "an epoch's end": (
+        UNSAVED_UNTIL.format(when="g.state.step and g.corpus.train_batch(g.options, g.state.cursor).first"),
+        "at step 13, .*not saved",
+    ),
+    "the order of a set": (
+        "in_step(1, lambda: g.state.keep('order', list(set('abcdefgh'))))",
+        "at step 1, in extra.order.*order of a set",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_finds_unsaved_state_wherever_it_is_used(tmp_path, fault):
+    edit, message = FAULTS[fault]
+    (tmp_path / "mine.py").write_text(f"{PRELUDE}\n{edit}\nraise SystemExit(train.main())")
+    long_run = TINY | {"max_steps": 100_000, "batch_size": 1}  # an epoch is 84 steps, and evaluations are 500 apart
+    with pytest.raises(AssertionError, match=message):
+        assert_exact_resume(*flags(**long_run), script=tmp_path / "mine.py")
+
+
+def test_the_check_scales_a_runs_intervals_down_and_says_what_it_did_not_cover(run, job):
+    out = run.command(
+        "--verify_resume", *flags(**job | {"relora_steps": 300, "max_steps": None}), "--stop_at_step=6"
+    ).out
+    covered, not_covered = out.partition("covered: ")[2].split("not covered: ")
+    assert "relora_steps=2" in covered and "eval_interval=1" in covered and "max_epoch_batches=3" in covered
+    assert "after step 6" in not_covered and "several workers" in not_covered
+
+
+def test_the_example_test_passes_and_a_script_that_checks_nothing_fails(tmp_path):
+    argv = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "docs/examples/test_determinism.py"]
+    assert "1 passed" in subprocess.check_output(argv, cwd=tmp_path, text=True)
+    (tmp_path / "empty.py").touch()
+    with pytest.raises(AssertionError, match="did not run the check"):
+        assert_exact_resume(script=tmp_path / "empty.py")
+
+
+def test_max_epoch_batches_repeats_the_start_of_each_row(run):
+    watch = """
+batch = lambda: g.corpus.train_batch(g.options, g.state.cursor)
+before(train, "train_step", lambda: batch().first and print("begins", g.state.step))
+"""
+    out = run("a", max_epoch_batches=5, max_steps=None, epochs=3, edit=watch).out
+    assert [line for line in out.splitlines() if "begins" in line] == ["begins 0", "begins 5", "begins 10"]
+    assert "finished at step 15" in out
+
+
+def test_compare_does_not_say_that_runs_agree_if_their_evaluations_differ(run, tmp_path):
+    run("a", edit=UNSAVED_AVERAGE, eval_interval=4)
+    for stop in (5, None):
+        run("b", edit=UNSAVED_AVERAGE, eval_interval=4, resume=True, stop_at_step=stop)
+    assert records(tmp_path / "a") == records(tmp_path / "b")
+    out = run.command("--compare", "a", "b").out
+    assert "part at step 8, in the evaluation on valid: " in out and "agree" not in out
+
+
+MINE = """
+from docs.examples.lstm import LSTM
+from models.sizes import WIDTH
+from . import beside
+
+class Mine(LSTM):
+    def __init__(self, vocab_size):
+        super().__init__(vocab_size, width=WIDTH)
+
+    def forward(self, tokens, mems=None):
+        if len(tokens) == 6:  # first in step 1
+            import late
+        return super().forward(tokens, mems)
+"""
+
+
+def test_each_file_of_the_users_that_a_run_imports_is_hashed_and_copied(run, tmp_path):
+    (tmp_path / "models").mkdir()
+    sources = {"mine.py": MINE, "sizes.py": "WIDTH = 8\n", "beside.py": "", "late.py": "", "unused.py": ""}
+    for name, source in sources.items():
+        (tmp_path / "models" / name).write_text(source)
+    mine = {"base": ANY, "model": "models/mine.py:Mine"}
+    run("a", **mine)
+    run("b", stop_at_step=5, **mine)
+    hashed = json.loads((tmp_path / "a/environment.json").read_text())["code"]
+    assert {"mine.py", "models/sizes.py", "beside.py", "docs/examples/lstm.py"} <= hashed.keys()
+    assert (tmp_path / "a/code/late.py").exists() and not list(tmp_path.glob("a/code/**/unused.py"))
+    assert not [name for name in hashed if "site-packages" in name or "torch" in name]
+
+    assert "may differ" not in run("b", resume=True, stop_at_step=6, **mine).out
+    for name in ("sizes.py", "late.py"):
+        (tmp_path / "models" / name).write_text(sources[name] + "# an edit\n")
+    assert "late.py was edited; models/sizes.py was edited" in run("b", resume=True, stop_at_step=7, **mine).out
+    run("c", **mine)
+    assert run.command("--compare", "a", "c").out.count("+# an edit") == 2
+
+    (tmp_path / "models").rename(tmp_path / "gone")
+    copy = [sys.executable, "-E", "b/code/train.py", "--model=b/code/mine.py:Mine", "--resume", "--logdir=b"]
+    subprocess.run(copy, cwd=tmp_path, check=True)
+    assert_same_run(tmp_path / "a", tmp_path / "b")

@@ -1,0 +1,130 @@
+"""What is not a language model is refused before step 1, with the cause. Asking changes no bit."""
+
+import textwrap
+
+import pytest
+import torch
+from helpers import ANY, GPT, assert_equal, assert_same_run, options
+
+from utils.errors import Refusal
+from utils.model import contract
+from utils.model.build import build_model
+from utils.text.tokenizers import Bytes
+
+MODEL = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.table, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.norm, self.lstm, self.zero = nn.BatchNorm1d(8), nn.LSTM(8, 8), nn.Parameter(torch.zeros(8, 8))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, tokens{parameters}):
+        x, T = self.table(tokens), tokens.size(1)
+{body}
+"""
+
+
+def model_from(tmp_path, body, **changes):
+    parameters = ", mems=None" if "mems" in body else ""
+    (tmp_path / "model.py").write_text(MODEL.format(body=textwrap.indent(body, " " * 8), parameters=parameters))
+    o = options(**ANY | {"model": f"{tmp_path}/model.py:Model", "vocab_size": 256} | changes)
+    return build_model(o, torch.device("cpu"), Bytes()), o
+
+
+ATTEND = "return self.head(x + F.scaled_dot_product_attention(x, x, x, {})"
+FAULTS = {
+    "no mask": (ATTEND.format("None") + ")", "depend on later tokens"),
+    "a mask that is off by one": (ATTEND.format("torch.ones(T, T).tril(1).bool()") + ")", "depend on later tokens"),
+    "behind a matrix of zeros": (ATTEND.format("None") + " @ self.zero)", "depend on later tokens"),
+    "a mask in training only": (ATTEND.format("is_causal=self.training") + ")", "in evaluation, .* later tokens"),
+    "a mask in evaluation only": (ATTEND.format("is_causal=not self.training") + ")", "in training, .* later tokens"),
+    "with memory only": (
+        "return {'logits': self.head(x if mems is None else x + x.roll(-1, 1)), 'mems': x.transpose(0, 1)}",
+        "later tokens",
+    ),
+    "BatchNorm": ("return self.head(self.norm(x.mT).mT)", "in training, .* other rows.*BatchNorm"),
+    "rows taken for time": ("return self.head(self.lstm(x)[0])", "other rows.*batch_first"),
+    "transposed": ("return self.head(x).mT", r"logits are \[1, 256, 16\].*\[1, 16, 256\]"),
+    "the last position only": ("return self.head(x[:, -1:])", r"logits are \[1, 1, 256\]"),
+    "hidden states": ("return x", r"logits are \[1, 16, 8\]"),
+    "a tuple": ("return self.head(x), None", "logits are a tuple"),
+    "no logits": ("return {'scores': self.head(x)}", "logits are missing"),
+    "one length only": ("return self.head(x.view(-1, 16, 8))", r"fails on tokens \[1, 1\].*model.py, line 15"),
+    "too few positions": ("return self.head(x + torch.zeros(9, 8)[:T])", r"fails on tokens \[1, 16\].*--tgt_len"),
+    "rows on dimension 0": ("return {'logits': self.head(x), 'mems': x[:, -1]}", "rows on dimension 1"),
+    "a number in mems": ("return {'logits': self.head(x), 'mems': (x[None], 3)}", "mems is a int"),
+    "a loss for each token": ("return {'logits': self.head(x), 'losses': {'z': x}}", r"loss 'z' is \[1, 16, 8\]"),
+    "losses without names": ("return {'logits': self.head(x), 'losses': x.mean()}", "dict of name -> mean"),
+    "a loss called loss": ("return {'logits': self.head(x), 'losses': {'loss': x.mean()}}", "cannot be called 'loss'"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_refused_with_its_cause(tmp_path, fault):
+    body, message = FAULTS[fault]
+    with pytest.raises(Refusal, match=message):
+        contract.check(*model_from(tmp_path, body), torch.device("cpu"))
+
+
+def test_a_look_ahead_is_found_in_mixed_precision(tmp_path):
+    with pytest.raises(Refusal, match="later tokens"):
+        contract.check(*model_from(tmp_path, FAULTS["no mask"][0], bf16=True), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("tgt_len", [1, 2, 16])
+def test_noise_and_counters_pass_and_are_left_as_they_were(tmp_path, tgt_len):
+    body = "self.calls += 1\nreturn self.head(F.dropout(x, 0.5) * self.calls + torch.rand(8) + x @ self.zero)"
+    model, o = model_from(tmp_path, body, tgt_len=tgt_len)
+    model.net.norm.eval()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}, torch.get_rng_state()
+    contract.check(model, o, torch.device("cpu"))
+    assert_equal((dict(model.state_dict()), torch.get_rng_state()), before)
+    assert model.net.training and not model.net.norm.training
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "cannot be read"),
+        ("def Model(:", "cannot be imported: SyntaxError.*line 1"),
+        ("x = 1\nimport nothing_like_it", r"cannot be imported: ModuleNotFoundError.*model.py, line 2"),
+        ("class Other: pass", "no class or function Model. It has: Other"),
+        ("def Model(): pass", r"Model\(vocab_size=256\) fails: TypeError"),
+        ("def Model(vocab_size): return 3", "returns a int"),
+        ("import torch\ndef Model(vocab_size): return torch.nn.Identity()", "no parameter to train"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, source, message):
+    if source:
+        (tmp_path / "model.py").write_text(source)
+    o = options(model=f"{tmp_path}/model.py:Model", vocab_size=256)
+    with pytest.raises(Refusal, match=message):
+        build_model(o, torch.device("cpu"), Bytes())
+
+
+def test_a_refusal_leaves_nothing_and_can_be_overridden(run, tmp_path):
+    model_from(tmp_path, FAULTS["no mask"][0])
+    assert "--no_check_model" in run("a", base=ANY, model="model.py:Model", lr="auto", code=2).err
+    assert not (tmp_path / "a").exists()
+    run("a", base=ANY, model="model.py:Model", check_model=False)
+
+
+def test_an_edit_of_transformer_xl_is_checked_too(run):
+    edit = "from utils.model import xl\nxl.attention_mask = lambda T, K, *_: torch.zeros(T, K)"
+    assert "depend on later tokens" in run("a", edit=edit, code=2).err
+
+
+def test_what_a_model_returns_in_vain_is_named_once(run, tmp_path):
+    model_from(tmp_path, "return {'logits': self.head(x), 'loss': x.mean()}")
+    assert run("a", base=ANY, model="model.py:Model").out.count("`loss` is not used") == 1
+
+
+def test_the_check_changes_no_bit(run, tmp_path):
+    run("a", base=GPT)
+    run("b", base=GPT, check_model=False)
+    assert_same_run(tmp_path / "a", tmp_path / "b")

@@ -1,0 +1,342 @@
+"""Every edit takes effect, or says that it does not."""
+
+import shutil
+import subprocess
+import sys
+from collections import Counter, OrderedDict, defaultdict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    GPT,
+    ROOT,
+    TINY,
+    assert_equal,
+    assert_same_run,
+    assert_same_training,
+    board,
+    flags,
+    options,
+    records,
+    saved,
+    summary,
+)
+from safetensors.torch import load_file
+
+from utils.model.loss_edit import plain_loss_is_edited
+from utils.optim import schedules
+from utils.run import checkpoint, kept
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """A copy of the source, to edit and to train with."""
+    shutil.copytree(ROOT / "utils", tmp_path / "utils", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("train.py", "globals.py"):
+        shutil.copy(ROOT / name, tmp_path)
+
+    class Copy:
+        def replace(self, name, old, new):
+            source = (tmp_path / name).read_text()
+            assert source.count(old) == 1
+            (tmp_path / name).write_text(source.replace(old, new))
+
+        def train(self, logdir, code=0, **changes):
+            argv = [sys.executable, "-B", "-E", "train.py", *flags(**TINY | changes, logdir=logdir, cache_dir="cache")]
+            done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+            assert done.returncode == code, done.stderr
+            return done.stdout + done.stderr
+
+    return Copy()
+
+
+def test_an_edit_of_plain_loss_is_used_and_a_comment_is_no_edit(run, edited, tmp_path):
+    assert not plain_loss_is_edited(), "plain_loss has changed: if chunked_loss still equals it, update _UNEDITED"
+    run("fast")
+    edited.replace(
+        "utils/model/loss.py", "    return F.cross_entropy(F.linear", "    # mine\n    return F.cross_entropy(F.linear"
+    )
+    assert "plain_loss" not in edited.train("comment")
+    assert_same_run(tmp_path / "fast", tmp_path / "comment")
+
+    edited.replace(
+        "utils/model/loss.py",
+        '(), targets, reduction="sum")\n\n\ndef logits',
+        '(), targets, reduction="sum") / 2\n\n\ndef logits',
+    )
+    assert "plain_loss is edited" in edited.train("halved")
+    assert records(tmp_path / "halved")[0]["loss"] == pytest.approx(records(tmp_path / "fast")[0]["loss"] / 2)
+
+
+LATE_EDIT = """
+from utils.model import loss
+plain = loss.plain_loss
+loss.plain_loss = lambda *inputs: plain(*inputs) * (1 + (g.state.step > 8))
+"""
+
+
+def test_a_replaced_plain_loss_is_used_or_said_to_have_no_effect(run, job, tmp_path):
+    run.resumes_exactly([5], edit=LATE_EDIT)
+    run("tuned", base=job, edit=LATE_EDIT)
+    for name in ("broken", "tuned"):
+        losses = [record["loss"] for record in records(tmp_path / name)]
+        assert losses[9] > 1.5 * losses[8]
+    assert "plain_loss is edited, to no effect" in run("gpt", base=GPT, edit=LATE_EDIT).out
+
+
+def test_an_edit_of_a_reader_a_tokenizer_or_their_helper_is_not_hidden_by_the_cache(edited, tmp_path):
+    def begins():
+        return edited.train(None, prepare=True).partition("the training text begins:\n")[2]
+
+    original = begins()
+    (tmp_path / "cleaning.py").write_text("def clean(text):\n    return text.upper()\n")
+    edited.replace("utils/text/readers.py", "import re\n", "import re\nfrom cleaning import clean\n")
+    edited.replace(
+        "utils/text/readers.py", "from read_text(path, encoding)", "from map(clean, read_text(path, encoding))"
+    )
+    assert begins() == original.upper() != original
+    edited.replace("cleaning.py", "upper", "lower")
+    assert begins() == original.lower()
+    edited.replace("utils/text/tokenizers.py", "frombuffer(text.encode(", 'frombuffer(text.replace("e", "3").encode(')
+    assert begins() == original.lower().replace("e", "3")
+
+    edited.replace("utils/text/batches.py", "IGNORE = -100", "IGNORE = -100  # an edit that changes no token")
+    assert "tokenized into" not in edited.train(None, prepare=True)
+
+
+def test_a_patched_tokenizer_or_template_is_not_hidden_by_the_cache(run, job, tmp_path):
+    words = """
+from utils.text.tokenizers import Words
+encode = Words.encode
+Words.encode = lambda self, text: encode(self, text.replace("the", "a"))
+"""
+    run("a", tokenizer="word", cache_dir="cache", stop_at_step=2)
+    assert "read differently" in run("a", tokenizer="word", cache_dir="cache", resume=True, edit=words, code=2).err
+    template = """
+from utils.finetune.template import Template
+encode = Template.encode
+Template.encode = lambda self, messages: encode(self, messages[:2])
+"""
+    run("b", base=job, cache_dir="cache", stop_at_step=2)
+    assert "has changed" in run("b", base=job, cache_dir="cache", resume=True, edit=template, code=2).err
+
+
+HOOKS = """
+from collections import Counter
+calls, make = Counter(), train.make_state
+
+def watch(module, inputs, output):
+    calls[module] += torch.is_grad_enabled()
+    if isinstance(module, torch.nn.Linear) and not module.training:
+        expected = torch.nn.functional.linear(inputs[0], module.weight, module.bias)
+        torch.testing.assert_close(output, expected, atol=0.01, rtol=0.01)
+
+def hooked(*args):
+    state = make(*args)
+    called = torch.nn.Linear, torch.nn.LayerNorm, type(state.model)
+    for module in state.model.modules():
+        if isinstance(module, called):
+            calls[module] = 0
+            module.register_forward_hook(watch)
+    return state
+
+train.make_state = hooked
+in_step(12, lambda: print("fewest calls", min(calls.values())))
+"""
+
+
+@pytest.mark.parametrize("changes", [{}, {"config": "sprint"}, {"bf16": True, "pre_lnorm": True}], ids=str)
+def test_hooks_fire_on_every_layer_and_change_no_bit(run, tmp_path, changes):
+    run("a", **changes)
+    assert "fewest calls 11" in run("b", edit=HOOKS, **changes).out
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("name", ["attention.qkv", "ff.down"])
+def test_what_a_hook_returns_is_used_and_so_is_a_replaced_layer(name):
+    from test_model import make
+
+    tokens = torch.randint(30, (2, 5))
+    hooked, replaced, halved = (make({"dropout": 0.2}) for _ in range(3))
+    for model in (hooked, replaced):
+        model.load_state_dict(halved.state_dict())
+    hooked.layers[0].get_submodule(name).register_forward_hook(lambda module, inputs, output: output / 2)
+    old = replaced.layers[0].get_submodule(name)
+    new = torch.nn.Linear(old.in_features, old.out_features, bias=old.bias is not None)
+    new.load_state_dict({key: value / 2 for key, value in old.state_dict().items()})
+    replaced.layers[0].set_submodule(name, torch.nn.Sequential(new))
+    for p in halved.layers[0].get_submodule(name).parameters():
+        p.data /= 2
+
+    def loss(model):
+        torch.manual_seed(0)
+        return model(tokens, tokens, model(tokens, tokens)[1])[0]
+
+    torch.testing.assert_close([loss(hooked), loss(replaced)], [loss(halved)] * 2)
+
+
+def test_a_hook_keeps_the_output_from_before_the_activation():
+    from test_model import make
+
+    model, seen = make({}), []
+    model.layers[0].ff.up.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    model(*[torch.randint(30, (2, 5))] * 2)
+    assert seen[0].min() < 0
+
+
+def test_a_hook_fires_on_a_pretrained_models_output_layer(job):
+    from test_finetune import build, total_loss
+
+    model, chats, o = build(job)
+    batch = chats.train_batch(o, 0)
+    model.net.get_output_embeddings().register_forward_hook(lambda module, inputs, output: 0 * output)
+    assert total_loss(model, [batch]).item() == pytest.approx(batch.n_targets * np.log(o.vocab_size))
+
+
+def test_commands_get_the_model_and_the_data_that_train_py_makes(run, tmp_path):
+    edit = """
+make_state, make_data = train.make_state, train.make_data
+def muted(*args):
+    state = make_state(*args)
+    state.model.layers[0].ff.register_forward_hook(lambda module, inputs, output: output + inputs[0].sin())
+    return state
+train.make_state = muted
+train.make_data = lambda *args: print("my data") or make_data(*args)
+"""
+    run("a", edit=edit)
+    assert "my data" in run.command("--eval", "--init_from=a", "--logdir=b", edit=edit).out
+    run.command("--eval", "--init_from=a", "--logdir=c")
+    a, b, c = (summary(tmp_path / name)["valid_loss"] for name in "abc")
+    assert a == pytest.approx(b, abs=1e-6) and a != pytest.approx(c, abs=1e-4)
+
+
+def test_main_loop_goes_on_from_an_assigned_state_and_says_when_it_does_not(run, tmp_path):
+    run("whole", bpe=True)
+    run("first", bpe=True, stop_at_step=5, save_state_fn="state.pt")
+    edit = f"""
+g.args = train.parse_args({flags(**TINY, bpe=True, logdir="second")})
+train.logging_setup()
+g.state = train.load_state("state.pt")
+assert len(train.main_loop()) == 7
+g.args.logdir = "third"
+assert len(train.main_loop()) == 12
+os._exit(0)
+"""
+    out = run("unused", edit=edit).out
+    assert "resuming from g.state" in out and out.count("set up anew") == 1 and "g.state at step 12" in out
+    assert records(tmp_path / "second") == records(tmp_path / "whole")[5:]
+    assert checkpoint.fingerprint(saved(tmp_path / "second")) == summary(tmp_path / "whole")["fingerprint"]
+
+
+Pair = namedtuple("Pair", "count mean")
+
+
+@pytest.mark.parametrize(
+    ("initial", "value"),
+    [
+        (Counter(), Counter("aab")),
+        (Counter(), Counter()),
+        ([], [Counter("a")]),
+        (OrderedDict(), OrderedDict(b=1, a=2)),
+        (defaultdict(list), defaultdict(list, a=[1])),
+        (defaultdict(list), defaultdict(list)),
+        ({"a": defaultdict(int)}, {"a": defaultdict(int, x=1), "b": 2}),
+        (Pair(0, np.float32(0)), Pair(1, np.float32(0.1))),
+        (torch.nn.Parameter(torch.zeros(1)), torch.nn.Parameter(torch.ones(1))),
+    ],
+    ids=str,
+)
+def test_kept_state_comes_back_as_what_it_was(tmp_path, initial, value):
+    torch.save(checkpoint.snapshot(value), tmp_path / "file")
+    stored = checkpoint.load(tmp_path / "file")
+    assert repr(kept.restore(stored, like=initial)) == repr(value)
+    assert checkpoint.digest(stored) == checkpoint.digest(value)
+
+
+def test_a_kept_counter_resumes_exactly(run, tmp_path):
+    edit = """
+from collections import Counter, defaultdict
+def count():
+    g.state.keep("seen", Counter()).update(str(g.state.step))
+    g.state.keep("by_step", defaultdict(list))[g.state.step % 7].append(1)
+    g.state.model.r_w_bias.data += 0.01 * g.state.seen.most_common(1)[0][1]
+before(train, "train_step", count)
+"""
+    run.resumes_exactly([5], edit=edit)
+    assert saved(tmp_path / "broken")["extra"]["seen"]["1"] == 4
+
+
+def test_tensors_and_arrays_in_a_record_are_logged(run, tmp_path):
+    edit = """
+step = train.train_step
+def more():
+    record = step()
+    return record | {
+        "loss": torch.tensor(record["loss"]), "norm": g.state.model.r_w_bias.norm(), "number": numpy.float32(0.5),
+        "each": torch.tensor([1.0, torch.nan]), "nested": {"a": [torch.ones(1)]}, "device": g.device,
+    }
+train.train_step = more
+"""
+    run("a", edit=edit)
+    last = records(tmp_path / "a")[-1]
+    assert (last["number"], last["each"], last["nested"], last["device"]) == (0.5, [1, None], {"a": [1]}, "cpu")
+    assert board(tmp_path / "a", "train/norm")[-1] == (12, last["norm"])
+
+
+def test_max_tokens_counts_the_tokens_of_shortened_batches(run, tmp_path):
+    edit = """
+from utils.text.batches import Corpus
+whole = Corpus.train_batch
+Corpus.train_batch = lambda data, o, number: whole(data, o, number).shortened(2 + number)
+"""
+    run.resumes_exactly([5], edit=edit, max_steps=None, max_tokens=1000, warmup_steps=0)
+    *_, before_last, last = records(tmp_path / "broken")
+    assert before_last["tokens"] < 1000 <= last["tokens"] and last["lr"] < 0.001
+
+
+def test_max_tokens_of_whole_batches_counts_as_the_batches_do():
+    o = options(batch_size=2, tgt_len=5, max_tokens=31)
+    assert [schedules.progress(o, n, n, 99, tokens=10 * n) for n in range(7)] == [(n, 4) for n in range(7)]
+
+
+def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_path):
+    settings = {"save_interval": 1, "keep": 0, "eval_interval": 4, "lr": 0.1}
+    run("plain", **settings)
+    run("a", ema=0.75, **settings)
+    assert records(tmp_path / "a") == records(tmp_path / "plain")
+    assert_equal(saved(tmp_path / "a")["model"], saved(tmp_path / "plain")["model"])
+
+    last = "--init_from=a/checkpoint-12"
+    run.command(last, "--export=out")
+    shares = 0.75 ** torch.arange(11, -1, -1.0)
+    for name, found in load_file(tmp_path / "out/model.safetensors").items():
+        history = torch.stack([saved(tmp_path / "plain", step)["model"][name] for step in range(1, 13)], dim=-1)
+        torch.testing.assert_close(found, history @ shares / shares.sum())
+
+    def loss(*words):
+        run.command("--eval", f"--logdir=scored{len(run.processes)}", *words)
+        return pytest.approx(summary(tmp_path / f"scored{len(run.processes) - 1}")["valid_loss"], abs=1e-6)
+
+    averaged, trained = (summary(tmp_path / name)["valid_loss"] for name in ("a", "plain"))
+    assert averaged == loss(last) and averaged == loss("--init_from=out") and averaged != loss(last, "--ema=none")
+    assert trained == loss(last, "--ema=none")
+    texts = [run.command(*words, "--generate=a").out for words in ([last], ["--init_from=out"], [last, "--ema=none"])]
+    assert texts[0] == texts[1] != texts[2]
+    assert "trained with --ema=None" in run.command("--init_from=plain", "--eval", "--ema=0.9", code=2).err
+
+
+def test_ema_can_be_turned_on_and_off_on_resume(run, tmp_path):
+    run("plain")
+    run("a", stop_at_step=3)
+    run.command("--resume", "--logdir=a", "--ema=0.9", "--stop_at_step=6")
+    assert saved(tmp_path / "a")["extra"]["ema.weights"]["total_weight"] == pytest.approx(1 - 0.9**3)
+    run.command("--resume", "--logdir=a", "--ema=none")
+    assert_same_training(tmp_path / "plain", tmp_path / "a")
+
+
+def test_eval_has_kept_state_and_an_export_says_that_it_has_not(run):
+    run("a", edit="before(train, 'train_step', lambda: g.state.keep('ema', torch.zeros(())).add_(1))")
+    edit = "before(train.evaluation, 'evaluate', lambda *_: print('it is', int(g.state.keep('ema', torch.zeros(())))))"
+    assert "it is 12" in run.command("--init_from=a", "--eval", edit=edit).out
+    assert "state of its own (ema). An export leaves it out" in run.command("--init_from=a", "--export=b").out

@@ -1,0 +1,130 @@
+"""The shape of the code: a short reading path, features off it, and the released paths and loops."""
+
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, TINY, assert_same_run, flags, records, saved_steps, summary
+
+from utils.config.flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE
+from utils.config.inheritance import upgrade
+from utils.interfaces import Data
+from utils.moved import MOVED
+
+READING_PATH = [
+    "train.py",
+    "utils/interfaces.py",
+    "utils/run/state.py",
+    "utils/text/batches.py",
+    *(f"utils/model/{name}.py" for name in ("xl", "attention", "config", "dropout", "linear", "loss")),
+    *(f"utils/model/{name}.py" for name in ("positions", "vocabulary")),
+    *(f"utils/optim/{name}.py" for name in ("base", "lamb", "schedules")),
+]
+
+
+def test_the_reading_path_is_under_1800_lines():
+    assert sum(len((ROOT / name).read_text().splitlines()) for name in READING_PATH) < 1800
+
+
+def test_a_default_run_imports_no_feature(tmp_path):
+    script = "import json, sys, train; assert train.main(sys.argv[1:]) == 0; print(json.dumps(list(sys.modules)))"
+    argv = [sys.executable, "-c", script, *flags(**TINY, eval_interval=4)]
+    modules = json.loads(subprocess.check_output(argv, cwd=tmp_path, text=True).splitlines()[-1])
+    features = "utils.finetune", "utils.commands", "utils.run.tuning", "utils.run.ema", "utils.optim.muon"
+    assert "utils.model.xl" in modules
+    assert [name for name in modules if name.startswith((*features, "utils.model.user", "transformers"))] == []
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_an_old_path_is_the_very_module(old):
+    module = importlib.import_module(f"utils.{old}")
+    assert module is importlib.import_module(f"utils.{MOVED[old]}") and module.__spec__.name == f"utils.{MOVED[old]}"
+
+
+def test_old_paths_hold_when_installed(tmp_path):
+    (tmp_path / "samebits").symlink_to(ROOT)
+    script = """
+from samebits.utils.run import compare
+from samebits.utils.run.commands import generate
+import samebits.utils.commands.compare as new
+print(compare is new, generate.__module__)
+"""
+    out = subprocess.check_output([sys.executable, "-E", "-c", script], cwd=tmp_path, text=True)
+    assert out == "True samebits.utils.commands.generate\n"
+
+
+def test_text_and_chats_are_data():
+    from utils.finetune.chats import Chats
+    from utils.text.batches import Corpus
+
+    for kind in (Corpus, Chats):
+        data = kind.__new__(kind)
+        data.tokenizer = object()
+        assert isinstance(data, Data)
+    assert not isinstance(object(), Data)
+
+
+def test_each_flag_has_one_rule_and_an_old_checkpoint_gets_the_flags_that_it_lacks():
+    assert {"model", "n_layer", "tokenizer"} <= set(SHAPE) and {"seed", "tgt_len"} <= set(LAYOUT)
+    assert not set(ONE_LAUNCH) & {*SHAPE, *LAYOUT}
+    new = upgrade({"options": {"lr": 1.0}, "resolved": {"lr": 2.0}, "step": 3})
+    assert new["resolved"].keys() == FLAGS.keys() - set(ONE_LAUNCH)
+    assert (new["options"]["lr"], new["resolved"]["lr"], new["resolved"]["model"], new["step"]) == (1, 2, "xl", 3)
+
+
+RELEASED_LOOP = """
+from utils.run import commands, evaluation, folder, launch, start
+
+def main_loop():
+    source = start.start_training(train.train_step)
+    with launch.running(source) as run:
+        while True:
+            if evaluation.is_due():
+                evaluation.run_scheduled()
+            if run.is_over():
+                break
+            if run.save_is_due:
+                run.save()
+            run.log(train.train_step(), 1.0)
+
+def mine():
+    with folder.claimed(must_be_unused=True):
+        main_loop()
+        if g.summary["status"] != "paused":
+            commands.final_evaluation()
+        g.summary["mine"] = 7
+        commands.conclude()
+
+train.train = mine
+"""
+
+
+def test_a_loop_written_against_the_release_runs_as_ours(run, tmp_path):
+    settings = {"eval_interval": 3, "save_interval": 5, "keep": 0, "resume": True}
+    for stop in (7, None):
+        run("ours", stop_at_step=stop, **settings)
+        run("theirs", stop_at_step=stop, edit=RELEASED_LOOP, **settings)
+        ours, theirs = (summary(tmp_path / name) | {"tokens_per_second": 0} for name in ("ours", "theirs"))
+        assert theirs == ours | {"mine": 7}
+    assert_same_run(tmp_path / "ours", tmp_path / "theirs")
+    assert saved_steps(tmp_path / "ours") == saved_steps(tmp_path / "theirs") == [3, 5, 6, 7, 9, 10, 12]
+
+
+def test_setup_leaves_a_run_for_single_steps_and_for_the_loop(run, tmp_path):
+    run("whole")
+    edit = f"""
+import json
+g.args = train.parse_args({flags(**TINY, logdir="a", stop_at_step=7)})
+train.setup()
+assert not os.path.exists("a")
+first = [train.train_step()["loss"] for _ in range(3)]
+first += train.main_loop(new=False)
+g.options.stop_at_step = None
+print("losses", json.dumps(first + train.main_loop(new=False)), flush=True)
+os._exit(0)
+"""
+    losses = json.loads(run("unused", edit=edit).out.partition("losses ")[2])
+    assert losses == [record["loss"] for record in records(tmp_path / "whole")]
+    assert saved_steps(tmp_path / "a") == [7, 12]
