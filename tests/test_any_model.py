@@ -61,8 +61,8 @@ def again(model):
     return [f"--model={model['model']}"]
 
 
-def build(model, **changes):
-    o = options(**model | changes)
+def build(base, **changes):
+    o = options(**base | changes)
     o.vocab_size = 256
     torch.manual_seed(0)
     return build_model(o, torch.device("cpu"), Bytes()), o

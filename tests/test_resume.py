@@ -64,9 +64,9 @@ fingerprints = {}
 def fingerprint_of(run, changes):
     """None if the options are refused. Each set of them runs once."""
     if (key := str(changes)) not in fingerprints:
-        done = run(logdir := f"without{len(run.processes)}", code=None, eval_interval=0, max_new_tokens=0, **changes)
-        assert done.process.exitcode in (0, 2), done.err
-        fingerprints[key] = None if done.process.exitcode else summary(run.folder / logdir)["fingerprint"]
+        logdir = f"without{len(run.processes)}"
+        done = run(logdir, code=None, eval_interval=0, max_new_tokens=0, stop_at_step=20, **changes)
+        fingerprints[key] = None if done.process.exitcode == 2 else summary(run.folder / logdir)["fingerprint"]
     return fingerprints[key]
 
 

@@ -1,26 +1,26 @@
 """Which of the imported Python files are not a library's."""
 
 import functools
+import os
 import sys
-import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]  # the folder of train.py
 
 # Modules that libraries generate in temporary folders or caches, and libraries that may be built from a checkout.
 _OF_LIBRARIES = "torch", "triton", "numpy", "transformers", "transformers_modules", "_remote_module_non_scriptable"
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @functools.cache
 def source_file(name: str) -> Path | None:
     """The path of samebits' or a user's file. None for the standard library, an installed one, or no file at all."""
-    path = Path(name).resolve()
-    is_ours = path.parent == ROOT or path.is_relative_to(ROOT / "utils")
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_standard = path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    if path.suffix == ".py" and (is_ours or not (is_installed or is_standard)):
-        return path
-    return None
+    # By the text alone, because there are thousands of modules. samebits itself may be installed.
+    is_installed = any(folder in name.removeprefix(_OURS) for folder in ("site-packages", "dist-packages"))
+    if is_installed or name.startswith(_STANDARD_LIBRARY) or not name.endswith(".py"):
+        return None
+    return Path(name).resolve()
 
 
 def user_modules() -> dict[str, Path]:

@@ -14,24 +14,36 @@ from ..text.tokenizers import HubTokenizer, Pieces, Tokenizer, Words
 from ..text.words import EOS, UNK
 
 log = logging.getLogger("samebits")
-_PROBE = "The sea,  the sea.\n\n    def f(x):\treturn 1.5 # naïve 😀 </s>\n"
+_PROBE = "The sea,  the sea.\n\n    def f(x):\treturn 1.5 # naïve 😀\n"
 
 
-def write(tokenizer: Tokenizer, folder: Path) -> int | None:
-    """Returns the token that ends a document, unless that is just a newline."""
-    backend = _converted(tokenizer)
-    ends_document = tokenizer.kind != "ids" and tokenizer.decode([tokenizer.separator]) != "\n"
-    special = {"eos_token": backend.id_to_token(tokenizer.separator)} if ends_document else {}
+def end_of_document(tokenizer: Tokenizer) -> int | None:
+    """The token between documents, unless that is just a newline."""
+    is_text = tokenizer.kind == "ids" or tokenizer.decode([tokenizer.separator]) == "\n"
+    return None if is_text else tokenizer.separator
+
+
+def write(tokenizer: Tokenizer, folder: Path) -> None:
+    """After the model, whose config.json has a say in how the tokenizer loads."""
     transformers = hub.import_transformers("--export")
-    # As in training, a special token's name in a text stays text.
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, split_special_tokens=True, **special)
-    wrapped.save_pretrained(folder)
+    backend = _converted(tokenizer)
+    end = end_of_document(tokenizer)
+    special = {} if end is None else {"eos_token": backend.id_to_token(end)}
 
+    def save_and_load(**settings: Any) -> Any:
+        # As in training, a special token's name in a text stays text.
+        settings |= {"tokenizer_object": backend, "split_special_tokens": True, **special}
+        transformers.PreTrainedTokenizerFast(**settings).save_pretrained(folder)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    loaded = save_and_load()
+    if type(loaded) is not transformers.PreTrainedTokenizerFast:
+        # For qwen2 and a few more types, AutoTokenizer imposes the type's own way of splitting text,
+        # unless there is an auto_map. It does not follow that map, and takes the class that was saved.
+        loaded = save_and_load(auto_map={"AutoTokenizer": [None, "transformers.PreTrainedTokenizerFast"]})
     probe = "0 1" if tokenizer.kind == "ids" else _PROBE
-    loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if loaded(probe)["input_ids"] != tokenizer.encode_prompt(probe):
-        log.warning("the exported tokenizer.json splits some text otherwise than the run's tokenizer did")
-    return tokenizer.separator if ends_document else None
+        log.warning("transformers' AutoTokenizer gives other ids for some text than the run's tokenizer did")
 
 
 def _converted(tokenizer: Tokenizer) -> Any:

@@ -59,8 +59,9 @@ class Untrained(UserModel):
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
         """In transformers' own layout."""
         net: Any = self.net
-        net.generation_config.eos_token_id = tokenizer_export.write(tokenizer, folder)
+        net.generation_config.eos_token_id = tokenizer_export.end_of_document(tokenizer)
         net.save_pretrained(folder)
+        tokenizer_export.write(tokenizer, folder)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

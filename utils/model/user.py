@@ -7,7 +7,7 @@ import logging
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -81,6 +81,9 @@ class UserModel(LanguageModel):
         self._unused: set[str] = set()  # what forward returns in vain, and has been warned of
         if not any(p.requires_grad for p in net.parameters()):
             raise Refusal("the model has no parameter to train. Keep its layers in attributes or in an nn.ModuleList.")
+        for module in net.modules():
+            if isinstance(module, nn.LSTM) and (o.fp16 or o.bf16):
+                module.forward = functools.partial(_without_onednn, module.forward)  # type: ignore[method-assign]
         if o.gradient_checkpointing:
             self.checkpoint_blocks()
         self.train()
@@ -163,6 +166,15 @@ class UserModel(LanguageModel):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.net.load_state_dict(*args, **kwargs)
+
+
+def _without_onednn(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under autocast, torch sends an LSTM to oneDNN even on CPUs for which that has no half-precision kernel."""
+    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        torch.backends.mkldnn.enabled = enabled
 
 
 def _described(value: Any) -> str:

@@ -16,7 +16,10 @@ def own_files() -> list[Path]:
 def _named_files() -> dict[str, Path]:
     """By the name of each one's copy in a run's code/, from where it can be imported as before."""
     files = {path.relative_to(ROOT).as_posix(): path for path in own_files()}
+    ours = set(files.values())
     for module, path in user_modules().items():
+        if path in ours:
+            continue
         if path.is_relative_to(ROOT):
             name = path.relative_to(ROOT).as_posix()
         else:

@@ -63,8 +63,16 @@ class Reducer:
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
-        with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not last else nullcontext():
+        if not isinstance(self.model, DistributedDataParallel):
             yield
+            return
+        try:
+            with nullcontext() if last else self.model.no_sync():
+                yield
+        except RuntimeError as error:
+            if "gloo" in str(error):  # DDP talks inside the backward pass, among the model's own errors
+                raise self.state.workers.lost_another(error) from None
+            raise
 
     def losses(self, batch: Batch, mems: Mems) -> Output:
         """The model's losses(), through DDP if there is one."""

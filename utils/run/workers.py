@@ -112,4 +112,7 @@ class Workers:
         try:
             collective()
         except RuntimeError as error:
-            raise Failure(f"worker {self.rank} lost another worker; see that one's error. ({error})") from None
+            raise self.lost_another(error) from None
+
+    def lost_another(self, error: RuntimeError) -> Failure:
+        return Failure(f"worker {self.rank} lost another worker; see that one's error. ({error})")

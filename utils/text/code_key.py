@@ -10,7 +10,8 @@ from typing import Any
 from ..imports import ROOT, source_file
 
 # Parts of samebits that decide no token. What a reader imports from them leads no further.
-_UNRELATED = "train.py", "utils/text/batches.py", "utils/config", "utils/model", "utils/optim", "utils/run"
+_PARTS = "train.py", "utils/text/batches.py", "utils/config/", "utils/model/", "utils/optim/", "utils/run/"
+_UNRELATED = tuple(f"{ROOT}/{part}" for part in _PARTS)
 
 
 def code_key(package: str | None, *names: str) -> str:
@@ -20,7 +21,7 @@ def code_key(package: str | None, *names: str) -> str:
 
     def add_file(name: Any) -> bool:
         path = source_file(name) if isinstance(name, str) else None
-        if not (path and path.is_file()) or any(path.is_relative_to(ROOT / part) for part in _UNRELATED):
+        if not (path and path.is_file()) or str(path).startswith(_UNRELATED):
             return False
         parts.add(hashlib.sha256(path.read_bytes()).digest())
         return True
