@@ -19,11 +19,12 @@ log = logging.getLogger("samebits")
 
 def export(makers: start.Makers = start.UNEDITED) -> None:
     o = g.options
+    flag = "--export" if o.export else "--merge_lora"
     if o.export:
-        flag, target = "--export", Path(o.export)
+        target = Path(o.export)
     else:
         run = Path(o.logdir or o.init_from or o.load_state_fn or ".")
-        flag, target = "--merge_lora", (run.parent if run.is_file() else run) / "merged"
+        target = (run.parent if run.is_file() else run) / "merged"
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
 

@@ -91,7 +91,12 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
         splits = splits if len(splits) > 1 else {"train": [], "valid": train}
     elif "valid" not in splits:
         size = HELD_OUT if o.val_set_size is None else o.val_set_size
-        n = int(size) if size >= 1 else math.ceil(size * len(train)) if o.val_set_size else int(size * len(train))
+        if size >= 1:
+            n = int(size)
+        elif o.val_set_size:  # a part that was asked for is never empty
+            n = math.ceil(size * len(train))
+        else:
+            n = int(size * len(train))
         if n >= len(train):
             raise Refusal(f"--val_set_size={size:g} leaves none of {len(train)} chats to train on. Lower it.")
         held = set(np.random.default_rng(0).permutation(len(train))[:n].tolist())  # the same ones for every --seed

@@ -72,7 +72,8 @@ class Pretrained(LanguageModel):
     def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
         """Replace the frozen linear layers, one at a time, so that the whole model is never on the device."""
         for name in [name for name, module in self.net.named_modules() if adapters.is_linear(module)]:
-            old, owner = self.net.get_submodule(name), name.removesuffix(".base_layer")
+            old = self.net.get_submodule(name)
+            owner = name.removesuffix(".base_layer")
             if not old.weight.requires_grad and old is not self.net.get_output_embeddings():
                 weight = old.weight.T if adapters.is_transposed(old) else old.weight
                 self.net.set_submodule(name, FrozenLinear(weight, old.bias, form, self.device))
@@ -152,7 +153,8 @@ class Pretrained(LanguageModel):
         merged = {name: saved["model"][f"{name}.weight"] for name in self.adapted if f"{name}.weight" in saved["model"]}
         if merged and not self.merges:
             coarse = [name for name in merged if isinstance(self.adapted[name].base_layer, FrozenLinear)]
-            self.merges, self.exact = True, {name: merged[name].clone() for name in coarse}
+            self.merges = True
+            self.exact = {name: merged[name].clone() for name in coarse}
 
     def load_state_dict(self, weights: dict[str, Tensor], strict: bool) -> None:  # type: ignore[override]
         own = self.state_dict()

@@ -65,7 +65,7 @@ def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
         "tokenizer": json.loads(tokenizer.backend_tokenizer.to_str()),
         "special": special,
         "template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
-        "chats": bool(o.datasets or o.chat_template and o.generate is not None),
+        "chats": bool(o.datasets or (o.chat_template and o.generate is not None)),
         "added": sorted({*(saved["added"] if saved else ()), *(tokenizer.get_vocab().keys() - known - only_pads)}),
     }
 

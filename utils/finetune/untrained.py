@@ -24,7 +24,7 @@ _FIELDS = {
     "n_layer": ("num_hidden_layers",),
     "d_model": ("hidden_size", "word_embed_proj_dim"),
     "n_head": ("num_attention_heads", "num_key_value_heads"),
-    "d_head": ("head_dim", "query_pre_attn_scalar", "rotary_dim"),
+    "d_head": ("head_dim", "query_pre_attn_scalar", "rotary_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"),
     "d_inner": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size"),
     "dropout": ("dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "resid_dropout", "embed_dropout"),
     "dropatt": ("attention_dropout", "attn_pdrop"),

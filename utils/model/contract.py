@@ -119,7 +119,9 @@ def _influences(model: LanguageModel, o: Namespace, precision: torch.autocast) -
     for _ in range(2):  # the second time with memory, which shifts the mask
         h, next_mems = _states(model, o, precision, tokens, mems)
         h_changed, _ = _states(model, o, precision, changed, mems)
-        moved = (h - h_changed).abs().amax(-1).float().cpu()  # [rows, T]
+        direction = torch.randn(h.size(-1)).to(h.device)  # one number for each position is enough to compare
+        before, after = (torch.tensor((x * direction).sum(-1).tolist()) for x in (h, h_changed))
+        moved = (after - before).abs()  # [rows, T]
         moved /= moved.max().clamp(min=1e-30)
         later = max(later, float(moved[~is_changed].max()))
         other_rows = max(other_rows, float(moved[2].max()))

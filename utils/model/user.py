@@ -170,7 +170,8 @@ class UserModel(LanguageModel):
 
 def _without_onednn(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Under autocast, torch sends an LSTM to oneDNN even on CPUs for which that has no half-precision kernel."""
-    enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         return forward(*args, **kwargs)
     finally:

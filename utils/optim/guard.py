@@ -23,7 +23,8 @@ class Guard:
             return math.inf if o.spike_threshold is None else o.spike_threshold
         if len(self.recent) < ENOUGH:
             return math.inf
-        # Spikes that fill all but the last place of a streak are a lasting change: measure by them.
+        # If one more spike would stop the run, the norms have probably risen to stay.
+        # The threshold then follows the skipped steps, and not the applied ones.
         lasting = len(self.streak) >= max(1, o.spike_limit - 1) and all(map(math.isfinite, self.streak))
         return FACTOR * statistics.median(self.streak if lasting else self.recent) or math.inf
 
@@ -34,9 +35,11 @@ class Guard:
         if self.is_spike(o, norm):
             self.streak.append(norm)
             return
-        if len(self.recent) >= ENOUGH and norm >= FACTOR * statistics.median(self.recent):
-            self.recent = [norm] * ENOUGH if o.spike_threshold == "auto" and self.streak else self.recent
-        self.recent, self.streak = [*self.recent, norm][-WINDOW:], []
+        has_risen = len(self.recent) >= ENOUGH and norm >= FACTOR * statistics.median(self.recent)
+        if has_risen and self.streak and o.spike_threshold == "auto":  # forget the norms from before the rise
+            self.recent = [norm] * ENOUGH
+        self.recent = [*self.recent, norm][-WINDOW:]
+        self.streak = []
 
     def explain(self, o: Namespace, norm: float) -> str:
         cause = f">= threshold {self.threshold(o):.4g}" if math.isfinite(norm) else "is not finite"

@@ -38,7 +38,8 @@ def _hash(path: Path) -> str:
 
 def note(environment: dict[str, Any]) -> list[str]:
     """Add the files that the environment does not list yet, and return their names."""
-    hashes, paths = environment.setdefault("code", {}), environment.setdefault("code_paths", {})
+    hashes = environment.setdefault("code", {})
+    paths = environment.setdefault("code_paths", {})
     new = {name: path for name, path in _named_files().items() if name not in hashes}
     for name, path in new.items():
         hashes[name] = _hash(path)

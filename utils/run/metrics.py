@@ -91,7 +91,8 @@ class Metrics:
         if logdir:
             # A new file for each launch: a running TensorBoard reads on from where it was in an old one.
             folder = next(logdir.glob("runs/*/"), logdir / "runs" / (logdir.absolute().name or "run"))
-            self.lines, self.events = logdir / "metrics.jsonl", folder / f"events.out.tfevents.{time.time():.6f}"
+            self.lines = logdir / "metrics.jsonl"
+            self.events = folder / f"events.out.tfevents.{time.time():.6f}"
 
     def rewind(self, step: int, evaluated: int) -> None:
         """Cut off what was logged after the state that the run goes on from. It will be logged again."""

@@ -129,5 +129,6 @@ def load_ids(
     if hold_out and "train" in splits:
         ids, digest = splits["train"].tokens, splits["train"].digest
         at = len(ids) - min(int(len(ids) * HELD_OUT), MAX_HELD_OUT)
-        splits["train"], splits["valid"] = Split(ids[:at], key_of(digest, at)), Split(ids[at:], key_of(at, digest))
+        splits["train"] = Split(ids[:at], key_of(digest, at))
+        splits["valid"] = Split(ids[at:], key_of(at, digest))
     return tokenizer, splits

@@ -78,7 +78,9 @@ class Words(Tokenizer):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self.words = data.decode().split("\n")
-        self.size, self.separator, self.unknown = len(self.words), self.words.index(EOS), self.words.index(UNK)
+        self.size = len(self.words)
+        self.separator = self.words.index(EOS)
+        self.unknown = self.words.index(UNK)
 
     @cached_property
     def index(self) -> Index:
