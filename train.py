@@ -58,32 +58,31 @@ __all__ = ["data_setup", "load_state", "logging_setup", "main", "main_loop", "pa
 
 
 def make_data(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Data:
-    """Files -> tokens -> batches. `tokenizer` is a checkpoint's. With `to_score`, --eval scores all of the text."""
+    """Files -> tokens -> batches. `tokenizer` is a checkpoint's. `to_score` makes it all validation text."""
     return load_corpus(o, tokenizer, to_score)
 
 
-def make_state(o: Namespace, device: torch.device, team: workers.Workers, tokenizer: Tokenizer) -> State:
+def make_state(o: Namespace, device: torch.device, workers: workers.Workers, tokenizer: Tokenizer) -> State:
     """Model and optimizer before step 1. --eval, --generate and --export get their model here too."""
     with keyed(device, o.seed, "initialisation"):
         model = build_model(o, device, tokenizer)
     optimizer = build_optimizer(model, o)
-    return State(model, optimizer, precision.LossScale.initial(o), o, device, team, tokenizer)
+    return State(model, optimizer, precision.LossScale.initial(o), o, device, workers, tokenizer)
 
 
 def setup() -> None:
-    """Leave a whole run in g, new or loaded, so that train_step() can be called. Nothing is written yet."""
-    source = start.resolve_options()  # sets g.options and g.device, and finds the checkpoint to start from, if any
-    start.load_data(source, again=False, make=make_data)  # sets g.corpus
-    start.prepare(source)
+    """Leave a whole run in g, new or loaded, so that train_step() can be called. The run has no folder yet."""
+    g.origin = start.resolve_options()  # sets g.options and g.device, and finds the checkpoint to start from, if any
+    start.load_data(g.origin, again=False, make=make_data)  # sets g.corpus, unless data_setup() has
+    start.check_and_set_up_device(g.origin)
 
-    def build() -> None:
-        g.state = make_state(g.options, g.device, g.workers, g.corpus.tokenizer)
-        start.restore(source)
+    def build() -> None:  # sets g.state, and loads the checkpoint into it
+        start.build(g.origin, g.corpus.tokenizer, make=make_state)
 
     tuned = start.tune(build, train_step)  # each `auto` option, on a state that is then thrown away
     build()
     g.reducer = make_reducer(g.state)  # sums the gradients over micro-batches and workers
-    start.check_and_report(source, tuned)
+    start.check_and_report(g.origin, tuned)
 
 
 def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems]]:
@@ -108,19 +107,21 @@ def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems
                 with precision.autocast(o, g.device):
                     loss, mems[i], extra = g.reducer.losses(micro, None if batch.first else mems.get(i))
                 extra = {name: mean * micro.n_targets for name, mean in extra.items()}  # summed, as the loss is
-                objective = sum(extra.values(), loss)
+                objective = loss + sum(extra.values()) if extra else loss
                 (objective * (state.loss_scale.value / n_targets)).backward()
             tally.add(index, loss, extra)
     grad_norm = g.reducer.finish()
 
-    mean, g.reducer.extra_losses, norm = tally.collect(g.workers, n_targets, grad_norm)
+    mean, extra_means, norm = tally.collect(g.workers, n_targets, grad_norm)
+    g.reducer.extra_losses = extra_means  # for the step's record. Scripts rely on there being three results.
     return mean, norm if math.isfinite(mean) else math.nan, mems
 
 
 def train_step() -> Record:
     """Batch, forward, backward, guard, update. Returns the step's line for metrics.jsonl."""
     state, o = g.state, g.options
-    # One batch, until a plateau enlarges the step.
+    start.check_still_set_up()
+    # One batch, until --increase_batch_on_plateau makes a step read several consecutive segments of each row.
     batches = [g.corpus.train_batch(o, state.cursor + i) for i in range(state.plateau.segments)]
     loss, norm, mems = forward_backward(batches)
 
@@ -174,8 +175,8 @@ def should_save(events: launch.Events) -> bool:
     state, o = g.state, g.options
     on_schedule = o.save_interval > 0 and state.step > 0 and state.step % o.save_interval == 0
     is_best = state.plateau.best_step == state.step
-    just_tuned = state.step == 0 and bool(state.about["tuned"])  # so that a resume does not search again
-    return on_schedule or is_best or just_tuned or events.time_to_save or events.has_attachments
+    has_new_auto_values = state.step == 0 and bool(state.about["tuned"])  # a resume must not search for them again
+    return on_schedule or is_best or has_new_auto_values or events.time_to_save or events.files_wait
 
 
 def main_loop(new: bool = True) -> list[float]:
@@ -185,6 +186,9 @@ def main_loop(new: bool = True) -> list[float]:
     """
     if new:
         setup()
+    else:
+        start.check_still_set_up()
+        start.warn_of_late_args()
     state, o = g.state, g.options
     losses = []
     with launch.running(g.origin) as run:  # saves once more at the end, also if the guard stops the run
@@ -247,7 +251,7 @@ def data_setup() -> None:
 def load_state(path: str | Path, model: str | None = None) -> State:
     """The state in a file. Assign it to g.state, and main_loop() goes on from it."""
     model = model or getattr(vars(g).get("args"), "model", None)  # a model's file is run only if the caller names it
-    return read_state(path, model, make_state)
+    return read_state(path, model, start.unless_patched(make_state))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -342,3 +342,12 @@ def test_a_subclass_writes_one_method():
     log_probs = model.table.weight.log_softmax(-1)
     assert model.losses(Batch(tokens, targets, True), None) == (-log_probs[1, 2] - log_probs[2, 3], None, {})
     assert torch.equal(model.reader(2)([0, 1, 4]), log_probs[4])
+
+
+def test_a_new_run_may_change_the_length_and_some_model_args(run, tmp_path):
+    run("a", base=LLAMA, model="gpt2", model_args="{n_inner: 24}")
+    start = "--init_from=a", f"--data={ROOT / 'data'}", "--tgt_len=8", "--model_args={resid_pdrop: 0.1}"
+    run.command(*start, "--logdir=b", "--stop_at_step=1")
+    run.command("--resume", "--logdir=b", "--stop_at_step=2")
+    resolved = saved(tmp_path / "b")["resolved"]
+    assert (resolved["model_args"], resolved["max_positions"]) == ({"n_inner": 24, "resid_pdrop": 0.1}, 16)

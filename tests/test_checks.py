@@ -126,6 +126,7 @@ def test_each_file_of_the_users_that_a_run_imports_is_hashed_and_copied(run, tmp
     assert "late.py was edited; models/sizes.py was edited" in run("b", resume=True, stop_at_step=7, **mine).out
     run("c", **mine)
     assert run.command("--compare", "a", "c").out.count("+# an edit") == 2
+    assert "b was resumed with an edited models/sizes.py" in run.command("--compare", "a", "b").out
 
     (tmp_path / "models").rename(tmp_path / "gone")
     copy = [sys.executable, "-E", "b/code/train.py", "--model=b/code/mine.py:Mine", "--resume", "--logdir=b"]

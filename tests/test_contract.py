@@ -47,6 +47,8 @@ FAULTS = {
         "return {'logits': self.head(x if mems is None else x + x.roll(-1, 1)), 'mems': x.transpose(0, 1)}",
         "later tokens",
     ),
+    "beside a masked token": (ATTEND.format("None") + ").index_fill(-1, torch.tensor(0), -torch.inf)", "later tokens"),
+    "a buffer made late": ("self.register_buffer('mean', x.mean())\nreturn self.head(x)", "adds mean to the model's"),
     "BatchNorm": ("return self.head(self.norm(x.mT).mT)", "in training, .* other rows.*BatchNorm"),
     "rows taken for time": ("return self.head(self.lstm(x)[0])", "other rows.*batch_first"),
     "transposed": ("return self.head(x).mT", r"logits are \[1, 256, 16\].*\[1, 16, 256\]"),
@@ -78,12 +80,22 @@ def test_a_look_ahead_is_found_in_mixed_precision(tmp_path):
 
 @pytest.mark.parametrize("tgt_len", [1, 2, 16])
 def test_noise_and_counters_pass_and_are_left_as_they_were(tmp_path, tgt_len):
-    body = "self.calls += 1\nreturn self.head(F.dropout(x, 0.5) * self.calls + torch.rand(8) + x @ self.zero)"
+    body = """
+self.calls += 1
+self.lengths.append(T)
+if T > self.cached:
+    self.cached = T
+    self.register_buffer("positions", torch.arange(T)[:, None], persistent=False)
+x = F.dropout(x, 0.5) * self.calls * len(self.lengths)
+return self.head(x + torch.rand(8) + x @ self.zero + self.positions[:T])
+"""
     model, o = model_from(tmp_path, body, tgt_len=tgt_len)
+    model.net.table.max_norm, model.net.cached, model.net.lengths = 1.0, 0, []  # max_norm changes the weights
     model.net.norm.eval()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}, torch.get_rng_state()
     contract.check(model, o, torch.device("cpu"))
     assert_equal((dict(model.state_dict()), torch.get_rng_state()), before)
+    assert (model.net.cached, model.net.lengths) == (0, [])
     assert model.net.training and not model.net.norm.training
 
 
@@ -97,9 +109,13 @@ def test_noise_and_counters_pass_and_are_left_as_they_were(tmp_path, tgt_len):
         ("def Model(): pass", r"Model\(vocab_size=256\) fails: TypeError"),
         ("def Model(vocab_size): return 3", "returns a int"),
         ("import torch\ndef Model(vocab_size): return torch.nn.Identity()", "no parameter to train"),
+        ("import torch\ndef Model(vocab_size): return torch.nn.LazyLinear(3)", "is lazy"),
+        ("import torch\ndef Model(vocab_size): return torch.nn.Embedding(3, 3, sparse=True)", "sparse=True"),
+        ("from utils import width", r"`from \.utils import"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, source, message):
+    (tmp_path / "utils.py").write_text("width = 8")
     if source:
         (tmp_path / "model.py").write_text(source)
     o = options(model=f"{tmp_path}/model.py:Model", vocab_size=256)
@@ -128,3 +144,11 @@ def test_the_check_changes_no_bit(run, tmp_path):
     run("a", base=GPT)
     run("b", base=GPT, check_model=False)
     assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_muon_and_eval_refuse_a_failing_model_too(run, tmp_path):
+    model_from(tmp_path, "return self.head(x @ x)")
+    assert "the model fails on" in run("a", base=ANY, model="model.py:Model", optim="muon", code=2).err
+    run("b", base=GPT)
+    scoring = "--eval", "--init_from=b", f"--model={GPT['model']}"
+    assert "--eval_tgt_len" in run.command(*scoring, "--eval_tgt_len=300", code=2).err

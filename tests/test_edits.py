@@ -52,7 +52,7 @@ def edited(tmp_path):
 
 
 def test_an_edit_of_plain_loss_is_used_and_a_comment_is_no_edit(run, edited, tmp_path):
-    assert not plain_loss_is_edited(), "plain_loss has changed: if chunked_loss still equals it, update _UNEDITED"
+    assert not plain_loss_is_edited(), "plain_loss has changed: if chunked_loss still equals it, update its digest"
     run("fast")
     edited.replace(
         "utils/model/loss.py", "    return F.cross_entropy(F.linear", "    # mine\n    return F.cross_entropy(F.linear"
@@ -84,6 +84,11 @@ def test_a_replaced_plain_loss_is_used_or_said_to_have_no_effect(run, job, tmp_p
         assert losses[9] > 1.5 * losses[8]
     assert "plain_loss is edited, to no effect" in run("gpt", base=GPT, edit=LATE_EDIT).out
 
+    of_logits = LATE_EDIT.replace("plain_loss", "logits_loss")
+    assert "logits_loss is edited, to no effect" in run("xl", edit=of_logits).out
+    assert "is edited" not in run("doubled", base=GPT, edit=of_logits).out
+    assert records(tmp_path / "doubled")[9]["loss"] == 2 * records(tmp_path / "gpt")[9]["loss"]
+
 
 def test_an_edit_of_a_reader_a_tokenizer_or_their_helper_is_not_hidden_by_the_cache(edited, tmp_path):
     def begins():
@@ -103,6 +108,9 @@ def test_an_edit_of_a_reader_a_tokenizer_or_their_helper_is_not_hidden_by_the_ca
 
     edited.replace("utils/text/batches.py", "IGNORE = -100", "IGNORE = -100  # an edit that changes no token")
     assert "tokenized into" not in edited.train(None, prepare=True)
+    patch = "    sys.modules['utils.text.readers'].clean = lambda text: text.replace('e', '-')\n"
+    edited.replace("train.py", "    return load_corpus(", patch + "    return load_corpus(")
+    assert begins() == original.replace("e", "-")
 
 
 def test_a_patched_tokenizer_or_template_is_not_hidden_by_the_cache(run, job, tmp_path):
@@ -215,16 +223,24 @@ def test_main_loop_goes_on_from_an_assigned_state_and_says_when_it_does_not(run,
     run("whole", bpe=True)
     run("first", bpe=True, stop_at_step=5, save_state_fn="state.pt")
     edit = f"""
+import pytest
 g.args = train.parse_args({flags(**TINY, bpe=True, logdir="second")})
 train.logging_setup()
 g.state = train.load_state("state.pt")
 assert len(train.main_loop()) == 7
 g.args.logdir = "third"
 assert len(train.main_loop()) == 12
+g.state = train.load_state("state.pt")
+for stale in (train.train_step, lambda: train.main_loop(new=False)):
+    with pytest.raises(ValueError, match="replaced after setup"):
+        stale()
+g.args.init_from = "whole"
+train.setup()
+assert g.state.step == 0
 os._exit(0)
 """
     out = run("unused", edit=edit).out
-    assert "resuming from g.state" in out and out.count("set up anew") == 1 and "g.state at step 12" in out
+    assert "resuming from g.state" in out and out.count("set up anew") == 2 and "g.state at step 12" in out
     assert records(tmp_path / "second") == records(tmp_path / "whole")[5:]
     assert checkpoint.fingerprint(saved(tmp_path / "second")) == summary(tmp_path / "whole")["fingerprint"]
 

@@ -196,3 +196,14 @@ def test_muon_prints_its_split_and_groups_do_not_change_it(run, tmp_path):
     )
     assert_equal(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
     assert summary(tmp_path / "a")["valid_loss"] == summary(tmp_path / "b")["valid_loss"]
+
+
+def test_a_late_change_of_a_groups_rate_is_said_not_to_last_and_one_of_its_scale_does(run, tmp_path):
+    edit = """
+group = lambda: g.state.optimizer.param_groups[0]
+in_step(3, lambda: group().update(lr=0))
+in_step(4, lambda: group().update(lr=0, lr_scale=0.5))
+"""
+    run.resumes_exactly([7], edit=edit)
+    assert [process.out.count("each step sets anew") for process in run.processes] == [1, 1, 0]
+    assert saved(tmp_path / "broken")["optimizer"]["param_groups"][0]["lr_scale"] == 0.5

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, TINY, assert_same_run, flags, records, saved_steps, summary
+from helpers import ROOT, TINY, assert_same_run, flags, records, saved, saved_steps, summary
 
 from utils.config.flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE
 from utils.config.inheritance import upgrade
@@ -122,9 +122,52 @@ assert not os.path.exists("a")
 first = [train.train_step()["loss"] for _ in range(3)]
 first += train.main_loop(new=False)
 g.options.stop_at_step = None
+g.args.lr = 5
 print("losses", json.dumps(first + train.main_loop(new=False)), flush=True)
 os._exit(0)
 """
-    losses = json.loads(run("unused", edit=edit).out.partition("losses ")[2])
+    out = run("unused", edit=edit).out
+    assert out.count("g.args.lr was changed after setup(), to no effect") == 1
+    losses = json.loads(out.partition("losses ")[2])
     assert losses == [record["loss"] for record in records(tmp_path / "whole")]
     assert saved_steps(tmp_path / "a") == [7, 12]
+
+
+def test_steps_by_hand_after_a_resume_are_saved(run, tmp_path):
+    run("a", stop_at_step=9)
+    edit = """
+g.args = train.parse_args(["--resume", "--logdir=a"])
+train.setup()
+[train.train_step() for _ in range(3)]
+os._exit(len(train.main_loop(new=False)))
+"""
+    run("unused", edit=edit)
+    assert saved_steps(tmp_path / "a") == [9, 12]
+
+
+RELEASED_PLUGS = """
+from utils.model.vocabulary import Logits
+from utils.run import start, state
+
+class Bigram(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.vocabulary = torch.nn.Embedding(256, 256), Logits()
+
+    def states(self, tokens, mems, mem_len):
+        return self.table(tokens), None
+
+    def forward(self, tokens, targets, mems):
+        return self.vocabulary.loss(self.table(tokens).flatten(0, 1), targets.flatten()), None
+
+state.build_model = lambda *_: Bigram()
+state.build_optimizer = lambda model, o: torch.optim.RMSprop(model.parameters(), o.lr)
+before(start, "load_corpus", lambda *_: print("my data"))
+"""
+
+
+def test_what_a_script_plugged_into_the_release_is_still_used(run, tmp_path):
+    run.resumes_exactly([5], edit=RELEASED_PLUGS)
+    state = saved(tmp_path / "broken")
+    assert list(state["model"]) == ["table.weight"] and "square_avg" in state["optimizer"]["state"][0]
+    assert "my data" in run.processes[0].out

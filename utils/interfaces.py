@@ -57,18 +57,21 @@ class Output(NamedTuple):
 
 
 class LanguageModel(nn.Module):
-    """A subclass writes states(). All else has a default."""
+    """A subclass writes states(), which returns the logits. All else has a default.
+
+    To spare the memory of all logits, states() may return hidden states, and a `vocabulary` of its own score them.
+    """
 
     context: int | None = None  # the longest input that it takes, if that is known
     base_digest: str | None = None  # the hash of the pretrained weights that state_dict() leaves out
+    _extra: dict[str, Tensor] | None = None  # a dict while losses() runs
 
     def __init__(self) -> None:
         super().__init__()
         self.vocabulary: Logits | Vocabulary = Logits()  # turns states into losses and log-probabilities
-        self._extra: dict[str, Tensor] | None = None  # a dict while losses() runs
 
     def states(self, tokens: Tensor, mems: Mems, mem_len: Any) -> tuple[Tensor, Mems]:
-        """tokens [B, T] on the CPU -> logits [B, T, V], or whatever self.vocabulary scores, and the next mems."""
+        """tokens [B, T] on the CPU -> logits [B, T, V], and the next mems. mem_len, if not None, limits those."""
         raise NotImplementedError
 
     def forward(self, tokens: Tensor, targets: Tensor, mems: Mems = None) -> tuple[Tensor, Mems]:

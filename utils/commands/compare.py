@@ -10,6 +10,7 @@ import yaml
 from .. import g
 from ..config.parse import defaults
 from ..errors import Refusal
+from ..run import checkpoint
 from ..run.console import show
 from ..run.environment import differences
 from ..run.metrics import Record, read_records
@@ -83,6 +84,18 @@ def code_diff(a: Path, b: Path) -> list[str]:
     return [line for diff in diffs for line in diff]
 
 
+def _later_edits(run: Run) -> list[str]:
+    """code/ has the first launch's files. The newest checkpoint has the hashes of the last launch's."""
+    try:
+        newest = checkpoint.newest_good(run.folder)
+    except Refusal:
+        newest = None
+    first = run.json("environment.json").get("code", {})
+    last = newest[1]["environment"]["code"] if newest else {}
+    edited = [name for name in first if last.get(name, first[name]) != first[name]]
+    return [f"{run.folder} was resumed with an edited {name}, of which it has no copy" for name in edited]
+
+
 def compare_two(a: Run, b: Run) -> None:
     show(f"{a.folder} | {b.folder}\n{parting(a, b)}")
     prints = [run.json("summary.json").get("fingerprint", "none yet") for run in (a, b)]
@@ -93,7 +106,7 @@ def compare_two(a: Run, b: Run) -> None:
     sections = {
         "options": _sides(differences(a.options, b.options), "{}: {} | {}"),
         "environment": _sides(differences(*environments), "{}: {} | {}"),
-        "code": code_diff(a.folder / "code", b.folder / "code"),
+        "code": code_diff(a.folder / "code", b.folder / "code") + _later_edits(a) + _later_edits(b),
     }
     for title, lines in sections.items():
         show("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: the same")

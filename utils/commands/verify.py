@@ -42,12 +42,16 @@ def _miniature(o: Namespace, steps: int) -> Options:
     limits = {name: interval for name in vars(o) if name.endswith(("_interval", "_every"))}  # a user's flags too
     limits |= {"warmup_steps": interval, "relora_steps": 2 * interval, "max_new_tokens": 8}
     limits |= {"relora_warmup_steps": interval // 2, "relora_anneal_steps": interval // 2}
-    changes = {name: min(getattr(o, name), most) for name, most in limits.items() if type(getattr(o, name)) is int}
+    changes: Options = {
+        name: min(getattr(o, name), most) for name, most in limits.items() if type(getattr(o, name)) is int
+    }
 
     changes["max_steps"] = steps
     changes["max_epoch_batches"] = min(o.max_epoch_batches or steps, max(1, steps // 2))
     changes["max_eval_steps"] = 2  # the second segment has memory
     changes.setdefault("max_new_tokens", 8)
+    if o.warmup_tokens:
+        changes |= {"warmup_tokens": None, "warmup_steps": interval}
     if o.epochs:
         changes["epochs"] = max(o.epochs, steps)
     return changes

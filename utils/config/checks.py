@@ -11,7 +11,10 @@ from .flags import COMMANDS, FEATURES, FLAGS, names
 from .kinds import is_model_file
 
 # Those of our flags that also shape a transformers type.
-TRANSFORMERS_FLAGS = "n_layer", "n_head", "d_head", "d_model", "d_inner", "dropout", "dropatt", "not_tied", "init_std"
+TRANSFORMERS_FLAGS = (
+    *("n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions"),
+    *("dropout", "dropatt", "not_tied", "init_std"),
+)
 
 
 def is_encoding(name: str) -> bool:
@@ -52,12 +55,17 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
     of_relora = [name for name in FLAGS if name.startswith(FEATURES["relora_steps"])]
     pretrained = kind == "pretrained"
     use_model_args = f"--model={model} does not read that; give its settings in --model_args"
+    if o.config:
+        use_model_args += f", and leave these out of the flags and of --config={o.config}"
     rules = [
         (
             pretrained and given("model", "model_args", *of_xl, "tokenizer", "vocab_size"),
             "--base_model brings its own shape and tokenizer; leave that out",
         ),
-        (kind == "xl" and given("model_args"), "Transformer-XL takes flags, such as --n_layer; or add --model"),
+        (
+            kind == "xl" and given("model_args", "max_positions"),
+            "that is for another --model. Transformer-XL takes flags",
+        ),
         (kind == "file" and given(*of_xl), use_model_args),
         (kind == "transformers" and given(*of_xl_alone), use_model_args),
         (not pretrained and given(*names("Fine-tuning", "Chats")), "that is for fine-tuning; add --base_model"),

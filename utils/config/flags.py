@@ -77,6 +77,8 @@ GROUPS = {
     "Model": [
         Flag("model", model_name, "xl", "xl, a transformers type such as llama, or FILE.py:NAME", Rule.SHAPE),
         Flag("model_args", model_args, None, "NAME's arguments or the type's config: '{width: 64}'", Rule.SHAPE),
+        Flag("max_positions", count, None,
+             "the longest input of a transformers type (default: tgt_len, or eval_tgt_len)", Rule.SHAPE),
         Flag("n_layer", count, 3, "layers", Rule.SHAPE),
         Flag("n_head", count, 4, "attention heads", Rule.SHAPE),
         Flag("d_head", count, None, "width of a head (default: d_model / n_head)", Rule.SHAPE),

@@ -50,9 +50,12 @@ def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherit
     if was["adapter"] and given.get("adapter", True) is None:
         raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
     frozen = (*SHAPE, *LAYOUT) if use is Use.RESUME else SHAPE
-    refuse_changes(saved, frozen, given, source)
+    # model_args are passed on one by one. Only the model knows which of them the weights are tied to, so outside a
+    # resume any may change, and loading the weights tells.
+    model_args = (was["model_args"] or {}) | (given.get("model_args") or {}) or None
+    refuse_changes(saved, frozen, given | {"model_args": model_args if use is Use.RESUME else None}, source)
 
-    derived = {name: was[name] for name in frozen if name not in given}
+    derived = {name: was[name] for name in frozen if name not in given} | {"model_args": model_args}
     if "base_model" not in given:
         derived["base_model"] = saved["options"]["base_model"]
     if was["base_model"] and given.get("model_revision") in (None, saved["options"]["model_revision"]):

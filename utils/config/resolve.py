@@ -81,7 +81,7 @@ def _fill_model(o: Namespace) -> None:
         fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
     # For a model from a file, mem_len stays None: it remembers as much as it likes.
     if kind == "transformers":
-        fill(o, mem_len=0)
+        fill(o, mem_len=0, max_positions=max(o.tgt_len, o.eval_tgt_len or 0))
     fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
 
 

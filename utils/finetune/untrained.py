@@ -29,8 +29,7 @@ _FIELDS = {
     "dropout": ("dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "resid_dropout", "embed_dropout"),
     "dropatt": ("attention_dropout", "attn_pdrop"),
     "init_std": ("initializer_range", "init_std"),
-    "not_tied": ("tie_word_embeddings",),
-    "tgt_len": ("max_position_embeddings", "max_seq_len"),
+    "max_positions": ("max_position_embeddings", "max_seq_len"),
 }
 _MAIN = "n_layer", "d_model", "n_head"
 
@@ -121,14 +120,12 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
     values |= {flag: given.get(own(_FIELDS[flag][0]), values[flag]) for flag in _MAIN}
     values["d_head"] = given.get("head_dim") or o.d_head or max(1, values["d_model"] // values["n_head"])
     values["d_inner"] = o.d_inner or 4 * values["d_model"]
-    values["tgt_len"] = max(o.tgt_len, o.eval_tgt_len)
-    values["not_tied"] = not o.not_tied  # the config says whether they are tied
 
     # The defaults of these are ids in another vocabulary.
     fields = {name: None for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in known}
     for flag, names in _FIELDS.items():
         found = [own(name) for name in names if own(name) in known]
-        if not found and flag != "tgt_len" and getattr(o, flag) != FLAGS[flag].default:
+        if not found and flag != "max_positions" and getattr(o, flag) != FLAGS[flag].default:
             raise Refusal(f"--{flag}: {o.model} has no such setting. Leave it out, or set a field in --model_args.")
         fields |= dict.fromkeys(found, values[flag])
-    return fields | {"vocab_size": o.vocab_size} | given
+    return fields | {"vocab_size": o.vocab_size, "tie_word_embeddings": not o.not_tied} | given

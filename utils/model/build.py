@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..config.checks import family
 from ..errors import Refusal
@@ -26,7 +26,8 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
 
         return Pretrained(o, device, has_new_tokens=bool(tokenizer.about["added"]))
     if family(o) == "file":
-        from .user import UserModel, from_file
+        from .user import UserModel
+        from .user_file import from_file
 
         model = UserModel(from_file(o), o)
     elif family(o) == "transformers":
@@ -40,6 +41,12 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
         for block in model.blocks():  # those that are alike share one compilation
             block.compile(dynamic=False, options={"deterministic": o.deterministic})  # no kernel is chosen by timing
     return model
+
+
+def complete_interface(model: nn.Module) -> None:
+    """Give a script's own model class, which does not derive from LanguageModel, the defaults that it lacks."""
+    if not isinstance(model, LanguageModel):
+        model.__class__ = type(type(model).__name__, (type(model), LanguageModel), {})
 
 
 def read_export(folder: Path, o: Namespace) -> dict[str, Tensor]:

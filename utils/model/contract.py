@@ -1,5 +1,6 @@
-"""Is this a language model? A few small forward passes tell before step 1, and change no bit."""
+"""Is this a language model? A few small forward passes tell before step 1, and leave the model as it was."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,16 +18,9 @@ _ESCAPE = "If that is intended, add --no_check_model."
 
 
 def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
-    if not hasattr(model, "states"):
-        raise Refusal(f"{type(model).__name__} is no LanguageModel. Give it as --model=FILE.py:NAME, which wraps it.")
-    with probing(model), torch.no_grad(), _without_zeros(model):
-        model.eval()
-        if getattr(model, "context", None) is None:
-            mems = None
-            for length in (o.tgt_len, o.eval_tgt_len, 1):  # an evaluation's last segment and a prompt can be short
-                _, mems = _states(model, o, autocast(o, device), torch.randint(o.vocab_size, (1, length)), mems)
+    check_lengths(model, o, device)
+    with on_trial(model), torch.no_grad():
         _check_causal(model, o, device)
-
         model.train()  # BatchNorm, for one, sees the future in training only
         for module in model.modules():
             if isinstance(module, nn.Dropout):  # in a mixture of experts, its masks would shift with the routing
@@ -34,73 +28,98 @@ def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
         _check_causal(model, o, device)
 
 
+def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> None:
+    if type(model).states is LanguageModel.states:
+        raise Refusal(f"{type(model).__name__} has no states(). Give it as --model=FILE.py:NAME, which wraps it.")
+    if model.context is None:  # or the options have been held to it
+        with on_trial(model), torch.no_grad():
+            mems = None
+            for length in (o.tgt_len, o.eval_tgt_len, 1):  # an evaluation's last segment and a prompt can be short
+                _, mems = try_states(model, o, autocast(o, device), torch.randint(o.vocab_size, (1, length)), mems)
+
+
 @contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    """Inside, the model runs uncompiled, on copies of its buffers. Afterwards it and the generators are as before."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = [(module, name, b) for module in modes for name, b in module.named_buffers(recurse=False)]
-    with ExitStack() as stack:
-        stack.enter_context(keyed(next(model.parameters()).device, "probing"))
-        if any(module._compiled_call_impl for module in modes):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+def on_trial(model: nn.Module) -> Iterator[None]:
+    """Inside, the model is in evaluation mode, and nothing that it does to itself lasts.
+
+    Weights of zero are random meanwhile, because a branch whose output starts at zero would hide what it sees.
+    """
+    weights = {p: p.data for p in model.parameters() if p.requires_grad}
+    with _undone(model):
         try:
-            for module, name, buffer in buffers:
-                setattr(module, name, buffer.clone())
+            for p in weights:  # even a forward pass may change them, as nn.Embedding(max_norm=1) does
+                p.data = torch.where(p.any(), p.data, 0.02 * torch.randn_like(p))
+            model.eval()
             yield
         finally:
-            for module, name, buffer in buffers:
-                setattr(module, name, buffer)
-            for module, training in modes.items():
-                module.training = training
+            for p, data in weights.items():
+                p.data = data
 
 
 @contextmanager
-def _without_zeros(model: nn.Module) -> Iterator[None]:
-    """A branch whose output matrix starts at zero would hide what it sees."""
-    zeros = {p: p.data for p in model.parameters() if p.requires_grad and not p.any()}
-    try:
-        for p in zeros:
-            p.data = 0.02 * torch.randn_like(p)
-        yield
-    finally:
-        for p, data in zeros.items():
-            p.data = data
+def _undone(model: nn.Module) -> Iterator[None]:
+    """Inside, the model runs uncompiled. Afterwards its attributes, its buffers and the generators are as before."""
+    attributes = {module: dict(vars(module)) for module in model.modules()}
+    with ExitStack() as stack:
+        stack.enter_context(keyed(next(model.parameters()).device, "trial"))
+        if any(module._compiled_call_impl for module in attributes):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        try:
+            for module, own in attributes.items():
+                vars(module).update({k: copy.copy(v) for k, v in own.items() if isinstance(v, list | dict | set)})
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, buffer.clone())
+            yield
+        finally:
+            for module, own in attributes.items():
+                vars(module).clear()
+                vars(module).update(own)
 
 
-def _states(
+def try_states(
     model: LanguageModel, o: Namespace, precision: torch.autocast, tokens: Tensor, mems: Mems
 ) -> tuple[Tensor, Mems]:
     """Each call has the same random draws and buffers, so that only the tokens can make a difference."""
+    saved_names = model.state_dict().keys()
     try:
-        with probing(model), precision:
-            return model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
+        with _undone(model), precision:
+            result = model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
+            added = model.state_dict().keys() - saved_names
     except Refusal:
         raise
     except Exception as error:
-        given = f"tokens {list(tokens.shape)}" + ("" if mems is None else " and its own mems")
+        given = f"tokens {list(tokens.shape)}"
+        if mems is not None:
+            given += " and its own mems, in plain tuples, lists and dicts"
         raise Refusal(
             f"the model fails on {given}: {located(error)}. It must take any number of rows, and from 1 to "
             f"{max(o.tgt_len, o.eval_tgt_len)} tokens (--tgt_len, --eval_tgt_len). Mend it, or lower those."
         ) from error
+    if added:
+        raise Refusal(
+            f"a forward pass adds {min(added)} to the model's state_dict, so a new model could not load a checkpoint. "
+            "Give it a tensor in __init__, or persistent=False if it is only a cache."
+        )
+    return result
 
 
 def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> None:
     # A mixture of experts rounds differently when other tokens are routed differently. That is no look ahead.
     tolerance = 1e-2 if o.tf32 else 1e-4
-    later, other_rows = _influences(model, o, autocast(o, device))
-    if max(later, other_rows) > tolerance and (o.fp16 or o.bf16):
+    of_later_tokens, of_other_rows = _influences(model, o, autocast(o, device))
+    if max(of_later_tokens, of_other_rows) > tolerance and (o.fp16 or o.bf16):
         try:
-            later, other_rows = _influences(model, o, torch.autocast(device.type, enabled=False))
+            of_later_tokens, of_other_rows = _influences(model, o, torch.autocast(device.type, enabled=False))
         except Refusal:  # it runs in half precision only
             tolerance = 0.1
 
     mode = "training" if model.training else "evaluation"
-    if other_rows > tolerance:
+    if of_other_rows > tolerance:
         raise Refusal(
             f"in {mode}, the model's logits for one row depend on other rows, which hold later tokens of the text. "
             f"Look for a layer that takes [tokens, rows] and lacks batch_first=True, or for BatchNorm. {_ESCAPE}"
         )
-    if later > tolerance:
+    if of_later_tokens > tolerance:
         raise Refusal(
             f"in {mode}, the model's logits depend on later tokens, so it would learn to copy its targets. Give "
             f"attention a causal mask (is_causal=True), and pad convolutions on the left only. {_ESCAPE}"
@@ -108,23 +127,28 @@ def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> N
 
 
 def _influences(model: LanguageModel, o: Namespace, precision: torch.autocast) -> tuple[float, float]:
-    """Change the ends of some rows. How far do earlier positions move, and another row, relative to those ends?"""
+    """Change the ends of some rows. How far do earlier positions move, and an untouched row, relative to those ends?"""
     T = min(o.tgt_len, _LENGTH)
-    starts = torch.tensor([[1], [T // 2 + 1], [T], [T - 1]])  # where each row's change starts. One row has none.
-    is_changed = torch.arange(T) >= starts
-    tokens = torch.randint(o.vocab_size, (len(starts), T))
+    first_changed = [1, T // 2 + 1, T, T - 1]  # for each row
+    untouched_row = first_changed.index(T)
+    is_changed = torch.arange(T) >= torch.tensor(first_changed)[:, None]
+    tokens = torch.randint(o.vocab_size, is_changed.shape)
     changed = (tokens + is_changed) % o.vocab_size
 
-    later, other_rows, mems = 0.0, 0.0, None
+    of_later_tokens, of_other_rows, mems = 0.0, 0.0, None
     for _ in range(2):  # the second time with memory, which shifts the mask
-        h, next_mems = _states(model, o, precision, tokens, mems)
-        h_changed, _ = _states(model, o, precision, changed, mems)
-        direction = torch.randn(h.size(-1)).to(h.device)  # one number for each position is enough to compare
-        before, after = (torch.tensor((x * direction).sum(-1).tolist()) for x in (h, h_changed))
-        moved = (after - before).abs()  # [rows, T]
+        h, next_mems = try_states(model, o, precision, tokens, mems)
+        h_changed, _ = try_states(model, o, precision, changed, mems)
+        direction = torch.randn(h.size(-1)).to(h.device)
+        moved = (_projected(h_changed, direction) - _projected(h, direction)).abs()
         moved /= moved.max().clamp(min=1e-30)
-        later = max(later, float(moved[~is_changed].max()))
-        other_rows = max(other_rows, float(moved[2].max()))
+        of_later_tokens = max(of_later_tokens, float(moved[~is_changed].max()))
+        of_other_rows = max(of_other_rows, float(moved[untouched_row].max()))
         if (mems := next_mems) is None:
             break
-    return later, other_rows
+    return of_later_tokens, of_other_rows
+
+
+def _projected(h: Tensor, direction: Tensor) -> Tensor:
+    """[rows, T, width] -> one number for each position, on the CPU. Masked logits, such as -inf, are left out."""
+    return torch.tensor((torch.where(h.abs() < 1e4, h, 0) * direction).sum(-1).tolist())

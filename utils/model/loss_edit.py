@@ -1,27 +1,34 @@
-"""chunked_loss is a fast twin of plain_loss. Once plain_loss is edited, it is not, and must give way."""
+"""Has a loss been edited? chunked_loss equals plain_loss only as long as that is not, and must then give way."""
 
 import ast
 import hashlib
 import inspect
 import textwrap
+from typing import Any
 
 from . import loss
 
-_UNEDITED = "87a211d11dc49295"  # _digest() of the plain_loss that the tests show equal to chunked_loss
+# _digest() of the plain_loss that the tests show equal to chunked_loss, and of logits_loss.
+_PLAIN_LOSS = "87a211d11dc49295"
+_LOGITS_LOSS = "c9801497cd377361"
 
 
 def plain_loss_is_edited() -> bool:
     """Judged by its code. A trial on some inputs would miss an edit that acts only on rare tokens or late steps."""
-    return _digest() != _UNEDITED
+    return _digest(loss.plain_loss) != _PLAIN_LOSS
 
 
-def _digest() -> str | None:
-    """Of plain_loss's body, without comments and docstring. None if something else has taken its place."""
+def logits_loss_is_edited() -> bool:
+    return _digest(loss.logits_loss) != _LOGITS_LOSS
+
+
+def _digest(function: Any) -> str | None:
+    """Of the function's body, without comments and docstring. None if it is no `def` in a file."""
     try:
-        (function,) = ast.parse(textwrap.dedent(inspect.getsource(loss.plain_loss.__code__))).body
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body
     except (AttributeError, OSError, SyntaxError, ValueError):
         return None
-    if not isinstance(function, ast.FunctionDef):
+    if not isinstance(definition, ast.FunctionDef):
         return None
-    body = function.body[1:] if ast.get_docstring(function) else function.body
+    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
     return hashlib.sha256("\n".join(map(ast.unparse, body)).encode()).hexdigest()[:16]

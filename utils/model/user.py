@@ -1,24 +1,21 @@
-"""--model=FILE.py:NAME: any nn.Module from tokens to logits, as a LanguageModel. docs/models.md has the contract."""
+"""Any nn.Module from tokens to logits, as a LanguageModel. docs/models.md has the contract."""
 
 import functools
-import importlib.util
 import inspect
 import logging
-import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..errors import Refusal, located
+from ..errors import Refusal
 from ..interfaces import LanguageModel, Mems, map_mems
-from .contract import probing
+from ..optim.precision import autocast
+from . import contract
 from .vocabulary import send
 
 log = logging.getLogger("samebits")
@@ -27,60 +24,15 @@ _LISTS = nn.ModuleList | nn.ModuleDict
 _LAYERS = nn.Linear | nn.Conv1d | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase
 
 
-def from_file(o: Namespace) -> nn.Module:
-    """NAME(vocab_size=V, **model_args)."""
-    file, _, name = o.model.rpartition(":")
-    try:
-        source = Path(file).read_bytes()
-    except OSError as error:
-        raise Refusal(f"--model: {file} cannot be read: {error.strerror}. Check the path.") from None
-    arguments = o.model_args or {}
-    if "vocab_size" in arguments:
-        raise Refusal("--model_args: vocab_size comes from the tokenizer. Leave it out.")
-
-    try:
-        module = _run(Path(file).absolute(), source)
-    except Exception as error:
-        raise Refusal(f"--model: {file} cannot be imported: {located(error)}. Mend the file.") from error
-    if not callable(make := getattr(module, name, None)):
-        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise Refusal(f"--model: {file} has no class or function {name}. It has: {', '.join(defined) or 'none'}.")
-    try:
-        net = make(vocab_size=o.vocab_size, **arguments)
-    except Exception as error:
-        call = ", ".join(f"{key}={value!r}" for key, value in {"vocab_size": o.vocab_size, **arguments}.items())
-        raise Refusal(f"--model: {name}({call}) fails: {located(error)}. Check it and --model_args.") from error
-    if not isinstance(net, nn.Module):
-        raise Refusal(f"--model: {name}() returns a {type(net).__name__}. Return a torch.nn.Module.")
-    return net
-
-
-@functools.cache
-def _run(file: Path, source: bytes) -> ModuleType:
-    """Import the file, anew if it was edited. It may import its neighbours, with or without a leading dot."""
-    name = "_samebits_model"
-    for earlier in [key for key in sys.modules if key.partition(".")[0] == name]:
-        del sys.modules[earlier]
-    for folder in (file.parent, Path.cwd()):
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
-    spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=[str(file.parent)])
-    assert spec
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(source, file, "exec"), vars(module))  # a .pyc would hide a second edit within one second
-    return module
-
-
 class UserModel(LanguageModel):
     def __init__(self, net: nn.Module, o: Namespace) -> None:
         super().__init__()
         self.net = net
-        self._vocab_size = o.vocab_size
+        self._options = o
         self._takes_mems = "mems" in inspect.signature(net.forward).parameters
         self._has_memory = self._takes_mems and o.mem_len != 0
-        self._unused: set[str] = set()  # what forward returns in vain, and has been warned of
-        if not any(p.requires_grad for p in net.parameters()):
-            raise Refusal("the model has no parameter to train. Keep its layers in attributes or in an nn.ModuleList.")
+        self._warn_once = functools.cache(log.warning)
+        _check_parameters(net)
         for module in net.modules():
             if isinstance(module, nn.LSTM) and (o.fp16 or o.bf16):
                 module.forward = functools.partial(_without_onednn, module.forward)  # type: ignore[method-assign]
@@ -98,7 +50,7 @@ class UserModel(LanguageModel):
         output = dict(returned) if isinstance(returned, Mapping) else {"logits": returned}
 
         logits = output.pop("logits", None)
-        expected = [*tokens.shape, self._vocab_size]
+        expected = [*tokens.shape, self._options.vocab_size]
         if not (isinstance(logits, Tensor) and list(logits.shape) == expected and logits.is_floating_point()):
             raise Refusal(
                 f"for tokens {list(tokens.shape)}, the model's logits are {_described(logits)}. Let forward return "
@@ -108,9 +60,8 @@ class UserModel(LanguageModel):
             self.add_loss(name, value)
         mems = output.pop("mems", None) if self._takes_mems else None
         mems = map_mems(lambda mem: _carried(mem, len(tokens)), mems)
-        for name in sorted(output.keys() - self._unused):
-            self._unused.add(name)
-            log.warning(f"the model's `{name}` is not used: only logits, losses and, if forward takes them, mems are")
+        for name in output:
+            self._warn_once(f"the model's `{name}` is not used: only logits and losses are, and mems if it takes them")
         return logits, mems if self._has_memory and mem_len != 0 else None
 
     def run(self, tokens: Tensor, mems: Mems) -> Any:
@@ -121,27 +72,15 @@ class UserModel(LanguageModel):
 
     def blocks(self) -> list[nn.Module]:
         """Whatever their names: the largest modules with matrices that hold neither an embedding nor the output's."""
-        ends = {module.weight for module in self.net.modules() if isinstance(module, nn.Embedding)}
-        ends.add(self._output_weight())
-
-        def within(parent: nn.Module) -> Iterator[nn.Module]:
-            in_stack = isinstance(parent, _LISTS | nn.Sequential)
-            for child in parent.children():
-                is_stack = isinstance(child, _LISTS) or (isinstance(child, nn.Sequential) and not in_stack)
-                has_layer = any(isinstance(module, _LAYERS) for module in child.modules())
-                has_matrix = any(p.dim() > 1 for p in child.parameters())
-                if is_stack or not ends.isdisjoint(child.parameters()):
-                    yield from within(child)
-                elif has_layer or (in_stack and has_matrix):  # elsewhere, a bare matrix is a table of positions
-                    yield child
-
-        return list(dict.fromkeys(within(self.net)))  # a shared layer once
+        tables = {module.weight for module in self.net.modules() if isinstance(module, nn.Embedding)}
+        found = _blocks_in(self.net, outside={*tables, self._output_weight()})
+        return list(dict.fromkeys(found))  # a shared layer once
 
     def _output_weight(self) -> Any:
         """The matrix with a row for each token that is nearest to the logits, in autograd's graph."""
-        with probing(self), torch.enable_grad():
-            self.eval()
-            logits, _ = self.states(torch.zeros(1, 1, dtype=torch.long), None, None)
+        o, precision = self._options, autocast(self._options, next(self.parameters()).device)
+        with contract.on_trial(self), torch.enable_grad():
+            logits, _ = contract.try_states(self, o, precision, torch.zeros(1, 1, dtype=torch.long), None)
         nodes, seen = deque([logits.grad_fn]), set()
         while nodes:
             node = nodes.popleft()
@@ -149,7 +88,7 @@ class UserModel(LanguageModel):
                 continue
             seen.add(node)
             p = getattr(node, "variable", None)
-            if p is not None and p.dim() == 2 and self._vocab_size in p.shape:
+            if p is not None and p.dim() == 2 and o.vocab_size in p.shape:
                 return p
             nodes.extend(child for child, _ in node.next_functions)
         return None
@@ -166,6 +105,29 @@ class UserModel(LanguageModel):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.net.load_state_dict(*args, **kwargs)
+
+
+def _check_parameters(net: nn.Module) -> None:
+    if not any(p.requires_grad for p in net.parameters()):
+        raise Refusal("the model has no parameter to train. Keep its layers in attributes or in an nn.ModuleList.")
+    for name, module in net.named_modules():
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise Refusal(f"the model's {name} is lazy, so the optimizer cannot know its size. Give it its sizes.")
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise Refusal(f"the model's {name} has sparse gradients, which cannot be clipped. Leave out sparse=True.")
+
+
+def _blocks_in(parent: nn.Module, outside: set[Any]) -> Iterator[nn.Module]:
+    """Go down through lists of layers, and through modules that hold a parameter which is `outside` all blocks."""
+    is_listed = isinstance(parent, _LISTS | nn.Sequential)
+    for child in parent.children():
+        is_list = isinstance(child, _LISTS) or (isinstance(child, nn.Sequential) and not is_listed)
+        has_layer = any(isinstance(module, _LAYERS) for module in child.modules())
+        has_matrix = any(p.dim() > 1 for p in child.parameters())
+        if is_list or not outside.isdisjoint(child.parameters()):
+            yield from _blocks_in(child, outside)
+        elif has_layer or (is_listed and has_matrix):  # elsewhere, a bare matrix is a table of positions
+            yield child
 
 
 def _without_onednn(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

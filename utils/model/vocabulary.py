@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import loss as losses
 from .config import XLConfig
-from .loss import linear_loss, logits_loss
 
 
 def send(ids: Tensor, device: torch.device) -> Tensor:
@@ -31,7 +31,7 @@ class Logits:
     """Vocabulary's ways to score, for a model whose states [N, V] are logits already."""
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
-        return logits_loss(h, send(targets, h.device))
+        return losses.logits_loss(h, send(targets, h.device))
 
     def log_probs(self, h: Tensor) -> Tensor:
         return h.float().log_softmax(-1)
@@ -110,7 +110,7 @@ class Vocabulary(nn.Module):
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
         """h [N, d_model], targets [N] -> the summed loss in nats."""
         plain = self.config.autograd
-        sums = [linear_loss(x, weight, bias, ids, plain) for _, x, weight, bias, ids in self.softmaxes(h, targets)]
+        sums = [losses.linear_loss(x, w, bias, ids, plain) for _, x, w, bias, ids in self.softmaxes(h, targets)]
         return torch.stack(sums).sum()
 
     def _all_logits(self, h: Tensor) -> Iterator[Tensor]:
@@ -131,7 +131,7 @@ class Vocabulary(nn.Module):
 
     def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
         """h [N, d_model], targets [N] -> each target's loss [N]. Cheaper than log_probs where there are clusters."""
-        losses = h.new_zeros(len(h), dtype=torch.float32)
+        each = h.new_zeros(len(h), dtype=torch.float32)
         for where, x, weight, bias, ids in self.softmaxes(h, targets):
-            losses[where] += F.cross_entropy(F.linear(x, weight, bias).float(), ids, reduction="none")
-        return losses
+            each[where] += F.cross_entropy(F.linear(x, weight, bias).float(), ids, reduction="none")
+        return each

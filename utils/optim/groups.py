@@ -7,6 +7,7 @@ Beside an optimizer's own keys, a group has:
     match       its glob, if it comes from --param_groups
 """
 
+import logging
 import re
 from argparse import Namespace
 from fnmatch import fnmatchcase
@@ -19,6 +20,8 @@ from ..errors import Refusal
 from .base import Group, Optimizer
 
 AnyOptimizer = Optimizer | torch.optim.Optimizer
+
+log = logging.getLogger("samebits")
 
 _SET_BY_FLAGS = "lr", "lr_scale", "weight_decay", "betas", "eps", "momentum"
 
@@ -55,9 +58,15 @@ def _matches_nothing(glob: str, names: list[str]) -> str:
 
 def set_rate(optimizer: AnyOptimizer, lr: float, o: Namespace) -> None:
     """`lr` is the schedule's rate. A group that was given a rate of its own keeps its ratio to --lr."""
-    for group in optimizer.param_groups:
+    groups = optimizer.param_groups
+    last = vars(optimizer).get("_last_rates", [])  # None after the one warning
+    if last is not None and any(group["lr"] != rate for group, rate in zip(groups, last, strict=False)):
+        log.warning('an edit has changed a group\'s "lr", which each step sets anew. A change of "lr_scale" would last')
+        last = None
+    for group in groups:
         group["lr_scale"] = _scale(group, o)
         group["lr"] = lr * group["lr_scale"]
+    vars(optimizer)["_last_rates"] = None if last is None else [group["lr"] for group in groups]
 
 
 def _scale(group: Group, o: Namespace) -> float:

@@ -20,7 +20,10 @@ def progress(
         if tokens is None or o.datasets:  # a row of chats counts as full
             tokens = batches * full
         total = math.ceil(o.max_tokens / full)
-        budgets.append((tokens // full if tokens < o.max_tokens else max(total, tokens // full), total))
+        done = tokens // full
+        if tokens >= o.max_tokens:  # short batches may get there within the last full batch's worth
+            done = max(done, total)
+        budgets.append((done, total))
     if o.epochs is not None:
         budgets.append((batches, max(1, math.ceil(round(o.epochs * batches_per_epoch, 6)))))
     return max(budgets, key=lambda budget: (budget[0] / budget[1], -budget[1]))  # at the start, the shortest

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..interfaces import LanguageModel, Mems, Output
+from ..model.build import complete_interface
 from ..text.batches import Batch
 from .state import State
 
@@ -21,39 +22,33 @@ FRACTION_BITS = 40  # of the 63 in a fixed-point gradient: steps of 9e-13, up to
 class WithSpareParameter(torch.nn.Module):
     """If every parameter is used, DDP advises users to drop find_unused_parameters, which exact resume needs."""
 
-    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+    def __init__(self, model: LanguageModel, device: torch.device) -> None:
         super().__init__()
         self.model = model
         self.spare = torch.nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, *inputs: Any, losses: bool = False) -> Any:
-        return _losses(self.model, *inputs) if losses else self.model(*inputs)
-
-
-def _losses(model: Any, batch: Batch, mems: Mems) -> Output:
-    if hasattr(model, "losses"):
-        return model.losses(batch, mems)
-    return LanguageModel.losses(model, batch, mems)  # a script's own module, which has only forward
+        return self.model.losses(*inputs) if losses else self.model(*inputs)
 
 
 class Reducer:
     """In floating point. With several workers that is DDP, which sums while the last backward pass runs."""
 
     def __init__(self, state: State) -> None:
+        complete_interface(state.model)
         self.state = state
         self.model: torch.nn.Module = state.model  # or DDP around it, from the first step on
         self.params = [p for p in state.model.parameters() if p.requires_grad]
         self.extra_losses: dict[str, float] = {}  # the means from the last pass, beside its gradients
-        self._network = getattr(state.model, "network", state.model)
         saved = state.model.state_dict()
-        self.buffer_names = [name for name, _ in self._network.named_buffers() if name in saved]
+        self.buffer_names = [name for name, _ in state.model.network.named_buffers() if name in saved]
 
     def start(self) -> None:
         for p in self.params:
             p.grad = None
         if self.state.workers.size > 1 and self.model is self.state.model:
             self.model = DistributedDataParallel(
-                WithSpareParameter(self.model, self.state.device),
+                WithSpareParameter(self.state.model, self.state.device),
                 process_group=self.state.workers.gradient_group(self.state.device),
                 init_sync=False,  # the weights are equal already
                 # Otherwise DDP re-sorts its buckets after a process's first step. That changes the order of
@@ -78,14 +73,15 @@ class Reducer:
         """The model's losses(), through DDP if there is one."""
         if isinstance(self.model, DistributedDataParallel):
             return self.model(batch, mems, losses=True)
-        return _losses(self.model, batch, mems)
+        return self.state.model.losses(batch, mems)
 
     def share_buffers(self) -> None:
         """A checkpoint has the first worker's buffers, so all must go on with those."""
         workers = self.state.workers
         for name in self.buffer_names if workers.size > 1 else ():
             group = workers.gradient_group(self.state.device)
-            workers.talk(functools.partial(dist.broadcast, self._network.get_buffer(name), 0, group))
+            buffer = self.state.model.network.get_buffer(name)
+            workers.talk(functools.partial(dist.broadcast, buffer, 0, group))
 
     def finish(self) -> Tensor:
         """Leave the unscaled sum in each .grad, and return its norm."""

@@ -30,7 +30,7 @@ class Events(NamedTuple):
     signal: int  # its number, or 0
     time_is_up: bool  # --stop_after_minutes
     time_to_save: bool  # --save_minutes
-    has_attachments: bool  # files, such as ReLoRA's, wait for this step's checkpoint
+    files_wait: bool  # for this step's checkpoint, as ReLoRA's do after a restart
 
 
 class Launch:
@@ -45,7 +45,7 @@ class Launch:
         self.started = self.saved_at = time.monotonic()
         self._n_modules = 0  # when the imports were last looked through
         on_disk = _is_in_folder(source, logdir)
-        self.saved = (state.step, state.evaluated) if on_disk else None
+        self.saved = (source.saved["step"], source.saved["evaluated"]) if source and on_disk else None
         g.summary = {}
         g.metrics = Metrics(logdir if is_main else None)
         self.saver = Saver(logdir, g.metrics, g.options.keep)
@@ -85,7 +85,7 @@ class Launch:
         on_schedule = state.step > 0 and o.save_interval and state.step % o.save_interval == 0
         just_tuned = state.step == 0 and state.about["tuned"]
         is_best = state.plateau.best_step == state.step
-        reasons = self.status, events.time_to_save, events.has_attachments, on_schedule, just_tuned, is_best
+        reasons = self.status, events.time_to_save, events.files_wait, on_schedule, just_tuned, is_best
         self.save_is_due = any(reasons)
         return bool(self.status)
 
@@ -120,7 +120,8 @@ class Launch:
         state, o = g.state, g.options
         self.save()
         self.saver.wait()
-        g.origin = Origin(self.logdir / f"checkpoint-{state.step}" / "state.pt", {}, continues=True)  # for a next loop
+        path = self.logdir / f"checkpoint-{state.step}" / "state.pt"
+        g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)  # for a next loop
         if o.save_state_fn:
             save_state(state, o.save_state_fn)
         self.outcome = {

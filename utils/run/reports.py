@@ -8,7 +8,7 @@ from ..config import checks
 from ..config.flags import SHAPE
 from ..config.parse import recorded
 from ..errors import Refusal
-from ..model.loss_edit import plain_loss_is_edited
+from ..model.loss_edit import logits_loss_is_edited, plain_loss_is_edited
 from ..model.vocabulary import Logits
 from ..optim import groups, schedules
 from . import checkpoint, code, environment, memory
@@ -115,7 +115,10 @@ def report_run(total: int) -> None:
 def _edit_notices() -> list[str]:
     state, o = g.state, g.options
     notices = []
-    if plain_loss_is_edited() and type(state.model.vocabulary) is Logits:
+    has_own_logits = type(getattr(state.model, "vocabulary", None)) is Logits
+    if logits_loss_is_edited() and not has_own_logits:
+        notices.append("logits_loss is edited, to no effect: it is for models from --model. Edit plain_loss")
+    if plain_loss_is_edited() and has_own_logits:
         notices.append("plain_loss is edited, to no effect: this model computes its own logits. Edit logits_loss")
     elif plain_loss_is_edited():
         notices.append("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")

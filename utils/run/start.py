@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import g, hub
-from ..config.flags import TUNABLE, names
+from ..config.flags import FLAGS, TUNABLE, names
 from ..config.parse import defaults, recorded
 from ..config.resolve import fit_vocabulary, resolve
+from ..errors import Refusal
 from ..interfaces import Data
 from ..lazy import ema, tuning
 from ..model import contract
@@ -20,6 +21,7 @@ from ..optim import schedules
 from ..text.corpus import load_corpus
 from ..text.tokenizers import Tokenizer, from_state
 from . import checkpoint, console, device, environment, memory, origin, randomness, reports, workers
+from . import state as state_module
 from .gradients import make_reducer
 from .metrics import Record
 from .origin import Origin
@@ -29,6 +31,8 @@ from .state import MakeState, State, new_state
 log = logging.getLogger("samebits")
 loaded: list[Any] = []  # the options that g.corpus was made from
 _built: weakref.WeakSet[State] = weakref.WeakSet()  # the last g.state that was made here, and not by a caller
+_args_at_setup: dict[str, Any] = {}
+_ASSIGNED = Path("g.state")  # the name of an Origin that is no file
 
 MakeData = Callable[[Namespace, Tokenizer | None, bool], Data]
 
@@ -41,6 +45,7 @@ class Makers(NamedTuple):
 
 
 UNEDITED = Makers()
+_UNPATCHED = new_state, state_module.build_model, state_module.build_optimizer
 
 
 def join_workers() -> None:
@@ -75,11 +80,24 @@ def resolve_options() -> Origin | None:
 
 
 def _assigned_state() -> Origin | None:
-    """After `g.state = load_state(path)`, the run goes on from that."""
+    """After `g.state = load_state(path)`, the run goes on from that, unless a new --init_from is given."""
     state = getattr(g, "state", None)
     if state is None or state in _built or not state.about.get("data"):
         return None
-    return Origin(Path("g.state"), checkpoint.snapshot(state.state_dict()), continues=True)
+    if recorded(g.args)["init_from"] not in (None, state.about["options"]["init_from"]):
+        return None
+    return Origin(_ASSIGNED, checkpoint.snapshot(state.state_dict()), continues=True)
+
+
+def check_still_set_up() -> None:
+    """Before steps on what setup() has left: a script may have replaced a part that the others still refer to."""
+    if g.reducer.state is not g.state:
+        raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
+
+
+def warn_of_late_args() -> None:
+    if changed := [name for name, value in _args_at_setup.items() if getattr(g.args, name) != value]:
+        log.warning(f"g.args.{changed[0]} was changed after setup(), to no effect. Change g.options, or call setup()")
 
 
 def saved_tokenizer(source: Origin | None) -> Tokenizer | None:
@@ -92,10 +110,13 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
     # --eval scores all of a text without splits, unless it is the text that the model was trained on.
     trained_on_it = source and source.described and origin.same_data(g.args, source.saved["options"])
     to_score = o.eval and not trained_on_it
-    wanted = [to_score, tokenizer and tokenizer.digest, o.base_model, o.datasets and o.tgt_len, o.max_epoch_batches]
-    wanted += [getattr(o, name) for name in names("Data", "Chats")]
+    wanted = [getattr(o, name) for name in (*names("Data", "Chats"), "base_model", "max_epoch_batches")]
+    wanted.append(to_score)
+    wanted.append(tokenizer.digest if tokenizer else None)
+    wanted.append(o.tgt_len if o.datasets else None)  # chats are dropped and packed by it
     if again or wanted != loaded:
-        g.corpus = make(o, tokenizer, to_score)
+        is_patched = load_corpus is not UNEDITED.data  # by a script, to plug in its own
+        g.corpus = (load_corpus if is_patched else make)(o, tokenizer, to_score)
         if o.max_epoch_batches:
             from ..text.short_epochs import with_short_epochs
 
@@ -106,7 +127,7 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
     fit_vocabulary(o, g.corpus.tokenizer.size)
 
 
-def prepare(source: Origin | None) -> None:
+def check_and_set_up_device(source: Origin | None) -> None:
     """Refuse what can be refused before there is a model, and set up the device."""
     o = g.options
     if source and source.continues:
@@ -115,7 +136,9 @@ def prepare(source: Origin | None) -> None:
         g.corpus.batches_per_epoch(o)  # refuses too little text
     memory.check_fits(o, g.device)
     set_up_device(source)
-    if hasattr(g, "state") and not (source and source.path == Path("g.state")):
+    if source and source.path is _ASSIGNED:
+        log.info("that takes what a checkpoint would hold. To keep hooks: setup(), add them, main_loop(new=False)")
+    elif hasattr(g, "state"):
         log.info(f"the run is set up anew, in place of the g.state at step {g.state.step} and of any changes to it")
 
 
@@ -125,7 +148,7 @@ def set_up_device(source: Origin | None) -> None:
     device.configure(g.options, g.device)
 
 
-def restore(source: Origin | None) -> None:
+def _restore(source: Origin | None) -> None:
     """Seed the generators, and put into a new g.state what the run starts from."""
     state, o = g.state, g.options
     _built.clear()
@@ -148,8 +171,14 @@ def restore(source: Origin | None) -> None:
 
 def build(source: Origin | None, tokenizer: Tokenizer, make: MakeState = new_state) -> None:
     """Set g.state: new, or from the source."""
-    g.state = make(g.options, g.device, g.workers, tokenizer)
-    restore(source)
+    g.state = unless_patched(make)(g.options, g.device, g.workers, tokenizer)
+    _restore(source)
+
+
+def unless_patched(make: MakeState) -> MakeState:
+    """A script may also plug in its model or optimizer by replacing new_state, or a function that it calls."""
+    is_patched = (new_state, state_module.build_model, state_module.build_optimizer) != _UNPATCHED
+    return new_state if is_patched else make
 
 
 def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[str, Any]:
@@ -175,6 +204,7 @@ def check_and_report(source: Origin | None, tuned: dict[str, Any]) -> None:
     resumed = source.saved if source and source.continues else None
     _check_model()
     g.origin = source
+    _args_at_setup.update({name: getattr(g.args, name) for name in FLAGS if name != "logdir"})  # the loop reads that
     state.about = {
         "options": given_options(resumed is not None),
         "data": g.corpus.identity(),
@@ -192,7 +222,7 @@ def start_training(train_step: Callable[[], dict[str, Any]]) -> Origin | None:
     """train.setup(), for a loop that is written without train.py."""
     source = resolve_options()
     load_data(source, again=False)
-    prepare(source)
+    check_and_set_up_device(source)
     tuned = tune(lambda: build(source, g.corpus.tokenizer), train_step)
     build(source, g.corpus.tokenizer)
     g.reducer = make_reducer(g.state)
@@ -206,6 +236,8 @@ def start_using(source: Origin | None, tokenizer: Tokenizer, make: MakeState = n
     build(source, tokenizer, make)
     g.state.about = {"options": recorded(g.args), "environment": environment.describe(g.device, g.workers.size)}
     g.state.model.eval()
+    if g.options.check_model:
+        contract.check_lengths(g.state.model, g.options, g.device)
     reports.report_kept_state(source)
 
 

@@ -13,7 +13,7 @@ from ..config.inheritance import saved_options
 from ..config.parse import recorded
 from ..errors import Refusal
 from ..interfaces import LanguageModel, Mems, map_mems
-from ..model.build import build_model, load_weights
+from ..model.build import build_model, complete_interface, load_weights
 from ..optim.groups import AnyOptimizer, note_settings
 from ..optim.guard import Guard
 from ..optim.optimizers import build_optimizer, load_optimizer
@@ -50,6 +50,7 @@ class State:
     _loaded: set[str] = field(default_factory=set, init=False)  # added attributes that are still as a file had them
 
     def __post_init__(self) -> None:
+        complete_interface(self.model)
         note_settings(self.optimizer, self.options)
 
     def keep(self, name: str, initial: T) -> T:
@@ -80,7 +81,7 @@ class State:
             "cursor": self.cursor,
             "evaluated": self.evaluated,
             "model": self.model.state_dict(),
-            "base": getattr(self.model, "base_digest", None),
+            "base": self.model.base_digest,
             "optimizer": self.optimizer.state_dict(),
             "loss_scale": asdict(self.loss_scale),
             "mems": map_mems(_join_rows, *all_mems) if all_mems else None,
@@ -134,7 +135,7 @@ MakeState = Callable[[Namespace, torch.device, Workers, Tokenizer], State]
 
 
 def new_state(o: Namespace, on: torch.device, workers: Workers, tokenizer: Tokenizer) -> State:
-    """For callers without train.py. It has a make_state of its own to edit, which it hands to all that it runs."""
+    """train.make_state as it is before any edit, for callers that do not go through train.py."""
     with randomness.keyed(on, o.seed, "initialisation"):
         model = build_model(o, on, tokenizer)
     return State(model, build_optimizer(model, o), LossScale.initial(o), o, on, workers, tokenizer)

@@ -32,6 +32,8 @@ class Batch(NamedTuple):
 
     def shortened(self, length: int) -> "Batch":
         """The last `length` tokens of each row. If that cuts any off, the memory no longer adjoins, and is emptied."""
+        if length < 1:
+            raise ValueError(f"a batch cannot be shortened to {length} tokens. Keep one at least.")
         if length >= self.inputs.size(1):
             return self
         layout = tuple(x[:, -length:] for x in self.layout)

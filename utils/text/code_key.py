@@ -35,7 +35,9 @@ def code_key(package: str | None, *names: str) -> str:
             members = list(vars(thing).values())
         elif isinstance(thing, FunctionType):
             members = [sys.modules.get(thing.__module__)]
-            if not thing.__code__.co_filename.endswith(".py") and "__file__" not in thing.__globals__:  # typed in
+            if source_file(thing.__code__.co_filename) == ROOT / "train.py":  # a patch, made there
+                parts.add(hashlib.sha256((ROOT / "train.py").read_bytes()).digest())
+            elif "__file__" not in thing.__globals__:  # typed in
                 parts.add(_bytecode(thing))
         elif inspect.isclass(thing):
             members = [sys.modules.get(thing.__module__), *vars(thing).values()]
