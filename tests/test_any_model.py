@@ -323,6 +323,17 @@ def test_a_types_export_loads_in_plain_transformers_with_its_tokenizer(run, tmp_
     assert tokenizer.decode(ids) == state.tokenizer.decode(ids)
 
 
+def test_a_types_export_is_a_base_model(run, tmp_path):
+    run("a", base=LLAMA, bpe=True, eval_interval=0)
+    run.command("--init_from=a", "--export=out")
+    lora = "--base_model=out", "--adapter=lora", "--sequence_len=16", "--stop_at_step=0"
+    run.command(*lora, f"--data={ROOT / 'data'}", "--logdir=b")
+    trained, tuned = (train.load_state(next(tmp_path.glob(f"{name}/checkpoint-*/state.pt"))) for name in "ab")
+    ids = trained.tokenizer.encode_prompt("The sea is wide")
+    assert tuned.tokenizer.encode_prompt("The sea is wide") == ids
+    torch.testing.assert_close(tuned.model.eval().reader(16)(ids), trained.model.eval().reader(16)(ids))
+
+
 def test_token_ids_train_a_type_that_exports(run, tmp_path):
     np.save(tmp_path / "train.npy", np.arange(900) % 40)
     run("a", base=LLAMA, data="train.npy", vocab_size=40)
