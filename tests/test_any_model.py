@@ -355,6 +355,21 @@ def test_a_subclass_writes_one_method():
     assert torch.equal(model.reader(2)([0, 1, 4]), log_probs[4])
 
 
+def test_a_new_run_can_take_back_an_argument_that_the_code_has_lost(run, tmp_path):
+    source = """
+from torch import nn
+def M(vocab_size, width{}):
+    return nn.Sequential(nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size))
+"""
+    (tmp_path / "m.py").write_text(source.format(", old"))
+    run("a", base=ANY, model="m.py:M", model_args="{width: 8, old: 1}")
+    (tmp_path / "m.py").write_text(source.format(""))
+    anew = {"base": ANY, "model": "m.py:M", "init_from": "a"}
+    assert "--model_args='{old: null}'" in run("b", code=2, **anew).err
+    run("b", model_args="{old: null}", stop_at_step=0, **anew)
+    assert_equal(saved(tmp_path / "b")["model"], saved(tmp_path / "a")["model"])
+
+
 def test_a_new_run_may_change_the_length_and_some_model_args(run, tmp_path):
     run("a", base=LLAMA, model="gpt2", model_args="{n_inner: 24}")
     start = "--init_from=a", f"--data={ROOT / 'data'}", "--tgt_len=8", "--model_args={resid_pdrop: 0.1}"

@@ -49,6 +49,10 @@ FAULTS = {
     ),
     "beside a masked token": (ATTEND.format("None") + ").index_fill(-1, torch.tensor(0), -torch.inf)", "later tokens"),
     "a buffer made late": ("self.register_buffer('mean', x.mean())\nreturn self.head(x)", "adds mean to the model's"),
+    "a buffer that grows": (
+        "self.calls = torch.ones(T)\nreturn self.head(x)",
+        r"calls .* resizes it.*persistent=False",
+    ),
     "BatchNorm": ("return self.head(self.norm(x.mT).mT)", "in training, .* other rows.*BatchNorm"),
     "rows taken for time": ("return self.head(self.lstm(x)[0])", "other rows.*batch_first"),
     "transposed": ("return self.head(x).mT", r"logits are \[1, 256, 16\].*\[1, 16, 256\]"),
@@ -97,6 +101,30 @@ return self.head(x + torch.rand(8) + x @ self.zero + self.positions[:T])
     assert_equal((dict(model.state_dict()), torch.get_rng_state()), before)
     assert (model.net.cached, model.net.lengths) == (0, [])
     assert model.net.training and not model.net.norm.training
+
+
+def test_a_frozen_parameter_that_the_model_updates_is_left_as_it_was(run, tmp_path):
+    body = """
+y = x - self.zero[0]
+if self.training:
+    self.zero.data += x.detach().mean()
+return self.head(y)
+"""
+    model_from(tmp_path, body)
+    file = tmp_path / "model.py"
+    file.write_text(file.read_text().replace("torch.zeros(8, 8))", "torch.zeros(8, 8), requires_grad=False)"))
+    run.resumes_exactly([5], base=ANY, model="model.py:Model")
+    run("unchecked", base=ANY, model="model.py:Model", check_model=False)
+    assert_same_run(tmp_path / "straight", tmp_path / "unchecked")
+
+
+@pytest.mark.parametrize("dropout", ["F.dropout(x[chosen], 0.5, self.training)", "self.drop(x[chosen])"])
+def test_dropout_in_an_expert_is_no_look_ahead(tmp_path, dropout):
+    body = f"chosen = x[..., 0] > 0\nx[chosen] = {dropout}\nreturn self.head(x)"
+    model, o = model_from(tmp_path, body)
+    model.net.drop = torch.nn.Dropout(0.5)
+    contract.check(model, o, torch.device("cpu"))
+    assert model.net.drop(torch.ones(99)).min() == 0
 
 
 @pytest.mark.parametrize(

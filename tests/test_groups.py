@@ -169,7 +169,8 @@ def test_muon_takes_the_hidden_matrices(model, expected):
     assert expected in (found, len(found))
 
 
-def test_muon_goes_by_role_where_names_order_and_sizes_mislead():
+@pytest.mark.parametrize("padding", [0, 3])
+def test_muon_goes_by_role_where_names_order_and_sizes_mislead(padding):
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
@@ -178,12 +179,13 @@ def test_muon_goes_by_role_where_names_order_and_sizes_mislead():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layers = nn.Linear(8, 8)  # the output
+            self.layers = nn.Linear(8, 8 + padding)  # the output
             self.h, self.positions = nn.Embedding(8, 8), Positions()
             self.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
 
         def forward(self, tokens):
-            return self.layers(self.head(self.h(tokens) + self.positions.table[: tokens.size(1)])).tanh()
+            h = self.head(self.h(tokens) + self.positions.table[: tokens.size(1)])
+            return self.layers(h)[..., :8].tanh()
 
     assert orthogonalised(UserModel(Model(), options(vocab_size=8))) == ["head.0.weight", "head.2.weight"]
     assert len(Muon({"blocks.0.w": torch.ones(2, 2), "tables.0": torch.ones(2, 2)}, 0.1).others) == 1

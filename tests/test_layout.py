@@ -133,6 +133,23 @@ os._exit(0)
     assert saved_steps(tmp_path / "a") == [7, 12]
 
 
+def test_what_a_script_changes_between_setup_and_step_1_takes_effect_or_is_refused(run):
+    edit = f"""
+import copy, pytest
+g.args = train.parse_args({flags(**TINY)})
+train.setup()
+g.options.lr *= 3
+assert train.train_step()["lr"] == g.state.optimizer.param_groups[0]["lr"]
+
+g.state.model = copy.deepcopy(g.state.model)
+with pytest.raises(ValueError, match="model was replaced after setup"):
+    train.train_step()
+g.reducer = train.make_reducer(g.state)
+os._exit(7 if train.train_step()["grad_norm"] > 0 else 1)
+"""
+    run("unused", edit=edit, code=7)
+
+
 def test_steps_by_hand_after_a_resume_are_saved(run, tmp_path):
     run("a", stop_at_step=9)
     edit = """
@@ -171,3 +188,22 @@ def test_what_a_script_plugged_into_the_release_is_still_used(run, tmp_path):
     state = saved(tmp_path / "broken")
     assert list(state["model"]) == ["table.weight"] and "square_avg" in state["optimizer"]["state"][0]
     assert "my data" in run.processes[0].out
+    assert "in make_state's place" in run.processes[0].out and "in make_data's place" in run.processes[0].out
+
+
+def test_a_plugged_in_model_with_only_forward_trains_and_pickles_as_its_own_class(run):
+    edit = f"""{RELEASED_PLUGS}
+import pickle, sys
+del Bigram.states
+Bigram.__module__, sys.modules["__main__"].Bigram = "__main__", Bigram
+g.args = train.parse_args({flags(**TINY | {"eval_interval": 0})})
+assert len(train.main_loop()) == 12
+copied = pickle.loads(pickle.dumps(g.state.model))
+os._exit(7 if type(copied) is Bigram and torch.equal(copied.table.weight, g.state.model.table.weight) else 1)
+"""
+    assert "has no states(), so it is not checked" in run("unused", edit=edit, code=7).out
+
+
+def test_a_model_with_only_forward_from_make_state_is_refused_before_step_1(run):
+    edit = "train.build_model = lambda *_: torch.nn.Linear(2, 2)"
+    assert "Give it as --model=FILE.py:NAME" in run("a", edit=edit, code=2).err

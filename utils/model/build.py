@@ -45,8 +45,14 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
 
 def complete_interface(model: nn.Module) -> None:
     """Give a script's own model class, which does not derive from LanguageModel, the defaults that it lacks."""
-    if not isinstance(model, LanguageModel):
-        model.__class__ = type(type(model).__name__, (type(model), LanguageModel), {})
+    if isinstance(model, LanguageModel):
+        return
+    own = type(model)
+
+    def pickled_as_own_class(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        return object.__new__, (own,), self.__getstate__()
+
+    model.__class__ = type(own.__name__, (own, LanguageModel), {"__reduce_ex__": pickled_as_own_class})
 
 
 def read_export(folder: Path, o: Namespace) -> dict[str, Tensor]:

@@ -2,11 +2,13 @@
 
 import copy
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import Refusal, located
 from ..interfaces import LanguageModel, Mems, map_mems
@@ -14,7 +16,9 @@ from ..optim.precision import autocast
 from ..run.randomness import keyed
 
 _LENGTH = 16  # of the rows in which a look ahead is sought
-_ESCAPE = "If that is intended, add --no_check_model."
+_ESCAPE = (
+    "Experts with a capacity limit, or that choose their tokens, do this too. If it is intended, add --no_check_model."
+)
 
 
 def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
@@ -22,16 +26,25 @@ def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
     with on_trial(model), torch.no_grad():
         _check_causal(model, o, device)
         model.train()  # BatchNorm, for one, sees the future in training only
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):  # in a mixture of experts, its masks would shift with the routing
-                module.eval()
-        _check_causal(model, o, device)
+        with _NoDropout():
+            _check_causal(model, o, device)
+
+
+class _NoDropout(TorchFunctionMode):
+    """In a mixture of experts, dropout's masks shift with the routing of other tokens. That is no look ahead."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
+
+
+def has_states(model: LanguageModel) -> bool:
+    return type(model).states is not LanguageModel.states
 
 
 def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> None:
-    if type(model).states is LanguageModel.states:
+    if not has_states(model):
         raise Refusal(f"{type(model).__name__} has no states(). Give it as --model=FILE.py:NAME, which wraps it.")
-    if model.context is None:  # or the options have been held to it
+    if model.context is None:  # a model that knows its context has already refused longer inputs
         with on_trial(model), torch.no_grad():
             mems = None
             for length in (o.tgt_len, o.eval_tgt_len, 1):  # an evaluation's last segment and a prompt can be short
@@ -58,8 +71,12 @@ def on_trial(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _undone(model: nn.Module) -> Iterator[None]:
-    """Inside, the model runs uncompiled. Afterwards its attributes, its buffers and the generators are as before."""
+    """Inside, the model runs uncompiled. Afterwards the generators are as before, and so is all that a model may
+    update by itself: attributes, buffers and frozen parameters."""
     attributes = {module: dict(vars(module)) for module in model.modules()}
+    frozen = {p: p.data for p in model.parameters() if not p.requires_grad}
+    if getattr(model, "base_digest", None):  # a pretrained base is too large to copy, and does not change
+        frozen = {}
     with ExitStack() as stack:
         stack.enter_context(keyed(next(model.parameters()).device, "trial"))
         if any(module._compiled_call_impl for module in attributes):
@@ -69,8 +86,12 @@ def _undone(model: nn.Module) -> Iterator[None]:
                 vars(module).update({k: copy.copy(v) for k, v in own.items() if isinstance(v, list | dict | set)})
                 for name, buffer in list(module.named_buffers(recurse=False)):
                     setattr(module, name, buffer.clone())
+            for p in frozen:
+                p.data = p.data.clone()
             yield
         finally:
+            for p, data in frozen.items():
+                p.data = data
             for module, own in attributes.items():
                 vars(module).clear()
                 vars(module).update(own)
@@ -80,11 +101,11 @@ def try_states(
     model: LanguageModel, o: Namespace, precision: torch.autocast, tokens: Tensor, mems: Mems
 ) -> tuple[Tensor, Mems]:
     """Each call has the same random draws and buffers, so that only the tokens can make a difference."""
-    saved_names = model.state_dict().keys()
+    shapes = _saved_shapes(model)
     try:
         with _undone(model), precision:
             result = model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
-            added = model.state_dict().keys() - saved_names
+            changed = _saved_shapes(model) - shapes
     except Refusal:
         raise
     except Exception as error:
@@ -95,12 +116,17 @@ def try_states(
             f"the model fails on {given}: {located(error)}. It must take any number of rows, and from 1 to "
             f"{max(o.tgt_len, o.eval_tgt_len)} tokens (--tgt_len, --eval_tgt_len). Mend it, or lower those."
         ) from error
-    if added:
+    if changed:
+        name, shape = min(changed)
         raise Refusal(
-            f"a forward pass adds {min(added)} to the model's state_dict, so a new model could not load a checkpoint. "
-            "Give it a tensor in __init__, or persistent=False if it is only a cache."
+            f"a forward pass adds {name} to the model's state_dict, or resizes it, so a new model could not load a "
+            f"checkpoint. Register it with persistent=False if it is a cache, or else in __init__ as {list(shape)}."
         )
     return result
+
+
+def _saved_shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
+    return {(name, value.shape) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
 def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> None:
@@ -129,7 +155,7 @@ def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> N
 def _influences(model: LanguageModel, o: Namespace, precision: torch.autocast) -> tuple[float, float]:
     """Change the ends of some rows. How far do earlier positions move, and an untouched row, relative to those ends?"""
     T = min(o.tgt_len, _LENGTH)
-    first_changed = [1, T // 2 + 1, T, T - 1]  # for each row
+    first_changed = [1, T // 2 + 1, T, T - 1]  # for each row: nearly all of it, half, nothing, its last token
     untouched_row = first_changed.index(T)
     is_changed = torch.arange(T) >= torch.tensor(first_changed)[:, None]
     tokens = torch.randint(o.vocab_size, is_changed.shape)

@@ -77,7 +77,7 @@ class UserModel(LanguageModel):
         return list(dict.fromkeys(found))  # a shared layer once
 
     def _output_weight(self) -> Any:
-        """The matrix with a row for each token that is nearest to the logits, in autograd's graph."""
+        """The matrix nearest to the logits in autograd's graph that has a row for each token, or more for padding."""
         o, precision = self._options, autocast(self._options, next(self.parameters()).device)
         with contract.on_trial(self), torch.enable_grad():
             logits, _ = contract.try_states(self, o, precision, torch.zeros(1, 1, dtype=torch.long), None)
@@ -88,7 +88,7 @@ class UserModel(LanguageModel):
                 continue
             seen.add(node)
             p = getattr(node, "variable", None)
-            if p is not None and p.dim() == 2 and o.vocab_size in p.shape:
+            if p is not None and p.dim() > 1 and max(p.shape) >= o.vocab_size:
                 return p
             nodes.extend(child for child, _ in node.next_functions)
         return None

@@ -2,11 +2,14 @@
 
 import functools
 import importlib.util
+import inspect
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -32,6 +35,14 @@ def from_file(o: Namespace) -> nn.Module:
     if not callable(make := getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise Refusal(f"--model: {file} has no class or function {name}. It has: {', '.join(defined) or 'none'}.")
+    # --init_from passes on an earlier run's arguments, so `null` takes back one that the code has since lost.
+    lost = _not_taken(make, arguments)
+    arguments = {key: value for key, value in arguments.items() if value is not None or key not in lost}
+    if unknown := [key for key in lost if key in arguments]:
+        raise Refusal(
+            f"--model_args: {name}() takes no argument {unknown[0]}. Check the spelling or, if it comes from "
+            f"--init_from, take it back with --model_args='{{{unknown[0]}: null}}'."
+        )
     try:
         net = make(vocab_size=o.vocab_size, **arguments)
     except Exception as error:
@@ -41,6 +52,13 @@ def from_file(o: Namespace) -> nn.Module:
     if not isinstance(net, nn.Module):
         raise Refusal(f"--model: {name}() returns a {type(net).__name__}. Return a torch.nn.Module.")
     return net
+
+
+def _not_taken(make: Callable[..., Any], arguments: dict[str, Any]) -> list[str]:
+    parameters = inspect.signature(make).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return []
+    return [key for key in arguments if key not in parameters]
 
 
 def _remedy(file: str, otherwise: str) -> str:

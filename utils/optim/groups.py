@@ -58,15 +58,19 @@ def _matches_nothing(glob: str, names: list[str]) -> str:
 
 def set_rate(optimizer: AnyOptimizer, lr: float, o: Namespace) -> None:
     """`lr` is the schedule's rate. A group that was given a rate of its own keeps its ratio to --lr."""
-    groups = optimizer.param_groups
-    last = vars(optimizer).get("_last_rates", [])  # None after the one warning
-    if last is not None and any(group["lr"] != rate for group, rate in zip(groups, last, strict=False)):
-        log.warning('an edit has changed a group\'s "lr", which each step sets anew. A change of "lr_scale" would last')
-        last = None
-    for group in groups:
+    _warn_once_of_edited_rates(optimizer)
+    for group in optimizer.param_groups:
         group["lr_scale"] = _scale(group, o)
         group["lr"] = lr * group["lr_scale"]
-    vars(optimizer)["_last_rates"] = None if last is None else [group["lr"] for group in groups]
+    vars(optimizer)["_last_rates"] = [group["lr"] for group in optimizer.param_groups]
+
+
+def _warn_once_of_edited_rates(optimizer: AnyOptimizer) -> None:
+    last_rates = getattr(optimizer, "_last_rates", [])
+    is_edited = any(group["lr"] != rate for group, rate in zip(optimizer.param_groups, last_rates, strict=False))
+    if is_edited and not hasattr(optimizer, "_has_warned"):
+        log.warning('an edit has changed a group\'s "lr", which each step sets anew. A change of "lr_scale" would last')
+        vars(optimizer)["_has_warned"] = True
 
 
 def _scale(group: Group, o: Namespace) -> float:
@@ -77,7 +81,8 @@ def _scale(group: Group, o: Namespace) -> float:
 
 def note_settings(optimizer: AnyOptimizer, o: Namespace) -> None:
     for group in optimizer.param_groups:
-        group.setdefault("built_with", _settings(group) | {"lr_scale": _scale(group, o)})
+        group["lr_scale"] = _scale(group, o)  # now, because a script may change o.lr before the first step
+        group.setdefault("built_with", _settings(group))
 
 
 def _settings(group: Group) -> dict[str, Any]:

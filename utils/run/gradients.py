@@ -37,6 +37,7 @@ class Reducer:
     def __init__(self, state: State) -> None:
         complete_interface(state.model)
         self.state = state
+        self.built_for = state.model
         self.model: torch.nn.Module = state.model  # or DDP around it, from the first step on
         self.params = [p for p in state.model.parameters() if p.requires_grad]
         self.extra_losses: dict[str, float] = {}  # the means from the last pass, beside its gradients

@@ -93,11 +93,16 @@ def check_still_set_up() -> None:
     """Before steps on what setup() has left: a script may have replaced a part that the others still refer to."""
     if g.reducer.state is not g.state:
         raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
+    if g.state.model is not g.reducer.built_for and set(g.state.model.parameters()).isdisjoint(g.reducer.params):
+        raise Refusal(
+            "g.state.model was replaced after setup(), so its gradients would not be cleared or clipped. Make it in "
+            "make_state(), or follow it with g.reducer = train.make_reducer(g.state)."
+        )
 
 
 def warn_of_late_args() -> None:
     if changed := [name for name, value in _args_at_setup.items() if getattr(g.args, name) != value]:
-        log.warning(f"g.args.{changed[0]} was changed after setup(), to no effect. Change g.options, or call setup()")
+        log.warning(f"g.args.{changed[0]} was changed after setup(), to no effect. Change it before setup()")
 
 
 def saved_tokenizer(source: Origin | None) -> Tokenizer | None:
@@ -116,6 +121,8 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
     wanted.append(o.tgt_len if o.datasets else None)  # chats are dropped and packed by it
     if again or wanted != loaded:
         is_patched = load_corpus is not UNEDITED.data  # by a script, to plug in its own
+        if is_patched:
+            log.info("a script has replaced load_corpus, so that is used in make_data's place")
         g.corpus = (load_corpus if is_patched else make)(o, tokenizer, to_score)
         if o.max_epoch_batches:
             from ..text.short_epochs import with_short_epochs
@@ -137,9 +144,11 @@ def check_and_set_up_device(source: Origin | None) -> None:
     memory.check_fits(o, g.device)
     set_up_device(source)
     if source and source.path is _ASSIGNED:
-        log.info("that takes what a checkpoint would hold. To keep hooks: setup(), add them, main_loop(new=False)")
+        log.info("g.state is rebuilt as from a checkpoint, without hooks. Add those before main_loop(new=False)")
     elif hasattr(g, "state"):
         log.info(f"the run is set up anew, in place of the g.state at step {g.state.step} and of any changes to it")
+    if _state_is_patched():
+        log.info("a script has replaced new_state or a function that it calls, so that is used in make_state's place")
 
 
 def set_up_device(source: Origin | None) -> None:
@@ -177,8 +186,11 @@ def build(source: Origin | None, tokenizer: Tokenizer, make: MakeState = new_sta
 
 def unless_patched(make: MakeState) -> MakeState:
     """A script may also plug in its model or optimizer by replacing new_state, or a function that it calls."""
-    is_patched = (new_state, state_module.build_model, state_module.build_optimizer) != _UNPATCHED
-    return new_state if is_patched else make
+    return new_state if _state_is_patched() else make
+
+
+def _state_is_patched() -> bool:
+    return (new_state, state_module.build_model, state_module.build_optimizer) != _UNPATCHED
 
 
 def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[str, Any]:
@@ -194,7 +206,9 @@ def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[st
 
 
 def _check_model() -> None:
-    if g.options.check_model:
+    if _state_is_patched() and not contract.has_states(g.state.model):  # training alone needs only forward()
+        log.warning("the script's model has no states(), so it is not checked, and evaluating or sampling will fail")
+    elif g.options.check_model:
         contract.check(g.state.model, g.options, g.device)
 
 
