@@ -169,8 +169,7 @@ def test_muon_takes_the_hidden_matrices(model, expected):
     assert expected in (found, len(found))
 
 
-@pytest.mark.parametrize("padding", [0, 3])
-def test_muon_goes_by_role_where_names_order_and_sizes_mislead(padding):
+def test_muon_goes_by_role_where_names_order_and_sizes_mislead():
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
@@ -179,16 +178,24 @@ def test_muon_goes_by_role_where_names_order_and_sizes_mislead(padding):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layers = nn.Linear(8, 8 + padding)  # the output
+            self.layers = nn.Linear(8, 8)  # the output
             self.h, self.positions = nn.Embedding(8, 8), Positions()
             self.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
 
         def forward(self, tokens):
-            h = self.head(self.h(tokens) + self.positions.table[: tokens.size(1)])
-            return self.layers(h)[..., :8].tanh()
+            return self.layers(self.head(self.h(tokens) + self.positions.table[: tokens.size(1)])).tanh()
 
     assert orthogonalised(UserModel(Model(), options(vocab_size=8))) == ["head.0.weight", "head.2.weight"]
     assert len(Muon({"blocks.0.w": torch.ones(2, 2), "tables.0": torch.ones(2, 2)}, 0.1).others) == 1
+
+
+def test_muon_leaves_out_an_output_matrix_with_a_padded_vocabulary():
+    class Padded(nn.Sequential):
+        def forward(self, tokens):
+            return super().forward(tokens)[..., :7]
+
+    net = Padded(nn.Embedding(8, 4), nn.Linear(4, 4), nn.Linear(4, 8))
+    assert orthogonalised(UserModel(net, options(vocab_size=7))) == ["1.weight"]
 
 
 def test_muon_prints_its_split_and_groups_do_not_change_it(run, tmp_path):
