@@ -24,6 +24,7 @@ from utils.optim.pruning import prune_moments
 
 import train
 from utils.errors import Refusal
+from utils.finetune.frozen import FrozenLinear
 from utils.model.build import build_model
 from utils.optim.schedules import relora_factor
 from utils.run import device
@@ -147,6 +148,14 @@ def test_a_merge_reaches_the_live_layer_and_keeps_the_loss(job, tmp_path, kind, 
     torch.testing.assert_close(model.exact_weight(name) - weight, update.T if kind == "gpt2" else update)
     assert (layer.base_layer(x) - before - x @ update.T).norm() < 0.2 * (x @ update.T).norm()
     assert not B.any() and not torch.equal(A, old_A)
+
+
+@pytest.mark.parametrize(("form", "tolerance"), [("int8", 0.01), ("nf4", 0.11)])
+@pytest.mark.parametrize("shape", [(8, 128), (16, 16), (48, 80), (7, 100), (6, 33), (7, 33)], ids=str)
+def test_a_quantised_layer_of_any_shape_stays_near_its_weight(form, tolerance, shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expanded = FrozenLinear(weight, None, form, torch.device("cpu")).expand()
+    assert 0 < (expanded - weight).norm() < tolerance * weight.norm()
 
 
 @pytest.mark.parametrize(("form", "tolerance"), [(INT8, 0.05), (NF4, 0.6)], ids=str)

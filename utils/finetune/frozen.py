@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from ..errors import require
 
+NF4_BLOCK = 64  # how many consecutive weights share a scale, by bitsandbytes' default
+
 
 class Expanded(torch.autograd.Function):
     """F.linear that keeps no expanded weight for the backward pass."""
@@ -30,7 +32,7 @@ class FrozenLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, form: str | torch.dtype, device: torch.device) -> None:
         """weight: [out, in]. form: "int8", "nf4", or the type that mixed precision would round it to anyway."""
         super().__init__()
-        self.form, self.device = form, device
+        self.form, self.device, self.shape = form, device, weight.shape
         self.bias = None if bias is None else bias.detach().to(device, torch.float32)
         self.store(weight)
 
@@ -40,6 +42,9 @@ class FrozenLinear(nn.Module):
         if self.form == "int8":
             self.codes, self.scales, _ = functional().int8_vectorwise_quant(weight.half())
         elif self.form == "nf4":
+            # With AVX-512, bitsandbytes 0.50 expands by the wrong scales if a block spans two rows.
+            if weight.size(1) % NF4_BLOCK:
+                weight = weight.view(1, -1)
             self.codes, self.scales = functional().quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
         else:
             self.codes = weight.to(self.form)
@@ -47,7 +52,9 @@ class FrozenLinear(nn.Module):
     def expand(self) -> Tensor:
         if self.form == "int8":
             return self.codes.float().mul_(self.scales[:, None] / 127)
-        return functional().dequantize_4bit(self.codes, self.scales) if self.form == "nf4" else self.codes
+        if self.form == "nf4":
+            return functional().dequantize_4bit(self.codes, self.scales).view(self.shape)
+        return self.codes
 
     def forward(self, x: Tensor) -> Tensor:
         return Expanded.apply(x, self)
