@@ -8,6 +8,9 @@ from tiny_base import CHATS, make_base, write_jsonl
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
+# Tests run side by side, where a thread that spins while it waits takes another test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):

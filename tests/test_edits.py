@@ -326,8 +326,9 @@ def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_pa
     last = "--init_from=a/checkpoint-12"
     run.command(last, "--export=out")
     shares = 0.75 ** torch.arange(11, -1, -1.0)
+    models = [saved(tmp_path / "plain", step)["model"] for step in range(1, 13)]
     for name, found in load_file(tmp_path / "out/model.safetensors").items():
-        history = torch.stack([saved(tmp_path / "plain", step)["model"][name] for step in range(1, 13)], dim=-1)
+        history = torch.stack([model[name] for model in models], dim=-1)
         torch.testing.assert_close(found, history @ shares / shares.sum())
 
     def loss(*words):
@@ -337,7 +338,8 @@ def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_pa
     averaged, trained = (summary(tmp_path / name)["valid_loss"] for name in ("a", "plain"))
     assert averaged == loss(last) and averaged == loss("--init_from=out") and averaged != loss(last, "--ema=none")
     assert trained == loss(last, "--ema=none")
-    texts = [run.command(*words, "--generate=a").out for words in ([last], ["--init_from=out"], [last, "--ema=none"])]
+    sources = [last], ["--init_from=out"], [last, "--ema=none"]
+    texts = [run.command(*words, "--generate=a", "--max_new_tokens=60").out for words in sources]
     assert texts[0] == texts[1] != texts[2]
     assert "trained with --ema=None" in run.command("--init_from=plain", "--eval", "--ema=0.9", code=2).err
 
