@@ -1,6 +1,7 @@
 """Options in YAML. Scalars are read as text and converted as flags are, so `1e-3` and `no` mean what they do there."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,44 @@ from ..errors import Refusal
 
 PRESETS = Path(__file__).parent / "presets"
 
+# Limits of a config, and of any one option's value. An alias counts as all that it stands for.
+MAX_CHARACTERS = 1_000_000
+MAX_VALUES = 20_000
+MAX_OPTIONS = 500  # in a config or on a command line
+MAX_DEPTH = 5  # of lists and mappings in a config, with its own mapping
+_MAX_DIGITS = 100
+
+
+class _Oversized(yaml.YAMLError):
+    """Its text is the limit that was passed."""
+
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """It stops at a limit while it reads: PyYAML recurses on brackets, and aliases of aliases grow exponentially."""
+
+    depth = values = characters = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        if self.depth > MAX_DEPTH:
+            raise _Oversized(f"{MAX_DEPTH} levels of nesting")
+        is_alias = self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+
+        uncounted = [node]
+        while uncounted:
+            part = uncounted.pop()
+            self.values += 1
+            if isinstance(part, yaml.ScalarNode):
+                self.characters += len(part.value)
+            elif is_alias and isinstance(part, yaml.SequenceNode):
+                uncounted += part.value
+            elif is_alias and isinstance(part, yaml.MappingNode):
+                uncounted += chain.from_iterable(part.value)
+            if self.values + len(uncounted) > MAX_VALUES or self.characters > MAX_CHARACTERS:
+                raise _Oversized(f"{MAX_VALUES:,} values and {MAX_CHARACTERS:,} characters, with aliases written out")
+        return node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -29,21 +65,39 @@ def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
     if node is None or node.tag.endswith(":null"):
         return None
     line = f"line {node.start_mark.line + 1}"
-    if depth > 4 or not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+    if depth >= MAX_DEPTH or not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
         raise yaml.YAMLError(f"{line} is nested too deeply or has a tag; options are plain values")
     if isinstance(node, yaml.SequenceNode):
         return [plain(item, depth + 1, typed) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         values: dict[str, Any] = {}
         for key, value in node.value:
-            name = str(key.value) if typed else str(key.value).lstrip("-").replace("-", "_")
+            key_line = f"line {key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.YAMLError(f"the key on {key_line} is a list or a mapping; write `option: value`")
+            name = key.value if typed else key.value.lstrip("-").replace("-", "_")
             if name in values:
-                raise yaml.YAMLError(f"duplicate key {name!r} on line {key.start_mark.line + 1}; keep one of the two")
+                raise yaml.YAMLError(f"duplicate key {shown(name)!r} on {key_line}; keep one of the two")
             values[name] = plain(value, depth + 1, typed or name == "model_args")
         return values
     if typed and node.tag.endswith((":int", ":float", ":bool")):
+        if len(node.value) > _MAX_DIGITS:
+            raise yaml.YAMLError(f"{line} has a number of over {_MAX_DIGITS} digits; if it is a text, put it in quotes")
         return yaml.load(node.value, _Loader)
     return node.value
+
+
+def shown(value: object, width: int = 80) -> str:
+    """For a message: a long text loses its middle."""
+    text = str(value)
+    return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"
+
+
+def _read(text: str | bytes, depth: int = 0, typed: bool = False) -> Any:
+    try:
+        return plain(yaml.compose(text, _Loader), depth, typed)
+    except (ValueError, OverflowError):  # PyYAML hands "\Uffffffff" to chr(), and 0x_ to int()
+        raise yaml.YAMLError("a number or an escape is not valid; put that value in single quotes") from None
 
 
 def read_inline(value: Any, typed: bool = False) -> Any:
@@ -51,7 +105,9 @@ def read_inline(value: Any, typed: bool = False) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return plain(yaml.compose(value, _Loader), depth=1 if typed else 0, typed=typed)  # as deep as in a file
+        return _read(value, depth=1 if typed else 0, typed=typed)  # as deep as in a file
+    except _Oversized as limit:
+        raise ValueError(f"YAML with at most {limit}") from None
     except yaml.YAMLError:
         return None
 
@@ -61,14 +117,23 @@ def read_config(name: str) -> dict[str, Any]:
     presets = {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
     file = Path(name) if Path(name).is_file() else presets.get(name, Path(name))
     try:
-        values = plain(yaml.compose(file.read_bytes(), _Loader)) or {}
+        with file.open("rb") as stream:
+            content = stream.read(MAX_CHARACTERS + 1)  # it may be a corpus, or a pipe without an end
+        if len(content) > MAX_CHARACTERS:
+            raise _Oversized(f"{MAX_CHARACTERS:,} bytes")
+        values = _read(content) or {}
+        if isinstance(values, dict) and len(values) > MAX_OPTIONS:
+            raise _Oversized(f"{MAX_OPTIONS} options")
+    except _Oversized as limit:
+        raise Refusal(f"{name} is too large: a config has at most {limit}. Check the path, or shorten it.") from None
     except OSError as error:
         raise Refusal(f"--config={name}: {error.strerror}. Give a YAML file or one of: {', '.join(presets)}") from None
     except yaml.reader.ReaderError as error:
         raise Refusal(f"{name} is not UTF-8 text at offset {error.position}. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise Refusal(f"{name}, line {line}: {error.problem}. Write `option: value`, indented by spaces.") from None
+        problem = shown(error.problem, 160)
+        raise Refusal(f"{name}, line {line}: {problem}. Write `option: value`, indented by spaces.") from None
     except yaml.YAMLError as error:
         raise Refusal(f"{name}: {error}") from None
     if not isinstance(values, dict):
