@@ -3,12 +3,16 @@
 import codecs
 import math
 import os
-import re
 from argparse import Namespace
 from typing import Any
 
 from .flags import COMMANDS, FEATURES, FLAGS, names
-from .kinds import is_model_file
+from .kinds import Limited, is_model_file, multiplier, short_number
+from .yamlfile import shown
+
+MAX_SAMPLE = 100_000  # tokens in a run's sample. --generate shows its text as it comes, and may go on for ever.
+MAX_BPE_SIZE = 10**7
+MAX_CUDA_INDEX = 127  # torch keeps it in one signed byte, and would read cuda:256 as cuda:0
 
 # Those of our flags that also shape a transformers type.
 TRANSFORMERS_FLAGS = (
@@ -21,9 +25,45 @@ def is_encoding(name: str) -> bool:
     try:
         codecs.lookup(name)
         "".encode(name)  # refuses codecs that are not for text
-    except LookupError:
+    except (LookupError, UnicodeError):
         return False
     return True
+
+
+def _is_device(name: str) -> bool:
+    return name in ("cpu", "mps", "cuda", *(f"cuda:{index}" for index in range(MAX_CUDA_INDEX + 1)))
+
+
+def beyond_limits(o: Namespace, stored: dict[str, Any]) -> dict[str, str]:
+    """Option -> its problem. A value that the `stored` run has already is exempt, so that every run still opens."""
+    problems = {}
+    for name, flag in FLAGS.items():
+        value = getattr(o, name)
+        if isinstance(flag.kind, Limited) and not flag.kind.allows(value):
+            problems[name] = f"--{name}={short_number(value)}: expected {flag.kind.described}"
+    if o.generate is None and (o.max_new_tokens or 0) > MAX_SAMPLE:
+        problems["max_new_tokens"] = (
+            f"--max_new_tokens={short_number(o.max_new_tokens)}: a run's samples have at most {MAX_SAMPLE:,} tokens. "
+            "Lower it; --generate writes longer texts"
+        )
+    if o.tokenizer == "bpe" and (o.vocab_size or 0) > MAX_BPE_SIZE:
+        problems["vocab_size"] = (
+            f"--vocab_size={short_number(o.vocab_size)}: BPE learns at most {MAX_BPE_SIZE:,} tokens. Lower it"
+        )
+    return {name: problem for name, problem in problems.items() if getattr(o, name) != stored.get(name)}
+
+
+def _update_overflows(o: Namespace) -> bool:
+    """Optimizers multiply these settings, and torch refuses a product that float32 cannot hold."""
+    if not o.param_groups and o.optim != "muon":
+        return False
+    peak = 1.0 if o.lr == "auto" else o.lr
+    bias_correction = 1 / (1 - o.adam_beta1) if o.optim == "muon" else 1
+    for group in (*(o.param_groups or ()), {}):
+        rate, decay = peak * group.get("lr_scale", 1), group.get("wd", o.wd)
+        if max(rate, decay) > multiplier.most or rate * max(decay, bias_correction) > 1e38:
+            return True
+    return False
 
 
 def family(o: Namespace) -> str:
@@ -118,10 +158,13 @@ def conflicts(o: Namespace) -> list[str]:
             "only --fp16 has a loss scale: add it, or give --static_loss_scale=none --no_dynamic_loss_scale",
         ),
         (
-            o.device and not re.fullmatch(r"cpu|mps|cuda(:\d+)?", o.device),
-            f"--device={o.device}: expected cpu, mps, cuda or cuda:N",
+            o.device and not _is_device(o.device),
+            f"--device={shown(o.device)}: expected cpu, mps, cuda or cuda:N, with N from 0 to {MAX_CUDA_INDEX}",
         ),
-        (o.encoding and not is_encoding(o.encoding), f"--encoding={o.encoding} is unknown: try latin-1 or cp1252"),
+        (
+            o.encoding and not is_encoding(o.encoding),
+            f"--encoding={shown(o.encoding)} is unknown: try latin-1 or cp1252",
+        ),
         (
             o.same_length and not has_memory,
             "--same_length needs memory: set --mem_len (and --eval_mem_len) above 0, or leave it out",
@@ -136,10 +179,11 @@ def conflicts(o: Namespace) -> list[str]:
         ),
         (0 < (o.mem_len or 0) < o.token_shift, "--token_shift reads from memory: raise --mem_len to it"),
         (o.attn_type == 4 and o.clamp_len > 0, "rotary positions cannot be clamped: leave out --clamp_len"),
-        (cutoffs != sorted(set(cutoffs)), f"--cutoffs={cutoffs} must rise: sort them, and drop repeats"),
+        (cutoffs != sorted(set(cutoffs)), f"--cutoffs={shown(cutoffs)} must rise: sort them, and drop repeats"),
         (
             cutoffs and o.vocab_size and max(cutoffs) >= o.vocab_size,
-            f"--cutoffs={cutoffs} reach beyond the vocabulary of {o.vocab_size}: lower them, or give only --adaptive",
+            f"--cutoffs={shown(cutoffs)} reach beyond the vocabulary of {o.vocab_size}: "
+            "lower them, or give only --adaptive",
         ),
         (o.div_val > 1 and not (o.adaptive or cutoffs), "--div_val narrows adaptive clusters: add --adaptive"),
         (
@@ -151,6 +195,10 @@ def conflicts(o: Namespace) -> list[str]:
             "--warmup_steps and --warmup_tokens both set the warm-up: give one of them",
         ),
         (o.lr != "auto" and o.eta_min > o.lr, f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"),
+        (
+            _update_overflows(o),
+            "an update would overflow float32: lower --lr, --wd or --adam_beta1, or lr_scale or wd in --param_groups",
+        ),
         (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
     ]

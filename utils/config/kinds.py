@@ -1,7 +1,7 @@
 """The kinds of value that a flag can take.
 
 A kind is a function from what was typed (or set from Python) to the value. It raises ValueError with
-a description of what it expected.
+a description of what it expected. The limits here are far above real use, and docs/flags.md is made from them.
 """
 
 import json
@@ -10,19 +10,81 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from .yamlfile import read_inline
+from .yamlfile import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, read_inline, shown
 
 Kind = Callable[[Any], Any]
+
+MAX_TEXT = 4000  # characters of a text, and bytes of a path: Linux opens none above 4,095
+MAX_FILE_NAME = 255  # bytes
+MAX_ITEMS = 10_000  # of a list
+
+
+class _Overflow(ValueError):
+    """A number that no 64 bits hold."""
+
+
+@dataclass(frozen=True)
+class Limited:
+    """A kind of number with a limit. checks.beyond_limits() applies it, so that a stored run may keep what it has."""
+
+    kind: Kind
+    most: float
+    least: float | None = None
+
+    def __call__(self, value: Any) -> Any:
+        try:
+            return self.kind(value)
+        except _Overflow:
+            raise _Overflow(self.described) from None
+
+    def allows(self, value: Any) -> bool:
+        if value in (None, "auto"):
+            return True
+        return value <= self.most and (self.least is None or value >= self.least)
+
+    @property
+    def described(self) -> str:
+        most = short_number(self.most)
+        return f"at most {most}" if self.least is None else f"from {short_number(self.least)} to {most}"
+
+
+def short_number(x: float) -> str:
+    """As one would type it: 1e9 for 1000000000."""
+    text = f"{x:g}" if float(f"{x:g}") == x else str(x)
+    return re.sub(r"e\+0?", "e", text)
+
+
+def check_size(value: Any) -> None:
+    """Before anything makes a text of it: from Python, a value may be of any size, or contain itself."""
+    values = characters = 0
+    uncounted = [(value, 0)]
+    while uncounted:
+        part, depth = uncounted.pop()
+        if isinstance(part, str):
+            characters += len(part)
+        elif isinstance(part, int) and part.bit_length() > 1024:  # no float holds it, and str() may refuse it
+            raise ValueError("a number below 1e308")
+        elif isinstance(part, dict | list | tuple | set):
+            values += len(part)
+            if values > MAX_VALUES or depth >= MAX_DEPTH:
+                raise ValueError(f"at most {MAX_VALUES:,} values, in {MAX_DEPTH} levels of nesting")
+            items = (*part, *part.values()) if isinstance(part, dict) else part
+            uncounted += [(item, depth + 1) for item in items]
+    if characters > MAX_CHARACTERS:
+        raise ValueError(f"at most {MAX_CHARACTERS:,} characters")
 
 
 def whole(least: int = 1) -> Kind:
     def convert(value: Any) -> int:
         try:
             n = Decimal(str(value))  # reads 1.8e9 and 1_000 exactly
-            if least <= n < 2**63 and n == int(n):
+            if n >= 2**63:  # before int(), which would write out all the digits of 1e999999999
+                raise _Overflow("a whole number below 2^63")
+            if least <= n and n == int(n):
                 return int(n)
         except InvalidOperation:
             pass
@@ -37,6 +99,8 @@ def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
             x = float(str(value))
         except ValueError:
             x = math.nan
+        if x == math.inf and allowed(x):
+            raise _Overflow("a number below 1e308")
         if not (math.isfinite(x) and allowed(x)):
             raise ValueError(expected)
         return x
@@ -51,6 +115,13 @@ amount = number("a number, 0 or more", lambda x: x >= 0)
 fraction = number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
 share = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 
+# A tensor's extent. Whether the tensors fit together is for run/memory.py to say.
+size = Limited(count, 10**9)
+size_or_zero = Limited(natural, 10**9)
+# What float32 tensors are multiplied or divided by. They hold from 1e-38 to 3e38, and optimizers need some room.
+multiplier = Limited(amount, 1e30)
+divisor = Limited(positive, 1e30, least=1e-38)
+
 
 def switch(value: Any) -> bool:
     word = str(value).lower()
@@ -60,17 +131,33 @@ def switch(value: Any) -> bool:
 
 
 def switch_or_count(value: Any) -> bool | int:
-    return int(str(value)) if str(value).isdigit() else switch(value)
+    try:
+        return natural(value) if str(value)[:1].isdigit() else switch(value)
+    except ValueError:
+        raise ValueError("true or false, or a whole number below 2^63") from None
 
 
-def string(value: Any) -> str:
+def long_string(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("a text")
     return str(value)
 
 
+def string(value: Any) -> str:
+    text = long_string(value)
+    if len(text) > MAX_TEXT or "\0" in text:
+        raise ValueError(f"a text of at most {MAX_TEXT:,} characters, none of them NUL")
+    return text
+
+
 def path(value: Any) -> str:
-    return os.path.expanduser(string(value))
+    text = long_string(value)
+    with suppress(UnicodeEncodeError):
+        encoded = os.fsencode(text)
+        longest_name = max(map(len, encoded.split(b"/")))
+        if len(encoded) <= MAX_TEXT and longest_name <= MAX_FILE_NAME and b"\0" not in encoded:
+            return os.path.expanduser(text)
+    raise ValueError(f"a valid path of at most {MAX_TEXT:,} bytes, and {MAX_FILE_NAME} for each name in it")
 
 
 def choice(*names: Any) -> Kind:
@@ -90,12 +177,14 @@ def or_auto(kind: Kind) -> Kind:
         except ValueError as error:
             raise ValueError(f"{error}, or auto") from None
 
-    return convert
+    return replace(kind, kind=convert) if isinstance(kind, Limited) else convert
 
 
 def list_of(kind: Kind) -> Kind:
     def convert(value: Any) -> list[Any]:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^,\s\[\]]+", str(value))
+        if len(items) > MAX_ITEMS:
+            raise ValueError(f"a list of at most {MAX_ITEMS:,} items")
         try:
             return [kind(item) for item in items]
         except ValueError as error:
@@ -114,8 +203,8 @@ def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
         raise ValueError(expected)
     for key, item in value.items():
         if key not in keys or not isinstance(item, str | os.PathLike | None):
-            raise ValueError(f"one text for each key, and only these keys (not {key}): {', '.join(keys)}")
-    return {key: str(item) for key, item in value.items() if item}
+            raise ValueError(f"one text for each key, and only these keys (not {shown(key)}): {', '.join(keys)}")
+    return {key: string(item) for key, item in value.items() if item}
 
 
 def special_tokens(value: Any) -> dict[str, str]:
@@ -135,7 +224,8 @@ def datasets(value: Any) -> list[dict[str, str]]:
         if "path" not in entry:
             raise ValueError(f"a path in each entry of {expected}")
         if entry.get("type", "chat_template") not in ("chat_template", "sharegpt", "chat"):
-            raise ValueError(f"type chat_template: {entry['type']} is not offered, and plain text goes to --data")
+            given = shown(entry["type"])
+            raise ValueError(f"type chat_template: {given} is not offered, and plain text goes to --data")
         entries.append(entry | {"path": path(entry["path"])})
     return entries
 
@@ -169,9 +259,10 @@ def param_groups(value: Any) -> list[dict[str, Any]] | None:
             raise ValueError(expected)
         settings = {key: item for key, item in entry.items() if key != "match"}
         if unknown := settings.keys() - {"wd", "lr_scale"}:
-            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(unknown)}")
+            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(map(shown, unknown))}")
+        glob = string(entry["match"])
         try:
-            groups.append({"match": entry["match"]} | {key: amount(item) for key, item in settings.items()})
+            groups.append({"match": glob} | {key: amount(item) for key, item in settings.items()})
         except ValueError as error:
             raise ValueError(f"as wd and lr_scale {error}") from None
     return groups or None

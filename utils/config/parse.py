@@ -12,15 +12,21 @@ from typing import Any, NoReturn
 from ..errors import Refusal
 from . import kinds, spellings
 from .flags import ALTERNATIVES, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
-from .yamlfile import read_config
+from .yamlfile import MAX_OPTIONS, read_config, shown
 
 Options = dict[str, Any]
 SWITCHES = kinds.switch, kinds.switch_or_count
+_MAX_LISTED = 10  # problems in one message
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise Refusal(f"{message}. See --help.")
+        raise Refusal(f"{shown(message, 200)}. See --help.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if sum(word.startswith("-") for word in args or ()) > MAX_OPTIONS:  # argparse's time is quadratic in them
+            self.error(f"there are over {MAX_OPTIONS} flags: give each option once")
+        return super().parse_known_args(args, namespace)
 
 
 def make_parser() -> Parser:
@@ -48,7 +54,8 @@ def make_parser() -> Parser:
 
 
 def unknown(name: str, where: str) -> str:
-    nearest = difflib.get_close_matches(name, [*FLAGS, *spellings.RENAMED], n=1)
+    nearest = difflib.get_close_matches(shown(name), [*FLAGS, *spellings.RENAMED], n=1)
+    where = shown(where.replace(name, shown(name)), 400)
     return f"unknown {where}: " + (f"did you mean --{nearest[0]}?" if nearest else "--help lists the options")
 
 
@@ -57,12 +64,18 @@ def convert(values: Options, problems: list[str]) -> Options:
     converted = {}
     for name, value in values.items():
         flag = FLAGS[name]
-        says_none = flag.kind is not kinds.string and str(value) in ("", "none", "None")
+        try:
+            kinds.check_size(value)
+        except ValueError as expected:
+            problems.append(f"--{name} is too large: expected {expected}")
+            continue
+        is_text = flag.kind in (kinds.string, kinds.long_string)
+        says_none = not is_text and str(value) in ("", "none", "None")
         unset = value is None or says_none
         try:
             converted[name] = None if unset and flag.default is None else flag.kind(value)
         except ValueError as expected:
-            problems.append(f"--{name}={value}: expected {expected}")
+            problems.append(f"--{name}={shown(value)}: expected {expected}")
     return converted
 
 
@@ -142,7 +155,10 @@ def unless_on_the_hub(name: str) -> str:
 
 
 def refuse(problems: list[str]) -> None:
+    listed = [shown(problem, 800) for problem in problems[:_MAX_LISTED]]
+    if len(problems) > _MAX_LISTED:
+        listed.append(f"and {len(problems) - _MAX_LISTED} more")
     if len(problems) == 1:
-        raise Refusal(problems[0])
+        raise Refusal(listed[0])
     if problems:
-        raise Refusal(f"{len(problems)} problems with the options:" + "".join(f"\n  - {p}" for p in problems))
+        raise Refusal(f"{len(problems)} problems with the options:" + "".join(f"\n  - {p}" for p in listed))

@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from .checks import conflicts, family, misplaced
+from .checks import beyond_limits, conflicts, family, misplaced
 from .flags import BUDGETS, FLAGS, SHAPE
 from .inheritance import Use, pass_on
 from .parse import Options, convert, defaults, refuse
@@ -46,6 +46,9 @@ def resolve(
     if o.bpe and o.tokenizer not in (None, "bpe"):
         problems.append(f"--bpe and --tokenizer={o.tokenizer} disagree: give one of them")
     fill(o, tokenizer="bpe" if o.bpe else None)
+    for name, problem in beyond_limits(o, stored=saved["options"] if saved else {}).items():
+        problems.append(problem)
+        setattr(o, name, FLAGS[name].default)  # or it would cause other problems, which mislead
     problems += misplaced(o, inherited=saved["resolved"] if saved else {})
     if saved:
         inherit(o, saved, resuming, source)
