@@ -210,6 +210,9 @@ def main_loop(new: bool = True) -> list[float]:
                 relora.restart(run.saver)
             if record["skipped"] and len(state.guard.streak) >= o.spike_limit:
                 raise guard.SpikeError(f"{len(state.guard.streak)} spikes in a row, up to step {state.step}")
+    if run.options_change:  # only in a repeat of a run that was resumed here with other options
+        with run.as_resumed():
+            losses += main_loop()
     return losses
 
 
@@ -225,6 +228,8 @@ def train() -> None:
         finally:
             if g.launch:
                 g.launch.conclude()
+    if g.launch:
+        g.launch.fail_if_diverged()
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:

@@ -190,7 +190,7 @@ def test_a_used_folder_is_refused_and_a_finished_run_unharmed(run, tmp_path):
     run("a", resume=True, **LOGGED)
     after = contents(tmp_path / "a")
     assert all(after[path] == before[path] for path in before if path.name in ("state.pt", "metrics.jsonl"))
-    assert summary(tmp_path / "a") == ended | {"tokens_per_second": 0}
+    assert summary(tmp_path / "a") == ended and ended["tokens_per_second"] > 0
     assert [step for step, _ in board(tmp_path / "a", "test/loss")] == [12]
 
 

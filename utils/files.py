@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def partial_name(path: Path) -> str:
+    """What a file or folder is called until it is whole."""
+    return f".{path.name}.{os.getpid()}.partial"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the name `path` only once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(partial_name(path))
     try:
         with open(partial, "wb") as file:
             yield file
@@ -25,6 +30,13 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def append_line(path: Path, line: str) -> None:
+    """For a small file. It is replaced whole, so that a kill leaves no half of a line."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    with atomic(path) as file:
+        file.write(b"\n".join([*lines, line.encode(), b""]))
 
 
 def sync(path: Path) -> None:

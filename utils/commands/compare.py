@@ -14,6 +14,7 @@ from ..run import checkpoint
 from ..run.console import show
 from ..run.environment import differences
 from ..run.metrics import Record, read_records
+from ..run.record import read as read_launches
 
 
 class Run(NamedTuple):
@@ -85,15 +86,21 @@ def code_diff(a: Path, b: Path) -> list[str]:
 
 
 def _later_edits(run: Run) -> list[str]:
-    """code/ has the first launch's files. The newest checkpoint has the hashes of the last launch's."""
+    """code/ has the first launch's files. The record has the later edits, and a checkpoint the last hashes."""
+    lines, named = [], set()
+    for launch in read_launches(run.folder):
+        if launch["code_folder"] not in (None, "code"):
+            where = f"at step {launch['step']}; see {run.folder / launch['code_folder']}"
+            lines += [f"{run.folder} was resumed with an edited {name} {where}" for name in launch["code"]]
+            named.update(launch["code"])
     try:
         newest = checkpoint.newest_good(run.folder)
     except Refusal:
         newest = None
     first = run.json("environment.json").get("code", {})
     last = newest[1]["environment"]["code"] if newest else {}
-    edited = [name for name in first if last.get(name, first[name]) != first[name]]
-    return [f"{run.folder} was resumed with an edited {name}, of which it has no copy" for name in edited]
+    edited = [name for name in first if last.get(name, first[name]) != first[name] and name not in named]
+    return lines + [f"{run.folder} was resumed with an edited {name}, of which it has no copy" for name in edited]
 
 
 def compare_two(a: Run, b: Run) -> None:

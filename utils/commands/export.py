@@ -1,36 +1,43 @@
 """--export and --merge_lora: write the model to a folder that appears whole, or not at all."""
 
 import logging
-import os
 import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from .. import g
+from .. import g, ownership
 from ..errors import Refusal
-from ..files import settle
+from ..files import partial_name, settle
+from ..ownership import RUN_MARK
 from ..run import exports, start
-from ..text.sources import RUN_MARK
 from .loading import load_model
 
 log = logging.getLogger("samebits")
 
 
+def _beside(model: Path) -> Path:
+    """Where --merge_lora writes. Never into a checkpoint, whose folder is the run's to rotate away."""
+    folder = model.parent if model.is_file() else model
+    part = ownership.part_of_run(folder)
+    if part and part.name.startswith("checkpoint-"):
+        return part.with_name(part.name.replace("checkpoint", "merged"))
+    return folder / "merged"
+
+
 def export(makers: start.Makers = start.UNEDITED) -> None:
     o = g.options
     flag = "--export" if o.export else "--merge_lora"
-    if o.export:
-        target = Path(o.export)
-    else:
-        run = Path(o.logdir or o.init_from or o.load_state_fn or ".")
-        target = (run.parent if run.is_file() else run) / "merged"
+    target = Path(o.export) if o.export else _beside(Path(o.logdir or o.init_from or o.load_state_fn or "."))
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
+    ownership.check_outside_runs(target, f"{flag}: {target}")
+    ownership.check_writable(target, f"{flag}: {target}")
 
     load_model(flag, makers)
-    scratch = target.absolute().with_name(f".{target.absolute().name}.{os.getpid()}.partial")
+    scratch = target.absolute().with_name(partial_name(target.absolute()))
     try:
+        ownership.remove_unfinished_exports(target.absolute())
         scratch.mkdir(parents=True)
         (scratch / RUN_MARK).touch()
         exports.write(g.state, scratch)

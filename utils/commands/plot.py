@@ -5,8 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from .. import g
+from .. import g, ownership
 from ..errors import Refusal, require
+from ..files import atomic
 from ..run import checkpoint
 from .compare import Run, read_run
 
@@ -70,10 +71,12 @@ def plot() -> None:
         ax.grid(alpha=0.25)
     axes["grad_norm"].set_yscale("log")
     figure.legend(*zip(*legend, strict=True), loc="outside lower center", ncols=min(4, len(legend)), frameon=False)
-    path = Path(g.options.logdir or ".") / "plot.png"
+    path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
+    ownership.check_outside_runs(path, "--plot")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+        with atomic(path) as file:
+            figure.savefig(file, format="png", dpi=110, metadata={"Comment": ownership.SIGNATURE})
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}. Name another folder with --logdir.") from None
     log.info(f"wrote {path}")

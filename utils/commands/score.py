@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import g
-from ..errors import Refusal
-from ..files import atomic
+from .. import g, ownership
+from ..config.parse import recorded
+from ..errors import Failure, Refusal
+from ..files import append_line, atomic
 from ..run import checkpoint, console, evaluation, folder, start, tuning
-from ..run.metrics import Metrics
+from ..run.metrics import Metrics, to_json
 from ..text.batches import IGNORE
 from .loading import do_without_checkpoint
 
@@ -22,7 +23,8 @@ log = logging.getLogger("samebits")
 
 def score(makers: start.Makers = start.UNEDITED) -> None:
     source = start.resolve_options()
-    in_its_run = bool(source and g.args.logdir and Path(g.args.logdir).resolve() in source.path.resolve().parents)
+    part = ownership.part_of_run(source.path) if source else None
+    in_its_run = bool(part and g.options.logdir and part.parent == Path(g.options.logdir).resolve())
     if source is None:
         do_without_checkpoint()
     with folder.claimed(must_be_unused=not in_its_run):
@@ -38,7 +40,7 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
         g.metrics = Metrics(g.logdir if g.workers.is_main and not in_its_run else None)
         if g.workers.is_main and g.logdir:
             if in_its_run:
-                console.log_to(g.logdir / "train.log")
+                console.log_to(ownership.place_for(g.logdir / "train.log"))
             else:
                 folder.begin(g.logdir, fresh=True)
         summary = {"status": "evaluated", "step": saved["step"], "tokens": saved["tokens"], "tokens_per_second": 0.0}
@@ -50,7 +52,23 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
             if details is not None:
                 write_token_losses(details, Path(g.options.token_losses))
         g.metrics.close()
-        folder.conclude(summary)
+        if in_its_run:
+            _add_to_run(folder.flattened(summary))
+        else:
+            folder.conclude(summary)
+
+
+def _add_to_run(summary: dict[str, Any]) -> None:
+    """The run's own summary and metrics are about its training, and stay as they are."""
+    if g.workers.is_main and g.logdir:
+        path = g.logdir / "evaluations.jsonl"
+        options = {name: value for name, value in recorded(g.options).items() if value is not None}
+        try:
+            append_line(path, to_json(summary | {"options": options}))
+        except OSError as error:
+            raise Failure(f"{path} cannot be written: {error.strerror}. The scores are above.") from None
+        log.info(f"added the scores to {path}")
+    log.info(f"fingerprint {summary['fingerprint']}")
 
 
 def write_token_losses(details: list[Any], path: Path) -> None:

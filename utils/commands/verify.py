@@ -47,6 +47,7 @@ def _miniature(o: Namespace, steps: int) -> Options:
     }
 
     changes["max_steps"] = steps
+    changes["earlier_options"] = None
     changes["max_epoch_batches"] = min(o.max_epoch_batches or steps, max(1, steps // 2))
     changes["max_eval_steps"] = 2  # the second segment has memory
     changes.setdefault("max_new_tokens", 8)

@@ -4,6 +4,7 @@ A default of None is either "off" or is derived in resolve.py, as the help says.
 """
 
 import enum
+import json
 from typing import Any, NamedTuple
 
 from .kinds import (
@@ -35,6 +36,7 @@ from .kinds import (
     switch_or_count,
     whole,
 )
+from .yamlfile import read_inline, shown
 
 
 class Rule(enum.Flag):
@@ -64,6 +66,33 @@ class Flag(NamedTuple):
 DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "chat"
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
+
+
+def _earlier_options(value: Any) -> list[dict[str, Any]] | None:
+    """The kind of --earlier_options, which stretches.py explains. It is here because it needs the other flags."""
+    entries = read_inline(value)
+    if not (isinstance(entries, list) and all(isinstance(e, dict) and "until_step" in e for e in entries)):
+        raise ValueError("a list such as '[{until_step: 20, lr: 0.01}]'")
+    stretches = [{name: _earlier_value(name, item) for name, item in entry.items()} for entry in entries]
+    steps = [stretch["until_step"] for stretch in stretches]
+    if steps != sorted(set(steps)):
+        raise ValueError("each until_step above the one before")
+    return stretches or None
+
+
+def _earlier_value(name: str, value: Any) -> Any:
+    if name == "until_step":
+        return count(value)
+    if name not in STRETCHED:
+        raise ValueError(f"only options that a resume may change and that affect the results, and not {shown(name)}")
+    if value in (None, "none") and FLAGS[name].default is None:
+        return None
+    try:
+        value = FLAGS[name].kind(value)
+    except ValueError as error:
+        raise ValueError(f"as {name} {error}") from None
+    return json.dumps(value) if isinstance(value, list) else value  # a config has no room for more nesting
+
 
 # fmt: off
 GROUPS = {
@@ -187,6 +216,8 @@ GROUPS = {
         Flag("init_from", path, None, "take weights, shape and tokenizer from a run, a checkpoint or a weights file"),
         Flag("load_state_fn", path, None, "go on from this state file, with the options given now", Rule.LAUNCH),
         Flag("save_state_fn", path, None, "also write the last state to this file", Rule.LAUNCH),
+        Flag("earlier_options", _earlier_options, None,
+             "what resumes have changed, as config.yaml has it: '[{until_step: 20, lr: 0.01}]'"),
         Flag("save_interval", natural, 0, "steps between checkpoints; 0 for none"),
         Flag("save_minutes", amount, 10.0, "minutes between checkpoints; 0 for none"),
         Flag("keep", natural, 3, "newest checkpoints to keep (two at least) beside the best; 0 keeps all"),
@@ -270,6 +301,12 @@ ONE_LAUNCH = ruled_by(Rule.LAUNCH)
 SHAPE = ruled_by(Rule.SHAPE)
 LAYOUT = ruled_by(Rule.LAYOUT)
 COMMANDS = names("Instead of training")
+# The options whose earlier values a run remembers: those that may change, but for places, saving and printing.
+_NOT_STRETCHED = {
+    *(*names("Data"), "datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
+    *("save_interval", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
+}
+STRETCHED = tuple(name for name in FLAGS if name not in {*ONE_LAUNCH, *SHAPE, *LAYOUT, *_NOT_STRETCHED})
 BUDGETS = "max_steps", "max_tokens", "epochs"
 TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may be `auto`
 # Giving one of a set replaces whatever an earlier source gave of that set.

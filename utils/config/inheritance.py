@@ -8,6 +8,7 @@ from ..errors import Refusal
 from .flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, TUNABLE, Rule, names, ruled_by
 from .kinds import is_model_file
 from .parse import Options, defaults, give_model_again, recorded, refuse
+from .stretches import in_force
 
 OF_BASE = tuple(name for name in ruled_by(Rule.MODEL) if name not in names("Model"))
 VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
@@ -45,8 +46,8 @@ def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherit
     """What a launch with the `given` options inherits from `saved`, which messages call `source`."""
     saved = upgrade(saved)
     was = saved["resolved"]
-    if is_model_file(was["model"]) and given.get("model", "xl") == "xl":
-        raise Refusal(give_model_again(was["model"], source))
+    check_model_is_named(was, given, source)
+    check_model_is_named(saved["options"], given, source)
     if was["adapter"] and given.get("adapter", True) is None:
         raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
     frozen = (*SHAPE, *LAYOUT) if use is Use.RESUME else SHAPE
@@ -65,15 +66,22 @@ def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherit
     return Inherited(_as_given(saved, use, given), derived)
 
 
+def check_model_is_named(stored: Options, given: Options, source: object) -> None:
+    if is_model_file(stored.get("model", "xl")) and given.get("model", "xl") == "xl":
+        raise Refusal(give_model_again(stored["model"], source))
+
+
 def _as_given(saved: Options, use: Use, given: Options) -> Options:
     options = {name: value for name, value in saved["options"].items() if name in FLAGS}
     if use is Use.RESUME:
         return options
+    if "step" in saved:  # as they were when the weights were trained
+        options = in_force(options, saved["step"] - 1)
     if use is Use.NEW_RUN:
         return {name: options[name] for name in ruled_by(Rule.MODEL | Rule.SHAPE)}
 
     # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
-    left_out = [*names("Device"), "init_from", "max_eval_steps", "max_new_tokens"]
+    left_out = [*names("Device"), "init_from", "earlier_options", "max_eval_steps", "max_new_tokens"]
     if given.keys() & {"data", "datasets"} and not names_same_data(given, options):
         left_out += ["valid_data", "dataset", "encoding", "text_field", "val_set_size"]
     if "batch_size" in given:
@@ -109,7 +117,7 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
     changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
     remedy = "leave it out"
     if all(name in LAYOUT for name in changed):
-        remedy += ", or start a new run with --init_from"
+        remedy += ", or start a new run in another --logdir, which may take these weights with --init_from"
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import Refusal
-from . import kinds, spellings
+from ..ownership import START
+from . import kinds, spellings, stretches
 from .flags import ALTERNATIVES, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
@@ -102,7 +103,24 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
         problems.append(give_model_again(keys["model"], flags["config"]))
     for notice in notices:
         logging.getLogger("samebits").warning(notice)
-    return merge(convert({key: value for key, value in keys.items() if key in FLAGS}, problems), flags)
+    keys = convert({key: value for key, value in keys.items() if key in FLAGS}, problems)
+    return merge(_under(flags, keys), flags)
+
+
+def _under(flags: Options, keys: Options) -> Options:
+    """A run's config.yaml also says how the run began and what was changed on the way. Flags override that too."""
+    keys = dict(keys)
+    if keys.get("earlier_options"):
+        keys["earlier_options"] = stretches.without(keys["earlier_options"], set(merge(flags))) or None
+    names_other_weights = flags.keys() & {"init_from", "load_state_fn", "eval", "generate", "export", "merge_lora"}
+    for name in ("init_from", "load_state_fn"):
+        if Path(keys.get(name) or "").name == START:
+            beside = Path(flags["config"]).with_name(START)
+            if names_other_weights:
+                del keys[name]
+            elif beside.exists():  # the folder may have moved
+                keys[name] = str(beside)
+    return keys
 
 
 def _names_code_in_a_run(flags: Options, keys: Options) -> bool:

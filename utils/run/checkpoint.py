@@ -1,8 +1,11 @@
 """The state file: plain data and tensors under a checksum. And finding the right one in a run's folder."""
 
+import errno
 import hashlib
 import os
+import pickle
 import re
+import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -13,7 +16,7 @@ import numpy as np
 import torch
 
 from ..config.inheritance import upgrade
-from ..errors import Failure, Refusal
+from ..errors import Failure, Refusal, located
 from ..files import atomic
 
 FORMAT = 1
@@ -96,7 +99,7 @@ def check_finite(saved: Saved) -> None:
         if is_float and not all(bound.isfinite() for bound in leaf.aminmax()):
             raise NotFinite(
                 f"the state at step {saved['step']} was not saved: {name} is not finite. "
-                "Earlier checkpoints are untouched; go on from one of them with a lower --lr."
+                "Earlier checkpoints are untouched"
             )
 
 
@@ -109,16 +112,46 @@ def write(saved: Saved, path: Path) -> None:
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch buries it
         raise Failure(
-            f"step {saved['step']} could not be saved: {cause}. Earlier checkpoints are whole. "
-            f"Free some disk space under {path.parent.parent}, then resume."
+            f"step {saved['step']} could not be saved: {cause}. Earlier checkpoints are whole. {remedy(cause, path)}"
         ) from None
+
+
+def remedy(error: BaseException, path: Path) -> str:
+    """For an error in writing a run's file."""
+    if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR):
+        return f"Make {path} writable, then resume."
+    return f"Free some disk space for {path}, then resume."
 
 
 def load(path: Path) -> Any:
     """Whatever plain data the file holds. Tensors are mapped, and read only when they are used."""
     with open(path, "rb") as file:
         is_zip = file.read(2) == b"PK"
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+        file.seek(0)
+        if is_zip and os.fspath(path).isprintable():  # torch maps a file by its name, which must be UTF-8
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def is_state_file(path: Path) -> bool:
+    try:
+        return "checksum" in load(path)
+    except Exception:  # any other file can fail in any way
+        return False
+
+
+def _is_to_blame(path: Path, error: Exception) -> bool:
+    """Whether the file's content caused this error in loading it, and not a lack of memory or a failing disk."""
+    of_content = pickle.UnpicklingError, LookupError, TypeError, AttributeError
+    if isinstance(error, of_content) or "PytorchStreamReader" in str(error):
+        return True
+    with open(path, "rb") as file:
+        while file.read(2**24):  # a failing disk raises OSError here, which read() reports as such
+            pass
+        try:
+            return zipfile.ZipFile(file).testzip() is not None  # each part has a CRC
+        except Exception:  # a damaged file can fail in any way
+            return True
 
 
 @lru_cache(maxsize=16)
@@ -129,10 +162,13 @@ def verify(path: Path, stamp: tuple[int, ...]) -> None:
         version, checksum = saved["format"], saved.pop("checksum", None)
         intact = checksum == digest(saved)
         flipped = not intact and checksum == digest({**saved, "format": FORMAT})
-    except PermissionError:
-        raise
-    except Exception as error:  # a damaged file can fail in any way
-        raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None
+    except Exception as error:
+        if _is_to_blame(path, error):
+            raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None
+        raise Refusal(
+            f"{path} looks whole, but cannot be loaded now ({located(error)}). Try again; if that fails too, move its "
+            "folder away, and the checkpoint before it is used."
+        ) from None
     if isinstance(version, int) and version > FORMAT and not flipped:
         raise Refusal(f"{path} has format {version}, and this samebits reads up to format {FORMAT}. Upgrade samebits.")
     if not intact:
@@ -144,10 +180,10 @@ def read(path: Path) -> Saved:
         stat = os.stat(path)
         verify(path, (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns))
         return upgrade(load(path))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise Damaged(f"{path} does not exist") from None
     except OSError as error:
-        raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+        raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.") from None
 
 
 def in_folder(logdir: Path) -> dict[int, Path]:

@@ -13,7 +13,7 @@ def own_files() -> list[Path]:
     return sorted([*ROOT.glob("*.py"), *ROOT.glob("utils/**/*.py"), *ROOT.glob("utils/**/*.yaml")])
 
 
-def _named_files() -> dict[str, Path]:
+def named_files() -> dict[str, Path]:
     """By the name of each one's copy in a run's code/, from where it can be imported as before."""
     files = {path.relative_to(ROOT).as_posix(): path for path in own_files()}
     ours = set(files.values())
@@ -40,7 +40,7 @@ def note(environment: dict[str, Any]) -> list[str]:
     """Add the files that the environment does not list yet, and return their names."""
     hashes = environment.setdefault("code", {})
     paths = environment.setdefault("code_paths", {})
-    new = {name: path for name, path in _named_files().items() if name not in hashes}
+    new = {name: path for name, path in named_files().items() if name not in hashes}
     for name, path in new.items():
         hashes[name] = _hash(path)
         if not path.is_relative_to(ROOT):
@@ -48,12 +48,22 @@ def note(environment: dict[str, Any]) -> list[str]:
     return list(new)
 
 
-def copy(folder: Path) -> None:
+def copy(folder: Path, files: dict[str, Path] | None = None) -> None:
     """The files that the folder lacks."""
-    for name, path in _named_files().items():
+    for name, path in (files or named_files()).items():
         if not (folder / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
+
+
+def unlike_copies(folders: list[Path], more: dict[str, Path]) -> dict[str, Path]:
+    """The files, and those of `more`, that differ from their copies in the last of the folders that has one."""
+    unlike = {}
+    for name, path in (more | named_files()).items():
+        copies = [folder / name for folder in folders if (folder / name).is_file()]
+        if path.is_file() and not (copies and copies[-1].read_bytes() == path.read_bytes()):
+            unlike[name] = path
+    return unlike
 
 
 def without(environment: dict[str, Any]) -> dict[str, Any]:

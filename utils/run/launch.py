@@ -1,9 +1,9 @@
 """One call of main_loop: its folder, its saves and logs, and the signals and clocks that the loop acts on."""
 
 import logging
-import shlex
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import g
-from ..config.kinds import is_model_file
+from .. import g, ownership
 from ..errors import Failure
 from ..optim.guard import SpikeError
-from . import checkpoint, code, console, folder, signals, start
+from ..ownership import START
+from . import advice, checkpoint, code, console, folder, origin, provenance, signals, start
 from .metrics import Metrics, Record, plain_record
 from .origin import Origin
 from .saver import Saver
@@ -44,22 +44,67 @@ class Launch:
         self.save_is_due = False
         self.started = self.saved_at = time.monotonic()
         self._n_modules = 0  # when the imports were last looked through
-        on_disk = _is_in_folder(source, logdir)
+        self._first_step = state.step
+        self._earlier_summary = origin.read_summary(logdir)
+        goes_on = g.workers.on_main(lambda: folder.make_room(logdir, source))
+        on_disk = origin.is_in(source, logdir) and source is not None and source.path.name != START
         self.saved = (source.saved["step"], source.saved["evaluated"]) if source and on_disk else None
         g.summary = {}
         g.metrics = Metrics(logdir if is_main else None)
         self.saver = Saver(logdir, g.metrics, g.options.keep)
-        if is_main:
-            folder.begin(logdir, fresh=not on_disk)
-            g.metrics.rewind(state.step, state.evaluated)
+        self._write_beginning(source, goes_on)
+        log.info(f"the run's folder is {logdir}")
+        self.progress = console.Progress(*start.progress(), state.tokens, visible=is_main)
+        self.profiler = start_profiler(logdir) if g.options.profile and is_main else None
+
+    def _write_beginning(self, source: Origin | None, goes_on: bool) -> None:
+        """All that a resume needs to be this very run is on the disk before the first step."""
+        state, logdir = g.state, self.logdir
+        has_start = not goes_on and (source is not None or state.step > 0)
+        if not goes_on:
+            state.health.checkpoint = None  # that was in the parent's folder
+            self._earlier_summary = {}
+        start_state = state.state_dict() if has_start else None
+        if g.workers.is_main:
+            folder.prepare(logdir)
+            if start_state:
+                checkpoint.write(checkpoint.snapshot(start_state), logdir / START)
             if "curve" in state.about["tuned"]:
                 from .range_test import write_curve
 
                 write_curve(logdir, state.about["tuned"]["curve"])
-            _set_aside_other_checkpoints(logdir, source)
-        log.info(f"the run's folder is {logdir}")
-        self.progress = console.Progress(*start.progress(), state.tokens, visible=is_main)
-        self.profiler = start_profiler(logdir) if g.options.profile and is_main else None
+            if not self._has_ended_already():
+                ownership.remove(logdir, "summary.json")
+            fresh = not goes_on or source is None or source.path.name == START
+            provenance.write_launch(logdir, source, fresh, has_start)
+            g.metrics.rewind(state.step, state.evaluated)
+        if goes_on and source and not origin.is_in(source, logdir):  # a state file of this folder's own run
+            self.save()
+
+    def _has_ended_already(self) -> bool:
+        done, total = start.progress()
+        is_at_end = done >= total or g.state.plateau.stops(g.options)
+        return is_at_end and self._earlier_summary.get("step") == g.state.step
+
+    @property
+    def options_change(self) -> bool:
+        """Whether a resume once changed the options at this step. Only a run that is computed again gets here."""
+        ends = [stretch["until_step"] for stretch in g.options.earlier_options or ()]
+        return g.state.step in ends and g.state.step > self._first_step
+
+    @contextmanager
+    def as_resumed(self) -> Iterator[None]:
+        """Inside, setup() goes on from this launch's last checkpoint, as that resume did."""
+        args, minutes = g.args, g.options.stop_after_minutes
+        if minutes is not None:
+            minutes = max(0.0, minutes - (time.monotonic() - self.started) / 60)
+        resume = {"resume": True, "logdir": str(self.logdir), "load_state_fn": None, "stop_after_minutes": minutes}
+        g.args = Namespace(**vars(args) | g.state.about["options"] | resume)
+        del g.state, g.reducer  # before the next ones are built
+        try:
+            yield
+        finally:
+            g.args = args
 
     def agree_on_events(self) -> Events:
         """All workers call this between steps. It also raises the error of a save that failed in the background."""
@@ -115,6 +160,16 @@ class Launch:
         self.progress.update(record, seconds, done, total, line, extra=g.reducer.extra_losses)
         if self.profiler:
             self.profiler.step()
+        self._watch_health(step, record["loss"])
+
+    def _watch_health(self, step: int, loss: float) -> None:
+        health = g.state.health
+        had_diverged = health.has_diverged
+        follows_save = self.saved is not None and self.saved[0] == step - 1
+        health.observe(step, loss, g.options.vocab_size, follows_save)
+        if health.has_diverged and not had_diverged:
+            self.saver.wait()
+            log.warning(advice.diagnosis(self.logdir))
 
     def finish(self) -> None:
         state, o = g.state, g.options
@@ -124,11 +179,18 @@ class Launch:
         g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)  # for a next loop
         if o.save_state_fn:
             save_state(state, o.save_state_fn)
+        if self.options_change and self.status != "interrupted":
+            self.status = "paused"
+        if self.status in ("finished", "early_stopped") and state.health.has_diverged:
+            self.status = "diverged"
+        speed = self.progress.tokens_per_second
+        if not speed and self._earlier_summary.get("step") == state.step:  # this launch took no step
+            speed = self._earlier_summary.get("tokens_per_second", speed)
         self.outcome = {
             "status": self.status,
             "step": state.step,
             "tokens": state.tokens,
-            "tokens_per_second": self.progress.tokens_per_second,
+            "tokens_per_second": speed,
             "fingerprint": checkpoint.fingerprint(state.state_dict()),
         }
         g.summary |= self.outcome
@@ -136,6 +198,21 @@ class Launch:
             best = f"{state.plateau.best_loss or 0:.4f} at step {state.plateau.best_step}"
             log.info(f"stopping early: {state.plateau.since_best} evaluation(s) have not beaten {best}")
         log.info(f"{self.status} at step {state.step}, saved in {self.logdir / f'checkpoint-{state.step}'}")
+
+    def fail_if_diverged(self) -> None:
+        if self.status == "diverged":
+            raise Failure(advice.diagnosis(self.logdir))
+
+    def stop_at(self, spike: SpikeError) -> str:
+        """Save, and return the message of the stop."""
+        self.status = "spike"
+        try:
+            self.finish()
+        except checkpoint.NotFinite as error:
+            return f"{spike}; {error}. {advice.roll_back(self.logdir)}"
+        if g.state.health.has_diverged:
+            return f"{spike}; {advice.diagnosis(self.logdir)}"
+        return f"{spike}. To go on: {resume_command(g.state.guard.remedy(g.options))}"
 
     def conclude(self) -> None:
         """Write summary.json and say the fingerprint, if the run got as far as having one."""
@@ -153,46 +230,33 @@ class Launch:
             g.metrics.close()
 
 
-def _is_in_folder(source: Origin | None, logdir: Path) -> bool:
-    """Whether the run goes on from one of this folder's own checkpoints."""
-    if not (source and source.continues and source.path.is_file()):
-        return False
-    return source.path.parent.parent.resolve() == logdir.resolve()
-
-
-def _set_aside_other_checkpoints(logdir: Path, source: Origin | None) -> None:
-    """Those that are not of this run's past are kept, under a name that a resume does not look for."""
-    for step, old in checkpoint.in_folder(logdir).items():
-        if step > g.state.step or not (source and source.continues):
-            why = "damaged" if source and old in source.damaged else "earlier"
-            old.rename(old.with_name(f"{why}-{old.name}-{time.time_ns()}"))
-
-
 def start_profiler(logdir: Path) -> torch.profiler.profile:
     def write(profiler: torch.profiler.profile) -> None:
-        profiler.export_chrome_trace(str(logdir / "trace.json"))
-        log.info(f"wrote {logdir / 'trace.json'}; Perfetto and chrome://tracing open it")
+        path = ownership.place_for(logdir / "trace.json")
+        profiler.export_chrome_trace(str(path))
+        log.info(f"wrote {path}; Perfetto and chrome://tracing open it")
 
     done, total = start.progress()
     total = min(total, g.options.stop_at_step or total)
     skipped = min(2, max(0, total - done - 1))  # the first steps are not typical
     schedule = torch.profiler.schedule(wait=0, warmup=skipped, active=3, repeat=1)
     profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
+    profiler.preset_metadata_json("source", f'"{ownership.SIGNATURE}"')
     profiler.start()
     return profiler
 
 
 def resume_command(*flags: str) -> str:
-    name = Path(sys.argv[0]).name
-    if g.workers.size > 1:
-        script = ["torchrun", f"--nproc_per_node={g.workers.size}", sys.argv[0]]
-    elif name == "samebits":
-        script = [name]
-    else:
-        script = ["python", sys.argv[0] if name == "train.py" else "train.py"]
-    if is_model_file(g.options.model):
-        flags = f"--model={g.options.model}", *flags
-    return shlex.join([*script, "--resume", f"--logdir={g.logdir}", *flags])
+    return advice.command("--resume", f"--logdir={g.logdir}", *flags)
+
+
+def _say_how_to_go_on(launch: Launch) -> None:
+    health = g.state.health
+    is_unwell = health.has_diverged or (health.is_ailing and health.checkpoint is not None)
+    if is_unwell and launch.status != "diverged":  # which fail_if_diverged() reports
+        log.warning(advice.diagnosis(launch.logdir))
+    if launch.status in ("paused", "interrupted") and not health.has_diverged:
+        log.info(f"to go on: {resume_command()}")
 
 
 @contextmanager
@@ -205,19 +269,18 @@ def running(source: Origin | None) -> Iterator[Launch]:
         try:
             launch = g.launch = Launch(g.logdir, source)
         except OSError as error:
-            raise Failure(f"{g.logdir} cannot be written: {error}. Free some disk space, or change --logdir.") from None
+            raise Failure(f"{g.logdir} cannot be written: {error}. {checkpoint.remedy(error, g.logdir)}") from None
         stack.callback(launch.close)
         try:
             yield launch
+            launch.finish()
         except SpikeError as spike:
-            launch.status = "spike"
-            try:
-                launch.finish()
-            except checkpoint.NotFinite as error:
-                raise SpikeError(f"{spike}; {error}") from None
-            raise SpikeError(f"{spike}. To go on: {resume_command(g.state.guard.remedy(g.options))}") from None
-        launch.finish()
-        if launch.status in ("paused", "interrupted"):
-            log.info(f"to go on: {resume_command()}")
+            message = launch.stop_at(spike)
+            if not (launch.options_change and launch.outcome):
+                raise SpikeError(message) from None
+        except checkpoint.NotFinite as error:
+            raise checkpoint.NotFinite(f"{error}. {advice.roll_back(g.logdir)}") from None
+        if not launch.options_change:
+            _say_how_to_go_on(launch)
         if number := int(g.workers.max([signals.pending()])[0]):
             raise signals.Interrupted(number)

@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import re
 import struct
 import time
 from collections.abc import Callable, Iterator
@@ -78,6 +79,11 @@ def event_entries(path: Path) -> Entries:
             yield file.tell(), event.step, event.summary.value[0].tag.split("/")[0] if event.summary.value else "train"
 
 
+def _event_files(logdir: Path) -> list[Path]:
+    """Ours. A SummaryWriter of the user's puts a host's name after the time."""
+    return [path for path in logdir.glob("runs/*/events.out.tfevents.*") if re.search(r"s\.\d+\.\d{6}$", path.name)]
+
+
 class Metrics:
     """Written without buffers or threads: what write() returned from survives a kill.
 
@@ -90,7 +96,8 @@ class Metrics:
         self.files: dict[Path, BinaryIO] = {}
         if logdir:
             # A new file for each launch: a running TensorBoard reads on from where it was in an old one.
-            folder = next(logdir.glob("runs/*/"), logdir / "runs" / (logdir.absolute().name or "run"))
+            folders = [path.parent for path in _event_files(logdir)]
+            folder = folders[0] if folders else logdir / "runs" / (logdir.absolute().name or "run")
             self.lines = logdir / "metrics.jsonl"
             self.events = folder / f"events.out.tfevents.{time.time():.6f}"
 
@@ -117,7 +124,7 @@ class Metrics:
         if self.logdir:
             self.lines.touch()
             cut(self.lines, json_entries)
-            for path in self.logdir.glob("runs/*/events.out.tfevents.*"):
+            for path in _event_files(self.logdir):
                 cut(path, event_entries)
                 if not path.stat().st_size:
                     path.unlink()

@@ -1,5 +1,6 @@
 """What a launch starts from: nothing, a state to go on with, or weights."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from ..config.flags import LAYOUT, SHAPE
 from ..config.inheritance import OF_BASE, VIA_EXPORT, Use, pass_on  # noqa: F401 (the first two are public here)
 from ..config.parse import Options
 from ..errors import Refusal
-from . import checkpoint, exports
+from ..ownership import RECORD, START, is_run
+from . import checkpoint, exports, record
 from .checkpoint import Damaged, Saved
 
 
@@ -38,6 +40,8 @@ def find(args: Namespace) -> Origin | None:
     if args.logdir and looks_in_logdir and (found := checkpoint.newest_good(Path(args.logdir).expanduser())):
         path, saved, damaged = found
         return Origin(path, saved, not using, damaged)
+    if launches := _launches(args):
+        return _start_of(Path(args.logdir).expanduser()) if launches[0].get("parent") else None
     try:
         if args.load_state_fn:
             path = Path(args.load_state_fn).expanduser()
@@ -46,6 +50,79 @@ def find(args: Namespace) -> Origin | None:
         return weights_at(Path(args.init_from).expanduser()) if args.init_from else None
     except Damaged as error:
         raise Refusal(f"{error}. Check the path, or name another checkpoint.") from None
+
+
+def _resumes(args: Namespace) -> bool:
+    return bool(args.resume and args.logdir) and not only_uses_model(args)
+
+
+def _launches(args: Namespace) -> list[record.Entry]:
+    return record.read(Path(args.logdir).expanduser()) if _resumes(args) else []
+
+
+def _start_of(logdir: Path) -> Origin:
+    try:
+        return Origin(logdir / START, checkpoint.read(logdir / START), True)
+    except Damaged as error:
+        raise Refusal(f"{logdir} has no checkpoint, and {error}. Restore it, or start in another --logdir.") from None
+
+
+def is_in(source: Origin | None, logdir: Path) -> bool:
+    """Whether the run goes on from one of this folder's own states."""
+    if not (source and source.continues and source.path.is_file()):
+        return False
+    folder = source.path.parent if source.path.name == START else source.path.parent.parent
+    return folder.resolve() == logdir.resolve()
+
+
+def is_resumed(args: Namespace, source: Origin | None) -> bool:
+    """Whether --resume has found a run in --logdir, with or without a checkpoint."""
+    if source is None:
+        return bool(_launches(args))
+    return _resumes(args) and is_in(source, Path(args.logdir).expanduser())
+
+
+def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
+    """The options and data of the run that this launch goes on with, as a checkpoint has them. None for a new run.
+
+    The last launch may have been killed before it saved. Then the record is newer than the checkpoint.
+    """
+    saved = source.saved if source and source.continues else None
+    launches = _launches(args) if is_resumed(args, source) else []
+    if not launches:
+        return saved
+    last = record.as_saved(launches[-1])
+    if saved is None:
+        last["resolved"]["vocab_size"] = last["options"]["vocab_size"]  # the tokenizer is learnt again, as it was then
+        return last
+    if saved["step"] > last["step"]:
+        return saved
+    if saved["step"] < last["step"]:  # the checkpoint that the launch went on from is damaged
+        return saved | {"options": last["options"]}
+    return saved | {"options": last["options"], "resolved": last["resolved"]}
+
+
+def name_of(args: Namespace, source: Origin | None) -> Path:
+    """For messages about what run_so_far() has given."""
+    return source.path if source else Path(args.logdir) / RECORD
+
+
+def read_summary(logdir: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((logdir / "summary.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) and is_run(logdir) else {}
+
+
+def _best_step(logdir: Path, newest: Saved) -> int | None:
+    """The final evaluation is in the summary alone, because a run that is extended later would not have had it."""
+    plateau, summary = newest["plateau"], read_summary(logdir)
+    is_final = summary.get("step") == newest["step"] and summary.get("status") != "evaluated"
+    final_loss = summary.get("valid_loss") if is_final else None
+    if plateau["best_step"] is not None and isinstance(final_loss, float) and final_loss < plateau["best_loss"]:
+        return newest["step"]
+    return plateau["best_step"]
 
 
 def weights_at(path: Path) -> Origin:
@@ -58,9 +135,10 @@ def weights_at(path: Path) -> Origin:
         if not (found := checkpoint.newest_good(path)):
             raise Refusal(f"--init_from={path} holds no checkpoint. Name a run's folder, a checkpoint or an export.")
         newest, saved, damaged = found
-        best = path / f"checkpoint-{saved['plateau']['best_step']}"
+        best_step = _best_step(path, saved)
+        best = path / f"checkpoint-{best_step}"
         try:
-            if saved["plateau"]["best_step"] is not None:
+            if best_step is not None:
                 return Origin(best / "state.pt", checkpoint.read(best / "state.pt"), False, damaged)
         except Damaged as error:
             damaged[best] = str(error)
@@ -83,11 +161,14 @@ def weights_at(path: Path) -> Origin:
 def inherited_options(args: Namespace, given: Options) -> Options:
     """The saved options that the command line builds on. --load_state_fn brings none."""
     origin = find(Namespace(**{**vars(args), "load_state_fn": None}))
+    if before := run_so_far(args, origin):
+        return pass_on(before, Use.RESUME, given, name_of(args, origin)).options
+    if _resumes(args) and (options := record.options_in_config(Path(args.logdir).expanduser())):
+        inheritance.check_model_is_named(options, given, args.logdir)
+        return options
     if origin is None or not origin.described:
         return {}
-    use = Use.RESUME if origin.continues else Use.NEW_RUN
-    if only_uses_model(args):
-        use = Use.MODEL
+    use = Use.MODEL if only_uses_model(args) else Use.NEW_RUN
     return pass_on(origin.saved, use, given, origin.path).options
 
 

@@ -4,14 +4,14 @@ import logging
 from typing import Any
 
 from .. import g
-from ..config import checks
+from ..config import checks, stretches
 from ..config.flags import SHAPE
 from ..config.parse import recorded
 from ..errors import Refusal
 from ..model.loss_edit import logits_loss_is_edited, plain_loss_is_edited
 from ..model.vocabulary import Logits
 from ..optim import groups, schedules
-from . import checkpoint, code, environment, memory
+from . import checkpoint, code, environment, memory, origin
 from .origin import Origin
 
 log = logging.getLogger("samebits")
@@ -23,10 +23,9 @@ def report_source(source: Origin | None) -> None:
         for problem in source.damaged.values():
             log.warning(f"{problem}; passing over it")
         log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
-        is_in_logdir = source.continues and o.resume and source.path.name == "state.pt"
-        if is_in_logdir and (o.init_from or o.load_state_fn):
-            flag = "--init_from" if o.init_from else "--load_state_fn"
-            log.info(f"{flag} is passed over once --logdir has a checkpoint")
+    if origin.is_resumed(g.args, source) and (g.args.init_from or g.args.load_state_fn):
+        flag = "--init_from" if g.args.init_from else "--load_state_fn"
+        log.info(f"{flag} is passed over, since --logdir holds a run. In another --logdir, it starts a new one")
     if o.trust_remote_code:
         log.warning(f"--trust_remote_code: code from {o.base_model} runs with all your rights")
 
@@ -45,8 +44,8 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     splits = environment.differences(old["splits"], new["splits"])
     if not splits:
         return
-    files = []
-    for name, (was, now) in environment.differences(old["files"], new["files"]).items():
+    files = [] if "files" in old else ["its files are not those of the first launch"]  # the record does not list them
+    for name, (was, now) in environment.differences(old.get("files", new["files"]), new["files"]).items():
         if was is None:
             files.append(f"{name} was added")
         else:
@@ -71,13 +70,16 @@ def check_workers_agree() -> None:
             )
 
 
-def report_changes(saved: dict[str, Any]) -> None:
-    o = g.options
-    for name, new in recorded(o).items():
+def report_changed_options(saved: dict[str, Any]) -> None:
+    for name, new in recorded(g.options).items():
         old = saved["resolved"].get(name, new)
-        if old != new and name not in (*SHAPE, "bpe"):
+        if old != new and name not in (*SHAPE, "bpe", "earlier_options"):
             log.info(f"changed: {name} {old} → {new}")
 
+
+def report_changes(saved: dict[str, Any]) -> None:
+    o = g.options
+    report_changed_options(saved)
     was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
     now = g.state.about["environment"] | {"micro_batch_size": o.micro_batch_size}
     changes = environment.differences(code.without(was), code.without(now))
@@ -97,6 +99,9 @@ def report_run(total: int) -> None:
     given = state.about["options"]
     derived = {name: value for name, value in recorded(o).items() if value != given[name] and value not in ([], False)}
     log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
+    for stretch in stretches.ahead(given, state.step):
+        earlier = ", ".join(f"{name}={value}" for name, value in stretch.items() if name != "until_step")
+        log.info(f"until step {stretch['until_step']}, the run has its earlier options: {earlier}")
     log.info(g.corpus.describe_epoch(o))
     trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)
     log.info(

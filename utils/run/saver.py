@@ -1,21 +1,22 @@
 """Checkpoints in a run's folder: a snapshot now, the writing in the background, then rotation."""
 
-import shutil
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from .. import ownership
 from ..errors import Failure
-from ..files import settle, sync, write_text
-from ..text.sources import RUN_MARK
+from ..files import settle, write_text
+from ..ownership import RUN_MARK, SCRATCH
 from . import checkpoint
 from .checkpoint import Saved
 from .metrics import Metrics
 from .state import State
 
-SCRATCH = ".saving"  # a checkpoint's name while it is being written, or deleted
+log = logging.getLogger("samebits")
 
 
 class Saver:
@@ -24,6 +25,7 @@ class Saver:
         self.thread = ThreadPoolExecutor(1, "saver")
         self.writing: Future[None] | None = None
         self.has_attachments = False
+        self._in_use: set[int] = set()  # steps whose folders the user has put files into
 
     def attach(self, state: State, name: str, write: Callable[[Path], None]) -> None:
         """Write a folder that appears with the next checkpoint, or not at all."""
@@ -35,8 +37,9 @@ class Saver:
                 write(folder)
                 settle(folder)
             except (OSError, SafetensorError) as error:
-                shutil.rmtree(folder.parent, ignore_errors=True)
-                raise Failure(f"saving step {state.step} failed: {error}. Free some disk space, then resume.") from None
+                ownership.clear_scratch(self.logdir)
+                remedy = checkpoint.remedy(error, self.logdir)
+                raise Failure(f"saving step {state.step} failed: {error}. {remedy}") from None
 
     def save(self, state: State) -> None:
         """All workers call this. Training may go on as soon as it returns."""
@@ -60,28 +63,24 @@ class Saver:
         try:
             self.metrics.sync()
             checkpoint.write(saved, scratch / "state.pt")
-            if folder.exists():  # the same step again, now evaluated
-                for part in scratch.iterdir():
-                    shutil.rmtree(folder / part.name, ignore_errors=True)  # a file is replaced in one move
-                    part.replace(folder / part.name)
-                sync(folder)
-            else:
-                scratch.rename(folder)
-            sync(self.logdir)
+            ownership.install_checkpoint(folder)
             if not (self.logdir / RUN_MARK).stat().st_size:
                 write_text(
                     self.logdir / RUN_MARK, "This run has had a checkpoint, so --resume never starts it afresh.\n"
                 )
             self.rotate(saved)
         except OSError as error:
-            raise Failure(f"saving {folder} failed: {error}. Free some disk space, then resume.") from None
+            raise Failure(f"saving {folder} failed: {error}. {checkpoint.remedy(error, self.logdir)}") from None
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            ownership.clear_scratch(self.logdir)
 
     def rotate(self, saved: Saved) -> None:
         folders = {step: folder for step, folder in checkpoint.in_folder(self.logdir).items() if step <= saved["step"]}
+        folders = {step: folder for step, folder in folders.items() if (folder / "state.pt").exists()}
         spared = {*list(folders)[-max(2, self.keep) :], saved["plateau"]["best_step"]}
-        spared |= {max((step for step in folders if (folders[step] / "relora").exists()), default=None)}
-        for step in folders.keys() - spared if self.keep else ():
-            shutil.rmtree(self.logdir / SCRATCH, ignore_errors=True)
-            folders[step].rename(self.logdir / SCRATCH)  # first, so that a kill leaves no half of a checkpoint
+        spared.add(saved.get("health", {}).get("checkpoint"))
+        spared.add(max((step for step in folders if (folders[step] / "relora").exists()), default=None))
+        for step in folders.keys() - spared - self._in_use if self.keep else ():
+            if not ownership.remove_checkpoint(folders[step]):
+                self._in_use.add(step)
+                log.info(f"{folders[step]} is not rotated away, because it holds files that the run did not write")

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import g, hub
+from ..config import stretches
 from ..config.flags import FLAGS, TUNABLE, names
 from ..config.parse import defaults, recorded
-from ..config.resolve import fit_vocabulary, resolve
+from ..config.resolve import fit_vocabulary
 from ..errors import Refusal
 from ..interfaces import Data
 from ..lazy import ema, tuning
@@ -20,7 +21,7 @@ from ..model.loss_edit import plain_loss_is_edited
 from ..optim import schedules
 from ..text.corpus import load_corpus
 from ..text.tokenizers import Tokenizer, from_state
-from . import checkpoint, console, device, environment, memory, origin, randomness, reports, workers
+from . import checkpoint, console, device, environment, memory, origin, outputs, plan, randomness, reports, workers
 from . import state as state_module
 from .gradients import make_reducer
 from .metrics import Record
@@ -66,10 +67,9 @@ def resolve_options() -> Origin | None:
     if not (source and source.continues) and not origin.only_uses_model(g.args):
         source = _assigned_state() or source
 
-    if source and source.described:
-        o = resolve(g.args, g.workers.size, source.saved, resuming=source.continues, source=source.path)
-    else:
-        o = resolve(g.args, g.workers.size)
+    o = plan.resolve_launch(g.args, g.workers.size, source)
+    if any(getattr(o, name) for name in outputs.FLAGS):
+        g.workers.on_main(lambda: outputs.check_named(o))
     g.device = device.choose(o, g.workers.local_rank, g.workers.size)
     vars(o).update(device.settings(o, g.device))
     if o.base_model and not (o.compare or o.plot):
@@ -137,8 +137,8 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
 def check_and_set_up_device(source: Origin | None) -> None:
     """Refuse what can be refused before there is a model, and set up the device."""
     o = g.options
-    if source and source.continues:
-        check_same_data(source.saved["data"], g.corpus.identity())
+    if before := origin.run_so_far(g.args, source):
+        check_same_data(before["data"], g.corpus.identity())
     if o.batch_size != "auto":
         g.corpus.batches_per_epoch(o)  # refuses too little text
     memory.check_fits(o, g.device)
@@ -229,6 +229,9 @@ def check_and_report(source: Origin | None, tuned: dict[str, Any]) -> None:
     check_workers_agree()
     if resumed:
         report_changes(resumed)
+    elif before := origin.run_so_far(g.args, source):
+        log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
+        reports.report_changed_options(before)
     report()
 
 
@@ -259,7 +262,9 @@ def given_options(resumed: bool) -> dict[str, Any]:
     """g.args, with each `auto` as it was tuned."""
     o, given = g.options, recorded(g.args)
     given |= {name: getattr(o, name) for name in TUNABLE if given[name] == "auto"}
-    if g.args.batch_size == "auto" or (resumed and given["gradient_accumulation_steps"]):
+    given |= {name: recorded(o)[name] for name in ("earlier_options", "init_from")}  # a resume has its run's
+    has_latest_options = not stretches.ahead(given, g.state.step if hasattr(g, "state") else 0)
+    if g.args.batch_size == "auto" or (resumed and has_latest_options and given["gradient_accumulation_steps"]):
         given |= {"batch_size": o.batch_size, "micro_batch_size": o.micro_batch_size}
     return given
 

@@ -20,8 +20,9 @@ from ..optim.optimizers import build_optimizer, load_optimizer
 from ..optim.plateau import Plateau
 from ..optim.precision import LossScale
 from ..text.tokenizers import Tokenizer, from_state
-from . import checkpoint, device, kept, randomness
+from . import checkpoint, device, kept, outputs, randomness
 from .checkpoint import Saved
+from .health import Health
 from .workers import Workers
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class State:
     guard: Guard = field(default_factory=Guard)
     plateau: Plateau = field(default_factory=Plateau)
     about: dict[str, Any] = field(default_factory=dict)  # given options, data, environment, resumes
+    health: Health = field(default_factory=Health)  # whether it has diverged
     _loaded: set[str] = field(default_factory=set, init=False)  # added attributes that are still as a file had them
 
     def __post_init__(self) -> None:
@@ -87,6 +89,7 @@ class State:
             "mems": map_mems(_join_rows, *all_mems) if all_mems else None,
             "guard": asdict(self.guard),
             "plateau": asdict(self.plateau),
+            "health": asdict(self.health),
             "random": [generators for _, generators in by_worker],
             "extra": {name: kept.plain(value) for name, value in added.items()},
             "tokenizer": self.tokenizer.state_dict(),
@@ -112,6 +115,7 @@ class State:
             setattr(self, name, saved[name])
         self.guard = Guard(**saved["guard"])
         self.plateau = Plateau(**saved["plateau"])
+        self.health = Health(**saved.get("health", {}))
         scaling = "fp16", "static_loss_scale", "dynamic_loss_scale"
         if all(getattr(o, name) == saved["resolved"][name] for name in scaling):
             self.loss_scale = LossScale(**saved["loss_scale"])
@@ -143,6 +147,7 @@ def new_state(o: Namespace, on: torch.device, workers: Workers, tokenizer: Token
 
 def save_state(state: State, path: str | Path) -> None:
     """Write the state to one file, atomically. Under torchrun, every worker calls this."""
+    state.workers.on_main(lambda: outputs.check_replaceable(Path(path), f"saving to {path}", state.options))
     saved = state.state_dict()
     if state.workers.is_main:
         checkpoint.write(checkpoint.snapshot(saved), Path(path))

@@ -1,6 +1,7 @@
 """Which files --data means, in which order, and which split each belongs to."""
 
 import glob
+import itertools
 import logging
 import os
 import re
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Refusal
+from ..ownership import RUN_MARK, is_marked, written_by_run
 
 log = logging.getLogger("samebits")
 
-RUN_MARK = ".samebits"  # a file that marks run folders, exports and caches as ours, and so as no one's corpus
 SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
     ("valid", "validation", "val", "dev"), "valid"
 )
@@ -54,6 +55,8 @@ def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
             skipped["hidden file(s) or folder(s)"] += 1
         elif entry.is_dir() and (entry / RUN_MARK).exists():
             skipped["run or cache folder(s)"] += 1
+        elif written_by_run(entry):
+            skipped["file(s) or folder(s) of a run"] += 1
         elif entry.is_dir() or entry.is_file():
             kept.append(entry)
         else:
@@ -94,6 +97,21 @@ def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
     return families[min(keys, key=rank)] if keys else {}
 
 
+def _top(data: str) -> Path:
+    """The folder that the user has named, or the part of a glob before its first wildcard. It may be a run's."""
+    if os.path.exists(data):
+        return Path(data)
+    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(data).parts))
+
+
+def _folders_between(top: Path, path: Path) -> list[Path]:
+    return [folder for folder in path.parents if top in folder.parents]
+
+
+def _is_ours(folder: Path) -> bool:
+    return is_marked(folder) or written_by_run(folder)
+
+
 def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path]]:
     """A path or a glob -> the folder that names are relative to, and the top-level entries."""
     path = Path(data)
@@ -106,9 +124,31 @@ def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path
     matches = {Path(match) for match in glob.glob(data, recursive=True)}
     if not matches:
         raise Refusal(f"{flag}={data} does not exist, and matches nothing as a glob. Check the path.")
-    matches = {match for match in matches if not any((folder / RUN_MARK).exists() for folder in match.parents)}
+    top = _top(data)
+    matches = {match for match in matches if not any(map(_is_ours, _folders_between(top, match)))}
     matches = {match for match in matches if matches.isdisjoint(match.parents)}  # a folder brings its files
     return Path(os.path.commonpath([match.parent for match in matches] or [Path()])), usable(list(matches), skipped)
+
+
+def _entries(data: str) -> list[Path]:
+    try:
+        return locate(data, "--data", Counter())[1]
+    except (Refusal, OSError):  # loading the data says what is wrong with it
+        return []
+
+
+def all_files(data: str) -> list[Path]:
+    """All that a path or a glob covers, read or not."""
+    return walk(_entries(data), Counter(), set())
+
+
+def mark_would_hide(data: str, folder: Path) -> bool:
+    """Whether some of the files would be left out if this folder were a run's."""
+    top, entries = _top(data), _entries(data)
+    on_the_way = {above for file in walk(entries, Counter(), set()) for above in _folders_between(top, file)}
+    if top in entries and top.is_dir():  # as texts/** matches texts
+        on_the_way.add(top)
+    return any(above.samefile(folder) for above in on_the_way)
 
 
 def find_sources(data: str | None, valid_data: str | None, dataset: str | None) -> dict[str, list[Source]]:

@@ -1,0 +1,232 @@
+"""What samebits may replace or remove. Whatever else it finds is the user's, and stays as it is.
+
+A run starts only in a folder that has none of its names, and marks that folder. From then on those names are its own.
+Code elsewhere removes nothing but the temporary files that it has made itself.
+"""
+
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from .errors import Refusal
+from .files import partial_name, sync
+
+RUN_MARK = ".samebits"  # a file that marks run folders, exports and caches as ours, and so as no one's corpus
+SCRATCH = ".saving"  # a folder's name while it is being written, or deleted
+START = "start-state.pt"  # what a run began with, if its options alone do not give that
+RECORD = "launches.jsonl"
+DESCRIPTIONS = "config.yaml", RECORD, "metrics.jsonl", "summary.json", "environment.json"
+RESERVED = *DESCRIPTIONS, "evaluations.jsonl", "lr_range_test.json", "code", "code-edits", "runs", START, SCRATCH
+
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
+_DAMAGED = re.compile(r"(damaged|earlier)-checkpoint-[0-9]+-[0-9]+")
+_PARTIAL = re.compile(r"\.(?P<name>.+)\.[0-9]+\.partial")
+_IN_CHECKPOINT = "state.pt", "adapter", "relora"
+
+# Users give these names to files of their own, so ours are known by their first bytes, and make way for theirs.
+SIGNATURE = "written by samebits"
+_SIGNED = {
+    re.compile(r"train(-[0-9]+)?\.log"): rb"\A(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d |\Z)",
+    re.compile(r"trace(-[0-9]+)?\.json|plot(-[0-9]+)?\.png"): SIGNATURE.encode(),
+}
+
+
+def is_marked(folder: Path) -> bool:
+    return (folder / RUN_MARK).exists()
+
+
+def is_run(folder: Path) -> bool:
+    """A copy may have lost its hidden files, so a checkpoint counts as well as the mark."""
+    return is_marked(folder) or any(folder.glob("checkpoint-[0-9]*/state.pt"))
+
+
+def has_reserved_name(path: Path) -> bool:
+    return path.name in RESERVED or bool(_CHECKPOINT.fullmatch(path.name))
+
+
+def reserved_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if has_reserved_name(path))
+
+
+def _is_signed(path: Path) -> bool:
+    for name, signature in _SIGNED.items():
+        if name.fullmatch(path.name) and path.is_file() and not path.is_symlink():
+            with suppress(OSError), open(path, "rb") as file:
+                return bool(re.search(signature, file.read(2**16)))
+    return False
+
+
+def is_our_config(path: Path) -> bool:
+    return path.is_file() and b"\n# Derived:\n" in path.read_bytes()
+
+
+def written_by_run(path: Path) -> bool:
+    """Whether this entry of a folder is one that a run there has made."""
+    if has_reserved_name(path) or _DAMAGED.fullmatch(path.name):
+        return is_marked(path.parent)
+    return _is_signed(path) and is_marked(path.parent)
+
+
+def part_of_run(path: Path) -> Path | None:
+    """The entry of a run's folder that `path` is, or lies in."""
+    path = Path(os.path.realpath(path))
+    for part in (path, *path.parents):
+        if has_reserved_name(part) and is_run(part.parent):
+            return part
+    return None
+
+
+def _numbered(path: Path) -> Iterable[Path]:
+    yield path
+    for n in itertools.count(2):
+        yield path.with_name(f"{path.stem}-{n}{path.suffix}")
+
+
+def place_for(path: Path) -> Path:
+    """Where train.log, trace.json or plot.png goes: `path`, or train-2.log and so on if the user has such a file."""
+    return next(place for place in _numbered(path) if not os.path.lexists(place) or _is_signed(place))
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """mkdir succeeds for one process only, so simultaneous calls get different folders."""
+    parent.mkdir(exist_ok=True)
+    for folder in _numbered(parent / name):
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def check_may_hold_run(folder: Path) -> None:
+    if part := part_of_run(folder):
+        raise Refusal(f"{folder} would lie in {part}, which belongs to the run there. Give another --logdir.")
+    taken, config = [path.name for path in reserved_in(folder)], folder / "config.yaml"
+    has_users_config = taken == [config.name] and not is_our_config(config)  # as in a folder that is also a cache
+    if has_users_config or (taken and not is_run(folder)):
+        raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
+    scratch = folder / SCRATCH
+    if os.path.lexists(scratch) and _users_files(scratch, also="code"):
+        raise Refusal(f"{scratch} is where a run keeps unfinished files, and it holds others. Move it away.")
+
+
+def check_outside_runs(path: Path, what: str) -> None:
+    if part := part_of_run(path):
+        raise Refusal(f"{what} would change {part}, which belongs to the run there. Name another place.")
+
+
+def check_replaceable(path: Path, what: str, inputs: Iterable[tuple[str, Path]]) -> None:
+    """For a file that the user has named as an output. `inputs` has each input file, after the flag that names it."""
+    if not os.path.exists(path):
+        return
+    if not path.is_file():
+        raise Refusal(f"{what} is a folder or a special file. Name a regular file.")
+    check_outside_runs(path, what)
+    for flag, file in inputs:
+        if os.path.exists(file) and path.samefile(file):
+            raise Refusal(f"{what} would overwrite a file of {flag}. Name another file.")
+
+
+def check_writable(path: Path, what: str) -> None:
+    """By writing, in the nearest folder that exists: permissions do not tell of a read-only mount or a quota."""
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    probe = folder / partial_name(path.absolute())
+    try:
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        raise Refusal(f"{what} cannot be written ({folder}: {error.strerror}). Name another place.") from None
+
+
+def _is_partial_of(path: Path, names: Iterable[str]) -> bool:
+    match = _PARTIAL.fullmatch(path.name)
+    return bool(match and match["name"] in names)
+
+
+def _users_files(folder: Path, also: str = "") -> list[Path]:
+    """What no save has put into a checkpoint's folder."""
+    if folder.is_symlink() or not folder.is_dir():
+        return [folder]
+    ours = *_IN_CHECKPOINT, also
+    return [path for path in folder.iterdir() if path.name not in ours and not _is_partial_of(path, ours)]
+
+
+def clear_scratch(folder: Path) -> None:
+    scratch = folder / SCRATCH
+    if scratch.exists() and not _users_files(scratch, also="code"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """What a killed launch was writing."""
+    clear_scratch(folder)
+    for path in folder.glob(".*.partial"):
+        if path.is_file() and _is_partial_of(path, (*RESERVED, RUN_MARK)):
+            path.unlink()
+
+
+def remove_unfinished_exports(target: Path) -> None:
+    for path in target.parent.glob(".*.partial"):
+        if _is_partial_of(path, [target.name]) and is_marked(path):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def remove(folder: Path, name: str) -> None:
+    """One of the files that describe a run."""
+    assert name in DESCRIPTIONS and is_marked(folder)
+    (folder / name).unlink(missing_ok=True)
+
+
+def unmake(made: list[Path]) -> None:
+    """Take back the files and folders that a refused launch has just made. A folder stays unless it is empty."""
+    for path in made:
+        with suppress(OSError):
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
+
+
+def install_checkpoint(checkpoint: Path) -> None:
+    """Give the scratch folder this name. A step is saved a second time if it has been evaluated since the first."""
+    scratch = checkpoint.with_name(SCRATCH)
+    if checkpoint.exists():
+        for part in scratch.iterdir():
+            shutil.rmtree(checkpoint / part.name, ignore_errors=True)  # a file is replaced in one move
+            part.replace(checkpoint / part.name)
+        sync(checkpoint)
+    else:
+        scratch.rename(checkpoint)
+    sync(checkpoint.parent)
+
+
+def remove_checkpoint(checkpoint: Path) -> bool:
+    """Unless the user has put something into it. Returns whether it is gone."""
+    if _users_files(checkpoint):
+        return False
+    clear_scratch(checkpoint.parent)
+    checkpoint.rename(checkpoint.with_name(SCRATCH))  # first, so that a kill leaves no half of a checkpoint
+    clear_scratch(checkpoint.parent)
+    return True
+
+
+def set_aside_damaged(checkpoint: Path) -> None:
+    checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
+
+
+def set_aside(folder: Path, move: Iterable[Path] = (), copy: Iterable[Path] = ()) -> Path:
+    """Keep entries of a run's folder in a new subfolder, where no resume looks for them."""
+    aside = new_folder(folder, time.strftime("earlier-%Y%m%d-%H%M%S"))
+    (aside / RUN_MARK).touch()
+    for path in copy:
+        if path.is_file():
+            shutil.copyfile(path, aside / path.name)
+            sync(aside / path.name)
+    for path in move:
+        path.rename(aside / path.name)
+    sync(aside)
+    return aside

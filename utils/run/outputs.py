@@ -1,0 +1,70 @@
+"""Checks of what a launch will write against what it reads, made before any work."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import ownership
+from ..config.kinds import is_model_file
+from ..errors import Refusal
+from ..text import sources
+from . import checkpoint, code
+
+FLAGS = "save_state_fn", "token_losses"
+
+
+def check_named(o: Namespace) -> None:
+    """The files that FLAGS name."""
+    for name in FLAGS:
+        if getattr(o, name):
+            path, what = Path(getattr(o, name)), f"--{name}={getattr(o, name)}"
+            _check_apart_from_logdir(path, what, o.logdir)
+            ownership.check_outside_runs(path, what)
+            check_replaceable(path, what, o)
+            ownership.check_writable(path, what)
+
+
+def check_replaceable(path: Path, what: str, o: Namespace) -> None:
+    inputs = _inputs(o)
+    if os.path.isfile(path) and checkpoint.is_state_file(path):
+        # That is no text, wherever it lies. --load_state_fn may name it too, since a run keeps a copy of its start.
+        inputs = iter([("--init_from", Path(o.init_from))] if o.init_from else [])
+    ownership.check_replaceable(path, what, inputs)
+
+
+def _check_apart_from_logdir(path: Path, what: str, logdir: str | None) -> None:
+    """The run's folder may not exist yet."""
+    if not logdir:
+        return
+    path, folder = path.resolve(), Path(logdir).resolve()
+    is_inside = folder in path.parents and ownership.has_reserved_name(Path(path.relative_to(folder).parts[0]))
+    if is_inside or folder.is_relative_to(path):
+        raise Refusal(f"{what} is a name that the run in {logdir} needs. Name another file.")
+
+
+def _data_paths(o: Namespace) -> Iterator[tuple[str, str]]:
+    paths = [("--data", o.data), ("--valid_data", o.valid_data)]
+    paths += [("--datasets", entry["path"]) for entry in o.datasets or ()]
+    return ((flag, path) for flag, path in paths if path)
+
+
+def _inputs(o: Namespace) -> Iterator[tuple[str, Path]]:
+    named = [(f"--{name}", getattr(o, name)) for name in ("config", "tokenizer", "init_from", "base_model")]
+    named.append(("--model", o.model.rpartition(":")[0] if is_model_file(o.model) else None))
+    for flag, path in named:
+        if path:
+            files = Path(path).iterdir() if Path(path).is_dir() else [Path(path)]
+            yield from ((flag, file) for file in files)
+    for flag, path in _data_paths(o):
+        yield from ((flag, file) for file in sources.all_files(path))
+    yield from (("the code", file) for file in code.named_files().values())
+
+
+def check_hides_no_data(folder: Path, o: Namespace) -> None:
+    """A corpus leaves out the run folders inside it."""
+    if ownership.is_marked(folder) or all(path.name.startswith(".") for path in folder.iterdir()):
+        return
+    for flag, path in _data_paths(o):
+        if sources.mark_would_hide(path, folder):
+            raise Refusal(f"{folder} holds a part of {flag}, which a run there would hide. Give another --logdir.")

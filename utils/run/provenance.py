@@ -1,0 +1,165 @@
+"""The files that say how a run came about: its line in launches.jsonl, config.yaml, environment.json and its code."""
+
+import hashlib
+import json
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import g, ownership
+from ..config import stretches, yamlfile
+from ..config.flags import FLAGS
+from ..config.parse import Options, recorded
+from ..files import write_text
+from ..ownership import RECORD, SCRATCH, START
+from . import checkpoint, code, environment, record
+from .origin import Origin
+
+log = logging.getLogger("samebits")
+
+_HEADER = "# --config on this file repeats the run, given the same code, machine and workers: see launches.jsonl.\n"
+
+
+def write_intent(folder: Path) -> None:
+    """config.yaml as soon as the folder is claimed, because tokenizing and tuning may take hours."""
+    state_file = g.args.load_state_fn and os.path.abspath(g.args.load_state_fn)
+    write_text(folder / "config.yaml", _config_text(recorded(g.args) | {"load_state_fn": state_file or None}, {}))
+
+
+def write_without_record(folder: Path, fresh: bool) -> None:
+    """For a folder in which nothing is trained."""
+    write_text(folder / "config.yaml", _config_text(g.state.about["options"], _derived()))
+    _write_environment(folder, fresh)
+    _keep_code(folder, [], fresh)
+
+
+def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bool) -> None:
+    """`fresh`: no step of an earlier launch is built on. `has_start`: this launch has written start-state.pt."""
+    state, launches = g.state, record.read(folder)
+    options = state.about["options"]
+    previous = launches[-1]["options"] if launches else (source.saved if source else {}).get("options")
+    edited, code_folder = _keep_code(folder, launches, fresh)
+    entry = {
+        "step": state.step,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "changed": _changed(previous, options) if launches or not fresh else {},
+        "workers": g.workers.size,
+        "parent": _parent(source) if has_start else None,
+        "code": edited,
+        "code_folder": code_folder,
+        "command": sys.argv,
+        "environment": code.without(state.about["environment"]),
+        "data": state.about["data"]["splits"],
+        "options": options,
+        "derived": {name: value for name, value in recorded(g.options).items() if value != options[name]},
+    }
+    config = _config_of_run(folder, first=launches[0] if launches else entry)
+    entry["config"] = [*_keep_edited_config(folder, launches), _hash(config.encode())]
+    record.append(folder, entry)
+    write_text(folder / "config.yaml", config)
+    _write_environment(folder, fresh)
+
+
+def _changed(previous: Options | None, options: Options) -> Options:
+    was = options | (previous or {})
+    return {name: value for name, value in options.items() if value != was[name] and name != "earlier_options"}
+
+
+def _parent(source: Origin | None) -> dict[str, Any]:
+    """What start-state.pt came from. Without a path, that is a state which a script made."""
+    if source is None:
+        return {"path": None, "step": g.state.step, "fingerprint": None, "weights_only": False}
+    is_checkpoint = "optimizer" in source.saved
+    return {
+        "path": os.path.abspath(source.path) if source.path.exists() else None,
+        "step": source.saved.get("step"),
+        "fingerprint": checkpoint.fingerprint(source.saved) if is_checkpoint else None,
+        "weights_only": not source.continues and g.state.step == 0,
+    }
+
+
+def _derived() -> Options:
+    options = g.state.about["options"]
+    earlier = {name for stretch in stretches.ahead(options, g.state.step) for name in stretch}
+    derived = {name: value for name, value in recorded(g.options).items() if value not in (options[name], [])}
+    return {name: value for name, value in derived.items() if name not in earlier}
+
+
+def _config_of_run(folder: Path, first: record.Entry) -> str:
+    options, derived = dict(g.state.about["options"]), _derived()
+    options["earlier_options"] = stretches.ahead(options, first["step"] if first["parent"] else 0) or None
+    if parent := first["parent"]:  # its own checkpoint may be rotated away, so the config names this run's copy
+        flag = "init_from" if parent["weights_only"] else "load_state_fn"
+        derived[flag] = options.get(flag) or parent["path"]
+        options |= {"init_from": None, flag: os.path.abspath(folder / START)}
+    return _HEADER + _config_text(options, derived)
+
+
+def _config_text(options: Options, derived: Options) -> str:
+    """A switch that is off is left out, unless it is on by default."""
+    given = {k: v for k, v in options.items() if v is not None and (v is not False or FLAGS[k].default)}
+    return yamlfile.dump(given, derived)
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _keep_edited_config(folder: Path, launches: list[record.Entry]) -> list[str]:
+    """Returns the hash of the config.yaml that is about to be replaced, which a kill may yet leave in place."""
+    path = folder / "config.yaml"
+    if not path.is_file():
+        return []
+    found = _hash(path.read_bytes())
+    is_ours = found in launches[-1].get("config", ()) if launches else ownership.is_our_config(path)
+    if not is_ours:
+        kept = ownership.set_aside(folder, copy=[path]) / path.name
+        if not (g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)):
+            log.warning(f"{path} was edited, to no effect: a resume reads {RECORD}. To apply it, give --config={kept}")
+    return [found]
+
+
+def _write_environment(folder: Path, fresh: bool) -> None:
+    if fresh or not (folder / "environment.json").exists():
+        described = g.state.about["environment"] | environment.provenance()
+        write_text(folder / "environment.json", json.dumps(described, indent=1) + "\n")
+
+
+def _keep_code(folder: Path, launches: list[record.Entry], fresh: bool) -> tuple[list[str], str | None]:
+    """code/ has the files of the run's first step, and code-edits/N those that launch N found changed.
+
+    Returns the names of the files that have changed since the last launch, and where this one has put its copies.
+    """
+    copies = [folder / "code"]
+    for entry in launches:
+        if entry["code_folder"] == "code":
+            del copies[1:]
+        elif entry["code_folder"]:
+            copies.append(folder / entry["code_folder"])
+    has_code = copies[0].exists()
+    edited = code.unlike_copies(copies, _users_code(folder)) if has_code else {}
+    if has_code and not edited:
+        return [], None
+
+    if has_code and (not fresh or copies[0].resolve() == environment.ROOT):
+        (folder / "code-edits").mkdir(exist_ok=True)
+        target = ownership.new_folder(folder / "code-edits", str(len(launches) + 1))
+        code.copy(target, edited)
+        return sorted(edited), target.relative_to(folder).as_posix()
+    code.copy(folder / SCRATCH / "code")
+    if has_code:
+        ownership.set_aside(folder, move=copies[:1])
+    (folder / SCRATCH / "code").rename(copies[0])
+    ownership.clear_scratch(folder)
+    return sorted(edited), "code"
+
+
+def _users_code(folder: Path) -> dict[str, Path]:
+    """The files that earlier launches imported, which this one may import only later."""
+    saved = g.origin.saved.get("environment") if g.origin and g.origin.continues else None
+    paths = (saved or {}).get("code_paths", {})
+    copied = {path.relative_to(folder / "code").as_posix() for path in folder.glob("code/**/*.py")}
+    return {name: Path(path) for name, path in paths.items() if name in copied and path.endswith(".py")}

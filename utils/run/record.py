@@ -1,0 +1,69 @@
+"""launches.jsonl: one line for each launch, written before it trains. With it, a run is more than its checkpoints."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..config import yamlfile
+from ..config.flags import FLAGS, ONE_LAUNCH
+from ..config.inheritance import upgrade
+from ..config.parse import Options, convert, refuse
+from ..errors import Refusal
+from ..files import append_line
+from ..ownership import RECORD, is_run
+
+Entry = dict[str, Any]
+_FIELDS = {"step": int, "options": dict, "derived": dict, "data": dict, "code_folder": str | None}
+
+
+def read(logdir: Path) -> list[Entry]:
+    """Oldest first. A run of the first release has none until it is resumed."""
+    path = logdir / RECORD
+    if not (path.exists() and is_run(logdir)):
+        return []
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+    return [_parse(line, f"{path}, line {number},") for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parse(line: bytes, where: str) -> Entry:
+    try:
+        entry = json.loads(line)
+        if all(isinstance(entry[name], kind) for name, kind in _FIELDS.items()):
+            return entry
+    except (ValueError, TypeError, KeyError, RecursionError):
+        pass
+    raise Refusal(
+        f"{where} is not a launch as samebits writes it, in UTF-8. Restore the file, or move it away, and a resume "
+        "takes the options of the newest checkpoint."
+    )
+
+
+def append(logdir: Path, entry: Entry) -> None:
+    append_line(logdir / RECORD, json.dumps(entry))
+
+
+def as_saved(entry: Entry) -> dict[str, Any]:
+    """A launch's step, options and data, under the keys that a checkpoint has for them."""
+    options = _of_the_run(entry["options"])
+    resolved = options | _of_the_run(entry["derived"])
+    return upgrade({"step": entry["step"], "options": options, "resolved": resolved, "data": {"splits": entry["data"]}})
+
+
+def _of_the_run(options: Options) -> Options:
+    """A file never brings an option that holds for one launch, such as --trust_remote_code."""
+    return {name: value for name, value in options.items() if name in FLAGS and name not in ONE_LAUNCH}
+
+
+def options_in_config(logdir: Path) -> Options:
+    """Of a run that was killed before it had a record."""
+    path = logdir / "config.yaml"
+    if not (path.exists() and is_run(logdir)):
+        return {}
+    keys = yamlfile.read_config(str(path))
+    problems: list[str] = []
+    options = convert(_of_the_run(keys) | {"load_state_fn": keys.get("load_state_fn")}, problems)
+    refuse([f"{path}: {problem}" for problem in problems])
+    return options
