@@ -165,7 +165,7 @@ def remove_leftovers(folder: Path) -> None:
     """What a killed launch was writing."""
     clear_scratch(folder)
     for path in folder.glob(".*.partial"):
-        if path.is_file() and _is_partial_of(path, (*RESERVED, RUN_MARK)):
+        if path.is_file() and _is_partial_of(path, (*RESERVED, RUN_MARK, "trace.json")):
             path.unlink()
 
 
@@ -179,6 +179,11 @@ def remove(folder: Path, name: str) -> None:
     """One of the files that describe a run."""
     assert name in DESCRIPTIONS and is_marked(folder)
     (folder / name).unlink(missing_ok=True)
+
+
+def remove_empty(file: Path) -> None:
+    if not file.stat().st_size:
+        file.unlink()
 
 
 def unmake(made: list[Path]) -> None:
@@ -202,6 +207,14 @@ def install_checkpoint(checkpoint: Path) -> None:
     else:
         scratch.rename(checkpoint)
     sync(checkpoint.parent)
+
+
+def install_code(folder: Path) -> None:
+    """From the scratch folder."""
+    if (folder / "code").exists():
+        set_aside(folder, move=[folder / "code"])
+    (folder / SCRATCH / "code").rename(folder / "code")
+    clear_scratch(folder)
 
 
 def remove_checkpoint(checkpoint: Path) -> bool:

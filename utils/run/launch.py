@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import torch
 
 from .. import g, ownership
 from ..errors import Failure
+from ..files import atomic
 from ..optim.guard import SpikeError
 from ..ownership import START
 from . import advice, checkpoint, code, console, folder, origin, provenance, signals, start
@@ -233,7 +235,9 @@ class Launch:
 def start_profiler(logdir: Path) -> torch.profiler.profile:
     def write(profiler: torch.profiler.profile) -> None:
         path = ownership.place_for(logdir / "trace.json")
-        profiler.export_chrome_trace(str(path))
+        with tempfile.TemporaryDirectory() as scratch, atomic(path) as file:  # torch takes only UTF-8 names
+            profiler.export_chrome_trace(f"{scratch}/trace.json")
+            file.write(Path(scratch, "trace.json").read_bytes())
         log.info(f"wrote {path}; Perfetto and chrome://tracing open it")
 
     done, total = start.progress()

@@ -15,6 +15,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import text as text_summary
 
+from .. import ownership
 from ..errors import Failure
 from ..files import sync
 from .console import printable
@@ -126,8 +127,7 @@ class Metrics:
             cut(self.lines, json_entries)
             for path in _event_files(self.logdir):
                 cut(path, event_entries)
-                if not path.stat().st_size:
-                    path.unlink()
+                ownership.remove_empty(path)
 
     def write(self, record: Record) -> None:
         """Every number in the record also goes to TensorBoard, as <split>/<name>."""

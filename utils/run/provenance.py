@@ -150,10 +150,7 @@ def _keep_code(folder: Path, launches: list[record.Entry], fresh: bool) -> tuple
         code.copy(target, edited)
         return sorted(edited), target.relative_to(folder).as_posix()
     code.copy(folder / SCRATCH / "code")
-    if has_code:
-        ownership.set_aside(folder, move=copies[:1])
-    (folder / SCRATCH / "code").rename(copies[0])
-    ownership.clear_scratch(folder)
+    ownership.install_code(folder)
     return sorted(edited), "code"
 
 

@@ -249,6 +249,7 @@ def start_training(train_step: Callable[[], dict[str, Any]]) -> Origin | None:
 
 def start_using(source: Origin | None, tokenizer: Tokenizer, make: MakeState = new_state) -> None:
     """Set g.state for a command that uses the model and does not train it."""
+    memory.check_fits(g.options, g.device)
     set_up_device(source)
     build(source, tokenizer, make)
     g.state.about = {"options": recorded(g.args), "environment": environment.describe(g.device, g.workers.size)}

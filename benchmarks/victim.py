@@ -1,0 +1,87 @@
+"""The processes of a random history: train.py with a signal on its way, and the run that is never stopped."""
+
+import json
+import multiprocessing
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import train
+from utils import g
+from utils.run import checkpoint
+
+# Each process is a fork of a server that has only imported the code, which saves the seconds of importing torch.
+SERVER = multiprocessing.get_context("forkserver")
+_WRITES = "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree"
+
+Changes = list[tuple[int, str, Any]]  # from this step on, this option has this value
+
+
+class Strike(NamedTuple):
+    signal: int
+    event: int  # it comes at this change to the disk, or step, counted from the process's start
+    delay: float  # or this many seconds later, in the middle of whatever runs then
+
+
+def _arm(strike: Strike) -> None:
+    events = 0
+
+    def count() -> None:
+        nonlocal events
+        events += 1
+        if events == strike.event and strike.delay:
+            timer = threading.Timer(strike.delay, os.kill, (os.getpid(), strike.signal))
+            timer.daemon = True
+            timer.start()
+        elif events == strike.event:
+            os.kill(os.getpid(), strike.signal)
+
+    def audit(name: str, args: tuple[Any, ...]) -> None:
+        writes = name in _WRITES or (name == "open" and bool(args[2] & (os.O_WRONLY | os.O_RDWR)))
+        if writes and "/code/utils" not in str(args[0]):  # or most strikes would meet the copying of the code
+            count()
+
+    def train_step(original: Any = train.train_step) -> Any:
+        count()
+        return original()
+
+    train.train_step = train_step
+    sys.addaudithook(audit)
+
+
+def _change_on_the_way(changes: Changes, fingerprints: Path) -> None:
+    """Set the options in the running loop, so that nothing of saving or resuming is involved."""
+
+    def reason_to_end(events: Any, original: Any = train.reason_to_end) -> str:
+        vars(g.options).update({name: value for step, name, value in changes if step == g.state.step})
+        with open(fingerprints, "a") as file:
+            print(json.dumps(checkpoint.fingerprint(g.state.state_dict())), file=file)
+        return original(events)
+
+    train.reason_to_end = reason_to_end
+
+
+def _main(argv: list[str], folder: Path, strike: Strike | None, changes: Changes | None) -> None:
+    os.chdir(folder)
+    for descriptor in (1, 2):
+        os.dup2(os.open(folder / "output", os.O_WRONLY | os.O_APPEND), descriptor)
+    if strike:
+        _arm(strike)
+    if changes is not None:
+        _change_on_the_way(changes, folder / "fingerprints")
+    sys.exit(train.main(argv))
+
+
+def launch(
+    argv: list[str], folder: Path, strike: Strike | None = None, changes: Changes | None = None
+) -> tuple[int | None, str]:
+    """The exit code, and what was printed."""
+    (folder / "output").write_bytes(b"")
+    process = SERVER.Process(target=_main, args=(argv, folder, strike, changes))
+    process.start()
+    process.join(300)
+    code = process.exitcode
+    process.kill()
+    return code, (folder / "output").read_text()

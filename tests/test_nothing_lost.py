@@ -1,0 +1,218 @@
+"""The user's files, and a run's own, stay whole: from the command line and from Python."""
+
+import ast
+import errno
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import ROOT, TINY, assert_same_run, flags, options, records, saved_steps, summary
+
+from utils.errors import Refusal
+from utils.run import checkpoint, outputs
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def plant(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"my own {name}")
+    return {folder / name: f"my own {name}" for name in names}
+
+
+def assert_whole(planted):
+    assert {path: path.read_text() for path in planted} == planted
+
+
+def from_python(script, **changes):
+    return f"import pytest\ng.args = train.parse_args({flags(**TINY | changes)})\n{script}\nos._exit(0)"
+
+
+def test_only_one_module_removes_or_renames_what_it_has_not_just_made():
+    own_temporary_files = {"files.py", "cache.py", "verify.py", "export.py"}
+    found = set()
+    for path in (ROOT / "train.py", *ROOT.glob("utils/**/*.py")):
+        called = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
+        if called & {"unlink", "rmtree", "rmdir", "rename", "removedirs", "move"}:
+            found.add(path.name)
+    assert found - own_temporary_files == {"ownership.py"}
+
+
+def test_the_users_files_in_a_run_stay_as_they_are(run, tmp_path):
+    names = ".code/a.py", ".a.partial", ".a.1.partial", ".b.partial/c", "trace.json", "train.log", "plot.png"
+    planted = plant(tmp_path / "a", *names)
+    run("a", profile=True, save_interval=2, stop_at_step=4)
+    planted |= plant(tmp_path / "a", "checkpoint-2/notes", "runs/mine/events.out.tfevents.1.host")
+    plant(tmp_path / "a", ".config.yaml.1.partial", ".saving/state.pt")  # these two are a killed launch's
+    assert "checkpoint-2 is not rotated away" in run.command("--resume", "--logdir=a", "--profile").out
+    for _ in range(2):
+        run.command("--plot", "a", "--logdir=a")
+    assert_whole(planted)
+    assert saved_steps(tmp_path / "a") == [2, 8, 10, 12] and not (tmp_path / "a/.config.yaml.1.partial").exists()
+    assert sorted(path.name for path in tmp_path.glob("a/*-[23].*")) == ["plot-2.png", "trace-2.json", "train-2.log"]
+
+
+def test_a_script_is_refused_the_users_folder(run, tmp_path):
+    names = "code/model.py", "config.yaml", "checkpoint-500/model.safetensors", ".saving/x", "launches.jsonl"
+    for i, name in enumerate(names):
+        plant(tmp_path / f"mine/{i}", name)
+    before = contents(tmp_path / "mine")
+    script = f"""
+for i in range({len(names)}):
+    g.args.logdir = f"mine/{{i}}"
+    with pytest.raises(ValueError, match="would overwrite"):
+        train.main_loop()
+"""
+    run("unused", edit=from_python(script))
+    assert contents(tmp_path / "mine") == before
+
+
+def test_a_script_sets_aside_the_run_or_the_steps_that_it_replaces(run, tmp_path):
+    run("a", save_interval=4)
+    first = {name: content for name, content in contents(tmp_path / "a").items() if name.name[0] != "."}
+    run("unused", edit=from_python("train.main_loop()", logdir="a", seed=2, save_interval=4))
+    (aside,) = tmp_path.glob("a/earlier-*")
+    assert [name.name for name in first if contents(aside).get(name) != first[name]] == ["train.log"]
+
+    second = records(tmp_path / "a")
+    back = {"logdir": "a", "seed": 2, "load_state_fn": "a/checkpoint-4", "lr": 0.1, "max_steps": 6}
+    run("unused", edit=from_python("train.main_loop()", **back))
+    (later,) = set(tmp_path.glob("a/earlier-*")) - {aside}
+    assert records(later) == second and saved_steps(later) == [8, 12] and saved_steps(tmp_path / "a") == [4, 6]
+    run.command("--config=a/config.yaml", "--logdir=repeat")
+    assert records(tmp_path / "repeat") == records(tmp_path / "a") and records(tmp_path / "a")[:4] == second[:4]
+
+
+def test_an_older_checkpoint_is_not_mistaken_for_the_newest(run, tmp_path):
+    run("a", save_interval=4)
+    before = contents(tmp_path / "a")
+    back = "--load_state_fn=a/checkpoint-4"
+    for more in ([], ["--resume"]):
+        refusal = run.command(back, "--logdir=a", *more, code=2).err
+        assert "--resume" not in refusal and "--config=a/config.yaml" in refusal
+    assert "--resume" not in run.command("--init_from=a/checkpoint-4", "--logdir=a", code=2).err
+    assert "belongs to the run" in run("a/checkpoint-8", code=2).err
+    assert "belongs to the run" in run.command("--init_from=a", "--export=a/checkpoint-8/x", code=2).err
+    run.command(back, "--logdir=b", "--config=a/config.yaml")
+    assert summary(tmp_path / "b")["fingerprint"] == summary(tmp_path / "a")["fingerprint"]
+    assert contents(tmp_path / "a") == before
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("texts/a.jsonl", "a file of --data"),
+        ("link.jsonl", "a file of --data"),
+        ("held.jsonl", "a file of --valid_data"),
+        ("job.yaml", "a file of --config"),
+        (ROOT / "train.py", "a file of the code"),
+        ("old/metrics.jsonl", "belongs to the run"),
+        ("old/checkpoint-3/new.jsonl", "belongs to the run"),
+        ("new/metrics.jsonl", "the run in new needs"),
+        ("new", "the run in new needs"),
+        ("texts", "a folder or a special file"),
+        ("pipe", "a folder or a special file"),
+        ("job.yaml/x.jsonl", "cannot be written"),
+        ("n" * 250, "cannot be written"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_an_output_that_would_harm_or_fail_is_refused(tmp_path, monkeypatch, output, cause):
+    monkeypatch.chdir(tmp_path)
+    plant(tmp_path, "texts/a.jsonl", "held.jsonl", "job.yaml", "old/.samebits", "old/metrics.jsonl")
+    os.symlink("texts/a.jsonl", "link.jsonl")
+    os.mkfifo("pipe")
+    o = options(data="texts", valid_data="held.jsonl", config="job.yaml", logdir="new", save_state_fn=output)
+    with pytest.raises(Refusal, match=cause):
+        outputs.check_named(o)
+
+
+def test_outputs_are_checked_before_any_work_and_may_replace_an_earlier_one(run, tmp_path):
+    (tmp_path / "texts").mkdir()
+    text = json.dumps({"text": (ROOT / "data/train.txt").read_text()})
+    (tmp_path / "texts/a.jsonl").write_text(text)
+    assert "would overwrite" in run("a", code=2, data="texts", save_state_fn="texts/a.jsonl").err
+    assert not (tmp_path / "a").exists()
+    run("a", data="texts", save_state_fn="texts/state.pt", stop_at_step=3)
+    run("b", data="texts", save_state_fn="texts/state.pt", load_state_fn="texts/state.pt")
+    assert checkpoint.read(tmp_path / "texts/state.pt")["step"] == 12
+    assert "would overwrite" in run.command("--eval", "--init_from=a", "--token_losses=texts/a.jsonl", code=2).err
+    script = "train.setup()\nwith pytest.raises(ValueError):\n    train.save_state(g.state, 'texts/a.jsonl')"
+    run("unused", edit=from_python(script, data="texts"))
+    assert (tmp_path / "texts/a.jsonl").read_text() == text
+
+
+def test_an_evaluation_only_adds_to_a_run(run, tmp_path):
+    run("a")
+    run("b", code=-9, edit="in_step(3, lambda: send(9))")
+    before = contents(tmp_path / "a"), contents(tmp_path / "b")
+    run.command("--eval", "--logdir=a", f"--data={ROOT / 'README.md'}", "--max_eval_steps=1")
+    run.command("--eval", "--logdir=a")
+    assert "--resume" not in run.command("--eval", "--init_from=a", "--logdir=b", "--resume", code=2).err
+    after = contents(tmp_path / "a")
+    assert {name.name for name in after if after[name] != before[0].get(name)} == {"train.log", "evaluations.jsonl"}
+    assert contents(tmp_path / "b") == before[1]
+    other, own = map(json.loads, (tmp_path / "a/evaluations.jsonl").read_text().splitlines())
+    assert own["valid_loss"] == summary(tmp_path / "a")["valid_loss"] != other["valid_loss"]
+    run.command("--eval", "--init_from=a", "--logdir=scores")
+    assert "holds an evaluation" in run.command("--resume", "--logdir=scores", code=2).err
+
+
+def test_a_merged_model_outlives_its_checkpoint_and_a_killed_merge_blocks_nothing(run, job, tmp_path):
+    run("a", base=job, save_interval=2, keep=2, stop_at_step=2)
+    dies = "from utils.run import exports; before(exports, 'write', lambda *_: send(9))"
+    run.command("--merge_lora", "--init_from=a/checkpoint-2", code=-9, edit=dies)
+    run.command("--resume", "--logdir=a", "--stop_at_step=4")
+    run.command("--merge_lora", "--init_from=a/checkpoint-2/state.pt")
+    run.command("--resume", "--logdir=a")
+    assert saved_steps(tmp_path / "a") == [8, 10] and (tmp_path / "a/merged-2/model.safetensors").exists()
+    assert not list(tmp_path.glob("a/.*.partial"))
+
+
+@pytest.mark.parametrize(("logdir", "data"), [(".", "texts/*.txt"), ("texts", "texts"), ("texts", "texts/**/*")])
+def test_a_run_beside_its_data_resumes(run, tmp_path, logdir, data):
+    (tmp_path / "texts").mkdir()
+    shutil.copy(ROOT / "data/train.txt", tmp_path / "texts/story.txt")
+    run(logdir, data=data, stop_at_step=5, profile=True)
+    run.command("--resume", f"--logdir={logdir}")
+    run("a", data=ROOT / "data/train.txt")
+    assert_same_run(tmp_path / "a", tmp_path / logdir)
+
+
+@pytest.mark.parametrize("data", ["texts", "texts/*/*.txt", "texts/more/**"])
+def test_a_run_that_would_hide_a_part_of_its_data_is_refused(tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    plant(tmp_path, "texts/a.txt", "texts/more/b.txt", "other/c.txt")
+    outputs.check_hides_no_data(tmp_path / "other", options(data=data))
+    with pytest.raises(Refusal, match="would hide"):
+        outputs.check_hides_no_data(tmp_path / "texts/more", options(data=data))
+
+
+def test_a_folder_whose_name_is_not_utf8(run, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    shutil.copytree(ROOT / "data", folder / "data")
+    run("a")
+    run(folder / "b", data=folder / "data", stop_at_step=5, profile=True)
+    run.command("--resume", f"--logdir={folder}/b")
+    assert_same_run(tmp_path / "a", folder / "b")
+    run.command(f"--config={folder}/b/config.yaml", f"--logdir={folder}/c", f"--init_from={folder}/b")
+    run.command(f"--init_from={folder}/c", f"--export={folder}/export")
+    run.command(f"--init_from={folder}/export", "--generate=x", "--max_new_tokens=1")
+    assert not list(folder.glob("b/damaged*")) and (folder / "b/trace.json").exists()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EIO, "I/O error"), RuntimeError("unable to mmap")])
+def test_only_a_files_content_makes_it_damaged(tmp_path, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    shutil.copytree(ROOT / "tests/fixtures/format1/byte-lamb", tmp_path / "a")
+    monkeypatch.setattr(torch, "load", fail)
+    with pytest.raises(Refusal, match="looks whole") as caught:
+        checkpoint.newest_good(tmp_path / "a")
+    assert not isinstance(caught.value, checkpoint.Damaged)

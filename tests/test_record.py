@@ -1,0 +1,191 @@
+"""A run keeps its identity: launches.jsonl, and a config.yaml that repeats the run."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+from helpers import GPT, ROOT, assert_same_run, records, saved, saved_steps, summary
+from hypothesis import given
+from hypothesis import strategies as st
+
+import train
+from utils.config import stretches
+from utils.config.parse import defaults
+from utils.errors import Refusal
+from utils.run import origin, record
+
+RESUME = "--resume", "--logdir=b"
+
+
+def killed_in(step):
+    return {"code": -9, "edit": f"in_step({step}, lambda: send(9))"}
+
+
+def launches(logdir):
+    return [json.loads(line) for line in (logdir / "launches.jsonl").read_text().splitlines()]
+
+
+def test_a_run_killed_before_its_first_checkpoint_is_the_same_run(run, tmp_path):
+    settings = {"bpe": True, "threads": None, "micro_batch_size": 2}
+    run("a", **settings, edit="torch.set_num_threads(3)")
+    run("b", **settings, code=-9, edit="torch.set_num_threads(3); in_step(5, lambda: send(9))")
+    config = (tmp_path / "b/config.yaml").read_text()
+    assert "--d_model cannot change" in run.command(*RESUME, "--d_model=32", code=2).err
+    assert "the data has changed" in run.command(*RESUME, f"--data={ROOT / 'README.md'}", code=2).err
+    assert "has no checkpoint yet" in run.command(*RESUME).out
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert (tmp_path / "b/config.yaml").read_text() == config and saved(tmp_path / "b")["environment"]["threads"] == 3
+
+
+def test_a_run_killed_while_it_reads_its_data_is_the_same_run_and_names_no_code_to_run(run, tmp_path):
+    dies = "before(train, 'make_data', lambda *_: send(9))"
+    run("a", base=GPT)
+    run("b", base=GPT, code=-9, edit=dies)
+    run("b", base=GPT, code=-9, edit=dies)  # nothing has been trained, so the folder is free for the same command
+    assert "run only if you name it" in run.command(*RESUME, code=2).err
+    run.command(*RESUME, f"--model={GPT['model']}", **killed_in(2))
+    assert "run only if you name it" in run.command(*RESUME, code=2).err
+    run.command(*RESUME, f"--model={GPT['model']}")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_run_of_the_first_release_without_a_checkpoint_has_its_config(run, tmp_path):
+    run("a")
+    run("b", **killed_in(5))
+    (tmp_path / "b/launches.jsonl").unlink()
+    run.command(*RESUME)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_changed_options_outlive_a_kill_and_a_damaged_checkpoint_and_the_config_repeats_them(run, tmp_path):
+    change = "--max_steps=20", "--lr=0.001", "--mem_len=8", "--wd=0.1", "--gradient_accumulation_steps=2"
+    run("a", save_interval=8, eval_interval=5)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    run.command("--resume", "--logdir=a", *change)
+    run.command(*RESUME, *change, **killed_in(15))
+    assert not (tmp_path / "b/summary.json").exists()
+    shutil.copytree(tmp_path / "b", tmp_path / "c")
+    assert "changed: lr 0.01 → 0.001" in run.command(*RESUME).out
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+    (tmp_path / "c/checkpoint-12/state.pt").write_bytes(b"PK")
+    assert "until step 12, the run has its earlier options" in run.command("--resume", "--logdir=c").out
+    assert_same_run(tmp_path / "a", tmp_path / "c")
+
+    assert yaml.safe_load((tmp_path / "b/config.yaml").read_text())["lr"] == 0.001
+    run.command("--config=b/config.yaml", "--logdir=repeat", **killed_in(7))
+    run.command("--resume", "--logdir=repeat")
+    assert_same_run(tmp_path / "a", tmp_path / "repeat")
+
+    first, second, third = launches(tmp_path / "b")
+    assert [launch["step"] for launch in (first, second, third)] == [0, 12, 12]
+    assert first["changed"] == third["changed"] == {} and second["changed"]["lr"] == 0.001
+    assert second["workers"] == 1 and second["parent"] is None and second["code"] == []
+
+    overridden = train.parse_args([f"--config={tmp_path}/b/config.yaml", "--lr=0.5", "--epochs=1"])
+    assert overridden.earlier_options[0].keys().isdisjoint({"lr", "max_steps"})
+    assert overridden.earlier_options[0]["mem_len"] == 24
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_config_repeats_a_run_through_a_stop_of_the_guard(run, tmp_path, workers):
+    groups = '[{match: "*norm*", lr_scale: %s}]'
+    run("a", workers=workers, code=1, spike_threshold=0, spike_limit=2, param_groups=groups % 2)
+    run("a", workers=workers, base={}, resume=True, spike_threshold="none", param_groups=groups % 3)
+    run("b", workers=workers, base={}, config="a/config.yaml")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("flag", ["load_state_fn", "init_from"])
+def test_a_run_with_a_parent_needs_it_no_more(run, tmp_path, flag):
+    run("parent", stop_at_step=5)
+    start = {flag: "parent/checkpoint-5", "lr": 0.02}
+    fingerprint = summary(tmp_path / "parent")["fingerprint"]
+    run("a", **start)
+    run("b", **start, **killed_in(8))
+    shutil.rmtree(tmp_path / "parent")
+    run.command(*RESUME)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert "options: the same" in run.command("--compare", "a", "b").out
+    parent = launches(tmp_path / "b")[0]["parent"]
+    assert (parent["step"], parent["fingerprint"]) == (5, fingerprint) and "parent/checkpoint-5" in parent["path"]
+
+    (tmp_path / "b").rename(tmp_path / "moved")
+    run.command("--config=moved/config.yaml", "--logdir=repeat")
+    assert_same_run(tmp_path / "a", tmp_path / "repeat")
+    assert "checkpoint-12" in run.command("--config=moved/config.yaml", "--logdir=moved", "--eval").out
+
+
+def test_the_final_evaluation_can_be_the_best(run, tmp_path):
+    run("a", eval_interval=8)
+    first, last = records(tmp_path / "a", "valid")
+    assert last["loss"] < first["loss"] and origin.weights_at(tmp_path / "a").saved["step"] == 12
+    assert saved(tmp_path / "a")["plateau"]["best_step"] == 8  # as in a run that goes on past step 12
+
+    worse = "evaluate = train.evaluation.evaluate; train.evaluation.evaluate = lambda s: evaluate(s) | {'loss': 9.0}"
+    run.command("--resume", "--logdir=a", "--max_steps=13", edit=worse)
+    assert saved_steps(tmp_path / "a")[-1] == 13 and origin.weights_at(tmp_path / "a").saved["step"] == 8
+
+
+def test_each_launch_keeps_the_code_that_has_changed(run, tmp_path):
+    edit = "import sys; sys.dont_write_bytecode = True; sys.path.insert(0, '.'); import mine\n"
+    dies = {"code": -9, "edit": edit + "in_step(2, lambda: send(9))"}
+    for version, how in (("0", dies), ("1", {"stop_at_step": 3}), ("2", {"stop_at_step": 6}), ("2", {})):
+        (tmp_path / "mine.py").write_text(version)
+        run("a", resume=True, **{"edit": edit} | how)
+    assert [(launch["code"], launch["code_folder"]) for launch in launches(tmp_path / "a")] == [
+        ([], "code"),
+        (["mine.py"], "code"),  # no step of the first version is left
+        (["mine.py"], "code-edits/3"),
+        ([], None),
+    ]
+    versions = {path.read_text(): path.parent.name for path in (tmp_path / "a").rglob("mine.py")}
+    assert versions == {"0": "code", "1": "code", "2": "3"} and (tmp_path / "a/code/mine.py").read_text() == "1"
+
+
+def test_an_edit_of_the_config_is_kept_and_said_to_have_no_effect(run, tmp_path):
+    run("b", stop_at_step=3)
+    with open(tmp_path / "b/config.yaml", "a") as file:
+        file.write("lr: 0.5\n")
+    assert "was edited, to no effect" in run.command(*RESUME, "--stop_at_step=4").out
+    (kept,) = tmp_path.glob("b/earlier-*/config.yaml")
+    assert kept.read_text().endswith("lr: 0.5\n") and records(tmp_path / "b")[-1]["lr"] == 0.01
+
+
+def test_a_record_is_read_as_editors_save_it_and_brings_no_trust(tmp_path):
+    entry = {"step": 3, "options": {"lr": 0.5, "trust_remote_code": True}, "derived": {}, "data": {}}
+    line = json.dumps(entry | {"code": [], "code_folder": None, "parent": None})
+    (tmp_path / ".samebits").touch()
+    (tmp_path / "launches.jsonl").write_text(f"\ufeff{line}\r\n\r\n{line}")
+    assert len(record.read(tmp_path)) == 2
+    args = train.parse_args(["--resume", f"--logdir={tmp_path}"])
+    assert args.lr == 0.5 and not args.trust_remote_code
+    for bad in (line[:-9], "[]", '{"step": "3"}'):
+        (tmp_path / "launches.jsonl").write_text(f"{line}\n{bad}\n")
+        with pytest.raises(Refusal, match="line 2, is not a launch"):
+            record.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "value", ["[{lr: 1}]", "[{until_step: 3, d_model: 8}]", "[{until_step: 3, lr: x}]", "[{until_step: 0, lr: 1}]"]
+)
+def test_bad_earlier_options_are_refused(value):
+    with pytest.raises(Refusal, match="--earlier_options"):
+        train.parse_args([f"--earlier_options={value}"])
+
+
+CHANGE = st.fixed_dictionaries({}, optional={name: st.sampled_from([0.1, 0.2, 0.3]) for name in ("lr", "wd")})
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), CHANGE), max_size=6))
+def test_a_change_holds_from_its_step_in_whatever_order_the_launches_come(history):
+    options = defaults()
+    by_step = [dict(options) for _ in range(7)]
+    for step, change in history:
+        change = {name: value for name, value in change.items() if value != options[name]}
+        now = options | change
+        options = now | {"earlier_options": stretches.after_launch(options, now, step, resumed=True)}
+        by_step[step:] = [then | change for then in by_step[step:]]
+    for step, then in enumerate(by_step):
+        assert stretches.in_force(options, step) | {"earlier_options": None} == then
