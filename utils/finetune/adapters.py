@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import Refusal, require
 from ..hub import first_line
+from ..run import memory
 
 log = logging.getLogger("samebits")
 
@@ -41,6 +42,9 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     linear = {name: module for name, module in net.named_modules() if is_linear(module) and module is not head}
     targets = o.lora_target_modules or sorted({name.rpartition(".")[2] for name in linear})
     adapted = matching(linear, targets, "lora_target_modules")
+    n_parameters = o.lora_r * sum(sum(linear[name].weight.shape) for name in adapted)
+    if 4 * n_parameters > memory.capacity(torch.device("cpu")):  # where they are drawn
+        raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
     others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
     whole = {id(others[name].weight) for name in matching(others, o.lora_modules_to_save or [], "lora_modules_to_save")}
     if has_new_tokens:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import hub
 from ..config.flags import FLAGS
+from ..config.kinds import Limited
 from ..errors import Refusal, located
 from ..interfaces import Mems
 from ..model.user import UserModel
@@ -118,6 +119,10 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
 
     values = {flag: getattr(o, flag) for flag in _FIELDS}
     values |= {flag: given.get(own(_FIELDS[flag][0]), values[flag]) for flag in _MAIN}
+    for flag in _MAIN:  # the model is built once to count its parameters, which a billion layers would never finish
+        kind = FLAGS[flag].kind
+        if isinstance(kind, Limited) and isinstance(values[flag], int) and not kind.allows(values[flag]):
+            raise Refusal(f"--model_args: {own(_FIELDS[flag][0])} is {kind.described}, as --{flag} is. Lower it.")
     values["d_head"] = given.get("head_dim") or o.d_head or max(1, values["d_model"] // values["n_head"])
     values["d_inner"] = o.d_inner or 4 * values["d_model"]
 

@@ -99,7 +99,9 @@ class Attention(nn.Module):
             k = F.layer_norm(k, (c.d_head,)).to(v.dtype)
 
         if c.attn_type == RELATIVE:
-            r = self.position(at.table) if cache is None or cache.r is None else cache.r
+            r = cache.r if cache else None
+            if r is None or len(r) < len(at.table):
+                r = self.position(at.table)
             if cache is not None:
                 cache.r = r
             r = r[-k.size(2) - 1 :].unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)  # [H, K + 1, d]

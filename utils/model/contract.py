@@ -16,6 +16,7 @@ from ..optim.precision import autocast
 from ..run.randomness import keyed
 
 _LENGTH = 16  # of the rows in which a look ahead is sought
+_LONG_ENOUGH = 4096  # to try a model that is meant to take any length
 _ESCAPE = (
     "Experts with a capacity limit, or that choose their tokens, do this too. If it is intended, add --no_check_model."
 )
@@ -45,9 +46,13 @@ def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> N
     if not has_states(model):
         raise Refusal(f"{type(model).__name__} has no states(). Give it as --model=FILE.py:NAME, which wraps it.")
     if model.context is None:  # a model that knows its context has already refused longer inputs
+        train_length, eval_length = o.tgt_len, o.eval_tgt_len
+        if getattr(model, "takes_any_length", False):  # an option may far exceed the text, and what fits in memory
+            train_length = min(train_length, _LONG_ENOUGH)
+            eval_length = min(eval_length, 2 * train_length)
         with on_trial(model), torch.no_grad():
             mems = None
-            for length in (o.tgt_len, o.eval_tgt_len, 1):  # an evaluation's last segment and a prompt can be short
+            for length in (train_length, eval_length, 1):  # an evaluation's last segment and a prompt can be short
                 _, mems = try_states(model, o, autocast(o, device), torch.randint(o.vocab_size, (1, length)), mems)
 
 

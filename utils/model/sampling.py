@@ -1,5 +1,6 @@
 """Generating text, a token at a time."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..interfaces import LanguageModel
+
+log = logging.getLogger("samebits")
 
 
 def choose(logits: Tensor, o: Namespace, generator: torch.Generator) -> int:
@@ -24,7 +27,11 @@ def generate(model: LanguageModel, prompt: list[int], length: int, o: Namespace)
     read = model.reader(window)
     ids = prompt
     for _ in range(length):
-        ids = [choose(read(ids).float().cpu(), o, generator)]
+        log_probs = read(ids).float().cpu()
+        if not log_probs.max().isfinite():
+            log.warning("the model's output is not finite, so the text ends here. Train it with a lower --lr")
+            return
+        ids = [choose(log_probs, o, generator)]
         yield ids[0]
 
 

@@ -15,6 +15,8 @@ from .linear import ScaledLinear, is_hooked
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 
+_READ_AT_ONCE = 4096  # in generation, the most positions that are prepared or read in one go
+
 
 class FeedForward(nn.Module):
     def __init__(self, config: XLConfig) -> None:
@@ -81,6 +83,7 @@ class Block(nn.Module):
 
 class TransformerXL(LanguageModel):
     vocabulary: Vocabulary
+    takes_any_length = True
 
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
@@ -145,7 +148,7 @@ class TransformerXL(LanguageModel):
         if c.compile and self.training and mem_len:
             past, at = self.padded(x, mems, mem_len, window)
         else:
-            span = 2 * window if caches and window else 0  # a cached table must serve the longest input to come
+            span = 2 * min(window, _READ_AT_ONCE) if caches and window else 0  # a cached table serves later inputs too
             past, at = mems, self.positions(x, K, window, span)
         if c.attn_type == ABSOLUTE:
             x = x + at.table
@@ -192,7 +195,7 @@ class TransformerXL(LanguageModel):
                 text[:] = (text + ids)[-window:]
                 h, _ = self.encode(torch.tensor([text]), None, 0, None)
                 return self.vocabulary.log_probs(h[:, -1])[0]
-            for part in torch.tensor([ids]).split(window, dim=1):
+            for part in torch.tensor([ids]).split(min(window, _READ_AT_ONCE), dim=1):
                 h, _ = self.encode(part, None, 0, window, caches)
                 for cache in caches:
                     cache.forget(keep=window - 1)
