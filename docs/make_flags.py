@@ -1,7 +1,8 @@
 """Print flags.md from the parser's own tables: python -m docs.make_flags > docs/flags.md"""
 
-from utils.config import spellings
-from utils.config.flags import GROUPS
+from utils.config import checks, kinds, spellings, yamlfile
+from utils.config.flags import FLAGS, GROUPS
+from utils.config.kinds import short_number
 
 HEAD = """\
 # Flags
@@ -31,15 +32,57 @@ Later sources win: defaults, a checkpoint's options (on resume), `--config`, fla
 | `enwik8_base` | The paper's 41M-parameter enwik8 model. Not reproduced here |
 """
 
+_LIMITS = """
+## Limits
+
+A value beyond its limit is refused at the start, from Python as from the command line. A stored run keeps a number
+that it already has.
+
+Within the limits, a model, a step or an evaluation that cannot fit in memory is refused before step 1. That check
+counts only the largest tensors, so a run that passes it can still run out of memory.
+
+| What | Limit |
+|---|---|
+"""
+
 
 def section(title: str, header: str, rows: list[tuple[str, str]]) -> str:
     return f"\n## {title}\n\n| Flag | {header} |\n|---|---|\n" + "".join(f"| `--{a}` | {b} |\n" for a, b in rows)
+
+
+def _limits() -> str:
+    limited: dict[str, list[str]] = {}
+    for name, flag in FLAGS.items():
+        if isinstance(flag.kind, kinds.Limited):
+            limited.setdefault(flag.kind.described, []).append(f"`--{name}`")
+    rows = {", ".join(names): limit for limit, names in limited.items()}
+    rows |= {
+        "Any other whole number": "below 2^63",
+        "Any other number": "finite",
+        "`--lr` times a group's `lr_scale`; a group's `wd`": kinds.multiplier.described,
+        "A rate times its weight decay, or divided by 1 - `--adam_beta1`": f"at most {short_number(checks.MAX_UPDATE)}",
+        "`--vocab_size` for BPE": f"at most {short_number(checks.MAX_BPE_SIZE)}",
+        "`--max_new_tokens`, except with `--generate`": f"at most {short_number(checks.MAX_SAMPLE)}",
+        "A memory's length, if its batch size is `auto`": f"at most {short_number(checks.MAX_TUNED_MEMORY)}",
+        "N in `--device=cuda:N`": f"at most {checks.MAX_CUDA_INDEX}",
+        "A path": f"{kinds.MAX_TEXT:,} bytes, and {kinds.MAX_FILE_NAME} for each name in it",
+        "A text": f"{kinds.MAX_TEXT:,} characters; the prompt of `--generate` {yamlfile.MAX_CHARACTERS:,}",
+        "A comma-separated list": f"{kinds.MAX_ITEMS:,} items",
+        "YAML, in a file or a flag, with its aliases written out": (
+            f"{yamlfile.MAX_VALUES:,} keys and values, {yamlfile.MAX_CHARACTERS:,} characters, "
+            f"{yamlfile.MAX_DEPTH} levels of nesting"
+        ),
+        "A config file": f"{yamlfile.MAX_CHARACTERS:,} bytes and {yamlfile.MAX_OPTIONS} options",
+        "A command line": f"{yamlfile.MAX_OPTIONS} flags",
+    }
+    return _LIMITS + "".join(f"| {what} | {limit} |\n" for what, limit in rows.items())
 
 
 def reference() -> str:
     text = HEAD
     for title, flags in GROUPS.items():
         text += section(title, "Meaning", [(flag.name, flag.described.replace("<", "&lt;")) for flag in flags])
+    text += _limits()
     renamed = [(name, f"`--{ours}`") for name, ours in spellings.RENAMED.items()]
     for (name, value), means in spellings.MEANS.items():
         ours = " ".join(f"`--{key}={item}`" for key, item in means.items())

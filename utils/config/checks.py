@@ -12,6 +12,8 @@ from .yamlfile import shown
 
 MAX_SAMPLE = 100_000  # tokens in a run's sample. --generate shows its text as it comes, and may go on for ever.
 MAX_BPE_SIZE = 10**7
+MAX_UPDATE = 1e38  # float32 ends at 3.4e38
+MAX_TUNED_MEMORY = 100_000  # positions. Tuning fills a memory, one segment at a time, before it measures.
 MAX_CUDA_INDEX = 127  # torch keeps it in one signed byte, and would read cuda:256 as cuda:0
 
 # Those of our flags that also shape a transformers type.
@@ -50,18 +52,24 @@ def beyond_limits(o: Namespace, stored: dict[str, Any]) -> dict[str, str]:
         problems["vocab_size"] = (
             f"--vocab_size={short_number(o.vocab_size)}: BPE learns at most {MAX_BPE_SIZE:,} tokens. Lower it"
         )
-    return {name: problem for name, problem in problems.items() if getattr(o, name) != stored.get(name)}
+    problems = {name: problem for name, problem in problems.items() if getattr(o, name) != stored.get(name)}
+
+    is_new = any(getattr(o, name) != stored.get(name) for name in ("lr", "wd", "adam_beta1", "param_groups"))
+    if is_new and not problems and _update_overflows(o):
+        problems["lr"] = (
+            "an update would overflow float32: lower --lr, --wd or --adam_beta1, or lr_scale or wd in --param_groups"
+        )
+    return problems
 
 
 def _update_overflows(o: Namespace) -> bool:
     """Optimizers multiply these settings, and torch refuses a product that float32 cannot hold."""
-    if not o.param_groups and o.optim != "muon":
-        return False
-    peak = 1.0 if o.lr == "auto" else o.lr
-    bias_correction = 1 / (1 - o.adam_beta1) if o.optim == "muon" else 1
-    for group in (*(o.param_groups or ()), {}):
+    peak = 1.0 if o.lr in (None, "auto") else o.lr
+    bias_correction = 1 / (1 - (o.adam_beta1 or 0))
+    groups: list[dict[str, Any]] = [*(o.param_groups or ()), {}]  # the last is of the parameters that none matches
+    for group in groups:
         rate, decay = peak * group.get("lr_scale", 1), group.get("wd", o.wd)
-        if max(rate, decay) > multiplier.most or rate * max(decay, bias_correction) > 1e38:
+        if max(rate, decay) > multiplier.most or rate * max(decay, bias_correction) > MAX_UPDATE:
             return True
     return False
 
@@ -142,6 +150,8 @@ def conflicts(o: Namespace) -> list[str]:
     commands = [f"--{name}" for name in COMMANDS if getattr(o, name) not in (None, False)]
     cutoffs = o.cutoffs or []
     has_memory = o.eval_mem_len and (o.eval or o.mem_len)
+    tuned_memory = (o.mem_len or 0) if "auto" in (o.batch_size, o.micro_batch_size) else 0
+    tuned_eval_memory = (o.eval_mem_len or 0) if o.eval_batch_size == "auto" else 0
     watches_plateaus = o.reduce_lr_on_plateau or o.increase_batch_on_plateau or o.early_stop
     rules = [
         (len(commands) > 1, f"{' and '.join(commands)} are separate commands: give one at a time"),
@@ -196,8 +206,9 @@ def conflicts(o: Namespace) -> list[str]:
         ),
         (o.lr != "auto" and o.eta_min > o.lr, f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"),
         (
-            _update_overflows(o),
-            "an update would overflow float32: lower --lr, --wd or --adam_beta1, or lr_scale or wd in --param_groups",
+            max(tuned_memory, tuned_eval_memory) > MAX_TUNED_MEMORY,
+            f"an auto batch size is measured with a full memory, of {MAX_TUNED_MEMORY:,} positions at most: "
+            "give a number in its place, or lower --mem_len and --eval_mem_len",
         ),
         (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),

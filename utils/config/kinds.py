@@ -18,9 +18,9 @@ from .yamlfile import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, read_inline, shown
 
 Kind = Callable[[Any], Any]
 
-MAX_TEXT = 4000  # characters of a text, and bytes of a path: Linux opens none above 4,095
+MAX_TEXT = 1000  # characters of a text, and bytes of a path: macOS opens none above 1,023
 MAX_FILE_NAME = 255  # bytes
-MAX_ITEMS = 10_000  # of a list
+MAX_ITEMS = 5000  # of a list
 
 
 class _Overflow(ValueError):
@@ -70,7 +70,7 @@ def check_size(value: Any) -> None:
             raise ValueError("a number below 1e308")
         elif isinstance(part, dict | list | tuple | set):
             values += len(part)
-            if values > MAX_VALUES or depth >= MAX_DEPTH:
+            if values > MAX_VALUES or depth > MAX_DEPTH:
                 raise ValueError(f"at most {MAX_VALUES:,} values, in {MAX_DEPTH} levels of nesting")
             items = (*part, *part.values()) if isinstance(part, dict) else part
             uncounted += [(item, depth + 1) for item in items]
@@ -152,12 +152,14 @@ def string(value: Any) -> str:
 
 def path(value: Any) -> str:
     text = long_string(value)
-    with suppress(UnicodeEncodeError):
+    try:
         encoded = os.fsencode(text)
-        longest_name = max(map(len, encoded.split(b"/")))
-        if len(encoded) <= MAX_TEXT and longest_name <= MAX_FILE_NAME and b"\0" not in encoded:
-            return os.path.expanduser(text)
-    raise ValueError(f"a valid path of at most {MAX_TEXT:,} bytes, and {MAX_FILE_NAME} for each name in it")
+    except UnicodeEncodeError as error:
+        raise ValueError(f"a path that this locale's {error.encoding} can spell; rename it, or set LC_ALL") from None
+    longest_name = max(map(len, encoded.split(b"/")))
+    if len(encoded) > MAX_TEXT or longest_name > MAX_FILE_NAME or b"\0" in encoded:
+        raise ValueError(f"a valid path of at most {MAX_TEXT:,} bytes, and {MAX_FILE_NAME} for each name in it")
+    return os.path.expanduser(text)
 
 
 def choice(*names: Any) -> Kind:

@@ -12,10 +12,10 @@ from ..errors import Refusal
 PRESETS = Path(__file__).parent / "presets"
 
 # Limits of a config, and of any one option's value. An alias counts as all that it stands for.
-MAX_CHARACTERS = 1_000_000
-MAX_VALUES = 20_000
+MAX_CHARACTERS = 250_000
+MAX_VALUES = 10_000
 MAX_OPTIONS = 500  # in a config or on a command line
-MAX_DEPTH = 5  # of lists and mappings in a config, with its own mapping
+MAX_DEPTH = 4  # of lists and mappings in a config, with its own mapping
 _MAX_DIGITS = 100
 
 
@@ -28,8 +28,8 @@ class _Loader(yaml.SafeLoader):
 
     depth = values = characters = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
-        if self.depth > MAX_DEPTH:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        if self.depth > MAX_DEPTH + 1:  # plain() draws the exact line
             raise _Oversized(f"{MAX_DEPTH} levels of nesting")
         is_alias = self.check_event(yaml.AliasEvent)
         self.depth += 1
@@ -65,7 +65,7 @@ def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
     if node is None or node.tag.endswith(":null"):
         return None
     line = f"line {node.start_mark.line + 1}"
-    if depth >= MAX_DEPTH or not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+    if depth > MAX_DEPTH or not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
         raise yaml.YAMLError(f"{line} is nested too deeply or has a tag; options are plain values")
     if isinstance(node, yaml.SequenceNode):
         return [plain(item, depth + 1, typed) for item in node.value]

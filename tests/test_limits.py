@@ -1,0 +1,205 @@
+"""Every option has a limit. Beyond it comes a short refusal, and within it the run works or cannot fit in memory."""
+
+from argparse import Namespace
+
+import pytest
+import torch
+from helpers import ANY, GPT, TINY, flags, options, summary
+
+import train
+from utils import g
+from utils.config import kinds
+from utils.config.flags import FLAGS
+from utils.config.parse import recorded
+from utils.config.resolve import fit_vocabulary, resolve
+from utils.errors import Refusal
+from utils.model import sampling, xl
+from utils.model.config import XLConfig
+from utils.run import memory
+from utils.text.corpus import load_corpus
+
+LIMITED = [name for name, flag in FLAGS.items() if isinstance(flag.kind, kinds.Limited)]
+# Four levels of 200 aliases, which stand for 1.6e9 values.
+ALIASES = ", ".join(["&v0 x", *(f"&v{i + 1} [{', '.join([f'*v{i}'] * 200)}]" for i in range(4))])
+
+
+def parse(*words):
+    return resolve(train.parse_args(list(words)), workers=1)
+
+
+def refusal(function, *args, **kwargs):
+    with pytest.raises(Refusal) as caught:
+        function(*args, **kwargs)
+    assert len(str(caught.value)) < 1000
+    return str(caught.value)
+
+
+def test_no_flag_takes_a_huge_value_or_echoes_it():
+    huge = "9" * 250_001, 10**5000, ["x"] * 10_001
+    for name in FLAGS:
+        for value in huge:
+            assert f"--{name} is too large" in refusal(options, **{name: value})
+        if name != "generate":
+            assert f"--{name}=999" in refusal(options, **{name: "9" * 5000})
+
+
+def test_each_limit_holds_from_python_and_is_the_only_problem_named():
+    for name in LIMITED:
+        kind = FLAGS[name].kind
+        message = refusal(options, **{name: 2 * kind.most})
+        assert message.startswith(f"--{name}=") and message.endswith(kind.described)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--eval_mem_len=1e12", "--eval_mem_len=1e12: expected at most 1e9"),
+        ("--lr=1e300", "at most 1e30"),
+        ("--learning_rate=1e300", "at most 1e30"),
+        ("--threads=1e10", "at most 1024"),
+        ("--epochs=1e308", "at most 1e100"),
+        ("--bpe --vocab_size=1e12", "BPE learns at most"),
+        ("--token_shift=1e9", "at most 1000"),
+        ("--batch_size=1e999999999", "at most 1e9, or auto"),
+        ("--seed=1e999999999", "below 2^63"),
+        ("--seed=1e-999999999", "a whole number"),
+        ("--early_stop=1e999999999", "below 2^63"),
+        ("--clip=1e999", "below 1e308"),
+        ("--adam_epsilon=1e-300", "from 1e-38"),
+        ("--max_new_tokens=1e18", "--generate writes longer"),
+        ("--optim=muon --lr=1e30 --adam_beta1=0.9999999999", "overflow"),
+        ('--param_groups={"match":"*","lr_scale":1e300}', "overflow"),
+        ("--eval_mem_len=1e9 --eval_batch_size=auto", "give a number"),
+        ("--mem_len=1e9 --micro_batch_size=auto", "give a number"),
+        ("--device=cuda:999999999999", "from 0 to 127"),
+        ("--device=cuda:256", "from 0 to 127"),
+        pytest.param("--cutoffs=" + "1," * 5001, "5,000 items", id="long list"),
+        pytest.param("--cutoffs=" + "1," * 5000, "must rise", id="long list, echoed"),
+        pytest.param("--logdir=" + "a" * 256, "255 for each name", id="long name"),
+        pytest.param("--" + "a" * 100_000, "unknown flag", id="long flag"),
+        pytest.param("--fp16=" + "a" * 100_000, "true or false", id="long switch"),
+        pytest.param("--unheard_of " * 100, "and 90 more", id="many problems"),
+        pytest.param("--fp16 " * 501, "over 500 flags", id="many flags"),
+    ],
+)
+def test_refusals(line, message):
+    assert message in refusal(parse, *line.split())
+
+
+@pytest.mark.parametrize("name", ["model_args", "param_groups", "datasets", "special_tokens"])
+def test_yaml_in_a_flag(name):
+    assert "4 levels of nesting" in refusal(parse, f"--{name}=" + "[" * 50 + "]" * 50)
+    assert "aliases written out" in refusal(parse, f"--{name}=[{ALIASES}]")
+
+
+CONFIGS = {
+    "brackets": ("lr: " + "[" * 2000 + "]" * 2000, "4 levels of nesting"),
+    "aliases": (f"lr: [{ALIASES}]", "aliases written out"),
+    "aliases of a long text": (f"lr: [&a {'x' * 10_000}{', *a' * 200}]", "aliases written out"),
+    "aliases of themselves": ("lr: &a [*a, *a]", "aliases written out"),
+    "bytes": ("#" * 250_001, "250,000 bytes"),
+    "keys": ("".join(f"key{i}: 1\n" for i in range(501)), "500 options"),
+    "a list as a key": ("[a, b]: 1", "is a list or a mapping"),
+    "digits": ("model_args: {width: " + "9" * 5000 + "}", "100 digits"),
+    "an escape": ('data: "\\Uffffffff"', "an escape is not valid"),
+    "NUL": ('data: "a\\0"', "a valid path"),
+    "a long alias": ("lr: *" + "a" * 5000, "undefined alias"),
+}
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_configs(tmp_path, case):
+    text, message = CONFIGS[case]
+    (tmp_path / "a.yaml").write_text(text)
+    assert message in refusal(parse, f"--config={tmp_path}/a.yaml")
+
+
+def test_a_value_that_contains_itself():
+    arguments = {}
+    arguments["again"] = arguments
+    assert "levels of nesting" in refusal(options, model="llama", model_args=arguments)
+
+
+def test_what_is_large_and_works_is_accepted(tmp_path):
+    large = {"seed": 2**63 - 1, "max_steps": 1e18, "eval_interval": 1e12, "clip": 1e300, "lr": 1e9, "epochs": 1e99}
+    large |= {"tokenizer": "word", "vocab_size": 1e12, "generate": "x" * 100_000, "max_new_tokens": 1e18}
+    assert vars(parse(*flags(**large))).items() >= large.items()
+
+    (tmp_path / "a.yaml").write_text("tgt_len: &n 32\neval_tgt_len: *n\nmodel: llama\nmodel_args: {a: {b: [*n]}}")
+    o = parse(f"--config={tmp_path}/a.yaml")
+    assert (o.eval_tgt_len, o.model_args) == (32, {"a": {"b": [32]}})
+
+
+def test_a_stored_run_keeps_what_it_has():
+    beyond = {"eval_mem_len": 10**12, "lr": 1e35, "max_new_tokens": 10**9}
+    args = Namespace(**vars(train.parse_args([])) | beyond)
+    saved = {"options": recorded(args), "resolved": recorded(options()) | beyond}
+    assert vars(resolve(args, 1, saved, resuming=True)).items() >= beyond.items()
+    args.eval_mem_len += 1
+    assert "--eval_mem_len" in refusal(resolve, args, 1, saved, resuming=True)
+
+
+@pytest.fixture(scope="module")
+def long_text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("limits")
+    for split in ("train", "valid"):
+        (folder / f"{split}.txt").write_text("the quick brown fox\n" * 20_000)
+    return load_corpus(options(data=folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (TINY | {"eval_mem_len": 1e9}, "an evaluation"),
+        (TINY | {"eval_tgt_len": 1e9, "attn_type": 4}, "an evaluation"),
+        (TINY | {"eval_mem_len": 1e9, "max_eval_steps": 10}, None),
+        (TINY | {"eval_mem_len": 1e9, "d_model": 2, "n_head": 1, "attn_type": 4}, None),  # all of a row fits
+        (TINY | {"mem_len": 1e9, "eval_mem_len": 8, "attn_type": 4, "max_steps": 1e6}, "what the layers remember"),
+        (TINY | {"mem_len": 1e9, "eval_mem_len": 8, "attn_type": 4}, None),  # the run ends first
+        (TINY | {"tgt_len": 5000, "batch_size": 1, "attn_type": 4}, "a training step"),
+        (TINY | {"token_shift": 1000, "mem_len": 0, "n_layer": 200}, "parameters"),
+        (TINY | {"eval": True, "batch_size": 1e9}, "a batch"),
+        (GPT | {"eval_tgt_len": 1e9}, "one row"),
+    ],
+)
+def test_what_cannot_fit_in_40_megabytes(monkeypatch, long_text, changes, message):
+    monkeypatch.setattr(memory, "capacity", lambda device: 40e6)
+    monkeypatch.setattr(g, "corpus", long_text, raising=False)
+    fit_vocabulary(o := options(**changes), 256)
+    if message is None:
+        memory.check_fits(o, torch.device("cpu"))
+    else:
+        assert f"{message} cannot fit" in refusal(memory.check_fits, o, torch.device("cpu"))
+
+
+def tiny_model(**changes):
+    fit_vocabulary(o := options(**TINY | changes), 256)
+    return xl.TransformerXL(XLConfig.from_options(o)).eval(), o
+
+
+@torch.no_grad()
+def test_generation_outgrows_what_it_has_prepared(monkeypatch):
+    model, _ = tiny_model(init_std=0.5)
+    text = list(range(30))
+    h, _ = model.states(torch.tensor([text]), None, 0)
+    monkeypatch.setattr(xl, "_READ_AT_ONCE", 4)
+    read = model.reader(window=1000)
+    read(text[:-1])
+    torch.testing.assert_close(read(text[-1:]), model.vocabulary.log_probs(h[:, -1])[0], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_ruined_model_ends_its_sample():
+    model, o = tiny_model(init_std=1e30)
+    assert list(sampling.generate(model, [1], 4, o)) == []
+
+
+def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):
+    run("a", max_steps=2, eval_tgt_len=1e9, eval_mem_len=1e9)
+    assert summary(tmp_path / "a")["valid_loss"] > 0
+
+
+def test_sizes_that_only_a_model_can_count(run, job):
+    assert "Lower --lora_r" in run("a", code=2, base=job, lora_r=1e9).err
+    layers = "{num_hidden_layers: 10001}"
+    assert "at most 10000" in run("a", code=2, base=ANY, model="llama", model_args=layers).err
