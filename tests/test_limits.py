@@ -201,5 +201,5 @@ def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):
 
 def test_sizes_that_only_a_model_can_count(run, job):
     assert "Lower --lora_r" in run("a", code=2, base=job, lora_r=1e9).err
-    layers = "{num_hidden_layers: 10001}"
-    assert "at most 10000" in run("a", code=2, base=ANY, model="llama", model_args=layers).err
+    layers = "{num_hidden_layers: 2001}"
+    assert "at most 2000" in run("a", code=2, base=ANY, model="llama", model_args=layers).err

@@ -85,7 +85,7 @@ GROUPS = {
         Flag("model_args", model_args, None, "NAME's arguments or the type's config: '{width: 64}'", Rule.SHAPE),
         Flag("max_positions", size, None,
              "the longest input of a transformers type (default: tgt_len, or eval_tgt_len)", Rule.SHAPE),
-        Flag("n_layer", Limited(count, 10_000), 3, "layers", Rule.SHAPE),
+        Flag("n_layer", Limited(count, 2000), 3, "layers", Rule.SHAPE),
         Flag("n_head", size, 4, "attention heads", Rule.SHAPE),
         Flag("d_head", size, None, "width of a head (default: d_model / n_head)", Rule.SHAPE),
         Flag("d_model", size, 128, "width of the model", Rule.SHAPE),
