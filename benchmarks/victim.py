@@ -8,6 +8,8 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
 import train
 from utils import g
 from utils.run import checkpoint
@@ -65,6 +67,7 @@ def _change_on_the_way(changes: Changes, fingerprints: Path) -> None:
 
 def _main(argv: list[str], folder: Path, strike: Strike | None, changes: Changes | None) -> None:
     os.chdir(folder)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed fork would leak
     for descriptor in (1, 2):
         os.dup2(os.open(folder / "output", os.O_WRONLY | os.O_APPEND), descriptor)
     if strike:

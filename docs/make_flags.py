@@ -20,7 +20,7 @@ Later sources win: defaults, a checkpoint's options (on resume), `--config`, fla
 | Exit code | Meaning |
 |---|---|
 | 0 | Finished or paused |
-| 1 | Failed while running, or stopped by the spike guard |
+| 1 | Failed while running, diverged, or stopped by the spike guard |
 | 2 | Refused: bad options, input or checkpoint. Nothing was changed |
 | 128 + N | Saved after signal N |
 

@@ -4,8 +4,9 @@ import math
 import shlex
 
 import pytest
-from helpers import assert_same_training, records, saved, saved_steps, summary
+from helpers import assert_same_training, records, saved_steps, summary
 
+from utils.run import origin
 from utils.run.health import Health
 
 
@@ -27,7 +28,7 @@ def test_a_ruinous_resume_leaves_the_checkpoint_before_it(run, tmp_path, optim, 
     obey(run, ruined.err)
     assert records(tmp_path / "a-from-20") == records(tmp_path / "unbroken")[20:]
     assert summary(tmp_path / "a-from-20")["fingerprint"] == summary(tmp_path / "unbroken")["fingerprint"]
-    assert saved(tmp_path / "a", 20)["step"] == 20
+    assert origin.weights_at(tmp_path / "a").saved["step"] == 20  # nothing was evaluated on the way
 
 
 def test_a_run_that_diverges_at_once_is_told_a_lower_rate(run, tmp_path):

@@ -136,8 +136,9 @@ def check_writable(path: Path, what: str) -> None:
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     probe = folder / partial_name(path.absolute())
     try:
-        probe.touch(exist_ok=False)
-        probe.unlink()
+        with suppress(FileExistsError):  # a killed process had the same id, as they do in containers
+            probe.touch(exist_ok=False)
+            probe.unlink()
     except OSError as error:
         raise Refusal(f"{what} cannot be written ({folder}: {error.strerror}). Name another place.") from None
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor, nn
 
 from ..config.checks import family
@@ -61,7 +61,7 @@ def read_export(folder: Path, o: Namespace) -> dict[str, Tensor]:
         from ..finetune.untrained import read_weights
 
         return read_weights(folder)
-    return load_file(folder / "model.safetensors")
+    return load((folder / "model.safetensors").read_bytes())  # load_file takes only names in UTF-8
 
 
 def load_weights(model: LanguageModel, weights: dict[str, Tensor], complete: bool) -> None:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
 from ..config import inheritance
@@ -16,6 +16,7 @@ from ..errors import Refusal
 from ..ownership import RECORD, START, is_run
 from . import checkpoint, exports, record
 from .checkpoint import Damaged, Saved
+from .health import Health
 
 
 class Origin(NamedTuple):
@@ -120,7 +121,10 @@ def _best_step(logdir: Path, newest: Saved) -> int | None:
     plateau, summary = newest["plateau"], read_summary(logdir)
     is_final = summary.get("step") == newest["step"] and summary.get("status") != "evaluated"
     final_loss = summary.get("valid_loss") if is_final else None
-    if plateau["best_step"] is not None and isinstance(final_loss, float) and final_loss < plateau["best_loss"]:
+    if plateau["best_step"] is None:
+        health = Health(**newest.get("health", {}))
+        return health.checkpoint if health.has_diverged else None
+    if isinstance(final_loss, float) and final_loss < plateau["best_loss"]:
         return newest["step"]
     return plateau["best_step"]
 
@@ -147,7 +151,7 @@ def weights_at(path: Path) -> Origin:
     if not path.exists():
         raise Damaged(f"--init_from={path} does not exist")
     try:
-        content: Any = load_file(path) if path.suffix == ".safetensors" else checkpoint.load(path)
+        content: Any = load(path.read_bytes()) if path.suffix == ".safetensors" else checkpoint.load(path)
     except Exception as error:  # each library has its own
         raise Refusal(
             f"{path} is damaged, or holds more than tensors ({type(error).__name__}). Pickled objects are never "

@@ -232,6 +232,8 @@ def check_and_report(source: Origin | None, tuned: dict[str, Any]) -> None:
     elif before := origin.run_so_far(g.args, source):
         log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
         reports.report_changed_options(before)
+    elif g.args.resume:
+        log.info(f"{g.args.logdir} holds no steps to go on from, so the run starts")
     report()
 
 
