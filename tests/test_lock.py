@@ -1,0 +1,75 @@
+"""The lock of a run's folder and of the token cache, with flock and without."""
+
+import errno
+import fcntl
+import os
+import socket
+import time
+from contextlib import contextmanager
+
+import pytest
+from helpers import server, wait_for
+
+from utils.run import lock
+
+BEAT_SECONDS = 0.02
+
+
+def break_flock(patch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    if number:
+        patch.setattr(fcntl, "flock", flock)
+    patch.setattr(lock, "_BEAT_SECONDS", BEAT_SECONDS)
+
+
+def hold(path, number, sign):
+    break_flock(pytest.MonkeyPatch(), number)
+    socket.gethostname = lambda: "another-machine"
+    with lock.held(path):
+        sign.touch()
+        time.sleep(500)
+
+
+@contextmanager
+def held_by_another(path, number, sign):
+    holder = server.Process(target=hold, args=(path, number, sign))
+    holder.start()
+    try:
+        wait_for(sign.exists)
+        yield
+    finally:
+        holder.kill()
+        holder.join()
+
+
+@pytest.mark.parametrize("users_text", [None, b"the user's own"])
+@pytest.mark.parametrize("number", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_live_holder_is_noticed_and_a_killed_one_is_not(tmp_path, monkeypatch, number, users_text):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    path = folder / ".lock"
+    if users_text:
+        path.write_bytes(users_text)
+        os.utime(path, ns=(7, 7))
+    break_flock(monkeypatch, number)
+
+    with held_by_another(path, number, tmp_path / "holds"):
+        monkeypatch.setattr(lock, "_BEATS_MISSED", 1000)  # however busy this machine is
+        with pytest.raises(lock.Busy), lock.held(path):
+            pass
+    monkeypatch.setattr(lock, "_BEATS_MISSED", 3)
+    for _ in range(2):  # after a kill, and after a release
+        with lock.held(path):
+            pass
+
+    assert list(folder.iterdir()) == [path]
+    assert path.read_bytes() == (users_text or b"")
+    assert not users_text or path.stat().st_mtime_ns == 7
+
+
+def test_other_errors_are_not_taken_for_a_missing_flock(tmp_path, monkeypatch):
+    break_flock(monkeypatch, errno.EIO)
+    with pytest.raises(OSError, match="Input/output"), lock.held(tmp_path / ".lock"):
+        pass
