@@ -5,12 +5,15 @@ import fcntl
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from helpers import server, wait_for
+from helpers import ROOT, options, server, wait_for
 
 from utils.run import lock
+from utils.text import cache
+from utils.text.corpus import load_corpus
 
 BEAT_SECONDS = 0.02
 
@@ -73,3 +76,22 @@ def test_other_errors_are_not_taken_for_a_missing_flock(tmp_path, monkeypatch):
     break_flock(monkeypatch, errno.EIO)
     with pytest.raises(OSError, match="Input/output"), lock.held(tmp_path / ".lock"):
         pass
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_path, monkeypatch, number):
+    expected = load_corpus(options(data=ROOT / "data", cache_dir=tmp_path / "first")).identity()
+    (name,) = (path.name for path in tmp_path.glob("first/*.lock"))
+    (tmp_path / "cache").mkdir()
+    break_flock(monkeypatch, number)
+    monkeypatch.setattr(lock, "_BEATS_MISSED", 1000)
+    said = []
+    monkeypatch.setattr(cache.log, "info", said.append)
+
+    with ThreadPoolExecutor(1) as thread:
+        with held_by_another(tmp_path / "cache" / name, number, tmp_path / "holds"):
+            loading = thread.submit(load_corpus, options(data=ROOT / "data", cache_dir=tmp_path / "cache"))
+            wait_for(lambda: loading.done() or "waiting for it" in "".join(said))
+            assert not loading.done()
+            monkeypatch.setattr(lock, "_BEATS_MISSED", 3)
+        assert loading.result().identity() == expected

@@ -53,9 +53,10 @@ def held(path: Path) -> Iterator[None]:
 
 
 def _has_heartbeat(path: Path) -> bool:
-    log.info(f"this file system has no flock, so {path} is watched for up to {_BEAT_SECONDS * _BEATS_MISSED:g} s")
     first = _last_beat(path)
-    for _ in range(_BEATS_MISSED):
+    for missed in range(_BEATS_MISSED):
+        if missed == 3:  # a live holder has usually shown itself by now
+            log.info(f"without flock, it takes {_BEAT_SECONDS * _BEATS_MISSED:g} s to be sure that {path} is free")
         time.sleep(_BEAT_SECONDS)
         if _last_beat(path) != first:
             return True

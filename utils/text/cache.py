@@ -6,19 +6,23 @@ files-<key>.json         see survey.py
 """
 
 import hashlib
+import itertools
 import json
 import logging
 import os
+import secrets
 import shutil
+import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from ..files import atomic, write_text
+from ..run import lock
 from .code_key import code_key
 from .learning import learn_bpe, learn_words
 from .parallel import map_chunks
@@ -89,6 +93,26 @@ def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict
     }
 
 
+@contextmanager
+def _building(folder: Path, text_key: str) -> Iterator[Path]:
+    """Wait until no other process is tokenizing this text. Gives a name for a scratch folder, and removes that."""
+    with ExitStack() as stack:
+        for attempt in itertools.count():
+            try:
+                stack.enter_context(lock.held(folder / f"building-{text_key}.lock"))
+                break
+            except lock.Busy:
+                if attempt == 0:
+                    log.info("another process is tokenizing this text; waiting for it")
+                time.sleep(0.1)
+        for leftover in folder.glob(f"building-{text_key}*/"):  # of killed builders
+            shutil.rmtree(leftover, ignore_errors=True)
+        # Without flock, a stalled builder can be taken for dead. When it wakes, it must not find our half-written text.
+        work = folder / f"building-{text_key}-{secrets.token_hex(4)}"
+        stack.callback(shutil.rmtree, work, ignore_errors=True)
+        yield work
+
+
 def tokenized(
     folder: Path, text_key: str, stage: Callable[[Path], dict[str, Span]], tokenizer: Tokenizer | None, o: Namespace
 ) -> tuple[Tokenizer, dict[str, Split]]:
@@ -106,17 +130,9 @@ def tokenized(
 
     if found := cached():
         return found
-    lock = FileLock(folder / f"building-{text_key}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("another process is tokenizing this text; waiting for it")
-        lock.acquire()
-    work = folder / f"building-{text_key}"
-    try:
+    with _building(folder, text_key) as work:
         if found := cached():
             return found
-        shutil.rmtree(work, ignore_errors=True)  # what a killed builder left
         (work / "tokens").mkdir(parents=True)
         spans = stage(work / "text")
         tokenizer = tokenizer or read_tokenizer(learnt)
@@ -131,6 +147,3 @@ def tokenized(
             (work / "tokens").rename(entry(tokenizer))
             log.info(f"tokenized into {entry(tokenizer)}")
         return tokenizer, read_splits(entry(tokenizer)) or {}
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
-        lock.release()
