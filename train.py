@@ -274,7 +274,7 @@ def main(argv: list[str] | None = None) -> int:
     except signals.Interrupted as signal:
         log.info(f"left on {signal}")
         code = 128 + signal.number
-    workers.leave()
+    workers.leave(code)
     gc.freeze()  # or the exit spends half a second collecting torch's modules
     return code
 

@@ -91,6 +91,35 @@ def test_one_workers_error_ends_all(run, rank, exact):
     assert f"worker {1 - rank} lost another worker" in other and "Traceback" not in other
 
 
+SHUTDOWN_WAITS_AS_IN_NCCL = """
+import sys
+from utils.errors import Failure
+from utils.run import workers
+
+def fail():
+    raise {error}("the disk is full")
+
+def main(argv, main=train.main):  # as the interpreter calls it; multiprocessing has no excepthook
+    try:
+        return main(argv)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        return 7
+
+if os.environ["RANK"] == "0":
+    torch.distributed.destroy_process_group = lambda: time.sleep(500)
+    workers._SECONDS_TO_LEAVE = 0.1
+    in_step(3, fail)
+    train.main = main
+"""
+
+
+@pytest.mark.parametrize("error", ["Failure", "OSError"])
+def test_an_error_ends_all_even_if_the_shutdown_waits_for_the_others(run, error):
+    assert "the disk is full" in run("a", workers=2, code=1, edit=SHUTDOWN_WAITS_AS_IN_NCCL.format(error=error)).err
+    assert "lost another worker" in run.processes[1].err
+
+
 def test_all_workers_share_a_refusal_and_one_cold_cache(run, tmp_path):
     run("a", workers=3, bpe=True, cache_dir="cold")
     assert len(list(tmp_path.glob("cold/tokens-*"))) == 1
@@ -110,26 +139,33 @@ def finish(*agents):
             agent.terminate()
 
 
-def test_two_torchrun_agents_train_together(run, tmp_path):
-    run("a", workers=2)
-    meet = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    finish(*(torchrun(tmp_path, [*meet, f"--node-rank={i}"], logdir="b") for i in range(2)))
-    assert_same_run(tmp_path / "a", tmp_path / "b")
+ONE_DIES_AND_ONE_HANGS = """
+def fail():
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    g.launch.saver.wait()
+    g.workers.max([0])
+    if g.workers.is_main:
+        time.sleep(500)  # as in NCCL, so that its agent sees no failure
+    send(9)
+
+rank = os.environ["RANK"]
+is_first_attempt = not os.path.exists(f"restarts{rank}")
+with open(f"restarts{rank}", "w") as file:
+    file.write(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if is_first_attempt:
+    in_step(7, fail)
+raise SystemExit(train.main())
+"""
 
 
-def test_a_worker_killed_under_max_restarts_costs_no_bit(run, tmp_path):
-    kill = "if os.environ['RANK'] + os.environ['TORCHELASTIC_RESTART_COUNT'] == '10': in_step(7, lambda: send(9))"
-    (tmp_path / "dying.py").write_text(f"{PRELUDE}\n{kill}\nraise SystemExit(train.main())")
+def test_a_worker_killed_on_one_of_two_machines_costs_no_bit(run, tmp_path):
+    (tmp_path / "dying.py").write_text(PRELUDE + ONE_DIES_AND_ONE_HANGS)
+    launcher = "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
     run("a", workers=2)
-    launcher = (
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
-    )
-    finish(torchrun(tmp_path, launcher, "dying.py", logdir="b", resume=True, save_interval=2))
+    finish(*(torchrun(tmp_path, launcher, "dying.py", logdir="b", resume=True, save_interval=2) for _ in range(2)))
+    assert {path.read_text() for path in tmp_path.glob("restarts?")} == {"0", "1"}  # the agents count differently
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    assert saved(tmp_path / "b")["resumes"] and summary(tmp_path / "b")["status"] == "finished"
+    assert saved(tmp_path / "b")["resumes"] == [6] and summary(tmp_path / "b")["status"] == "finished"
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")

@@ -3,11 +3,16 @@
 Numbers and messages travel on the CPU, over gloo. Only gradients use NCCL.
 """
 
+import functools
 import io
 import math
 import os
+import secrets
+import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,6 +25,7 @@ from ..errors import Failure, Refusal
 T = TypeVar("T")
 # A worker may wait days while another tokenizes. One that dies closes its sockets, which ends the wait at once.
 PATIENCE = timedelta(days=7)
+_SECONDS_TO_LEAVE = 5  # after an error
 
 
 def launched(local: bool) -> tuple[int, int]:
@@ -33,16 +39,59 @@ def join(local: bool) -> "Workers":
     rank, size = launched(local)
     if size > 1 and not dist.is_initialized():
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=PATIENCE))
-        # After a restart, torchrun's store still holds the dead workers' addresses.
-        store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(_new_prefix(store, rank, size), store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        sys.excepthook = functools.partial(_report_and_leave, sys.excepthook)
     return Workers(rank, size, 0 if local else int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def leave() -> None:
-    if dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()
-        time.sleep(0.2)  # gloo's threads need the GIL to drop their last tensors, and abort if Python is exiting
+def _new_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """Agree on a prefix for keys, because after a restart torchrun's store still holds the dead workers' addresses.
+
+    TORCHELASTIC_RESTART_COUNT will not do: each machine counts only its own workers' failures. So worker 0 draws the
+    prefix, and each of the others asks for it under a random key, where no earlier answer can be.
+    """
+    key = secrets.token_hex(16)
+    if rank > 0:
+        store.set(f"asks/{rank}", key)
+        prefix = store.get(f"answers/{key}").decode()
+        store.set(f"{prefix}/heard/{rank}", "yes")
+        return prefix
+
+    waiting = list(range(1, size))
+    while waiting:  # the key that is read may still be a dead worker's
+        for other in waiting:
+            theirs = store.get(f"asks/{other}").decode()
+            store.set(f"answers/{theirs}", key)
+        time.sleep(0.01)
+        waiting = [other for other in waiting if not store.check([f"{key}/heard/{other}"])]
+    return key
+
+
+def leave(code: int = 0) -> None:
+    """`code` is the exit code to come. After an error, the process is ended if the others do not leave too.
+
+    NCCL's shutdown waits for all workers, and those that had no error are waiting for this one, in gloo.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    deadline = threading.Timer(_SECONDS_TO_LEAVE, os._exit, [code])
+    if code:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # the error may be a full disk
+                stream.flush()
+        deadline.start()
+    dist.destroy_process_group()
+    deadline.cancel()
+    time.sleep(0.2)  # gloo's threads need the GIL to drop their last tensors, and abort if Python is exiting
+
+
+def _report_and_leave(report: Callable[..., Any], *error: Any) -> None:
+    """For an uncaught exception. Left to Python's own exit, NCCL's teardown would have no deadline."""
+    try:
+        report(*error)
+    finally:
+        leave(1)
 
 
 @dataclass
