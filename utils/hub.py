@@ -1,6 +1,8 @@
 """Finding a pretrained model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import logging
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,6 +13,10 @@ from .errors import Refusal, require
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
 
+# On CUDA, transformers would download kernels and run them. It reads this whenever it loads a model, so it holds
+# whoever imports transformers, and whenever: peft, a user's model file, or a script before it imports train.py.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+
 
 def import_transformers(purpose: str = "--base_model") -> ModuleType:
     """Without its progress bars and advice, which would bury our own lines."""
@@ -18,6 +24,20 @@ def import_transformers(purpose: str = "--base_model") -> ModuleType:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity(logging.ERROR)
     return transformers
+
+
+@functools.cache
+def import_bitsandbytes(part: str, purpose: str) -> ModuleType:
+    """With `kernels` hidden. On a CPU with AVX-512 BF16, the import would download a kernel that we never call."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would advise installing that
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # importing it now fails
+    try:
+        return require(f"bitsandbytes.{part}", "hf", purpose)
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -148,7 +148,7 @@ GROUPS = {
         Flag("early_stop", switch_or_count, False, "end at a plateau with no remedy left; =N: after N bad evaluations"),
     ],
     "Device": [
-        Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else mps, else cpu)"),
+        Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else cpu)"),
         Flag("threads", count, None, "CPU threads for each worker (default: torch's choice)"),
         Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
         Flag("bf16", switch, False, "mixed precision in bfloat16"),

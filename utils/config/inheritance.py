@@ -60,6 +60,9 @@ def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherit
         derived["base_model"] = saved["options"]["base_model"]
     if was["base_model"] and given.get("model_revision") in (None, saved["options"]["model_revision"]):
         derived["model_revision"] = was["model_revision"]  # the commit, where a branch was given
+    same_chats = names_same_data(given, saved["options"]) and given.get("dataset") == saved["options"]["dataset"]
+    if same_chats and (use is Use.RESUME or given.get("eval")):
+        derived["datasets"] = was["datasets"]  # with the commits of those on the hub
     if use is Use.RESUME:
         derived |= _tuned(saved, given)
     return Inherited(_as_given(saved, use, given), derived)

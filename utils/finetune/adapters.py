@@ -3,6 +3,7 @@
 import logging
 import math
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import Refusal, require
-from ..hub import first_line
+from ..hub import first_line, import_bitsandbytes
 
 log = logging.getLogger("samebits")
 
@@ -37,6 +38,8 @@ def matching(modules: dict[str, Any], names: list[str], flag: str) -> list[str]:
 
 def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     """Add the adapter and freeze the rest. Returns peft's description of it."""
+    with suppress(Refusal):  # before peft, which imports it if it is installed
+        import_bitsandbytes("functional", "--adapter")
     peft, head = require("peft", "hf", "--adapter"), net.get_output_embeddings()
     linear = {name: module for name, module in net.named_modules() if is_linear(module) and module is not head}
     targets = o.lora_target_modules or sorted({name.rpartition(".")[2] for name in linear})

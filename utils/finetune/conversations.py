@@ -1,7 +1,10 @@
 """One entry of `datasets` -> its conversations, in ShareGPT's form or OpenAI's, from files or the hub."""
 
 import glob
+import logging
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from ..text.readers import read_json, read_parquet, text_of
 from ..text.sources import Source, find_sources
 from .template import Messages, message
 
+log = logging.getLogger("samebits")
+
 FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
 ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
 Records = list[tuple[str, Any]]  # each with where it is
@@ -19,13 +24,29 @@ Records = list[tuple[str, Any]]  # each with where it is
 
 def read_conversations(entry: dict[str, Any], encoding: str | None) -> dict[str, list[tuple[str, Messages]]]:
     """split -> conversations. Only a folder with splits of its own, and no `split` asked for, gives several."""
-    path = entry["path"]
-    is_local = Path(path).exists() or suffix(Path(path)) in FORMATS or glob.has_magic(path) or path[0] in "./"
-    splits = from_files(entry, encoding) if is_local else {"train": from_hub(entry)}
+    splits = from_files(entry, encoding) if _is_local(entry["path"]) else {"train": from_hub(entry)}
     return {
         split: [(where, messages_of(record, entry, where)) for where, record in records]
         for split, records in splits.items()
     }
+
+
+def _is_local(path: str) -> bool:
+    return Path(path).exists() or suffix(Path(path)) in FORMATS or glob.has_magic(path) or path[0] in "./"
+
+
+def _names_commit(entry: dict[str, Any]) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", entry.get("revision") or ""))
+
+
+def at_commit(entry: dict[str, Any]) -> dict[str, Any]:
+    """The entry, with the commit that it now stands for as its revision, if it is on the hub and the hub answers."""
+    if _is_local(entry["path"]) or _names_commit(entry):
+        return entry
+    with suppress(Exception):  # from_hub() then reads the cache, or says what is wrong
+        hub = require("huggingface_hub", "hf", "A data set from the hub").HfApi()
+        return entry | {"revision": hub.dataset_info(entry["path"], revision=entry.get("revision"), timeout=10).sha}
+    return entry
 
 
 def from_files(entry: dict[str, Any], encoding: str | None) -> dict[str, Records]:
@@ -56,6 +77,8 @@ def from_hub(entry: dict[str, Any]) -> Records:
         rows = datasets.load_dataset(entry["path"], split=entry.get("split", "train"), **settings)
     except Exception as error:  # the hub, the network and Arrow each have their own
         raise Refusal(f"{entry['path']} is no file, and the hub says: {first_line(error)} Check the path.") from None
+    if not _names_commit(entry):
+        log.warning(f"the hub gave no commit for {entry['path']}, so an edit there would keep this run from resuming")
     return [(f"{entry['path']}, row {number}", row) for number, row in enumerate(rows, 1)]
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import require
+from ..hub import import_bitsandbytes
 
 NF4_BLOCK = 64  # how many consecutive weights share a scale, by bitsandbytes' default
 
@@ -61,4 +61,4 @@ class FrozenLinear(nn.Module):
 
 
 def functional() -> Any:
-    return require("bitsandbytes.functional", "hf", "A quantised model")
+    return import_bitsandbytes("functional", "A quantised model")

@@ -17,7 +17,8 @@ SOFTMAX_RATE = 0.2  # the softmax's weights, and other matrices that AdamW takes
 
 def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
     """Push the singular values of each matrix in x [N, rows ≤ columns, columns] toward 1, by Newton-Schulz."""
-    x = x.bfloat16() if x.is_cuda else x
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(steps):
         gram = x @ x.mT

@@ -15,15 +15,18 @@ from ..errors import Refusal
 log = logging.getLogger("samebits")
 
 
-def choose(o: Namespace, local_rank: int, workers: int) -> torch.device:
+def choose(o: Namespace, local_rank: int, workers: int, was_on: str | None = None) -> torch.device:
+    """`was_on` is the type of device that a resumed run was saved on."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when CUDA starts, which is after this
     has_mps = torch.backends.mps.is_available()
     if o.device:
         name = o.device
     elif torch.cuda.is_available():
         name = "cuda"
+    elif was_on == "mps" and has_mps and workers == 1:  # MPS was once the default, so the options may not name it
+        name = "mps"
     else:
-        name = "mps" if has_mps and workers == 1 else "cpu"
+        name = "cpu"
     device = torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
     if device.type == "cuda" and device.index >= (found := torch.cuda.device_count()):
         raise Refusal(f"there is no {device}: torch sees {found} GPU(s). Start fewer workers, or give --device=cpu.")
@@ -49,8 +52,10 @@ def _fallbacks(o: Namespace, device: torch.device) -> list[tuple[dict[str, bool]
 
 def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
     """The options whose values this device decides."""
-    if device.type == "cuda" and o.bf16 and not torch.cuda.is_bf16_supported():
-        raise Refusal("this GPU has no bfloat16. Give --fp16.")
+    if device.type == "cuda" and o.bf16:
+        with torch.cuda.device(device):
+            if not torch.cuda.is_bf16_supported(including_emulation=False):
+                raise Refusal("this GPU has no bfloat16 of its own, and emulates it slowly. Give --fp16.")
     decided = {"threads": o.threads or torch.get_num_threads()}
     for values, _ in _fallbacks(o, device):
         decided |= values
@@ -60,6 +65,8 @@ def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
 def warn(given: Namespace, device: torch.device) -> None:
     for _, notice in _fallbacks(given, device):
         log.warning(notice)
+    if device.type == "mps":
+        log.warning("MPS is not deterministic, so equal runs may end with different bits. Those on --device=cpu do not")
     if device.type == "cpu" and (given.fp16 or given.bf16):
         flag = "--fp16" if given.fp16 else "--bf16"
         log.warning(f"{flag} works on the CPU, but on most it is much slower than float32")

@@ -70,10 +70,15 @@ def resolve_options() -> Origin | None:
         o = resolve(g.args, g.workers.size, source.saved, resuming=source.continues, source=source.path)
     else:
         o = resolve(g.args, g.workers.size)
-    g.device = device.choose(o, g.workers.local_rank, g.workers.size)
+    was_on = source.saved["environment"]["device"] if source and source.continues else None
+    g.device = device.choose(o, g.workers.local_rank, g.workers.size, was_on)
     vars(o).update(device.settings(o, g.device))
     if o.base_model and not (o.compare or o.plot):
         _, o.model_revision = hub.download(o)  # a branch may move, so the run holds on to its commit
+    if o.datasets and not (o.compare or o.plot or o.export or o.merge_lora) and o.generate is None:
+        from ..finetune.conversations import at_commit
+
+        o.datasets = [at_commit(entry) for entry in o.datasets]
     o.autograd = o.autograd or plain_loss_is_edited()
     g.options = o
     return source
