@@ -58,3 +58,53 @@ def test_on_the_cpu_a_memory_budget_ends_the_search(run):
     assert (
         "--micro_batch_size=1 (more would pass the memory budget)" in run("a", micro_batch_size="auto", edit=edit).out
     )
+
+
+# tuning.py sees a GPU. It has the state's real tensors on it, and a row of a pass takes as much as the weights do.
+A_GPU = """
+import sys
+from utils.run import memory, tuning
+from utils.run.checkpoint import leaves
+
+class Run:
+    device = torch.device("cuda:0")
+    __getattr__ = lambda self, name: getattr(g, name)
+
+def weights():
+    return sum(p.nbytes for p in g.state.model.parameters())
+
+def probe(rows, training):
+    moments = sum(t.nbytes for _, t in leaves(g.state.optimizer.state_dict()["state"]) if torch.is_tensor(t))
+    peaks.append(2 * weights() + moments + rows * weights())
+    return 1.0, 0
+
+def stop():
+    sys.stdout.flush()
+    os._exit(0)
+
+peaks = []
+tuning.g, tuning.probe = Run(), probe
+torch.cuda.reset_peak_memory_stats = lambda device: peaks.clear()
+torch.cuda.max_memory_allocated = lambda device: max(peaks, default=0)
+before(tuning, "tune", lambda *_: setattr(memory, "capacity", lambda device: 12.9 * weights() / 0.9))
+tune_evaluation = tuning.tune_evaluation
+tuning.tune_evaluation = lambda: (tune_evaluation(), stop())
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows"),
+    [
+        ({}, 8),  # weights, gradients, two moments and eight rows are twelve times the weights, and 12.9 fit
+        ({"optim": "adam", "ema": 0.9}, 4),  # which makes its moments in its first step
+        ({"exact_reduce": True}, 4),
+        ({"workers": 2}, 4),
+        ({"mem_len": 24}, 4),
+    ],
+    ids=str,
+)
+def test_on_a_gpu_a_tuned_batch_leaves_room_for_the_rest_of_the_run(run, changes, rows):
+    settings = {"batch_size": 32, "mem_len": 0, "micro_batch_size": "auto", "eval_batch_size": "auto"}
+    out = run("a", edit=A_GPU, **settings | changes).out
+    assert f"--micro_batch_size={rows} ({2 * rows} rows do not fit" in out
+    assert f"--eval_batch_size={rows} ({2 * rows} rows do not fit" in out  # after a try that filled the memory

@@ -35,6 +35,13 @@ def peak(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def reset_peak(device: torch.device) -> None:
+    """A GPU's peak starts again from what is in use now. The CPU's cannot."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def check_fits(o: Namespace, device: torch.device) -> None:
     """Refuse by a lower bound, so that nothing that could run is refused."""
     if o.base_model:

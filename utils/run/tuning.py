@@ -17,6 +17,7 @@ from ..interfaces import Mems, map_mems
 from ..optim.precision import autocast
 from ..text.batches import Batch
 from . import evaluation, memory, range_test
+from .checkpoint import leaves
 from .metrics import Record
 
 log = logging.getLogger("samebits")
@@ -31,6 +32,8 @@ def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[st
     tuned: dict[str, Any] = {name: None for name in TUNABLE if getattr(o, name) == "auto"}
     if tuned.keys() - {"lr"}:
         build()
+        if g.device.type == "cuda":
+            _allocate_optimizer_state()
         tune_batch()
         tune_evaluation()
     if o.lr == "auto":
@@ -38,15 +41,55 @@ def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[st
     if tuned:
         del g.state  # before the real one is built
         vars(g).pop("reducer", None)
+        memory.reset_peak(g.device)
     return tuned | {name: getattr(o, name) for name in tuned if name != "curve"}
+
+
+def _trained() -> list[torch.Tensor]:
+    return [p for p in g.state.model.parameters() if p.requires_grad]
+
+
+def _allocate_optimizer_state() -> None:
+    """Most optimizers make their moments in their first step. From then on they take memory, as the gradients do."""
+    try:
+        for p in _trained():
+            p.grad = torch.zeros_like(p)
+        g.state.optimizer.step()
+    except torch.OutOfMemoryError:
+        raise Refusal("the optimizer does not fit in memory. Lower the model's size, or change --optim.") from None
+
+
+def _bytes_beside_probe(rows: int, training: bool) -> int:
+    """What a training run holds and probe() does not: the reducer's sums, --ema's average, and other rows' mems."""
+    o, workers = g.options, g.workers.size
+    if o.eval:
+        return 0
+    micro_batch = rows if training else o.micro_batch_size
+    batch = micro_batch * workers if o.batch_size == "auto" else o.batch_size
+    per_parameter = 4 if o.ema else 0
+    if o.exact_reduce or math.ceil(batch / micro_batch) < workers:  # as make_reducer() chooses
+        per_parameter += 8  # int64 sums
+    elif workers > 1:
+        per_parameter += 4  # DDP's buckets
+
+    mems = _full_memory(_longest_row(training=True), o.mem_len)
+    per_row = sum(mem.nbytes for _, mem in leaves(mems) if isinstance(mem, torch.Tensor))
+    other_rows = max(0, math.ceil(batch / workers) - (rows if training else 0))
+    copies = 2 if training else 1  # a step keeps the old mems until it has all the new ones
+    return per_parameter * sum(p.numel() for p in _trained()) + copies * other_rows * per_row
+
+
+def _longest_row(training: bool) -> Batch:
+    o = copy.copy(g.options)
+    o.batch_size = 1
+    o.pad_to_sequence_len = True  # the longest that a row of chats can be
+    return g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
 
 
 def probe(rows: int, training: bool) -> tuple[float, int]:
     """Seconds for one pass over this many rows with full memory, and the bytes kept for its backward pass."""
-    model, o = g.state.model, copy.copy(g.options)
-    o.batch_size = 1
-    o.pad_to_sequence_len = True  # the longest that a row of chats can be
-    batch = g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
+    model, o = g.state.model, g.options
+    batch = _longest_row(training)
     mems = _full_memory(batch, o.mem_len if training else o.eval_mem_len)
     batch = batch.rows([0] * rows)
     mems = map_mems(lambda mem: mem.repeat_interleave(rows, dim=1), mems)
@@ -89,16 +132,18 @@ def grow(name: str, limit: int, training: bool) -> int:
     budget = MEMORY_SHARE * memory.capacity(g.device) / sharers
     rows, reason = 1, "that is the most that it may be"
     while best < limit:
+        memory.reset_peak(g.device)
         before = memory.peak(g.device)
         try:
+            beside = _bytes_beside_probe(rows, training) if g.device.type == "cuda" else 0
             seconds, kept = probe(rows, training)
         except torch.OutOfMemoryError:
-            seconds, kept = math.inf, 0
+            seconds, kept, beside = math.inf, 0, 0
         # On the CPU, running out of memory means being killed, so the next size is judged beforehand:
         # twice this one's activations, and as much again for what is not counted.
         used = memory.peak(g.device)
         if g.device.type == "cuda":
-            full = used > 0.9 * memory.capacity(g.device)
+            full = used + beside > 0.9 * memory.capacity(g.device)
         else:
             full = used + 4 * max(kept, used - before) > budget
         seconds, too_full = g.workers.max([seconds, full])
