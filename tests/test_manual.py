@@ -86,16 +86,43 @@ def test_the_manuals_own_model_trains_with_no_edit(run, tmp_path):
     assert summary(tmp_path / "out/mine")["status"] == "finished"
 
 
-def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, checkout):
+@pytest.fixture
+def slurm(checkout):
+    """The manual's script as job.sh, on loopback, and a stand-in for scontrol."""
     folder = checkout["cwd"]
     (script,) = (block for block in blocks("docs/clusters.md", "bash") if "#SBATCH" in block)
     loopback = f"--master_addr=127.0.0.1 --master_port={free_port()} --nproc_per_node=2"
     (folder / "job.sh").write_text(script.replace("--standalone --nproc_per_node=4", loopback))
     (folder / "bin/scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
     (folder / "bin/scontrol").chmod(0o755)
+    checkout["env"]["SLURM_JOB_ID"] = "7"
+    return folder
+
+
+SLOW_TORCHRUN = """#!/bin/bash
+trap 'sleep 0.2; echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > saved; exit' TERM
+touch started
+while kill -0 $PPID; do sleep 0.05; done
+"""
+
+
+def test_the_slurm_script_waits_for_a_save_when_it_is_cancelled(slurm, checkout):
+    (slurm / "bin/torchrun").write_text(SLOW_TORCHRUN)
+    (slurm / "bin/torchrun").chmod(0o755)
+    with subprocess.Popen(["bash", "job.sh"], **checkout) as job:
+        wait_for((slurm / "started").exists)
+        job.terminate()
+    script = (slurm / "job.sh").read_text()
+    notice = int(re.search(r"USR1@(\d+)", script)[1])
+    assert 30 < int((slurm / "saved").read_text()) < notice
+    assert not (slurm / "requeued").exists()
+    assert re.search(r"#SBATCH.* --cpus-per-task=\d", script)
+
+
+def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, checkout):
+    folder = checkout["cwd"]
     job = TINY | {"data": str(ROOT / "data"), "max_steps": 150}
     (folder / "big.yaml").write_text(yamlfile.dump(job, {}))
-    checkout["env"]["SLURM_JOB_ID"] = "7"
 
     logdir = folder / "out/big"
     with subprocess.Popen(["bash", "job.sh"], **checkout) as first:
