@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import require
+from ..hub import import_bitsandbytes
 from ..interfaces import LanguageModel, listed_modules
 from . import groups
 from .groups import AnyOptimizer
@@ -27,7 +27,7 @@ def build_optimizer(model: nn.Module, o: Namespace) -> AnyOptimizer:
         case "adamw":
             return torch.optim.AdamW(params, **adam, fused=True)
         case "adamw_8bit":
-            return require("bitsandbytes.optim", "hf", "--optim=adamw_8bit").AdamW8bit(params, **adam)
+            return import_bitsandbytes("optim", "--optim=adamw_8bit").AdamW8bit(params, **adam)
         case "sgd":
             return torch.optim.SGD(params, **common, momentum=o.mom, foreach=True)
         case "adagrad":
