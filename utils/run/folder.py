@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, making room in it for a launch, and the summary. ownership.py says what may go."""
+"""A run's folder: claiming it, refusing one that is in use, and the summary. ownership.py says what may go."""
 
 import time
 from collections.abc import Iterator
@@ -9,11 +9,9 @@ from typing import Any
 from .. import g, ownership
 from ..errors import Failure, Refusal
 from ..files import write_text
-from ..imports import ROOT
-from ..ownership import RUN_MARK, SCRATCH
+from ..ownership import RUN_MARK
 from . import checkpoint, console, lock, origin, outputs, provenance
-from .metrics import read_records, to_json
-from .origin import Origin
+from .metrics import to_json
 
 OURS = "config.yaml", "code", "environment.json", "metrics.jsonl", "summary.json", "runs"  # of every run
 LOCK = ".lock"
@@ -24,7 +22,7 @@ def new_folder() -> Path:
     return ownership.new_folder(Path("out"), time.strftime("%Y%m%d-%H%M%S"))
 
 
-def _has_begun(folder: Path) -> bool:
+def has_begun(folder: Path) -> bool:
     """config.yaml alone is what a launch leaves that is killed while it sets up."""
     return any(path.name != "config.yaml" for path in ownership.reserved_in(folder))
 
@@ -32,7 +30,7 @@ def _has_begun(folder: Path) -> bool:
 def check_unused(folder: Path, resume: bool) -> None:
     ownership.check_may_hold_run(folder)
     mark = folder / RUN_MARK
-    if not resume and _has_begun(folder):
+    if not resume and has_begun(folder):
         raise Refusal(f"{folder} already holds a run. Add --resume to go on with it, or give another --logdir.")
     if not checkpoint.in_folder(folder) and mark.exists() and mark.stat().st_size:
         raise Refusal(f"the checkpoints of {folder} are gone. Restore one, or start in another --logdir.")
@@ -43,7 +41,7 @@ def _check_is_meant(folder: Path) -> None:
     args = g.args
     is_evaluation = origin.read_summary(folder).get("status") == "evaluated" and not checkpoint.in_folder(folder)
     if origin.only_uses_model(args):
-        if (_has_begun(folder) or (folder / "config.yaml").exists()) and not (is_evaluation and args.resume):
+        if (has_begun(folder) or (folder / "config.yaml").exists()) and not (is_evaluation and args.resume):
             raise Refusal(f"{folder} already holds a run, of another model than this. Give another --logdir.")
     elif is_evaluation:
         raise Refusal(f"{folder} holds an evaluation. Give another --logdir to train in.")
@@ -52,7 +50,7 @@ def _check_is_meant(folder: Path) -> None:
             f"going on from {args.load_state_fn} in {folder} would write over the run's later steps. "
             f"Give another --logdir, and --config={folder / 'config.yaml'} for the run's options."
         )
-    elif (args.load_state_fn or args.init_from) and _has_begun(folder) and not args.resume:
+    elif (args.load_state_fn or args.init_from) and has_begun(folder) and not args.resume:
         flag = "--load_state_fn" if args.load_state_fn else "--init_from"
         raise Refusal(f"{folder} already holds a run, and {flag} starts another. Give another --logdir.")
 
@@ -85,7 +83,7 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
             _check_is_meant(folder)
             check_unused(folder, g.args.resume)
         with ExitStack() as stack:
-            if must_be_unused and trains and named and not _has_begun(folder):
+            if must_be_unused and trains and named and not has_begun(folder):
                 stack.enter_context(_intent_noted(folder))
             yield folder
 
@@ -127,61 +125,9 @@ def _intent_noted(folder: Path) -> Iterator[None]:
             raise Refusal(f"{folder} cannot be written: {error.strerror}. Give another --logdir.") from None
         yield
     except Exception as error:
-        if not (isinstance(error, Failure) or _has_begun(folder)):
+        if not (isinstance(error, Failure) or has_begun(folder)):
             ownership.unmake(new)
         raise
-
-
-def make_room(folder: Path, source: Origin | None) -> bool:
-    """Returns whether g.state goes on with the folder's run. What is not of its past is set aside, and never removed.
-
-    Only main_loop() in a script gets here with another run in the folder: the command line refuses that.
-    """
-    state, checkpoints = g.state, checkpoint.in_folder(folder)
-    if g.options.resume and (origin.is_in(source, folder) or (source is None and state.step == 0)):
-        for damaged in source.damaged if source else ():
-            ownership.set_aside_damaged(damaged)
-        return True
-
-    losses = _logged_losses(folder) if source and source.continues else {}
-    recent = state.health.recent
-    is_logged = bool(recent) and [losses.get(state.step - i) for i in range(len(recent))] == recent[::-1]
-    if source and (origin.is_in(source, folder) or is_logged):
-        later = [path for step, path in checkpoints.items() if step > state.step]
-        if state.step in checkpoints and not _holds(checkpoints[state.step], source):
-            later.insert(0, checkpoints[state.step])
-        if later or max(losses, default=0) > state.step:
-            _set_aside(folder, move=later, copy=[folder / name for name in ownership.DESCRIPTIONS])
-        return True
-
-    if _has_begun(folder):
-        stays = {*checkpoints.values(), folder / SCRATCH}
-        others = [path for path in ownership.reserved_in(folder) if path not in stays]
-        others = [path for path in others if path.resolve() != ROOT]  # the code that is running
-        _set_aside(folder, move=[*checkpoints.values(), *others], copy=[])
-        write_text(folder / RUN_MARK, "")
-    return False
-
-
-def _holds(checkpoint_folder: Path, source: Origin) -> bool:
-    path = checkpoint_folder / "state.pt"
-    if path.resolve() == source.path.resolve():
-        return True
-    try:
-        fingerprint = checkpoint.fingerprint(checkpoint.read(path))
-    except checkpoint.Damaged:
-        return False
-    return "model" in source.saved and fingerprint == checkpoint.fingerprint(source.saved)
-
-
-def _logged_losses(folder: Path) -> dict[int, float | None]:
-    path = folder / "metrics.jsonl"
-    records = (record for _, record in read_records(path)) if path.exists() else ()
-    return {record["step"]: record.get("loss") for record in records if "split" not in record}
-
-
-def _set_aside(folder: Path, move: list[Path], copy: list[Path]) -> None:
-    console.log.info(f"what {folder} held of an earlier run is kept in {ownership.set_aside(folder, move, copy)}")
 
 
 def prepare(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,16 +9,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from .. import g, ownership
+from .. import g
 from ..errors import Failure
-from ..files import atomic
 from ..optim.guard import SpikeError
 from ..ownership import START
-from . import advice, checkpoint, code, console, folder, origin, provenance, signals, start
+from . import advice, beginning, checkpoint, code, console, folder, origin, signals, start
 from .metrics import Metrics, Record, plain_record
 from .origin import Origin
+from .profiling import start_profiler
 from .saver import Saver
 from .state import save_state
 
@@ -47,46 +44,22 @@ class Launch:
         self.started = self.saved_at = time.monotonic()
         self._n_modules = 0  # when the imports were last looked through
         self._first_step = state.step
-        self._earlier_summary = origin.read_summary(logdir)
-        goes_on = g.workers.on_main(lambda: folder.make_room(logdir, source))
-        on_disk = origin.is_in(source, logdir) and source is not None and source.path.name != START
-        self.saved = (source.saved["step"], source.saved["evaluated"]) if source and on_disk else None
+        ended = origin.read_summary(logdir)
+        goes_on = beginning.begin(logdir, source)
+        # For a launch that takes no step.
+        self._last_speed = ended.get("tokens_per_second", 0.0) if goes_on and ended.get("step") == state.step else 0.0
+        self.saved = None  # the step of the newest checkpoint, and of its last evaluation
+        if source and origin.is_in(source, logdir) and source.path.name != START:
+            self.saved = source.saved["step"], source.saved["evaluated"]
         g.summary = {}
         g.metrics = Metrics(logdir if is_main else None)
+        g.metrics.rewind(state.step, state.evaluated)
         self.saver = Saver(logdir, g.metrics, g.options.keep)
-        self._write_beginning(source, goes_on)
+        if goes_on and source and not origin.is_in(source, logdir):  # a state file of this folder's own run
+            self.save()
         log.info(f"the run's folder is {logdir}")
         self.progress = console.Progress(*start.progress(), state.tokens, visible=is_main)
         self.profiler = start_profiler(logdir) if g.options.profile and is_main else None
-
-    def _write_beginning(self, source: Origin | None, goes_on: bool) -> None:
-        """All that a resume needs to be this very run is on the disk before the first step."""
-        state, logdir = g.state, self.logdir
-        has_start = not goes_on and (source is not None or state.step > 0)
-        if not goes_on:
-            state.health.checkpoint = None  # that was in the parent's folder
-            self._earlier_summary = {}
-        start_state = state.state_dict() if has_start else None
-        if g.workers.is_main:
-            folder.prepare(logdir)
-            if start_state:
-                checkpoint.write(checkpoint.snapshot(start_state), logdir / START)
-            if "curve" in state.about["tuned"]:
-                from .range_test import write_curve
-
-                write_curve(logdir, state.about["tuned"]["curve"])
-            if not self._has_ended_already():
-                ownership.remove(logdir, "summary.json")
-            fresh = not goes_on or source is None or source.path.name == START
-            provenance.write_launch(logdir, source, fresh, has_start)
-            g.metrics.rewind(state.step, state.evaluated)
-        if goes_on and source and not origin.is_in(source, logdir):  # a state file of this folder's own run
-            self.save()
-
-    def _has_ended_already(self) -> bool:
-        done, total = start.progress()
-        is_at_end = done >= total or g.state.plateau.stops(g.options)
-        return is_at_end and self._earlier_summary.get("step") == g.state.step
 
     @property
     def options_change(self) -> bool:
@@ -185,14 +158,11 @@ class Launch:
             self.status = "paused"
         if self.status in ("finished", "early_stopped") and state.health.has_diverged:
             self.status = "diverged"
-        speed = self.progress.tokens_per_second
-        if not speed and self._earlier_summary.get("step") == state.step:  # this launch took no step
-            speed = self._earlier_summary.get("tokens_per_second", speed)
         self.outcome = {
             "status": self.status,
             "step": state.step,
             "tokens": state.tokens,
-            "tokens_per_second": speed,
+            "tokens_per_second": self.progress.tokens_per_second or self._last_speed,
             "fingerprint": checkpoint.fingerprint(state.state_dict()),
         }
         g.summary |= self.outcome
@@ -230,24 +200,6 @@ class Launch:
         finally:
             self.saver.thread.shutdown()
             g.metrics.close()
-
-
-def start_profiler(logdir: Path) -> torch.profiler.profile:
-    def write(profiler: torch.profiler.profile) -> None:
-        path = ownership.place_for(logdir / "trace.json")
-        with tempfile.TemporaryDirectory() as scratch, atomic(path) as file:  # torch takes only UTF-8 names
-            profiler.export_chrome_trace(f"{scratch}/trace.json")
-            file.write(Path(scratch, "trace.json").read_bytes())
-        log.info(f"wrote {path}; Perfetto and chrome://tracing open it")
-
-    done, total = start.progress()
-    total = min(total, g.options.stop_at_step or total)
-    skipped = min(2, max(0, total - done - 1))  # the first steps are not typical
-    schedule = torch.profiler.schedule(wait=0, warmup=skipped, active=3, repeat=1)
-    profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
-    profiler.preset_metadata_json("source", f'"{ownership.SIGNATURE}"')
-    profiler.start()
-    return profiler
 
 
 def resume_command(*flags: str) -> str:
