@@ -191,7 +191,7 @@ def main_loop(new: bool = True) -> list[float]:
         start.warn_of_late_args()
     state, o = g.state, g.options
     losses = []
-    with launch.running(g.origin) as run:  # saves once more at the end, also if the guard stops the run
+    with launch.running(g.origin, by_script=not new) as run:  # saves at the end, also if the guard stops the run
         while True:
             if evaluation.is_due():
                 run.scores["valid"] = evaluation.run_scheduled()
@@ -210,7 +210,7 @@ def main_loop(new: bool = True) -> list[float]:
                 relora.restart(run.saver)
             if record["skipped"] and len(state.guard.streak) >= o.spike_limit:
                 raise guard.SpikeError(f"{len(state.guard.streak)} spikes in a row, up to step {state.step}")
-    if run.options_change:  # only in a repeat of a run that was resumed here with other options
+    if new and run.options_change:  # only in a repeat of a run that was resumed here with other options
         with run.as_resumed():
             losses += main_loop()
     return losses

@@ -1,7 +1,7 @@
-"""A run's life at random: kills, changed options, commands, damage and divergence, among the user's own files.
+"""A random history of a run: kills, changed options, commands, damage and divergence, among the user's own files.
 
 The model is a list of changes to the options. After each event the run must agree with one that has had those changes
-and has never stopped. tests/test_histories.py lives a few such lives, and soak.py many.
+and has never stopped. tests/test_histories.py runs a few histories, and soak.py many.
 """
 
 import json
@@ -48,7 +48,7 @@ class History:
         self.flags = [*MODEL.split(), *RUN.split(), f"--data={folder}/texts/*.txt", f"--cache_dir={folder}/cache"]
         self.flags += [f"--optim={self.rng.choice(['lamb', 'adam'])}"]
 
-    def live(self, n_events: int) -> Counter[str]:
+    def run(self, n_events: int) -> Counter[str]:
         """Raises AssertionError if an invariant breaks."""
         self.plant_some()
         first = [f"--{name}={value}" for name, value in FIRST.items()]

@@ -1,4 +1,4 @@
-"""Live random histories, as histories.py has them, until there have been a thousand kills."""
+"""Run random histories, as histories.py has them, until there have been a thousand kills."""
 
 import argparse
 import itertools
@@ -16,11 +16,11 @@ from .victim import SERVER
 EVENTS = 14  # in each history
 
 
-def live(seed: int) -> Counter[str]:
+def run_history(seed: int) -> Counter[str]:
     folder = Path(tempfile.mkdtemp(prefix=f"samebits-history{seed}-"))
     history = History(folder, seed)
     try:
-        history.live(EVENTS)
+        history.run(EVENTS)
     except Exception:
         print(f"history {seed} failed, and is kept in {folder}:\n{traceback.format_exc()}", flush=True)
         return history.tally + Counter(["histories", "histories that failed"])
@@ -37,13 +37,13 @@ def main() -> None:
     SERVER.set_forkserver_preload(["benchmarks.victim", "benchmarks.histories", "torch._dynamo"])
     seeds, tally = itertools.count(args.seed), Counter({"histories that failed": 0})
     with ThreadPoolExecutor(args.at_once) as pool:
-        living = {pool.submit(live, next(seeds)) for _ in range(args.at_once)}
-        while living:
-            done, living = wait(living, return_when=FIRST_COMPLETED)
+        running = {pool.submit(run_history, next(seeds)) for _ in range(args.at_once)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
             for history in done:
                 tally.update(history.result())
                 if tally["kills"] < args.kills:
-                    living.add(pool.submit(live, next(seeds)))
+                    running.add(pool.submit(run_history, next(seeds)))
     table("Random histories.", ["", "count"], [[name, n] for name, n in sorted(tally.items())])
     raise SystemExit(bool(tally["histories that failed"]))
 

@@ -1,4 +1,4 @@
-"""Random histories of kills, changes, commands and divergence. benchmarks/soak.py lives many more."""
+"""Random histories of kills, changes, commands and divergence. benchmarks/soak.py runs many more."""
 
 import helpers  # noqa: F401 (it tells the fork server what to import)
 import pytest
@@ -8,4 +8,4 @@ from benchmarks.histories import History
 
 @pytest.mark.parametrize("seed", [1, 3, 7])
 def test_a_run_equals_the_unbroken_one_after_each_event(tmp_path, seed):
-    assert History(tmp_path, seed).live(n_events=6)["kills"] > 0
+    assert History(tmp_path, seed).run(n_events=6)["kills"] > 0

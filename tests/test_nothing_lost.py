@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import ROOT, TINY, assert_same_run, flags, options, records, saved_steps, summary
 
+from utils import ownership
 from utils.errors import Refusal
 from utils.run import checkpoint, outputs
 
@@ -38,9 +39,9 @@ def test_only_one_module_removes_or_renames_what_it_has_not_just_made():
     found = set()
     for path in (ROOT / "train.py", *ROOT.glob("utils/**/*.py")):
         called = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
-        if called & {"unlink", "rmtree", "rmdir", "rename", "removedirs", "move"}:
+        if called & {"unlink", "rmtree", "rmdir", "rename", "removedirs", "move", "truncate"}:
             found.add(path.name)
-    assert found - own_temporary_files == {"ownership.py"}
+    assert found - own_temporary_files == {"ownership.py", "metrics.py"}  # which cuts off what will be logged again
 
 
 def test_the_users_files_in_a_run_stay_as_they_are(run, tmp_path):
@@ -95,7 +96,8 @@ def test_an_older_checkpoint_is_not_mistaken_for_the_newest(run, tmp_path):
     for more in ([], ["--resume"]):
         refusal = run.command(back, "--logdir=a", *more, code=2).err
         assert "--resume" not in refusal and "--config=a/config.yaml" in refusal
-    assert "--resume" not in run.command("--init_from=a/checkpoint-4", "--logdir=a", code=2).err
+    for older in ("--init_from=a/checkpoint-4", "--load_state_fn=a/checkpoint-2"):  # the second one is long gone
+        assert "later steps" in run.command(older, "--logdir=a", "--resume", code=2).err
     assert "belongs to the run" in run("a/checkpoint-8", code=2).err
     assert "belongs to the run" in run.command("--init_from=a", "--export=a/checkpoint-8/x", code=2).err
     run.command(back, "--logdir=b", "--config=a/config.yaml")
@@ -111,7 +113,7 @@ def test_an_older_checkpoint_is_not_mistaken_for_the_newest(run, tmp_path):
         ("held.jsonl", "a file of --valid_data"),
         ("job.yaml", "a file of --config"),
         (ROOT / "train.py", "a file of the code"),
-        ("old/metrics.jsonl", "belongs to the run"),
+        ("old/launches.jsonl", "belongs to the run"),
         ("old/checkpoint-3/new.jsonl", "belongs to the run"),
         ("new/metrics.jsonl", "the run in new needs"),
         ("new", "the run in new needs"),
@@ -124,7 +126,9 @@ def test_an_older_checkpoint_is_not_mistaken_for_the_newest(run, tmp_path):
 )
 def test_an_output_that_would_harm_or_fail_is_refused(tmp_path, monkeypatch, output, cause):
     monkeypatch.chdir(tmp_path)
-    plant(tmp_path, "texts/a.jsonl", "held.jsonl", "job.yaml", "old/.samebits", "old/metrics.jsonl")
+    plant(
+        tmp_path, "texts/a.jsonl", "held.jsonl", "job.yaml", "old/.samebits", "old/launches.jsonl", "old/metrics.jsonl"
+    )
     os.symlink("texts/a.jsonl", "link.jsonl")
     os.mkfifo("pipe")
     o = options(data="texts", valid_data="held.jsonl", config="job.yaml", logdir="new", save_state_fn=output)
@@ -142,6 +146,8 @@ def test_outputs_are_checked_before_any_work_and_may_replace_an_earlier_one(run,
     run("b", data="texts", save_state_fn="texts/state.pt", load_state_fn="texts/state.pt")
     assert checkpoint.read(tmp_path / "texts/state.pt")["step"] == 12
     assert "would overwrite" in run.command("--eval", "--init_from=a", "--token_losses=texts/a.jsonl", code=2).err
+    assert "among the data" in run.command("--eval", "--init_from=a", "--token_losses=texts/b.jsonl").out
+    (tmp_path / "texts/b.jsonl").unlink()
     script = "train.setup()\nwith pytest.raises(ValueError):\n    train.save_state(g.state, 'texts/a.jsonl')"
     run("unused", edit=from_python(script, data="texts"))
     assert (tmp_path / "texts/a.jsonl").read_text() == text
@@ -216,3 +222,55 @@ def test_only_a_files_content_makes_it_damaged(tmp_path, monkeypatch, error):
     with pytest.raises(Refusal, match="looks whole") as caught:
         checkpoint.newest_good(tmp_path / "a")
     assert not isinstance(caught.value, checkpoint.Damaged)
+
+
+def test_a_folder_that_a_script_names_after_setup_keeps_its_run(run, tmp_path):
+    run("b", seed=5, save_interval=4)
+    before = contents(tmp_path / "b")
+    script = "train.setup()\ng.args.logdir = 'b'\ntrain.main_loop(new=False)"
+    run("unused", edit=from_python(script, logdir="a", resume=True, max_steps=4))
+    (aside,) = tmp_path.glob("b/earlier-*")
+    assert saved_steps(aside) == [4, 8, 12] and saved_steps(tmp_path / "b") == [4]
+    assert all(contents(aside)[name] == before[name] for name in before if name.suffix in (".pt", ".jsonl"))
+
+
+def test_a_script_goes_on_in_its_folder_after_an_exception(run, tmp_path):
+    run("a")
+    script = """
+errors = [KeyError()]
+def fail():
+    if errors:
+        raise errors.pop()
+in_step(8, fail)
+with pytest.raises(KeyError):
+    train.main_loop()
+train.main_loop(new=False)
+"""
+    run("unused", edit=from_python(script, logdir="b"))
+    assert records(tmp_path / "b") == records(tmp_path / "a") and not list(tmp_path.glob("b/earlier-*"))
+
+
+def test_an_export_is_no_run_and_a_copied_checkpoint_takes_no_file(run, tmp_path):
+    run("a", stop_at_step=4, save_state_fn="a/last.pt")
+    run.command("--eval", "--logdir=a", "--load_state_fn=a/last.pt", *flags(**TINY))
+    run.command("--init_from=a", "--export=export")
+    planted = plant(tmp_path / "export", "metrics.jsonl")
+    assert "would overwrite metrics.jsonl" in run("export", code=2, resume=True).err
+    assert_whole(planted)
+
+    plant(tmp_path / "mine", "metrics.jsonl")
+    (tmp_path / "mine/train.log").write_text("2024-05-01 10:00:00 | INFO | mine\n")
+    shutil.copytree(tmp_path / "a/checkpoint-4", tmp_path / "mine/checkpoint-4")
+    run.command("--resume", "--logdir=mine")
+    assert [path.read_text() for path in tmp_path.glob("mine/earlier-*/metrics.jsonl")] == ["my own metrics.jsonl"]
+    assert (tmp_path / "mine/train.log").read_text().endswith("mine\n")
+    assert "belongs to the run" in run.command("--resume", "--logdir=a", "--save_state_fn=a/train.log", code=2).err
+
+
+def test_a_file_beside_an_adapter_keeps_its_checkpoint(tmp_path):
+    for name, notes_at in (("checkpoint-1", 9), ("checkpoint-2", 11)):
+        plant(tmp_path / name, "state.pt", "adapter/README.md")
+        os.utime(tmp_path / name / "state.pt", (10, 10))
+        os.utime(tmp_path / name / "adapter/README.md", (notes_at, notes_at))
+        ownership.remove_checkpoint(tmp_path / name)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-2"]

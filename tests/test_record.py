@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import yaml
-from helpers import GPT, ROOT, assert_same_run, records, saved, saved_steps, summary
+from helpers import GPT, ROOT, TINY, assert_same_run, flags, records, saved, saved_steps, summary
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -189,3 +189,76 @@ def test_a_change_holds_from_its_step_in_whatever_order_the_launches_come(histor
         by_step[step:] = [then | change for then in by_step[step:]]
     for step, then in enumerate(by_step):
         assert stretches.in_force(options, step) | {"earlier_options": None} == then
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [["--micro_batch_size=1"], ["--gradient_accumulation_steps=auto", "--micro_batch_size=2"]],
+    ids=" ".join,
+)
+def test_the_config_repeats_a_change_of_the_micro_batch(run, tmp_path, changes):
+    run("a", gradient_accumulation_steps=2, stop_at_step=4)
+    run.command("--resume", "--logdir=a", *changes)
+    run.command("--config=a/config.yaml", "--logdir=b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert (tmp_path / "a/config.yaml").read_text() == (tmp_path / "b/config.yaml").read_text()
+
+
+def test_the_options_outlive_a_crash_in_the_set_up_and_may_change_until_a_step_is_taken(run, tmp_path):
+    run(None, code=1, edit="before(train, 'make_data', lambda *_: 1 / 0)")
+    (logdir,) = (tmp_path / "out").iterdir()
+    again = "--resume", f"--logdir={logdir}"
+    run(logdir, code=2, data="nowhere", seed=3)
+    run.command(*again, "--lr=0.003", code=-9, edit="before(train, 'make_data', lambda *_: send(9))")
+    run.command(*again, **killed_in(1))
+    run.command(*again, "--batch_size=4")
+    run("a", lr=0.003, batch_size=4)
+    assert_same_run(tmp_path / "a", logdir)
+
+
+def test_a_scripts_changes_before_step_1_are_the_runs_start(run, tmp_path):
+    def script(logdir, step):
+        return f"""
+in_step({step}, lambda: send(9))
+g.args = train.parse_args({flags(**TINY, logdir=logdir, resume=True)})
+train.setup()
+g.state.model.r_w_bias.data += 1
+train.main_loop(new=False)
+os._exit(0)
+"""
+
+    run("unused", edit=script("a", step=99))
+    run("unused", edit=script("b", step=5), code=-9)
+    assert "has its changes from the first launch" in run("unused", edit=script("b", step=99), code=1).err
+    run.command(*RESUME)
+    assert records(tmp_path / "a") == records(tmp_path / "b")
+
+
+def test_a_script_is_not_carried_past_a_change_of_options_unawares(run, tmp_path):
+    earlier = "[{until_step: 4, lr: 0.1}]"
+    run("a", earlier_options=earlier)
+    edit = f"""
+import pytest
+g.args = train.parse_args({flags(**TINY, logdir="b", earlier_options=earlier)})
+train.setup()
+assert len(train.main_loop(new=False)) == 4
+with pytest.raises(ValueError, match="set up anew"):
+    train.train_step()
+train.save_state(g.state, "state.pt")
+g.args.load_state_fn = "state.pt"
+train.setup()
+train.main_loop(new=False)
+os._exit(0)
+"""
+    assert "changes the options at step 4" in run("unused", edit=edit).out
+    assert records(tmp_path / "a") == records(tmp_path / "b")
+
+
+def test_a_run_of_the_first_release_keeps_an_edited_config_and_claims_no_more_than_it_knows(run, tmp_path):
+    for name, ending in (("a", ""), ("b", "lr: 0.5\n")):
+        run(name, stop_at_step=3)
+        (tmp_path / name / "launches.jsonl").unlink()
+        with open(tmp_path / name / "config.yaml", "a") as file:
+            file.write(ending)
+        assert ("was edited, to no effect" in run.command("--resume", f"--logdir={name}").out) == bool(ending)
+    assert (tmp_path / "a/config.yaml").read_text().startswith("# The record begins at step 3.")

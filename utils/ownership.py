@@ -31,18 +31,25 @@ _IN_CHECKPOINT = "state.pt", "adapter", "relora"
 # Users give these names to files of their own, so ours are known by their first bytes, and make way for theirs.
 SIGNATURE = "written by samebits"
 _SIGNED = {
-    re.compile(r"train(-[0-9]+)?\.log"): rb"\A(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d |\Z)",
+    re.compile(r"train(-[0-9]+)?\.log"): rb"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (derived|tokenizer): |\A\Z",
     re.compile(r"trace(-[0-9]+)?\.json|plot(-[0-9]+)?\.png"): SIGNATURE.encode(),
 }
 
 
 def is_marked(folder: Path) -> bool:
+    """Whether it is a run's, an export's or a cache's."""
     return (folder / RUN_MARK).exists()
 
 
 def is_run(folder: Path) -> bool:
-    """A copy may have lost its hidden files, so a checkpoint counts as well as the mark."""
-    return is_marked(folder) or any(folder.glob("checkpoint-[0-9]*/state.pt"))
+    """A checkpoint is enough, because a copy of a run may have lost its hidden files."""
+    if any(folder.glob("checkpoint-[0-9]*/state.pt")):
+        return True
+    return is_marked(folder) and ((folder / RECORD).exists() or _is_our_config(folder / "config.yaml"))
+
+
+def _is_our_config(path: Path) -> bool:
+    return path.is_file() and b"\n# Derived:\n" in path.read_bytes()
 
 
 def has_reserved_name(path: Path) -> bool:
@@ -61,24 +68,16 @@ def _is_signed(path: Path) -> bool:
     return False
 
 
-def is_our_config(path: Path) -> bool:
-    return path.is_file() and b"\n# Derived:\n" in path.read_bytes()
-
-
 def written_by_run(path: Path) -> bool:
     """Whether this entry of a folder is one that a run there has made."""
-    if has_reserved_name(path) or _DAMAGED.fullmatch(path.name):
-        return is_marked(path.parent)
-    return _is_signed(path) and is_marked(path.parent)
+    has_our_name = has_reserved_name(path) or _DAMAGED.fullmatch(path.name) or _is_signed(path)
+    return bool(has_our_name) and is_run(path.parent)
 
 
 def part_of_run(path: Path) -> Path | None:
     """The entry of a run's folder that `path` is, or lies in."""
     path = Path(os.path.realpath(path))
-    for part in (path, *path.parents):
-        if has_reserved_name(part) and is_run(part.parent):
-            return part
-    return None
+    return next(filter(written_by_run, (path, *path.parents)), None)
 
 
 def _numbered(path: Path) -> Iterable[Path]:
@@ -105,9 +104,8 @@ def new_folder(parent: Path, name: str) -> Path:
 def check_may_hold_run(folder: Path) -> None:
     if part := part_of_run(folder):
         raise Refusal(f"{folder} would lie in {part}, which belongs to the run there. Give another --logdir.")
-    taken, config = [path.name for path in reserved_in(folder)], folder / "config.yaml"
-    has_users_config = taken == [config.name] and not is_our_config(config)  # as in a folder that is also a cache
-    if has_users_config or (taken and not is_run(folder)):
+    taken = [path.name for path in reserved_in(folder)]
+    if taken and not is_run(folder):
         raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
     scratch = folder / SCRATCH
     if os.path.lexists(scratch) and _users_files(scratch, also="code"):
@@ -187,8 +185,8 @@ def remove_empty(file: Path) -> None:
         file.unlink()
 
 
-def unmake(made: list[Path]) -> None:
-    """Take back the files and folders that a refused launch has just made. A folder stays unless it is empty."""
+def take_back(made: list[Path]) -> None:
+    """Remove the files and folders that a refused launch has just made. A folder stays unless it is empty."""
     for path in made:
         with suppress(OSError):
             if path.is_dir():
@@ -220,7 +218,8 @@ def install_code(folder: Path) -> None:
 
 def remove_checkpoint(checkpoint: Path) -> bool:
     """Unless the user has put something into it. Returns whether it is gone."""
-    if _users_files(checkpoint):
+    saved_at = (checkpoint / "state.pt").stat().st_mtime_ns  # adapter/ and relora/ are written before it
+    if _users_files(checkpoint) or any(path.lstat().st_mtime_ns > saved_at for path in checkpoint.glob("*/*")):
         return False
     clear_scratch(checkpoint.parent)
     checkpoint.rename(checkpoint.with_name(SCRATCH))  # first, so that a kill leaves no half of a checkpoint

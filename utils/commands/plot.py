@@ -72,7 +72,7 @@ def plot() -> None:
     axes["grad_norm"].set_yscale("log")
     figure.legend(*zip(*legend, strict=True), loc="outside lower center", ncols=min(4, len(legend)), frameon=False)
     path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
-    ownership.check_outside_runs(path, "--plot")
+    ownership.check_outside_runs(path.parent, "--plot")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as file:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from .. import g, ownership
 from ..config.parse import recorded
 from ..errors import Failure, Refusal
 from ..files import append_line, atomic
-from ..run import checkpoint, console, evaluation, folder, start, tuning
+from ..run import checkpoint, console, evaluation, folder, outputs, start, tuning
 from ..run.metrics import Metrics, to_json
 from ..text.batches import IGNORE
 from .loading import do_without_checkpoint
@@ -23,8 +24,7 @@ log = logging.getLogger("samebits")
 
 def score(makers: start.Makers = start.UNEDITED) -> None:
     source = start.resolve_options()
-    part = ownership.part_of_run(source.path) if source else None
-    in_its_run = bool(part and g.options.logdir and part.parent == Path(g.options.logdir).resolve())
+    in_its_run = bool(source and g.options.logdir and _lies_in_run(source.path, Path(g.options.logdir)))
     if source is None:
         do_without_checkpoint()
     with folder.claimed(must_be_unused=not in_its_run):
@@ -56,6 +56,11 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
             _add_to_run(folder.flattened(summary))
         else:
             folder.conclude(summary)
+
+
+def _lies_in_run(path: Path, logdir: Path) -> bool:
+    above = *Path(os.path.abspath(path)).parents, *path.resolve().parents  # a checkpoint may be a link
+    return ownership.is_run(logdir) and any(map(logdir.samefile, above))
 
 
 def _add_to_run(summary: dict[str, Any]) -> None:
@@ -95,3 +100,5 @@ def write_token_losses(details: list[Any], path: Path) -> None:
     except OSError as error:
         raise Refusal(f"--token_losses={path} cannot be written: {error.strerror}. Name another file.") from None
     log.info(f"wrote {len(losses):,} losses to {path}")
+    if path.suffix == ".jsonl" and outputs.is_among_data(path, g.options):
+        log.warning(f"{path} now lies among the data. Move it, or it is read as text, and no run on that data resumes")

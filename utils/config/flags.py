@@ -305,6 +305,7 @@ COMMANDS = names("Instead of training")
 _NOT_STRETCHED = {
     *(*names("Data"), "datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
     *("save_interval", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
+    "gradient_accumulation_steps",  # it acts through micro_batch_size
 }
 STRETCHED = tuple(name for name in FLAGS if name not in {*ONE_LAUNCH, *SHAPE, *LAYOUT, *_NOT_STRETCHED})
 BUDGETS = "max_steps", "max_tokens", "epochs"

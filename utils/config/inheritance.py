@@ -120,7 +120,9 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
     changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
     remedy = "leave it out"
     if all(name in LAYOUT for name in changed):
-        remedy += ", or start a new run in another --logdir, which may take these weights with --init_from"
+        remedy += ", or start a new run in another --logdir"
+        if "model" in saved:
+            remedy += ", which may take these weights with --init_from"
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])

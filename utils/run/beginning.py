@@ -1,12 +1,14 @@
 """What a launch does in its folder before its first step, so that a resume finds this very run and no other."""
 
+import enum
 import logging
 from pathlib import Path
 
 from .. import g, ownership
+from ..errors import Refusal
 from ..files import write_text
 from ..imports import ROOT
-from ..ownership import RUN_MARK, SCRATCH, START
+from ..ownership import RECORD, RUN_MARK, SCRATCH, START
 from . import checkpoint, folder, origin, provenance, start
 from .metrics import read_records
 from .origin import Origin
@@ -14,13 +16,25 @@ from .origin import Origin
 log = logging.getLogger("samebits")
 
 
-def begin(logdir: Path, source: Origin | None) -> bool:
-    """All workers call this. Returns whether g.state goes on with the run that the folder holds."""
+class Kind(enum.StrEnum):
+    """How g.state stands to the run that the folder holds."""
+
+    NEW = "a new run"
+    RESTART = "the folder's run, from its start again"
+    RESUME = "the folder's run, from one of its checkpoints"
+    UNSAVED = "the folder's run, from a state that a script has, and the folder has not"
+
+
+def begin(logdir: Path, source: Origin | None, by_script: bool) -> Kind:
+    """All workers call this. `by_script`: a script has had g.state since setup(), and may have changed it."""
     state = g.state
-    goes_on = g.workers.on_main(lambda: _make_room(logdir, source))
-    if not goes_on:
+    kind = Kind(g.workers.on_main(lambda: _make_room(logdir, source).value))
+    if kind is Kind.NEW:
         state.health.checkpoint = None  # that was in the parent's folder
-    has_start = not goes_on and (source is not None or state.step > 0)
+    if kind is Kind.RESTART and by_script and source:
+        _check_start_is_unchanged(source)
+
+    has_start = kind is Kind.NEW and (source is not None or by_script or state.step > 0)
     start_state = state.state_dict() if has_start else None
     if g.workers.is_main:
         folder.prepare(logdir)
@@ -32,9 +46,18 @@ def begin(logdir: Path, source: Origin | None) -> bool:
             write_curve(logdir, state.about["tuned"]["curve"])
         if not _has_ended_already(logdir):
             ownership.remove(logdir, "summary.json")
-        fresh = not goes_on or source is None or source.path.name == START
-        provenance.write_launch(logdir, source, fresh, has_start)
-    return goes_on
+        provenance.write_launch(logdir, source, fresh=kind in (Kind.NEW, Kind.RESTART), has_start=has_start)
+    return kind
+
+
+def _check_start_is_unchanged(source: Origin) -> None:
+    """A script that edits the weights `if g.state.step == 0` would now have done so twice."""
+    now = g.state.state_dict()["model"]
+    if not g.workers.on_main(lambda: checkpoint.digest(now) == checkpoint.digest(source.saved["model"])):
+        raise Refusal(
+            f"the script has changed the weights of {source.path}, which has its changes from the first launch. "
+            "Make them only `if not (g.origin and g.origin.continues)`, or give another --logdir."
+        )
 
 
 def _has_ended_already(logdir: Path) -> bool:
@@ -43,25 +66,46 @@ def _has_ended_already(logdir: Path) -> bool:
     return is_at_end and origin.read_summary(logdir).get("step") == g.state.step
 
 
-def _make_room(logdir: Path, source: Origin | None) -> bool:
-    """Set aside what is not of g.state's past. Returns whether the folder's run is.
+def _make_room(logdir: Path, source: Origin | None) -> Kind:
+    """Set aside what is not of g.state's past.
 
     Only a script's main_loop() finds another run here, or later steps of its own: the command line refuses those.
     """
-    is_at_start = source is None and g.state.step == 0
-    if g.options.resume and (is_at_start or origin.is_in(source, logdir)):
+    if not folder.has_begun(logdir):
+        return Kind.NEW
+    if not (ownership.is_marked(logdir) or (logdir / RECORD).exists()):  # a checkpoint was copied here
+        ownership.set_aside(logdir, copy=[logdir / name for name in ownership.DESCRIPTIONS])
+    if g.options.resume and _is_all_that_setup_found(logdir, source):
         for damaged in source.damaged if source else ():
             ownership.set_aside_damaged(damaged)
-        return True
+        return _own_kind(logdir, source)
 
-    if source and source.continues:
-        losses = _logged_losses(logdir)
-        if origin.is_in(source, logdir) or _led_to_state(losses):
-            _set_aside_later_steps(logdir, source, last_logged=max(losses, default=0))
-            return True
-    if folder.has_begun(logdir):
-        _set_aside_run(logdir)
-    return False
+    losses = _logged_losses(logdir)
+    if origin.is_in(source, logdir) or _led_to_state(losses):
+        _set_aside_later_steps(logdir, source, last_logged=max(losses, default=0))
+        return _own_kind(logdir, source)
+    _set_aside_run(logdir)
+    return Kind.NEW
+
+
+def _is_all_that_setup_found(logdir: Path, source: Origin | None) -> bool:
+    """A script may name another folder after setup(), and another launch may have used this one since."""
+    checkpoints = checkpoint.in_folder(logdir)
+    if source is None:
+        looked_here = Path(g.options.logdir).resolve() == logdir.resolve()
+        return looked_here and not checkpoints and g.state.step == 0
+    later = {path for step, path in checkpoints.items() if step > g.state.step}
+    return origin.is_in(source, logdir) and later <= source.damaged.keys()
+
+
+def _own_kind(logdir: Path, source: Origin | None) -> Kind:
+    if source is None:
+        return Kind.RESTART if g.state.step == 0 else Kind.UNSAVED
+    if not origin.is_in(source, logdir):
+        return Kind.UNSAVED
+    if source.path.name == START:
+        return Kind.RESTART if g.state.step == source.saved["step"] else Kind.UNSAVED
+    return Kind.RESUME
 
 
 def _logged_losses(logdir: Path) -> dict[int, float | None]:
@@ -77,11 +121,12 @@ def _led_to_state(losses: dict[int, float | None]) -> bool:
     return bool(recent) and logged == recent
 
 
-def _set_aside_later_steps(logdir: Path, source: Origin, last_logged: int) -> None:
+def _set_aside_later_steps(logdir: Path, source: Origin | None, last_logged: int) -> None:
     checkpoints = checkpoint.in_folder(logdir)
     later = [path for step, path in checkpoints.items() if step > g.state.step]
-    if g.state.step in checkpoints and not _holds(checkpoints[g.state.step] / "state.pt", source):
-        later.insert(0, checkpoints[g.state.step])
+    at_step = checkpoints.get(g.state.step)
+    if at_step and not (source and _holds(at_step / "state.pt", source)):
+        later.insert(0, at_step)
     if later or last_logged > g.state.step:
         aside = ownership.set_aside(logdir, move=later, copy=[logdir / name for name in ownership.DESCRIPTIONS])
         log.info(f"the steps that this run replaces are kept in {aside}")
@@ -94,7 +139,7 @@ def _holds(path: Path, source: Origin) -> bool:
         fingerprint = checkpoint.fingerprint(checkpoint.read(path))
     except checkpoint.Damaged:
         return False
-    return "model" in source.saved and fingerprint == checkpoint.fingerprint(source.saved)
+    return "optimizer" in source.saved and fingerprint == checkpoint.fingerprint(source.saved)
 
 
 def _set_aside_run(logdir: Path) -> None:
@@ -103,4 +148,5 @@ def _set_aside_run(logdir: Path) -> None:
     others = [path for path in others if path.name != SCRATCH and path.resolve() != ROOT]  # code/ may be running
     aside = ownership.set_aside(logdir, move=[*checkpoints, *others])
     write_text(logdir / RUN_MARK, "")  # the new run has had no checkpoint
+    provenance.write_given_options(logdir)
     log.info(f"the run that {logdir} held is kept in {aside}")

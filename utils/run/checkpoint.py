@@ -140,7 +140,7 @@ def is_state_file(path: Path) -> bool:
         return False
 
 
-def _is_to_blame(path: Path, error: Exception) -> bool:
+def _is_damage(path: Path, error: Exception) -> bool:
     """Whether the file's content caused this error in loading it, and not a lack of memory or a failing disk."""
     of_content = pickle.UnpicklingError, LookupError, TypeError, AttributeError
     if isinstance(error, of_content) or "PytorchStreamReader" in str(error):
@@ -163,7 +163,7 @@ def verify(path: Path, stamp: tuple[int, ...]) -> None:
         intact = checksum == digest(saved)
         flipped = not intact and checksum == digest({**saved, "format": FORMAT})
     except Exception as error:
-        if _is_to_blame(path, error):
+        if _is_damage(path, error):
             raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None
         raise Refusal(
             f"{path} looks whole, but cannot be loaded now ({located(error)}). Try again; if that fails too, move its "

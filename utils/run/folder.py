@@ -1,5 +1,6 @@
 """A run's folder: claiming it, refusing one that is in use, and the summary. ownership.py says what may go."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from .. import g, ownership
-from ..errors import Failure, Refusal
+from ..errors import Refusal
 from ..files import write_text
 from ..ownership import RUN_MARK
-from . import checkpoint, console, lock, origin, outputs, provenance
+from . import checkpoint, console, lock, origin, outputs, provenance, record
 from .metrics import to_json
 
-OURS = "config.yaml", "code", "environment.json", "metrics.jsonl", "summary.json", "runs"  # of every run
+OURS = "config.yaml", "code", "environment.json", "metrics.jsonl", "summary.json", "runs"  # see ownership.RESERVED
 LOCK = ".lock"
 held: set[Path] = set()
 
@@ -41,24 +42,32 @@ def _check_is_meant(folder: Path) -> None:
     args = g.args
     is_evaluation = origin.read_summary(folder).get("status") == "evaluated" and not checkpoint.in_folder(folder)
     if origin.only_uses_model(args):
-        if (has_begun(folder) or (folder / "config.yaml").exists()) and not (is_evaluation and args.resume):
-            raise Refusal(f"{folder} already holds a run, of another model than this. Give another --logdir.")
-    elif is_evaluation:
+        replaces_evaluation = is_evaluation and args.resume
+        if ownership.is_run(folder) and not replaces_evaluation:
+            raise Refusal(f"{folder} already holds a run or an evaluation. Give another --logdir.")
+        return
+    if is_evaluation:
         raise Refusal(f"{folder} holds an evaluation. Give another --logdir to train in.")
-    elif args.load_state_fn and _is_mistaken_for_newest(Path(args.load_state_fn).expanduser(), folder):
-        raise Refusal(
-            f"going on from {args.load_state_fn} in {folder} would write over the run's later steps. "
-            f"Give another --logdir, and --config={folder / 'config.yaml'} for the run's options."
-        )
-    elif (args.load_state_fn or args.init_from) and has_begun(folder) and not args.resume:
-        flag = "--load_state_fn" if args.load_state_fn else "--init_from"
-        raise Refusal(f"{folder} already holds a run, and {flag} starts another. Give another --logdir.")
+
+    flag = "load_state_fn" if args.load_state_fn else "init_from"
+    if named := getattr(args, flag):
+        if _is_older_checkpoint(Path(named).expanduser(), folder):
+            raise Refusal(
+                f"starting from {named} in {folder} would write over the run's later steps. "
+                f"Give another --logdir, and --config={folder / 'config.yaml'} for the run's options."
+            )
+        if has_begun(folder) and not args.resume:
+            raise Refusal(f"{folder} already holds a run, and --{flag} starts another. Give another --logdir.")
 
 
-def _is_mistaken_for_newest(state_file: Path, folder: Path) -> bool:
-    """Whether it is one of the folder's older checkpoints, which --resume would pass over."""
-    older = list(checkpoint.in_folder(folder).values())[:-1]
-    return ownership.part_of_run(state_file) in [path.resolve() for path in older]
+def _is_older_checkpoint(path: Path, folder: Path) -> bool:
+    """Whether it is, or was, one of the folder's checkpoints but the newest. --resume would pass over it."""
+    part, checkpoints = ownership.part_of_run(path), list(checkpoint.in_folder(folder).values())
+    if not (part and checkpoints and part.name.startswith("checkpoint-") and part.parent == folder.resolve()):
+        return False
+    launches = record.read(folder)
+    began_with_it = bool(launches) and launches[0]["options"].get("init_from") == os.path.abspath(path)
+    return part.name != checkpoints[-1].name and not began_with_it
 
 
 @contextmanager
@@ -83,8 +92,8 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
             _check_is_meant(folder)
             check_unused(folder, g.args.resume)
         with ExitStack() as stack:
-            if must_be_unused and trains and named and not has_begun(folder):
-                stack.enter_context(_intent_noted(folder))
+            if trains and not has_begun(folder):
+                stack.enter_context(_options_noted(folder))
             yield folder
 
 
@@ -109,24 +118,27 @@ def _locked(folder: Path | None) -> Iterator[Path]:
             yield folder
         finally:
             if not ownership.is_marked(folder):
-                ownership.unmake(made)
+                ownership.take_back(made)
 
 
 @contextmanager
-def _intent_noted(folder: Path) -> Iterator[None]:
-    """So that --resume knows the run, however early it is killed. Options that turn out to be wrong are forgotten."""
-    new = [path for path in (folder / "config.yaml", folder / RUN_MARK) if not path.exists()]
+def _options_noted(folder: Path) -> Iterator[None]:
+    """So that --resume knows the run, however early it dies. Options that are refused leave the folder as it was."""
+    config = folder / "config.yaml"
+    new = [path for path in (config, folder / RUN_MARK) if not path.exists()]
+    replaced = None if config in new else config.read_text(encoding="utf-8")
     try:
         try:
             (folder / RUN_MARK).touch()
-            if new or not g.args.resume:
-                provenance.write_intent(folder)
+            provenance.write_given_options(folder)
         except OSError as error:
             raise Refusal(f"{folder} cannot be written: {error.strerror}. Give another --logdir.") from None
         yield
-    except Exception as error:
-        if not (isinstance(error, Failure) or has_begun(folder)):
-            ownership.unmake(new)
+    except Refusal:
+        if not has_begun(folder):
+            ownership.take_back(new)
+            if replaced is not None:
+                write_text(config, replaced)
         raise
 
 

@@ -32,7 +32,7 @@ class Health:
         return loss <= lowest + (FACTOR - 1) * abs(lowest) + MARGIN  # false for nan
 
     @property
-    def is_ailing(self) -> bool:
+    def has_risen(self) -> bool:
         return math.isfinite(self.lowest) and not any(map(self._is_healthy, self.recent))
 
     @property

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from .. import g
 from ..errors import Failure
 from ..optim.guard import SpikeError
-from ..ownership import START
 from . import advice, beginning, checkpoint, code, console, folder, origin, signals, start
+from .beginning import Kind
 from .metrics import Metrics, Record, plain_record
 from .origin import Origin
 from .profiling import start_profiler
@@ -33,7 +33,7 @@ class Events(NamedTuple):
 
 
 class Launch:
-    def __init__(self, logdir: Path, source: Origin | None) -> None:
+    def __init__(self, logdir: Path, source: Origin | None, by_script: bool = False) -> None:
         state, is_main = g.state, g.workers.is_main
         self.logdir = logdir
         self.status = ""  # why the loop ends
@@ -43,19 +43,19 @@ class Launch:
         self.save_is_due = False
         self.started = self.saved_at = time.monotonic()
         self._n_modules = 0  # when the imports were last looked through
-        self._first_step = state.step
-        ended = origin.read_summary(logdir)
-        goes_on = beginning.begin(logdir, source)
-        # For a launch that takes no step.
-        self._last_speed = ended.get("tokens_per_second", 0.0) if goes_on and ended.get("step") == state.step else 0.0
+        last_summary = origin.read_summary(logdir)
+        kind = beginning.begin(logdir, source, by_script)
+        self._last_speed = 0.0  # for a launch that takes no step
+        if kind is not Kind.NEW and last_summary.get("step") == state.step:
+            self._last_speed = last_summary.get("tokens_per_second", 0.0)
         self.saved = None  # the step of the newest checkpoint, and of its last evaluation
-        if source and origin.is_in(source, logdir) and source.path.name != START:
+        if source and kind is Kind.RESUME:
             self.saved = source.saved["step"], source.saved["evaluated"]
         g.summary = {}
         g.metrics = Metrics(logdir if is_main else None)
         g.metrics.rewind(state.step, state.evaluated)
         self.saver = Saver(logdir, g.metrics, g.options.keep)
-        if goes_on and source and not origin.is_in(source, logdir):  # a state file of this folder's own run
+        if kind is Kind.UNSAVED:
             self.save()
         log.info(f"the run's folder is {logdir}")
         self.progress = console.Progress(*start.progress(), state.tokens, visible=is_main)
@@ -64,8 +64,7 @@ class Launch:
     @property
     def options_change(self) -> bool:
         """Whether a resume once changed the options at this step. Only a run that is computed again gets here."""
-        ends = [stretch["until_step"] for stretch in g.options.earlier_options or ()]
-        return g.state.step in ends and g.state.step > self._first_step
+        return g.state.step == getattr(g.options, "options_until", None)
 
     @contextmanager
     def as_resumed(self) -> Iterator[None]:
@@ -208,7 +207,7 @@ def resume_command(*flags: str) -> str:
 
 def _say_how_to_go_on(launch: Launch) -> None:
     health = g.state.health
-    is_unwell = health.has_diverged or (health.is_ailing and health.checkpoint is not None)
+    is_unwell = health.has_diverged or (health.has_risen and health.checkpoint is not None)
     if is_unwell and launch.status != "diverged":  # which fail_if_diverged() reports
         log.warning(advice.diagnosis(launch.logdir))
     if launch.status in ("paused", "interrupted") and not health.has_diverged:
@@ -216,14 +215,14 @@ def _say_how_to_go_on(launch: Launch) -> None:
 
 
 @contextmanager
-def running(source: Origin | None) -> Iterator[Launch]:
+def running(source: Origin | None, by_script: bool = False) -> Iterator[Launch]:
     """However the loop ends by its own decision, the state is on the disk before this returns or raises."""
     with ExitStack() as stack:
         stack.enter_context(folder.claimed())
         stack.enter_context(signals.deferred())
         assert g.logdir
         try:
-            launch = g.launch = Launch(g.logdir, source)
+            launch = g.launch = Launch(g.logdir, source, by_script)
         except OSError as error:
             raise Failure(f"{g.logdir} cannot be written: {error}. {checkpoint.remedy(error, g.logdir)}") from None
         stack.callback(launch.close)
@@ -238,5 +237,7 @@ def running(source: Origin | None) -> Iterator[Launch]:
             raise checkpoint.NotFinite(f"{error}. {advice.roll_back(g.logdir)}") from None
         if not launch.options_change:
             _say_how_to_go_on(launch)
+        elif by_script:
+            log.warning(start.options_change_here())
         if number := int(g.workers.max([signals.pending()])[0]):
             raise signals.Interrupted(number)

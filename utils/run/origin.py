@@ -93,6 +93,8 @@ def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
     if not launches:
         return saved
     last = record.as_saved(launches[-1])
+    if saved is None and not _has_logged_a_step(Path(args.logdir).expanduser()):
+        return None  # as after running out of memory: nothing is tied to the options yet
     if saved is None:
         last["resolved"]["vocab_size"] = last["options"]["vocab_size"]  # the tokenizer is learnt again, as it was then
         return last
@@ -101,6 +103,11 @@ def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
     if saved["step"] < last["step"]:  # the checkpoint that the launch went on from is damaged
         return saved | {"options": last["options"]}
     return saved | {"options": last["options"], "resolved": last["resolved"]}
+
+
+def _has_logged_a_step(logdir: Path) -> bool:
+    metrics = logdir / "metrics.jsonl"
+    return metrics.exists() and metrics.stat().st_size > 0
 
 
 def name_of(args: Namespace, source: Origin | None) -> Path:
@@ -167,7 +174,7 @@ def inherited_options(args: Namespace, given: Options) -> Options:
     origin = find(Namespace(**{**vars(args), "load_state_fn": None}))
     if before := run_so_far(args, origin):
         return pass_on(before, Use.RESUME, given, name_of(args, origin)).options
-    if _resumes(args) and (options := record.options_in_config(Path(args.logdir).expanduser())):
+    if _resumes(args) and (options := record.last_options(Path(args.logdir).expanduser())):
         inheritance.check_model_is_named(options, given, args.logdir)
         return options
     if origin is None or not origin.described:

@@ -11,21 +11,21 @@ from ..errors import Refusal
 from ..text import sources
 from . import checkpoint, code
 
-FLAGS = "save_state_fn", "token_losses"
+FILE_FLAGS = "save_state_fn", "token_losses"
 
 
 def check_named(o: Namespace) -> None:
-    """The files that FLAGS name."""
-    for name in FLAGS:
+    """The files that FILE_FLAGS name."""
+    for name in FILE_FLAGS:
         if getattr(o, name):
             path, what = Path(getattr(o, name)), f"--{name}={getattr(o, name)}"
             _check_apart_from_logdir(path, what, o.logdir)
             ownership.check_outside_runs(path, what)
-            check_replaceable(path, what, o)
+            check_spares_inputs(path, what, o)
             ownership.check_writable(path, what)
 
 
-def check_replaceable(path: Path, what: str, o: Namespace) -> None:
+def check_spares_inputs(path: Path, what: str, o: Namespace) -> None:
     inputs = _inputs(o)
     if os.path.isfile(path) and checkpoint.is_state_file(path):
         # That is no text, wherever it lies. --load_state_fn may name it too, since a run keeps a copy of its start.
@@ -59,6 +59,10 @@ def _inputs(o: Namespace) -> Iterator[tuple[str, Path]]:
     for flag, path in _data_paths(o):
         yield from ((flag, file) for file in sources.all_files(path))
     yield from (("the code", file) for file in code.named_files().values())
+
+
+def is_among_data(path: Path, o: Namespace) -> bool:
+    return any(path.samefile(file) for _, data in _data_paths(o) for file in sources.all_files(data))
 
 
 def check_hides_no_data(folder: Path, o: Namespace) -> None:

@@ -11,7 +11,7 @@ from .origin import Origin
 
 
 def resolve_launch(args: Namespace, workers: int, source: Origin | None) -> Namespace:
-    """If the options change at a later step, the result pauses there, and the loop then sets the run up again."""
+    """If the options change at a later step, the result has that as `options_until`, and pauses there."""
     before = origin.run_so_far(args, source)
 
     def resolved(**changes: object) -> Namespace:
@@ -30,15 +30,21 @@ def resolve_launch(args: Namespace, workers: int, source: Origin | None) -> Name
     given, step = recorded(args), source.saved["step"] if source and source.continues else 0
     is_resumed = origin.is_resumed(args, source)
     if before:
-        if given["gradient_accumulation_steps"] not in (None, before["options"]["gradient_accumulation_steps"]):
-            given["micro_batch_size"] = o.micro_batch_size  # which has changed with it
-        given["earlier_options"] = stretches.after_launch(before["options"], given, step, is_resumed)
+        was = dict(before["options"])
+        if not isinstance(was["micro_batch_size"], int):  # the bits depend on it, whether it was given or derived
+            was["micro_batch_size"] = before["resolved"]["micro_batch_size"]
+        now = given | {"micro_batch_size": o.micro_batch_size}
+        given["earlier_options"] = stretches.after_launch(was, now, step, is_resumed)
 
     for stretch in reversed(stretches.ahead(given, step)):  # each is checked now, and the nearest is what remains
-        then = stretches.in_force(given, stretch["until_step"] - 1)
-        o = resolved(**{name: then[name] for name in STRETCHED})
-        if o.stop_at_step is None or o.stop_at_step > stretch["until_step"]:
-            o.stop_at_step = stretch["until_step"]
+        until = stretch["until_step"]
+        then = {name: value for name, value in stretches.in_force(given, until - 1).items() if name in STRETCHED}
+        if then["micro_batch_size"] != given["micro_batch_size"]:
+            then["gradient_accumulation_steps"] = None
+        o = resolved(**then)
+        o.options_until = until
+        if o.stop_at_step is None or o.stop_at_step > until:
+            o.stop_at_step = until
     o.earlier_options = given["earlier_options"]
     if before and is_resumed:
         o.init_from = before["options"]["init_from"]

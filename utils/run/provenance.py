@@ -13,17 +13,19 @@ from .. import g, ownership
 from ..config import stretches, yamlfile
 from ..config.flags import FLAGS
 from ..config.parse import Options, recorded
+from ..errors import Refusal
 from ..files import write_text
-from ..ownership import RECORD, SCRATCH, START
+from ..ownership import SCRATCH, START
 from . import checkpoint, code, environment, record
 from .origin import Origin
 
 log = logging.getLogger("samebits")
 
 _HEADER = "# --config on this file repeats the run, given the same code, machine and workers: see launches.jsonl.\n"
+_UNRECORDED = "# The record begins at step {}. This repeats the run only if it had no parent and no change before.\n"
 
 
-def write_intent(folder: Path) -> None:
+def write_given_options(folder: Path) -> None:
     """config.yaml as soon as the folder is claimed, because tokenizing and tuning may take hours."""
     state_file = g.args.load_state_fn and os.path.abspath(g.args.load_state_fn)
     write_text(folder / "config.yaml", _config_text(recorded(g.args) | {"load_state_fn": state_file or None}, {}))
@@ -40,12 +42,16 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
     """`fresh`: no step of an earlier launch is built on. `has_start`: this launch has written start-state.pt."""
     state, launches = g.state, record.read(folder)
     options = state.about["options"]
-    previous = launches[-1]["options"] if launches else (source.saved if source else {}).get("options")
+    previous = None  # the last launch's options
+    if launches:
+        previous = launches[-1]["options"]
+    elif source and not fresh:
+        previous = source.saved.get("options")
     edited, code_folder = _keep_code(folder, launches, fresh)
     entry = {
         "step": state.step,
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "changed": _changed(previous, options) if launches or not fresh else {},
+        "changed": _changed(previous, options),
         "workers": g.workers.size,
         "parent": _parent(source) if has_start else None,
         "code": edited,
@@ -57,7 +63,7 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
         "derived": {name: value for name, value in recorded(g.options).items() if value != options[name]},
     }
     config = _config_of_run(folder, first=launches[0] if launches else entry)
-    entry["config"] = [*_keep_edited_config(folder, launches), _hash(config.encode())]
+    entry["config"] = [*_keep_edited_config(folder, launches, previous), _hash(config.encode())]
     record.append(folder, entry)
     write_text(folder / "config.yaml", config)
     _write_environment(folder, fresh)
@@ -95,7 +101,11 @@ def _config_of_run(folder: Path, first: record.Entry) -> str:
         flag = "init_from" if parent["weights_only"] else "load_state_fn"
         derived[flag] = options.get(flag) or parent["path"]
         options |= {"init_from": None, flag: os.path.abspath(folder / START)}
-    return _HEADER + _config_text(options, derived)
+    if options["gradient_accumulation_steps"] != "auto" and "gradient_accumulation_steps" in derived:
+        options["gradient_accumulation_steps"] = None  # a resume has derived it anew, and the old value would clash
+    has_unrecorded_steps = first["step"] > 0 and not first["parent"]
+    header = _UNRECORDED.format(first["step"]) if has_unrecorded_steps else _HEADER
+    return header + _config_text(options, derived)
 
 
 def _config_text(options: Options, derived: Options) -> str:
@@ -108,18 +118,31 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def _keep_edited_config(folder: Path, launches: list[record.Entry]) -> list[str]:
+def _keep_edited_config(folder: Path, launches: list[record.Entry], previous: Options | None) -> list[str]:
     """Returns the hash of the config.yaml that is about to be replaced, which a kill may yet leave in place."""
     path = folder / "config.yaml"
     if not path.is_file():
         return []
     found = _hash(path.read_bytes())
-    is_ours = found in launches[-1].get("config", ()) if launches else ownership.is_our_config(path)
-    if not is_ours:
+    is_as_written = found in launches[-1].get("config", ()) if launches else _config_agrees(folder, previous)
+    if not is_as_written:
         kept = ownership.set_aside(folder, copy=[path]) / path.name
-        if not (g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)):
-            log.warning(f"{path} was edited, to no effect: a resume reads {RECORD}. To apply it, give --config={kept}")
+        is_applied = g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)
+        if not is_applied:
+            log.warning(
+                f"{path} was edited, to no effect. To apply your version, give --config={kept}"
+            )
     return [found]
+
+
+def _config_agrees(folder: Path, saved: Options | None) -> bool:
+    """For a run without a record, with the options of its checkpoint, if it has one."""
+    if saved is None:
+        return True
+    try:
+        return all(value == saved.get(name) for name, value in record.options_in_config(folder).items())
+    except Refusal:
+        return False
 
 
 def _write_environment(folder: Path, fresh: bool) -> None:

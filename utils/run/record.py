@@ -57,8 +57,13 @@ def _of_the_run(options: Options) -> Options:
     return {name: value for name, value in options.items() if name in FLAGS and name not in ONE_LAUNCH}
 
 
+def last_options(logdir: Path) -> Options:
+    """A run that was killed while it set up has them in config.yaml alone."""
+    launches = read(logdir)
+    return as_saved(launches[-1])["options"] if launches else options_in_config(logdir)
+
+
 def options_in_config(logdir: Path) -> Options:
-    """Of a run that was killed before it had a record."""
     path = logdir / "config.yaml"
     if not (path.exists() and is_run(logdir)):
         return {}

@@ -12,6 +12,7 @@ from ..model.loss_edit import logits_loss_is_edited, plain_loss_is_edited
 from ..model.vocabulary import Logits
 from ..optim import groups, schedules
 from . import checkpoint, code, environment, memory, origin
+from .health import Health
 from .origin import Origin
 
 log = logging.getLogger("samebits")
@@ -23,6 +24,8 @@ def report_source(source: Origin | None) -> None:
         for problem in source.damaged.values():
             log.warning(f"{problem}; passing over it")
         log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
+        if not source.continues and Health(**source.saved.get("health", {})).has_diverged:
+            log.warning("the run had diverged by then. --init_from=RUN takes its best checkpoint, or last healthy one")
     if origin.is_resumed(g.args, source) and (g.args.init_from or g.args.load_state_fn):
         flag = "--init_from" if g.args.init_from else "--load_state_fn"
         log.info(f"{flag} is passed over, since --logdir holds a run. In another --logdir, it starts a new one")

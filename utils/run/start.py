@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import g, hub
-from ..config import stretches
 from ..config.flags import FLAGS, TUNABLE, names
 from ..config.parse import defaults, recorded
 from ..config.resolve import fit_vocabulary
@@ -68,7 +67,7 @@ def resolve_options() -> Origin | None:
         source = _assigned_state() or source
 
     o = plan.resolve_launch(g.args, g.workers.size, source)
-    if any(getattr(o, name) for name in outputs.FLAGS):
+    if any(getattr(o, name) for name in outputs.FILE_FLAGS):
         g.workers.on_main(lambda: outputs.check_named(o))
     was_on = source.saved["environment"]["device"] if source and source.continues else None
     g.device = device.choose(o, g.workers.local_rank, g.workers.size, was_on)
@@ -98,11 +97,20 @@ def check_still_set_up() -> None:
     """Before steps on what setup() has left: a script may have replaced a part that the others still refer to."""
     if g.reducer.state is not g.state:
         raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
+    if g.state.step == getattr(g.options, "options_until", None):
+        raise Refusal(options_change_here())
     if g.state.model is not g.reducer.built_for and set(g.state.model.parameters()).isdisjoint(g.reducer.params):
         raise Refusal(
             "g.state.model was replaced after setup(), so its gradients would not be cleared or clipped. Make it in "
             "make_state(), or follow it with g.reducer = train.make_reducer(g.state)."
         )
+
+
+def options_change_here() -> str:
+    return (
+        f"--earlier_options changes the options at step {g.state.step}, so the run must be set up anew. Call "
+        "save_state(), give that file as g.args.load_state_fn, call setup(), and repeat the script's changes"
+    )
 
 
 def warn_of_late_args() -> None:
@@ -271,9 +279,11 @@ def given_options(resumed: bool) -> dict[str, Any]:
     o, given = g.options, recorded(g.args)
     given |= {name: getattr(o, name) for name in TUNABLE if given[name] == "auto"}
     given |= {name: recorded(o)[name] for name in ("earlier_options", "init_from")}  # a resume has its run's
-    has_latest_options = not stretches.ahead(given, g.state.step if hasattr(g, "state") else 0)
-    if g.args.batch_size == "auto" or (resumed and has_latest_options and given["gradient_accumulation_steps"]):
-        given |= {"batch_size": o.batch_size, "micro_batch_size": o.micro_batch_size}
+    has_changed_micro_batch = any("micro_batch_size" in stretch for stretch in o.earlier_options or ())
+    if g.args.batch_size == "auto" or has_changed_micro_batch or (resumed and given["gradient_accumulation_steps"]):
+        given["batch_size"] = o.batch_size
+        if not (has_changed_micro_batch and getattr(o, "options_until", None)):  # or the latest one is still to come
+            given["micro_batch_size"] = o.micro_batch_size
     return given
 
 

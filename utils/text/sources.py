@@ -55,7 +55,7 @@ def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
             skipped["hidden file(s) or folder(s)"] += 1
         elif entry.is_dir() and (entry / RUN_MARK).exists():
             skipped["run or cache folder(s)"] += 1
-        elif written_by_run(entry):
+        elif written_by_run(entry) and is_marked(entry.parent):
             skipped["file(s) or folder(s) of a run"] += 1
         elif entry.is_dir() or entry.is_file():
             kept.append(entry)
@@ -109,7 +109,7 @@ def _folders_between(top: Path, path: Path) -> list[Path]:
 
 
 def _is_ours(folder: Path) -> bool:
-    return is_marked(folder) or written_by_run(folder)
+    return is_marked(folder) or (is_marked(folder.parent) and written_by_run(folder))
 
 
 def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path]]:
