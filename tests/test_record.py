@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import train
 from utils.config import stretches
+from utils.config.inheritance import upgrade
 from utils.config.parse import defaults
 from utils.errors import Refusal
 from utils.run import origin, record
@@ -173,6 +174,13 @@ def test_a_record_is_read_as_editors_save_it_and_brings_no_trust(tmp_path):
 def test_bad_earlier_options_are_refused(value):
     with pytest.raises(Refusal, match="--earlier_options"):
         train.parse_args([f"--earlier_options={value}"])
+
+
+def test_a_flag_that_was_taken_out_again_is_dropped_from_the_earlier_options():
+    earlier = [{"until_step": 2, "noise": 0.1}, {"until_step": 4, "noise": 0.2, "lr": 0.1}]
+    assert upgrade({"options": {"earlier_options": earlier}})["options"]["earlier_options"] == [
+        {"until_step": 4, "lr": 0.1}
+    ]
 
 
 CHANGE = st.fixed_dictionaries({}, optional={name: st.sampled_from([0.1, 0.2, 0.3]) for name in ("lr", "wd")})

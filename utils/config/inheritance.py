@@ -8,7 +8,7 @@ from ..errors import Refusal
 from .flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, TUNABLE, Rule, names, ruled_by
 from .kinds import is_model_file
 from .parse import Options, defaults, give_model_again, recorded, refuse
-from .stretches import in_force
+from .stretches import in_force, without
 
 OF_BASE = tuple(name for name in ruled_by(Rule.MODEL) if name not in names("Model"))
 VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
@@ -29,7 +29,14 @@ def upgrade(saved: Options) -> Options:
     """A checkpoint or export of any release, with the flags that were added since at their defaults."""
     recordable = {name: value for name, value in defaults().items() if name not in ONE_LAUNCH}
     described = [key for key in ("options", "resolved") if saved.get(key) is not None]
-    return saved | {key: recordable | saved[key] for key in described}
+    return saved | {key: _without_removed_flags(recordable | saved[key]) for key in described}
+
+
+def _without_removed_flags(options: Options) -> Options:
+    """A user may take a flag of their own out again."""
+    earlier = options["earlier_options"] or []
+    removed = {name for stretch in earlier for name in stretch} - {"until_step", *FLAGS}
+    return options | {"earlier_options": without(earlier, removed) or None}
 
 
 def saved_options(saved: Options, model: str | None, source: object) -> Namespace:

@@ -129,9 +129,7 @@ def _keep_edited_config(folder: Path, launches: list[record.Entry], previous: Op
         kept = ownership.set_aside(folder, copy=[path]) / path.name
         is_applied = g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)
         if not is_applied:
-            log.warning(
-                f"{path} was edited, to no effect. To apply your version, give --config={kept}"
-            )
+            log.warning(f"{path} was edited, to no effect. To apply your version, give --config={kept}")
     return [found]
 
 
