@@ -212,6 +212,13 @@ def test_a_folder_whose_name_is_not_utf8(run, tmp_path):
     assert not list(folder.glob("b/damaged*")) and (folder / "b/trace.json").exists()
 
 
+def test_what_transformers_cannot_write_under_such_a_name_is_refused_at_once(run, job):
+    name = os.fsdecode(b"caf\xe9")
+    assert "not UTF-8" in run(name, base=job, relora_steps=2, code=2).err
+    run(name, base=job, max_steps=1)
+    assert "not UTF-8" in run.command("--merge_lora", f"--logdir={name}", code=2).err
+
+
 @pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EIO, "I/O error"), RuntimeError("unable to mmap")])
 def test_only_a_files_content_makes_it_damaged(tmp_path, monkeypatch, error):
     def fail(*_, **__):

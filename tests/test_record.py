@@ -224,6 +224,23 @@ def test_the_options_outlive_a_crash_in_the_set_up_and_may_change_until_a_step_i
     assert_same_run(tmp_path / "a", logdir)
 
 
+def test_a_run_that_has_taken_no_step_may_gain_a_parent_and_change_its_batch(run, tmp_path):
+    run("parent", stop_at_step=3)
+    run("a", init_from="parent", batch_size=4)
+    run("b", **killed_in(1))
+    run.command(*RESUME, "--init_from=parent", **killed_in(1))
+    shutil.rmtree(tmp_path / "parent")
+    run.command(*RESUME, "--batch_size=4")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_the_config_keeps_the_micro_batch_of_other_workers(run, tmp_path):
+    run("a", workers=2, exact_reduce=True, stop_at_step=4)
+    run.command("--resume", "--logdir=a")
+    run.command("--config=a/config.yaml", "--logdir=b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
 def test_a_scripts_changes_before_step_1_are_the_runs_start(run, tmp_path):
     def script(logdir, step):
         return f"""

@@ -40,6 +40,16 @@ def import_bitsandbytes(part: str, purpose: str) -> ModuleType:
             sys.modules["kernels"] = kernels
 
 
+def check_name(path: Path | str, what: str) -> None:
+    """The libraries under transformers pass paths on as UTF-8."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise Refusal(
+            f"{what}: transformers cannot use {path}, whose name is not UTF-8. Name another folder."
+        ) from None
+
+
 def weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS)), [])
 
@@ -53,6 +63,7 @@ def locate(o: Namespace) -> Path:
 def download(o: Namespace) -> tuple[Path, str | None]:
     """The folder of --base_model, and its commit if it is from the hub."""
     folder, revision = Path(o.base_model), o.model_revision
+    check_name(folder, "--base_model")
     if not folder.is_dir():
         snapshot = require("huggingface_hub", "hf", "--base_model").snapshot_download
         if not sys.stderr.isatty():

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from .. import g, ownership
+from .. import g, hub, ownership
+from ..config.checks import family
 from ..errors import Refusal
 from ..files import partial_name, settle
 from ..ownership import RUN_MARK
@@ -33,6 +34,8 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
         raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
     ownership.check_outside_runs(target, f"{flag}: {target}")
     ownership.check_writable(target, f"{flag}: {target}")
+    if family(o) in ("pretrained", "transformers"):
+        hub.check_name(target.absolute(), flag)
 
     load_model(flag, makers)
     scratch = target.absolute().with_name(partial_name(target.absolute()))

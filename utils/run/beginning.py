@@ -9,7 +9,7 @@ from ..errors import Refusal
 from ..files import write_text
 from ..imports import ROOT
 from ..ownership import RECORD, RUN_MARK, SCRATCH, START
-from . import checkpoint, folder, origin, provenance, start
+from . import checkpoint, folder, origin, provenance, record, start
 from .metrics import read_records
 from .origin import Origin
 
@@ -25,10 +25,10 @@ class Kind(enum.StrEnum):
     UNSAVED = "the folder's run, from a state that a script has, and the folder has not"
 
 
-def begin(logdir: Path, source: Origin | None, by_script: bool) -> Kind:
+def open_launch(logdir: Path, source: Origin | None, by_script: bool) -> Kind:
     """All workers call this. `by_script`: a script has had g.state since setup(), and may have changed it."""
     state = g.state
-    kind = Kind(g.workers.on_main(lambda: _make_room(logdir, source).value))
+    kind = Kind(g.workers.on_main(lambda: _sort_out(logdir, source).value))
     if kind is Kind.NEW:
         state.health.checkpoint = None  # that was in the parent's folder
     if kind is Kind.RESTART and by_script and source:
@@ -46,7 +46,8 @@ def begin(logdir: Path, source: Origin | None, by_script: bool) -> Kind:
             write_curve(logdir, state.about["tuned"]["curve"])
         if not _has_ended_already(logdir):
             ownership.remove(logdir, "summary.json")
-        provenance.write_launch(logdir, source, fresh=kind in (Kind.NEW, Kind.RESTART), has_start=has_start)
+        fresh = kind in (Kind.NEW, Kind.RESTART)
+        provenance.write_launch(logdir, source, fresh, has_start, by_script)
     return kind
 
 
@@ -66,29 +67,30 @@ def _has_ended_already(logdir: Path) -> bool:
     return is_at_end and origin.read_summary(logdir).get("step") == g.state.step
 
 
-def _make_room(logdir: Path, source: Origin | None) -> Kind:
-    """Set aside what is not of g.state's past.
+def _sort_out(logdir: Path, source: Origin | None) -> Kind:
+    """Find the kind of launch, and set aside what is not of g.state's past.
 
     Only a script's main_loop() finds another run here, or later steps of its own: the command line refuses those.
     """
-    if not folder.has_begun(logdir):
+    if not record.has_begun(logdir):
         return Kind.NEW
     if not (ownership.is_marked(logdir) or (logdir / RECORD).exists()):  # a checkpoint was copied here
         ownership.set_aside(logdir, copy=[logdir / name for name in ownership.DESCRIPTIONS])
-    if g.options.resume and _is_all_that_setup_found(logdir, source):
+    if g.options.resume and _is_as_setup_found_it(logdir, source):
         for damaged in source.damaged if source else ():
             ownership.set_aside_damaged(damaged)
         return _own_kind(logdir, source)
 
     losses = _logged_losses(logdir)
-    if origin.is_in(source, logdir) or _led_to_state(losses):
+    is_own_state = source is not None and source.continues and origin.is_in(source, logdir)
+    if is_own_state or _led_to_state(losses):
         _set_aside_later_steps(logdir, source, last_logged=max(losses, default=0))
         return _own_kind(logdir, source)
     _set_aside_run(logdir)
     return Kind.NEW
 
 
-def _is_all_that_setup_found(logdir: Path, source: Origin | None) -> bool:
+def _is_as_setup_found_it(logdir: Path, source: Origin | None) -> bool:
     """A script may name another folder after setup(), and another launch may have used this one since."""
     checkpoints = checkpoint.in_folder(logdir)
     if source is None:
@@ -110,8 +112,8 @@ def _own_kind(logdir: Path, source: Origin | None) -> Kind:
 
 def _logged_losses(logdir: Path) -> dict[int, float | None]:
     path = logdir / "metrics.jsonl"
-    records = (record for _, record in read_records(path)) if path.exists() else ()
-    return {record["step"]: record.get("loss") for record in records if "split" not in record}
+    lines = (line for _, line in read_records(path)) if path.exists() else ()
+    return {line["step"]: line.get("loss") for line in lines if "split" not in line}
 
 
 def _led_to_state(losses: dict[int, float | None]) -> bool:
@@ -125,14 +127,14 @@ def _set_aside_later_steps(logdir: Path, source: Origin | None, last_logged: int
     checkpoints = checkpoint.in_folder(logdir)
     later = [path for step, path in checkpoints.items() if step > g.state.step]
     at_step = checkpoints.get(g.state.step)
-    if at_step and not (source and _holds(at_step / "state.pt", source)):
+    if at_step and not (source and _is_same_state(at_step / "state.pt", source)):
         later.insert(0, at_step)
     if later or last_logged > g.state.step:
         aside = ownership.set_aside(logdir, move=later, copy=[logdir / name for name in ownership.DESCRIPTIONS])
         log.info(f"the steps that this run replaces are kept in {aside}")
 
 
-def _holds(path: Path, source: Origin) -> bool:
+def _is_same_state(path: Path, source: Origin) -> bool:
     if path.resolve() == source.path.resolve():
         return True
     try:
@@ -146,7 +148,10 @@ def _set_aside_run(logdir: Path) -> None:
     checkpoints = list(checkpoint.in_folder(logdir).values())  # oldest first, so that a kill leaves the newest
     others = [path for path in ownership.reserved_in(logdir) if path not in checkpoints]
     others = [path for path in others if path.name != SCRATCH and path.resolve() != ROOT]  # code/ may be running
-    aside = ownership.set_aside(logdir, move=[*checkpoints, *others])
+    config = logdir / "config.yaml"  # which stays until it is replaced, or a kill would leave a folder of no run
+    aside = ownership.set_aside(
+        logdir, move=[path for path in (*checkpoints, *others) if path != config], copy=[config]
+    )
     write_text(logdir / RUN_MARK, "")  # the new run has had no checkpoint
     provenance.write_given_options(logdir)
     log.info(f"the run that {logdir} held is kept in {aside}")

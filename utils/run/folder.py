@@ -23,7 +23,7 @@ def new_folder() -> Path:
     return ownership.new_folder(Path("out"), time.strftime("%Y%m%d-%H%M%S"))
 
 
-def has_begun(folder: Path) -> bool:
+def _has_files_of_run(folder: Path) -> bool:
     """config.yaml alone is what a launch leaves that is killed while it sets up."""
     return any(path.name != "config.yaml" for path in ownership.reserved_in(folder))
 
@@ -31,7 +31,7 @@ def has_begun(folder: Path) -> bool:
 def check_unused(folder: Path, resume: bool) -> None:
     ownership.check_may_hold_run(folder)
     mark = folder / RUN_MARK
-    if not resume and has_begun(folder):
+    if not resume and _has_files_of_run(folder):
         raise Refusal(f"{folder} already holds a run. Add --resume to go on with it, or give another --logdir.")
     if not checkpoint.in_folder(folder) and mark.exists() and mark.stat().st_size:
         raise Refusal(f"the checkpoints of {folder} are gone. Restore one, or start in another --logdir.")
@@ -56,7 +56,7 @@ def _check_is_meant(folder: Path) -> None:
                 f"starting from {named} in {folder} would write over the run's later steps. "
                 f"Give another --logdir, and --config={folder / 'config.yaml'} for the run's options."
             )
-        if has_begun(folder) and not args.resume:
+        if _has_files_of_run(folder) and not args.resume:
             raise Refusal(f"{folder} already holds a run, and --{flag} starts another. Give another --logdir.")
 
 
@@ -92,7 +92,7 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
             _check_is_meant(folder)
             check_unused(folder, g.args.resume)
         with ExitStack() as stack:
-            if trains and not has_begun(folder):
+            if trains and not _has_files_of_run(folder):
                 stack.enter_context(_options_noted(folder))
             yield folder
 
@@ -135,7 +135,7 @@ def _options_noted(folder: Path) -> Iterator[None]:
             raise Refusal(f"{folder} cannot be written: {error.strerror}. Give another --logdir.") from None
         yield
     except Refusal:
-        if not has_begun(folder):
+        if not _has_files_of_run(folder):
             ownership.take_back(new)
             if replaced is not None:
                 write_text(config, replaced)

@@ -44,7 +44,7 @@ class Launch:
         self.started = self.saved_at = time.monotonic()
         self._n_modules = 0  # when the imports were last looked through
         last_summary = origin.read_summary(logdir)
-        kind = beginning.begin(logdir, source, by_script)
+        kind = beginning.open_launch(logdir, source, by_script)
         self._last_speed = 0.0  # for a launch that takes no step
         if kind is not Kind.NEW and last_summary.get("step") == state.step:
             self._last_speed = last_summary.get("tokens_per_second", 0.0)

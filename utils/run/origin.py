@@ -42,7 +42,7 @@ def find(args: Namespace) -> Origin | None:
         path, saved, damaged = found
         return Origin(path, saved, not using, damaged)
     if launches := _launches(args):
-        return _start_of(Path(args.logdir).expanduser()) if launches[0].get("parent") else None
+        return _start_of(Path(args.logdir).expanduser(), launches)
     try:
         if args.load_state_fn:
             path = Path(args.load_state_fn).expanduser()
@@ -58,22 +58,30 @@ def _resumes(args: Namespace) -> bool:
 
 
 def _launches(args: Namespace) -> list[record.Entry]:
-    return record.read(Path(args.logdir).expanduser()) if _resumes(args) else []
+    """Of the run that --resume goes on with."""
+    if not _resumes(args):
+        return []
+    logdir = Path(args.logdir).expanduser()
+    return record.read(logdir) if record.has_begun(logdir) else []
 
 
-def _start_of(logdir: Path) -> Origin:
+def _start_of(logdir: Path, launches: list[record.Entry]) -> Origin | None:
+    first = record.first_with_parent(launches)
+    if first is None:
+        return None
     try:
-        return Origin(logdir / START, checkpoint.read(logdir / START), True)
+        return Origin(logdir / START, checkpoint.read(logdir / START), not first["parent"]["weights_only"])
     except Damaged as error:
         raise Refusal(f"{logdir} has no checkpoint, and {error}. Restore it, or start in another --logdir.") from None
 
 
 def is_in(source: Origin | None, logdir: Path) -> bool:
-    """Whether the run goes on from one of this folder's own states."""
-    if not (source and source.continues and source.path.is_file()):
+    """Whether it is this folder's start, or one of its checkpoints that the run goes on from."""
+    if not (source and source.path.is_file()):
         return False
-    folder = source.path.parent if source.path.name == START else source.path.parent.parent
-    return folder.resolve() == logdir.resolve()
+    if source.path.name == START:
+        return source.path.parent.resolve() == logdir.resolve()
+    return source.continues and source.path.parent.parent.resolve() == logdir.resolve()
 
 
 def is_resumed(args: Namespace, source: Origin | None) -> bool:
@@ -93,8 +101,8 @@ def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
     if not launches:
         return saved
     last = record.as_saved(launches[-1])
-    if saved is None and not _has_logged_a_step(Path(args.logdir).expanduser()):
-        return None  # as after running out of memory: nothing is tied to the options yet
+    if saved is None and not record.has_steps(Path(args.logdir).expanduser()):
+        return None  # as after running out of memory: no step is tied to the options yet
     if saved is None:
         last["resolved"]["vocab_size"] = last["options"]["vocab_size"]  # the tokenizer is learnt again, as it was then
         return last
@@ -103,11 +111,6 @@ def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
     if saved["step"] < last["step"]:  # the checkpoint that the launch went on from is damaged
         return saved | {"options": last["options"]}
     return saved | {"options": last["options"], "resolved": last["resolved"]}
-
-
-def _has_logged_a_step(logdir: Path) -> bool:
-    metrics = logdir / "metrics.jsonl"
-    return metrics.exists() and metrics.stat().st_size > 0
 
 
 def name_of(args: Namespace, source: Origin | None) -> Path:

@@ -36,15 +36,16 @@ def resolve_launch(args: Namespace, workers: int, source: Origin | None) -> Name
         now = given | {"micro_batch_size": o.micro_batch_size}
         given["earlier_options"] = stretches.after_launch(was, now, step, is_resumed)
 
-    for stretch in reversed(stretches.ahead(given, step)):  # each is checked now, and the nearest is what remains
-        until = stretch["until_step"]
+    def resolved_until(until: int) -> Namespace:
         then = {name: value for name, value in stretches.in_force(given, until - 1).items() if name in STRETCHED}
         if then["micro_batch_size"] != given["micro_batch_size"]:
             then["gradient_accumulation_steps"] = None
-        o = resolved(**then)
-        o.options_until = until
-        if o.stop_at_step is None or o.stop_at_step > until:
-            o.stop_at_step = until
+        stop = until if o.stop_at_step is None else min(o.stop_at_step, until)
+        return resolved(**then, stop_at_step=stop, options_until=until)
+
+    # All are resolved, so that a later one is not refused only after hours.
+    if ahead := [resolved_until(stretch["until_step"]) for stretch in stretches.ahead(given, step)]:
+        o = ahead[0]
     o.earlier_options = given["earlier_options"]
     if before and is_resumed:
         o.init_from = before["options"]["init_from"]

@@ -38,7 +38,7 @@ def write_without_record(folder: Path, fresh: bool) -> None:
     _keep_code(folder, [], fresh)
 
 
-def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bool) -> None:
+def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bool, by_script: bool) -> None:
     """`fresh`: no step of an earlier launch is built on. `has_start`: this launch has written start-state.pt."""
     state, launches = g.state, record.read(folder)
     options = state.about["options"]
@@ -53,7 +53,7 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "changed": _changed(previous, options),
         "workers": g.workers.size,
-        "parent": _parent(source) if has_start else None,
+        "parent": _parent(source, by_script) if has_start else None,
         "code": edited,
         "code_folder": code_folder,
         "command": sys.argv,
@@ -62,7 +62,7 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
         "options": options,
         "derived": {name: value for name, value in recorded(g.options).items() if value != options[name]},
     }
-    config = _config_of_run(folder, first=launches[0] if launches else entry)
+    config = _config_of_run(folder, [*launches, entry])
     entry["config"] = [*_keep_edited_config(folder, launches, previous), _hash(config.encode())]
     record.append(folder, entry)
     write_text(folder / "config.yaml", config)
@@ -74,7 +74,7 @@ def _changed(previous: Options | None, options: Options) -> Options:
     return {name: value for name, value in options.items() if value != was[name] and name != "earlier_options"}
 
 
-def _parent(source: Origin | None) -> dict[str, Any]:
+def _parent(source: Origin | None, by_script: bool) -> dict[str, Any]:
     """What start-state.pt came from. Without a path, that is a state which a script made."""
     if source is None:
         return {"path": None, "step": g.state.step, "fingerprint": None, "weights_only": False}
@@ -83,7 +83,7 @@ def _parent(source: Origin | None) -> dict[str, Any]:
         "path": os.path.abspath(source.path) if source.path.exists() else None,
         "step": source.saved.get("step"),
         "fingerprint": checkpoint.fingerprint(source.saved) if is_checkpoint else None,
-        "weights_only": not source.continues and g.state.step == 0,
+        "weights_only": not (source.continues or by_script) and g.state.step == 0,
     }
 
 
@@ -94,13 +94,16 @@ def _derived() -> Options:
     return {name: value for name, value in derived.items() if name not in earlier}
 
 
-def _config_of_run(folder: Path, first: record.Entry) -> str:
+def _config_of_run(folder: Path, launches: list[record.Entry]) -> str:
+    first = record.first_with_parent(launches) or launches[0]
     options, derived = dict(g.state.about["options"]), _derived()
     options["earlier_options"] = stretches.ahead(options, first["step"] if first["parent"] else 0) or None
     if parent := first["parent"]:  # its own checkpoint may be rotated away, so the config names this run's copy
         flag = "init_from" if parent["weights_only"] else "load_state_fn"
-        derived[flag] = options.get(flag) or parent["path"]
+        derived[flag] = first["options"].get(flag) or parent["path"]
         options |= {"init_from": None, flag: os.path.abspath(folder / START)}
+    if len({launch.get("workers") for launch in launches}) > 1 and options["micro_batch_size"] is None:
+        options |= {name: getattr(g.options, name) for name in ("batch_size", "micro_batch_size")}  # as at first
     if options["gradient_accumulation_steps"] != "auto" and "gradient_accumulation_steps" in derived:
         options["gradient_accumulation_steps"] = None  # a resume has derived it anew, and the old value would clash
     has_unrecorded_steps = first["step"] > 0 and not first["parent"]

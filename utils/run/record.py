@@ -11,6 +11,7 @@ from ..config.parse import Options, convert, refuse
 from ..errors import Refusal
 from ..files import append_line
 from ..ownership import RECORD, is_run
+from . import checkpoint
 
 Entry = dict[str, Any]
 _FIELDS = {"step": int, "options": dict, "derived": dict, "data": dict, "code_folder": str | None}
@@ -39,6 +40,21 @@ def _parse(line: bytes, where: str) -> Entry:
         f"{where} is not a launch as samebits writes it, in UTF-8. Restore the file, or move it away, and a resume "
         "takes the options of the newest checkpoint."
     )
+
+
+def first_with_parent(launches: list[Entry]) -> Entry | None:
+    """The launch that wrote start-state.pt. Any before it died without taking a step."""
+    return next((launch for launch in launches if launch.get("parent")), None)
+
+
+def has_steps(logdir: Path) -> bool:
+    metrics = logdir / "metrics.jsonl"
+    return bool(checkpoint.in_folder(logdir)) or (metrics.exists() and metrics.stat().st_size > 0)
+
+
+def has_begun(logdir: Path) -> bool:
+    """Whether the folder has steps, or a state to start from. Until then, any launch may begin the run its own way."""
+    return has_steps(logdir) or first_with_parent(read(logdir)) is not None
 
 
 def append(logdir: Path, entry: Entry) -> None:

@@ -154,6 +154,8 @@ def check_and_set_up_device(source: Origin | None) -> None:
         check_same_data(before["data"], g.corpus.identity())
     if o.batch_size != "auto":
         g.corpus.batches_per_epoch(o)  # refuses too little text
+    if o.relora_steps:
+        hub.check_name(o.logdir or "", "--relora_steps")
     memory.check_fits(o, g.device)
     set_up_device(source)
     if source and source.path is _ASSIGNED:
