@@ -158,7 +158,7 @@ class History:
         number = signal.SIGKILL if self.rng.random() < 0.9 else signal.SIGTERM
         strike = Strike(number, self.rng.randint(1, events), self.rng.choice([0, self.rng.uniform(0, 0.02)]))
         code, said = launch(argv, self.folder, strike)
-        assert code in (0, 1, -number, 128 + number) and "Traceback" not in said, said
+        assert code in (0, 1, -number, 128 + number) and "Traceback" not in said, f"exit {code}\n{said}"
         if code == -signal.SIGKILL:
             self.tally["kills"] += 1
             self.tally[f"kills {self.moment(argv, said)}"] += 1

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from utils.run import checkpoint
 
 # Each process is a fork of a server that has only imported the code, which saves the seconds of importing torch.
 SERVER = multiprocessing.get_context("forkserver")
+_ONE_THREAD = threading.Lock()  # start() polls all children, and two threads that poll one lose its exit code
 _WRITES = "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree"
 
 Changes = list[tuple[int, str, Any]]  # from this step on, this option has this value
@@ -83,8 +85,10 @@ def launch(
     """The exit code, and what was printed."""
     (folder / "output").write_bytes(b"")
     process = SERVER.Process(target=_main, args=(argv, folder, strike, changes))
-    process.start()
-    process.join(300)
-    code = process.exitcode
-    process.kill()
+    with _ONE_THREAD:
+        process.start()
+    wait([process.sentinel], timeout=300)
+    with _ONE_THREAD:
+        code = process.exitcode
+        process.kill()
     return code, (folder / "output").read_text()
