@@ -208,6 +208,8 @@ def assert_same_training(a, b):
     for key in ("step", "tokens", "cursor", "model", "optimizer", "mems", "loss_scale", "guard", "extra"):
         assert_equal(saved(a)[key], saved(b)[key], key)
     assert_equal(saved(a)["random"][0], saved(b)["random"][0])
+    # Which checkpoint is the last healthy one depends on where each run has saved.
+    assert_equal(*(saved(logdir)["health"] | {"checkpoint": None} for logdir in (a, b)), "health")
     assert summary(a)["fingerprint"] == summary(b)["fingerprint"]
 
 
