@@ -193,7 +193,7 @@ def test_a_change_holds_from_its_step_in_whatever_order_the_launches_come(histor
     for step, change in history:
         change = {name: value for name, value in change.items() if value != options[name]}
         now = options | change
-        options = now | {"earlier_options": stretches.after_launch(options, now, step, resumed=True)}
+        options = now | {"earlier_options": stretches.after_launch(options, now, step, resumed=True, batches=step)}
         by_step[step:] = [then | change for then in by_step[step:]]
     for step, then in enumerate(by_step):
         assert stretches.in_force(options, step) | {"earlier_options": None} == then

@@ -21,7 +21,10 @@ Mems = Any
 
 @runtime_checkable
 class Data(Protocol):
-    """Text is a Corpus (text/batches.py), and conversations are Chats (finetune/chats.py)."""
+    """Text is a Corpus (text/batches.py), conversations are Chats (finetune/chats.py), and text/mix.py mixes them.
+
+    A Data may also have parts(split): the splits to score in that one's place, each with its weight in the loss.
+    """
 
     @property
     def tokenizer(self) -> Tokenizer: ...

@@ -1,10 +1,12 @@
-"""Modules that have moved. Importing an old path gives the very module at the new one."""
+"""Modules and functions that have moved. An old path gives the very same object as the new one."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 MOVED = {
     "model.adapters": "finetune.adapters",
@@ -34,3 +36,14 @@ class _OldPaths(MetaPathFinder, Loader):
 
 
 sys.meta_path.append(_OldPaths())
+
+
+def kept_in_reader1(*names: str) -> Callable[[str], Any]:
+    """A module's __getattr__, for its released functions that only text/reader1.py still needs."""
+
+    def look_up(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        return getattr(import_module(".text.reader1", __package__), name)
+
+    return look_up

@@ -6,7 +6,7 @@ import os
 from argparse import Namespace
 from typing import Any
 
-from .flags import COMMANDS, FEATURES, FLAGS, names
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, names
 from .kinds import Limited, is_model_file, multiplier, short_number
 from .yamlfile import shown
 
@@ -102,6 +102,7 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
     of_lora = [name for name in FLAGS if name.startswith(FEATURES["adapter"])]
     of_relora = [name for name in FLAGS if name.startswith(FEATURES["relora_steps"])]
     pretrained = kind == "pretrained"
+    data = [f"--{name}" for name in DATA if getattr(o, name, None)]
     use_model_args = f"--model={model} does not read that; give its settings in --model_args"
     if o.config:
         use_model_args += f", and leave these out of the flags and of --config={o.config}"
@@ -120,8 +121,8 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
         (not pretrained and o.dataset == "chat" and "--dataset=chat", "chats are for fine-tuning; add --base_model"),
         (pretrained and not on("adapter") and given(*of_lora), "there is no adapter; add --adapter=lora"),
         (pretrained and not on("relora_steps") and given(*of_relora), "that is for ReLoRA; add --relora_steps"),
-        (o.data and o.datasets and "--data and --datasets", "both name the data; give one of them"),
-        (o.dataset == "chat" and not (o.data or o.datasets) and "--dataset=chat", "name the chats with --data"),
+        (len(data) > 1 and " and ".join(data), "each names the data; give one of them"),
+        (o.dataset == "chat" and not data and "--dataset=chat", "name the chats with --data"),
     ]
     return [f"{flags}: {message}" for flags, message in rules if flags]
 
@@ -145,6 +146,15 @@ def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     ]
 
 
+def _mix_conflicts(o: Namespace) -> list[tuple[Any, str]]:
+    return [
+        (o.valid_data, "each source of --mix has its own validation split: leave out --valid_data"),
+        (o.max_epoch_batches, "the sources of --mix have no epoch in common: leave out --max_epoch_batches"),
+        (o.shuffle == 0, "--mix deals out the rows anew after every --shuffle segments: give 1 or more"),
+        (o.reader_version == 1, "--mix needs the present reader: leave out --reader_version"),
+    ]
+
+
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
     commands = [f"--{name}" for name in COMMANDS if getattr(o, name) not in (None, False)]
@@ -153,7 +163,7 @@ def conflicts(o: Namespace) -> list[str]:
     tuned_memory = (o.mem_len or 0) if "auto" in (o.batch_size, o.micro_batch_size) else 0
     tuned_eval_memory = (o.eval_mem_len or 0) if o.eval_batch_size == "auto" else 0
     watches_plateaus = o.reduce_lr_on_plateau or o.increase_batch_on_plateau or o.early_stop
-    rules = [
+    rules: list[tuple[Any, str]] = [
         (len(commands) > 1, f"{' and '.join(commands)} are separate commands: give one at a time"),
         (o.resume and not o.logdir, "--resume needs --logdir: name the run's folder"),
         (o.init_from and o.load_state_fn, "--init_from and --load_state_fn both give weights: give one of them"),
@@ -213,6 +223,8 @@ def conflicts(o: Namespace) -> list[str]:
         (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
     ]
+    if getattr(o, "mix", None):
+        rules += _mix_conflicts(o)
     return [message for broken, message in (*rules, *fine_tuning_conflicts(o)) if broken]
 
 
@@ -242,6 +254,17 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
             "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule",
         ),
         (o.datasets and o.max_tokens, "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"),
+        (o.shuffle and o.datasets and not o.mix, "--shuffle has no effect on chats, which are always shuffled"),
+        (
+            o.shuffle and o.mem_len and (o.shuffle - 1) * o.tgt_len < o.mem_len,
+            f"with --shuffle={o.shuffle}, memory empties before it is full, which evaluation's does not; "
+            "raise --shuffle, or lower --mem_len",
+        ),
+        (
+            o.mix and o.shuffle > 10 * o.batch_size,
+            f"with --shuffle={o.shuffle} and {o.batch_size} row(s), 1,000 steps may miss the weights of --mix by over "
+            "1%; lower --shuffle",
+        ),
         (idle > 0, f"{idle} of {workers} workers get no micro-batch; a smaller --micro_batch_size would employ them"),
         (not o.deterministic, "--no_deterministic: on CUDA, runs and resumes will not repeat bit for bit"),
     ]

@@ -36,6 +36,7 @@ from .kinds import (
     switch_or_count,
     whole,
 )
+from .weights import weights
 from .yamlfile import read_inline, shown
 
 
@@ -63,8 +64,12 @@ class Flag(NamedTuple):
         return f"{self.help} (default {self.default})"
 
 
-DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "chat"
+DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "plain", "chat"
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
+TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
+READER_VERSION = 2  # raise it when the same files come to give other tokens, and keep the old way for old runs
+# In an entry of --earlier_options, these are no options. The second is there if a mix needs it, and it differs.
+STRETCH_END = "until_step", "until_batch"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
 
 
@@ -81,7 +86,7 @@ def _earlier_options(value: Any) -> list[dict[str, Any]] | None:
 
 
 def _earlier_value(name: str, value: Any) -> Any:
-    if name == "until_step":
+    if name in STRETCH_END:
         return count(value)
     if name not in STRETCHED:
         raise ValueError(f"only options that a resume may change and that affect the results, and not {shown(name)}")
@@ -98,15 +103,20 @@ def _earlier_value(name: str, value: Any) -> Any:
 GROUPS = {
     "Data": [
         Flag("data", path, None, "a file, a folder or a glob (default: Python's standard library source)"),
+        Flag("mix", weights, None, "paths and their weights, in place of --data: '{books: 3, code: 1}'"),
         Flag("valid_data", path, None, "validation text (default: the split in --data, else the end of it)"),
         Flag("dataset", choice(*DATASETS), None, "a corpus's layout and conventions: " + ", ".join(DATASETS)),
         Flag("tokenizer", path, None,
              "byte (the default), word, bpe, a .model or tokenizer.json file, or a hub name", Rule.SHAPE),
         Flag("bpe", switch, False, "short for --tokenizer=bpe: train SentencePiece BPE on the corpus"),
         Flag("vocab_size", whole(2), None,
-             "for bpe (default 8192), word (default: all words) and .npy ids (needed)", Rule.SHAPE),
+             "for bpe (default 8192), word (default: all words), and ids without --tokenizer", Rule.SHAPE),
         Flag("encoding", string, None, "of files without a BOM (default: utf-8)"),
-        Flag("text_field", string, None, "the field of JSONL and Parquet records that holds the text (default: text)"),
+        Flag("text_field", string, None, "the field or column of records to read (default: text, else input_ids)"),
+        Flag("token_dtype", choice(*TOKEN_TYPES), None,
+             "of a .bin without a header (default: uint16, or uint32 for over 65,536 tokens)"),
+        Flag("reader_version", choice(*range(1, READER_VERSION + 1)), None,
+             f"how files are read (default {READER_VERSION}); a run keeps the one that it began with", Rule.LAYOUT),
         Flag("cache_dir", path, None, "where token files go (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
     ],
     "Model": [
@@ -153,6 +163,8 @@ GROUPS = {
              "rows in a step over all workers, or auto (default 16; pretrained 4)", Rule.LAYOUT),
         Flag("micro_batch_size", or_auto(size), None, "rows in a forward pass, or auto (default: a worker's share)"),
         Flag("gradient_accumulation_steps", or_auto(size), None, "micro-batches per worker and step (default: auto)"),
+        Flag("shuffle", size_or_zero, None,
+             "move all rows to new places after this many segments (default: off; a mix: up to 16)", Rule.LAYOUT),
     ],
     "Optimizer": [
         Flag("optim", choice(*OPTIMIZERS), None,
@@ -303,7 +315,8 @@ LAYOUT = ruled_by(Rule.LAYOUT)
 COMMANDS = names("Instead of training")
 # The options whose earlier values a run remembers: those that may change, but for places, saving and printing.
 _NOT_STRETCHED = {
-    *(*names("Data"), "datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
+    *(name for name in names("Data") if name != "mix"),
+    *("datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
     *("save_interval", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
     "gradient_accumulation_steps",  # it acts through micro_batch_size
 }
@@ -311,6 +324,7 @@ STRETCHED = tuple(name for name in FLAGS if name not in {*ONE_LAUNCH, *SHAPE, *L
 BUDGETS = "max_steps", "max_tokens", "epochs"
 TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may be `auto`
 # Giving one of a set replaces whatever an earlier source gave of that set.
-ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe"), ("data", "datasets")
+DATA = "data", "datasets", "mix"
+ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe"), DATA
 # Unsetting one of these also drops the options with its prefix that an earlier source gave.
 FEATURES = {"adapter": "lora_", "relora_steps": "relora_"}

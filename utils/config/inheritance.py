@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ..errors import Refusal
-from .flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, TUNABLE, Rule, names, ruled_by
+from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, TUNABLE, Rule, names, ruled_by
 from .kinds import is_model_file
 from .parse import Options, defaults, give_model_again, recorded, refuse
 from .stretches import in_force, without
@@ -28,6 +28,7 @@ class Inherited(NamedTuple):
 def upgrade(saved: Options) -> Options:
     """A checkpoint or export of any release, with the flags that were added since at their defaults."""
     recordable = {name: value for name, value in defaults().items() if name not in ONE_LAUNCH}
+    recordable["reader_version"] = 1  # the only one that there was before this flag
     described = [key for key in ("options", "resolved") if saved.get(key) is not None]
     return saved | {key: _without_removed_flags(recordable | saved[key]) for key in described}
 
@@ -35,7 +36,7 @@ def upgrade(saved: Options) -> Options:
 def _without_removed_flags(options: Options) -> Options:
     """A user may take a flag of their own out again."""
     earlier = options["earlier_options"] or []
-    removed = {name for stretch in earlier for name in stretch} - {"until_step", *FLAGS}
+    removed = {name for stretch in earlier for name in stretch} - {*STRETCH_END, *FLAGS}
     return options | {"earlier_options": without(earlier, removed) or None}
 
 
@@ -92,11 +93,13 @@ def _as_given(saved: Options, use: Use, given: Options) -> Options:
 
     # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
     left_out = [*names("Device"), "init_from", "earlier_options", "max_eval_steps", "max_new_tokens"]
-    if given.keys() & {"data", "datasets"} and not names_same_data(given, options):
-        left_out += ["valid_data", "dataset", "encoding", "text_field", "val_set_size"]
+    if given.keys() & set(DATA) and not names_same_data(given, options):
+        left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
+        left_out += ["val_set_size", "shuffle", "max_epoch_batches"]
     if "batch_size" in given:
         left_out += ["micro_batch_size", "eval_batch_size"]
-    options |= {"batch_size": saved["resolved"]["batch_size"], "gradient_accumulation_steps": None}
+    options |= {name: saved["resolved"][name] for name in ("batch_size", "reader_version")}
+    options["gradient_accumulation_steps"] = None
     return {name: value for name, value in options.items() if name not in left_out}
 
 
@@ -137,4 +140,5 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
 
 def names_same_data(options: Options, saved: Options) -> bool:
     now = recorded(Namespace(**options))
-    return now["data"] == saved["data"] and now["datasets"] == saved["datasets"]
+    same_sources = set(now["mix"] or ()) == set(saved.get("mix") or ())
+    return same_sources and now["data"] == saved["data"] and now["datasets"] == saved["datasets"]

@@ -93,7 +93,7 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
     if rest and not strange:
         problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
 
-    notices: list[str] = []
+    notices = _repeated_data(words)
     flags = convert(spellings.translate(vars(parsed), problems, notices), problems)
     keys = spellings.translate(read_config(flags["config"]), problems, notices) if flags.get("config") else {}
     problems += [unknown(key, f"key {key!r} in {flags['config']}") for key in keys if key not in FLAGS]
@@ -105,6 +105,19 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
         logging.getLogger("samebits").warning(notice)
     keys = convert({key: value for key, value in keys.items() if key in FLAGS}, problems)
     return merge(_under(flags, keys), flags)
+
+
+def _repeated_data(words: list[str]) -> list[str]:
+    """Of any flag the last value holds, so that scripts can override. But these look as if they would add up."""
+    named = [word.partition("=")[0] for word in words]
+    remedies = {
+        "--data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
+        "--valid_data": "To score several, give one folder or glob",
+        "--datasets": "Give one list of all",
+        "--mix": "Give one mapping of all sources",
+    }
+    repeated = [flag for flag in remedies if named.count(flag) > 1]
+    return [f"{flag} is given more than once, and only the last is used. {remedies[flag]}" for flag in repeated]
 
 
 def _under(flags: Options, keys: Options) -> Options:
@@ -160,6 +173,8 @@ def recorded(args: argparse.Namespace) -> Options:
     for name, value in values.items():
         if value and FLAGS[name].kind is kinds.path:
             values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
+    if values.get("mix"):
+        values["mix"] = {os.path.abspath(source): weight for source, weight in values["mix"].items()}
     for entry in values.get("datasets") or ():
         entry["path"] = unless_on_the_hub(entry["path"])
     if kinds.is_model_file(values.get("model", "")):

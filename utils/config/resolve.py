@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from .checks import beyond_limits, conflicts, family, misplaced
-from .flags import BUDGETS, FLAGS, SHAPE
+from .flags import BUDGETS, FLAGS, READER_VERSION, SHAPE
 from .inheritance import Use, pass_on
 from .parse import Options, convert, defaults, refuse
 
@@ -61,8 +61,18 @@ def resolve(
         else:
             o.max_steps = 1500
     problems += divide_batch(o, workers)
+    fill(o, reader_version=READER_VERSION)
+    if o.mix:
+        fill(o, shuffle=_mixing_interval(o))
     refuse(problems + conflicts(o))
     return o
+
+
+def _mixing_interval(o: Namespace) -> int:
+    """Memory empties when rows change sources. But with few rows, they must do so often to follow the weights."""
+    if o.mem_len == 0:
+        return 1
+    return 16 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
 
 
 def inherit(o: Namespace, saved: Options, resuming: bool, source: object = "the checkpoint") -> None:
@@ -90,8 +100,8 @@ def _fill_model(o: Namespace) -> None:
 
 def fill_fine_tuning(o: Namespace) -> None:
     fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, as B does
-    if o.dataset == "chat" and o.data:
-        fill(o, datasets=[{"path": o.data}])
+    if o.dataset == "chat" and (o.data or o.mix):
+        fill(o, datasets=[{"path": path} for path in o.mix or [o.data]])
     if o.adapter:
         fill(o, lora_r=8, lora_alpha=16.0, lora_dropout=0.0)
     if o.relora_steps:

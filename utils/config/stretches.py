@@ -6,7 +6,8 @@ A run's options are always its latest ones. --earlier_options says how they diff
 
 from typing import Any
 
-from .flags import FLAGS, STRETCHED
+from . import weights
+from .flags import FLAGS, STRETCH_END, STRETCHED
 
 _Options = dict[str, Any]
 
@@ -20,7 +21,7 @@ def in_force(options: _Options, step: int) -> _Options:
     """The options for the step that follows `step` others."""
     options = dict(options)
     for stretch in reversed(ahead(options, step)):
-        for name in stretch.keys() - {"until_step"}:
+        for name in stretch.keys() - set(STRETCH_END):
             options[name] = None if stretch[name] is None else FLAGS[name].kind(stretch[name])
     return options
 
@@ -28,11 +29,18 @@ def in_force(options: _Options, step: int) -> _Options:
 def without(stretches: list[_Options], names: set[str]) -> list[_Options]:
     """So that the latest values of these options hold throughout."""
     rest = [{name: value for name, value in stretch.items() if name not in names} for stretch in stretches]
-    return [stretch for stretch in rest if len(stretch) > 1]
+    return [stretch for stretch in rest if stretch.keys() - set(STRETCH_END)]
 
 
-def after_launch(before: _Options, now: _Options, step: int, resumed: bool) -> list[_Options] | None:
+def _with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
+    """That the sources of a mix have moved is no change of the run."""
+    earlier = [weights.moved(stretch, mix) for stretch in options["earlier_options"] or ()]
+    return weights.moved(options, mix) | {"earlier_options": earlier}
+
+
+def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batches: int) -> list[_Options] | None:
     """--earlier_options, once a launch with the options `now` goes on from `step`, reached with those `before`."""
+    before, now = _with_paths_of(now["mix"], before), _with_paths_of(now["mix"], now)
     now = now | {name: before[name] for name in STRETCHED if now[name] == "auto"}  # tuned already
     future = ahead(now, step)
     if resumed:  # what it changes holds from here on
@@ -43,5 +51,7 @@ def after_launch(before: _Options, now: _Options, step: int, resumed: bool) -> l
     past = [stretch for stretch in before["earlier_options"] or () if stretch["until_step"] < step]
     changed = {name: old[name] for name in STRETCHED if old[name] != new[name]}
     if changed and step > 0:
-        past.append({"until_step": step} | changed)
+        needs_batches = "mix" in changed and batches != step  # a plateau has enlarged the steps
+        end = {"until_step": step, "until_batch": batches} if needs_batches else {"until_step": step}
+        past.append(end | changed)
     return FLAGS["earlier_options"].kind(past + future)

@@ -61,7 +61,7 @@ yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456
 
 
 def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
-    """Lists, dicts and texts. If `typed`, and below the key model_args, also numbers and booleans."""
+    """Lists, dicts and texts. If `typed`, and below model_args and mix, also numbers, booleans and exact keys."""
     if node is None or node.tag.endswith(":null"):
         return None
     line = f"line {node.start_mark.line + 1}"
@@ -78,7 +78,7 @@ def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
             name = key.value if typed else key.value.lstrip("-").replace("-", "_")
             if name in values:
                 raise yaml.YAMLError(f"duplicate key {shown(name)!r} on {key_line}; keep one of the two")
-            values[name] = plain(value, depth + 1, typed or name == "model_args")
+            values[name] = plain(value, depth + 1, typed or name in ("model_args", "mix"))
         return values
     if typed and node.tag.endswith((":int", ":float", ":bool")):
         if len(node.value) > _MAX_DIGITS:

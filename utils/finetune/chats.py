@@ -77,7 +77,7 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
     files = {}
     fields = {key: value for key, value in o.datasets[0].items() if "field" in key}
     for entry in [*o.datasets, *([{"path": o.valid_data, "held": True, **fields}] if o.valid_data else [])]:
-        for split, conversations in read_conversations(entry, o.encoding).items():
+        for split, conversations in read_conversations(entry, o.encoding, o).items():
             if conversations or split == "train":
                 split = "valid" if "held" in entry else split
                 key = files[f"{split}: {Path(entry['path']).name}"] = key_of([chat for _, chat in conversations])

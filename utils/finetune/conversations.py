@@ -3,7 +3,7 @@
 import glob
 import logging
 import re
-from collections.abc import Iterator
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,23 @@ from typing import Any
 from ..errors import Refusal, require
 from ..hub import first_line
 from ..text.decoding import suffix
-from ..text.readers import read_json, read_parquet, text_of
-from ..text.sources import Source, find_sources
+from ..text.readers import RECORDS, read_records, text_of
+from ..text.selection import select
+from ..text.sources import all_files
 from .template import Messages, message
 
 log = logging.getLogger("samebits")
 
-FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
+FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"  # those of reader version 1
 ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
 Records = list[tuple[str, Any]]  # each with where it is
 
 
-def read_conversations(entry: dict[str, Any], encoding: str | None) -> dict[str, list[tuple[str, Messages]]]:
+def read_conversations(
+    entry: dict[str, Any], encoding: str | None, o: Namespace | None = None
+) -> dict[str, list[tuple[str, Messages]]]:
     """split -> conversations. Only a folder with splits of its own, and no `split` asked for, gives several."""
-    splits = from_files(entry, encoding) if _is_local(entry["path"]) else {"train": from_hub(entry)}
+    splits = from_files(entry, encoding, o) if _is_local(entry["path"]) else {"train": from_hub(entry)}
     return {
         split: [(where, messages_of(record, entry, where)) for where, record in records]
         for split, records in splits.items()
@@ -32,7 +35,7 @@ def read_conversations(entry: dict[str, Any], encoding: str | None) -> dict[str,
 
 
 def _is_local(path: str) -> bool:
-    return Path(path).exists() or suffix(Path(path)) in FORMATS or glob.has_magic(path) or path[0] in "./"
+    return Path(path).exists() or suffix(Path(path)) in RECORDS or glob.has_magic(path) or path[0] in "./"
 
 
 def _names_commit(entry: dict[str, Any]) -> bool:
@@ -49,16 +52,27 @@ def at_commit(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def from_files(entry: dict[str, Any], encoding: str | None) -> dict[str, Records]:
-    def read(source: Source) -> Iterator[tuple[str, Any]]:
-        if suffix(source.path) == ".parquet":
-            return read_parquet(source.path)
-        return read_json(source.path, encoding) if source.chosen or suffix(source.path) in FORMATS else iter(())
+def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace | None) -> dict[str, Records]:
+    if getattr(o, "reader_version", None) == 1:
+        from ..text.reader1 import read_chats
 
+        return read_chats(entry["path"], encoding, FORMATS)
+    is_held = "held" in entry
+    reading = Namespace(data=entry["path"], dataset="chat", encoding=encoding, valid_data=None, text_field=None)
+    reading.cache_dir = getattr(o, "cache_dir", None)
+    reading.eval = is_held or getattr(o, "eval", False)
+    valid_data = None if is_held else getattr(o, "valid_data", None)  # which is an entry of its own
+    sources = select(reading, held_elsewhere=all_files(valid_data) if valid_data else ()).sources
+    return {
+        split: [record for source in files for record in read_records(source.path, encoding)]
+        for split, files in sources.items()
+    }
+
+
+def from_files(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
     if for_the_hub := [key for key in ("name", "revision", "data_files") if key in entry]:
         raise Refusal(f"datasets: {for_the_hub[0]} is for the hub. For {entry['path']}, let `path` name the files.")
-    sources = find_sources(entry["path"], None, None)
-    splits = {split: [record for source in files for record in read(source)] for split, files in sources.items()}
+    splits = _records_by_split(entry, encoding, o)
     if "split" not in entry:
         return splits
     splits |= {"validation": splits["valid"]} if "valid" in splits else {}

@@ -42,6 +42,10 @@ class Plateau:
         self.exhausted = True
         return None
 
+    def forget_best(self) -> None:
+        self.best_loss = self.best_step = None
+        self.since_best, self.since_action, self.exhausted = 0, 0, False
+
     def scale(self, o: Namespace, lr: float) -> float:
         """The scheduled rate after the cuts, which stop at eta_min."""
         return max(lr * self.lr_scale, min(lr, o.eta_min))

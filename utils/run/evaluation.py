@@ -61,6 +61,8 @@ def score(batch: Batch, mems: Mems, accuracy: bool) -> tuple[Tensor, Mems]:
 
 def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = None) -> Record | None:
     """The split's metrics, or None if a signal came first. `details` collects (rows, targets, losses)."""
+    if hasattr(g.corpus, "parts") and (parts := g.corpus.parts(split)):
+        return _evaluate_parts(split, parts, accuracy, details)
     o, workers = g.options, g.workers
     totals = torch.zeros(3, o.batch_size, dtype=torch.float64)  # by row, so that no sum depends on the workers
     n_targets = 0
@@ -77,15 +79,38 @@ def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = Non
                 if details is not None:
                     details.append((rows.start, batch.targets[rows], scores[0]))
     loss, top1, top5 = (sum(workers.sum(by_row)) / n_targets for by_row in totals.tolist())
+    return _report(split, loss, n_targets, {"top1": top1, "top5": top5} if accuracy else {})
+
+
+def _evaluate_parts(split: str, parts: dict[str, float], accuracy: bool, details: list[Any] | None) -> Record | None:
+    """The weighted mean of the parts' metrics, with their own records as "parts"."""
+    records = {}
+    for number, part in enumerate(parts):
+        own_details: list[Any] | None = None if details is None else []
+        if (record := evaluate(part, accuracy, own_details)) is None:
+            return None
+        records[part] = record
+        if details is not None:  # as rows after those of the earlier parts
+            details += [(number * g.options.batch_size + row, *rest) for row, *rest in own_details or ()]
+
+    def mean(name: str) -> float:
+        return sum(weight * records[part][name] for part, weight in parts.items() if weight)
+
+    n_targets = sum(record["targets"] for record in records.values())
+    accuracies = {name: mean(name) for name in ("top1", "top5") if accuracy}
+    return _report(split, mean("loss"), n_targets, accuracies) | {"parts": list(records.values())}
+
+
+def _report(split: str, loss: float, n_targets: int, accuracies: dict[str, float]) -> Record:
     record = {"step": g.state.step, "split": split, "loss": loss, "targets": n_targets}
     record["perplexity"] = math.inf if loss > 700 else math.exp(loss)
     line = f"step {g.state.step} | {split} loss {loss:.4f} | perplexity {record['perplexity']:.5g}"
     if size := g.corpus.bytes_per_token(split):
         record["bits_per_byte"] = loss / math.log(2) / size
         line += f" | bits per byte {record['bits_per_byte']:.4f}"
-    if accuracy:
-        record |= {"top1": top1, "top5": top5}
-        line += f" | top-1 accuracy {top1:.2%} | top-5 accuracy {top5:.2%}"
+    if accuracies:
+        record |= accuracies
+        line += f" | top-1 accuracy {record['top1']:.2%} | top-5 accuracy {record['top5']:.2%}"
     log.info(f"{line} | {n_targets:,} targets")
     return record
 

@@ -63,7 +63,8 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
 
 
 def json_entries(path: Path) -> Entries:
-    return ((end, record["step"], record.get("split", "train")) for end, record in read_records(path))
+    for end, record in read_records(path):
+        yield end, record["step"], str(record.get("split", "train")).split("/")[0]  # valid/books is a part of valid
 
 
 def event_entries(path: Path) -> Entries:
@@ -130,9 +131,11 @@ class Metrics:
                 ownership.remove_empty(path)
 
     def write(self, record: Record) -> None:
-        """Every number in the record also goes to TensorBoard, as <split>/<name>."""
+        """Every number in the record also goes to TensorBoard, as <split>/<name>. An evaluation's parts come first."""
         if self.logdir:
             record = plain_record(record)
+            for part in record.pop("parts", ()) if "split" in record else ():
+                self.write(part)
             self.append(self.lines, to_json(record).encode() + b"\n")
             numbers = {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float)}
             split = record.get("split", "train")

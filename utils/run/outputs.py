@@ -45,6 +45,7 @@ def _check_apart_from_logdir(path: Path, what: str, logdir: str | None) -> None:
 
 def _data_paths(o: Namespace) -> Iterator[tuple[str, str]]:
     paths = [("--data", o.data), ("--valid_data", o.valid_data)]
+    paths += [("--mix", path) for path in o.mix or ()]
     paths += [("--datasets", entry["path"]) for entry in o.datasets or ()]
     return ((flag, path) for flag, path in paths if path)
 

@@ -34,7 +34,8 @@ def resolve_launch(args: Namespace, workers: int, source: Origin | None) -> Name
         if not isinstance(was["micro_batch_size"], int):  # the bits depend on it, whether it was given or derived
             was["micro_batch_size"] = before["resolved"]["micro_batch_size"]
         now = given | {"micro_batch_size": o.micro_batch_size}
-        given["earlier_options"] = stretches.after_launch(was, now, step, is_resumed)
+        batches = source.saved["cursor"] if source and source.continues else 0
+        given["earlier_options"] = stretches.after_launch(was, now, step, is_resumed, batches)
 
     def resolved_until(until: int) -> Namespace:
         then = {name: value for name, value in stretches.in_force(given, until - 1).items() if name in STRETCHED}

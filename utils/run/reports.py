@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import g
 from ..config import checks, stretches
-from ..config.flags import SHAPE
+from ..config.flags import SHAPE, STRETCH_END
 from ..config.parse import recorded
 from ..errors import Refusal
 from ..model.loss_edit import logits_loss_is_edited, plain_loss_is_edited
@@ -47,6 +47,11 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     splits = environment.differences(old["splits"], new["splits"])
     if not splits:
         return
+    if any("/" in split and None in digests for split, digests in splits.items()):
+        raise Refusal(
+            f"the sources of --mix have changed since the checkpoint, in {', '.join(splits)}. A resume may change only "
+            "their weights, which may be 0, and the folders above them. Start a new run on these with --init_from."
+        )
     files = [] if "files" in old else ["its files are not those of the first launch"]  # the record does not list them
     for name, (was, now) in environment.differences(old.get("files", new["files"]), new["files"]).items():
         if was is None:
@@ -103,7 +108,7 @@ def report_run(total: int) -> None:
     derived = {name: value for name, value in recorded(o).items() if value != given[name] and value not in ([], False)}
     log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
     for stretch in stretches.ahead(given, state.step):
-        earlier = ", ".join(f"{name}={value}" for name, value in stretch.items() if name != "until_step")
+        earlier = ", ".join(f"{name}={value}" for name, value in stretch.items() if name not in STRETCH_END)
         log.info(f"until step {stretch['until_step']}, the run has its earlier options: {earlier}")
     log.info(g.corpus.describe_epoch(o))
     trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)

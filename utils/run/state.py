@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..config.inheritance import saved_options
 from ..config.parse import recorded
+from ..config.weights import shares
 from ..errors import Refusal
 from ..interfaces import LanguageModel, Mems, map_mems
 from ..model.build import build_model, complete_interface, load_weights
@@ -115,6 +116,8 @@ class State:
             setattr(self, name, saved[name])
         self.guard = Guard(**saved["guard"])
         self.plateau = Plateau(**saved["plateau"])
+        if shares(o.mix) != shares(saved["resolved"].get("mix")):  # the validation loss is another mean now
+            self.plateau.forget_best()
         self.health = Health(**saved.get("health", {}))
         scaling = "fp16", "static_loss_scale", "dynamic_loss_scale"
         if all(getattr(o, name) == saved["resolved"][name] for name in scaling):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import Refusal
 from .cache import Split
+from .shuffle import permuted
 from .sources import ORDER
 from .tokenizers import Tokenizer
 
@@ -75,9 +76,21 @@ class Corpus:
         # likely, so that the text's very first and very last tokens get their turn too.
         draw = np.random.default_rng([o.seed, epoch]).integers(-spare, 2 * spare + 1)
         offset = np.clip(draw, 0, spare)
-        starts = offset + (np.arange(o.batch_size) * per_epoch + index) * o.tgt_len
-        ids = self.read("train", starts[:, None] + np.arange(o.tgt_len + 1))
-        return Batch(ids[:, :-1], ids[:, 1:], first=index == 0)
+        segments = np.arange(o.batch_size) * per_epoch + index
+        first = index == 0
+        if shuffle := getattr(o, "shuffle", None):
+            # Each row's text is cut into blocks of `shuffle` segments, and the blocks of all rows change places.
+            # The segments that fill no block come last, in their own rows.
+            per_row = per_epoch // shuffle
+            visit, segment = divmod(index, shuffle)
+            first = segment == 0
+            if visit < per_row:
+                places = range(visit * o.batch_size, (visit + 1) * o.batch_size)
+                blocks = [permuted(place, per_row * o.batch_size, o.seed, epoch) for place in places]
+                row, block = np.divmod(blocks, per_row)
+                segments = row * per_epoch + block * shuffle + segment
+        ids = self.read("train", (offset + segments * o.tgt_len)[:, None] + np.arange(o.tgt_len + 1))
+        return Batch(ids[:, :-1], ids[:, 1:], first)
 
     def can_score(self, split: str) -> bool:
         return split in self.splits and len(self.splits[split].tokens) > 1
@@ -123,7 +136,11 @@ class Corpus:
         return lines
 
     def describe_epoch(self, o: Namespace) -> str:
-        return (
+        line = (
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} x {o.tgt_len} tokens, "
             f"and leaves out {self.left_out(o):,} tokens, shared between the text's two ends by a seeded offset"
         )
+        shuffle = getattr(o, "shuffle", None)
+        if shuffle and shuffle > self.batches_per_epoch(o):
+            return f"{line}. --shuffle={shuffle} exceeds that, so it has no effect"
+        return f"{line}. The rows move to new places every {shuffle} batch(es)" if shuffle else line

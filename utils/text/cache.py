@@ -2,6 +2,7 @@
 
 tokenizer-<key>.json     a learnt vocabulary; the key covers the text, the kind and the size
 tokens-<key>/            <split>.bin and splits.json; the key covers the text and the tokenizer
+ids-<key>.bin            the token ids of a file of records
 files-<key>.json         see survey.py
 """
 
@@ -17,7 +18,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -27,17 +28,21 @@ from .code_key import code_key
 from .learning import learn_bpe, learn_words
 from .parallel import map_chunks
 from .sources import RAW_DATASETS, RUN_MARK
-from .staging import Span
+from .staging import SEPARATOR, Span
 from .survey import key_of
 from .tokenizers import Tokenizer, from_state
+
+if TYPE_CHECKING:
+    from .shards import Shards
 
 log = logging.getLogger("samebits")
 
 VERSION = 1  # of the entries' layout
+Stage = Callable[[Path], dict[str, Span]]  # writes a corpus's text to this file, and gives each split's part of it
 
 
 class Split(NamedTuple):
-    tokens: np.ndarray  # memory-mapped
+    tokens: "np.ndarray | Shards"  # memory-mapped
     digest: str  # of the tokens
     text_bytes: int | None = None  # the size of the text that they stand for
     unknown: int = 0  # how many are <unk>
@@ -113,8 +118,44 @@ def _building(folder: Path, text_key: str) -> Iterator[Path]:
         yield work
 
 
+def cached_file(folder: Path, key: str, name: str, write: Callable[[BinaryIO], None]) -> Path:
+    path = folder / name
+    if not path.exists():
+        with _building(folder, key) as work:
+            if not path.exists():
+                work.mkdir()
+                with atomic(work / name) as file:
+                    write(file)
+                (work / name).rename(path)
+    return path
+
+
+def _learn(text: Span, o: Namespace) -> Tokenizer:
+    return {"word": learn_words, "bpe": learn_bpe}[o.tokenizer](text, o.vocab_size)
+
+
+def learnt_from_all(folder: Path, texts: list[tuple[str, Stage]], o: Namespace) -> Tokenizer:
+    """One vocabulary for several corpora, each given as its key and the function that stages it."""
+    key = key_of(VERSION, code_key(__package__, "corpus"), [key for key, _ in texts], o.tokenizer, o.vocab_size)
+    learnt = folder / f"tokenizer-{key}.json"
+    if tokenizer := read_tokenizer(learnt):
+        return tokenizer
+    with _building(folder, key) as work:
+        if tokenizer := read_tokenizer(learnt):
+            return tokenizer
+        work.mkdir()
+        with open(work / "all", "wb") as joined:
+            for _, stage in texts:
+                joined.write(SEPARATOR if joined.tell() else b"")
+                joined.writelines(chunk.read() for chunk in stage(work / "text")["train"].chunks())
+            whole = Span(work / "all", 0, joined.tell())
+        tokenizer = _learn(whole, o)
+        write_text(learnt, json.dumps(tokenizer.state_dict()))
+        return tokenizer
+
+
 def tokenized(
-    folder: Path, text_key: str, stage: Callable[[Path], dict[str, Span]], tokenizer: Tokenizer | None, o: Namespace
+    folder: Path, text_key: str, stage: Stage, tokenizer: Tokenizer | None, o: Namespace
 ) -> tuple[Tokenizer, dict[str, Split]]:
     """The corpus's tokens, from the cache or made now. Without a tokenizer, one is learnt as o.tokenizer says."""
     code = code_key(__package__, "corpus")  # which imports all that reads and tokenizes
@@ -137,7 +178,7 @@ def tokenized(
         spans = stage(work / "text")
         tokenizer = tokenizer or read_tokenizer(learnt)
         if tokenizer is None:
-            tokenizer = {"word": learn_words, "bpe": learn_bpe}[o.tokenizer](spans["train"], o.vocab_size)
+            tokenizer = _learn(spans["train"], o)
             write_text(learnt, json.dumps(tokenizer.state_dict()))
         if not cached():
             raw = o.dataset in RAW_DATASETS

@@ -4,30 +4,39 @@ import json
 import logging
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from ..errors import Refusal
 from ..interfaces import Data
+from ..moved import kept_in_reader1
 from .batches import Corpus
-from .cache import Split, cache_folder, tokenized
+from .cache import Split, Stage, cache_folder, tokenized
 from .decoding import suffix
-from .sources import RAW_DATASETS, Source, find_sources
+from .selection import Selection, select
+from .shards import load_shards
+from .sources import RAW_DATASETS, Source
 from .staging import HELD_OUT, MAX_HELD_OUT, UNSEPARATED, Span, stage
-from .survey import check_unchanged, key_of, open_ids, stamps, survey
+from .survey import check_unchanged, key_of
 from .tokenizers import BaseTokenizer, Bytes, Ids, Tokenizer, load_tokenizer
 
 log = logging.getLogger("samebits")
 
+__getattr__ = kept_in_reader1("is_ids", "load_ids")
+
 
 def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Data:
     """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text."""
+    o = Namespace(**dict.fromkeys(("mix", "reader_version", "token_dtype")) | vars(o))  # a script's may lack these
     try:
         if o.base_model:
             tokenizer = base_tokenizer(o, tokenizer)
-            if o.datasets:
-                from ..finetune.chats import load_chats
+        if o.mix:
+            from .mix import load_mix
 
-                return load_chats(o, tokenizer, to_score)
+            return load_mix(o, tokenizer, to_score)
+        if o.datasets and isinstance(tokenizer, BaseTokenizer):
+            from ..finetune.chats import load_chats
+
+            return load_chats(o, tokenizer, to_score)
         return load_text(o, tokenizer, to_score)
     except OSError as error:
         raise Refusal(
@@ -43,53 +52,64 @@ def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> BaseTokenizer:
 
 
 def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
-    sources = find_sources(o.data, o.valid_data, o.dataset)
-    cache = cache_folder(o.cache_dir)
-    if is_ids(sources):
-        sources = {split: [files[0]._replace(chosen=True)] for split, files in sources.items() if files}
-    files = [source for split in sources.values() for source in split]
-    before = stamps(files)
-    facts = dict(zip(files, survey(files, o.encoding, cache), strict=True))
-    if binary := sum(fact["binary"] for fact in facts.values()):
-        log.info(f"skipped {binary} binary file(s)")
-    sources = {split: [s for s in found if not facts[s]["binary"]] for split, found in sources.items()}
-    hold_out = "valid" not in sources and (not to_score or o.dataset in RAW_DATASETS)
+    if getattr(o, "reader_version", None) == 1:
+        from . import reader1
 
-    if is_ids(sources):
-        tokenizer, splits = load_ids(sources, facts, tokenizer, o, hold_out)
-    elif tokenizer and tokenizer.kind == "ids":
-        raise Refusal(f"this model was trained on token ids, and {o.data} is text. Give .npy files.")
-    else:
+        return reader1.load_text(o, tokenizer, to_score)
+    return corpus_of(select(o), o, tokenizer, to_score)
 
-        def stage_text(path: Path) -> dict[str, Span]:
-            spans = stage(path, sources, o, hold_out)
-            check_unchanged(files, before)
-            if not spans["train"].size and not (to_score and any(span.size for span in spans.values())):
-                raise Refusal(f"the corpus is empty: --data={o.data} has no training text. Check the path.")
-            return spans
 
-        content = {split: [(facts[s]["sha256"], format_of(s)) for s in found] for split, found in sources.items()}
-        reading = o.encoding, o.text_field, o.dataset in UNSEPARATED, o.dataset in RAW_DATASETS, hold_out
-        tokenizer, splits = tokenized(cache, key_of(content, reading), stage_text, tokenizer or given_tokenizer(o), o)
+def corpus_of(files: Selection, o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
+    if files.are_ids:
+        tokenizer = tokenizer_of_ids(o, tokenizer)
+        splits, hashes = load_shards(files.sources, tokenizer.size, o)
+        if holds_out(files, o, to_score):
+            splits = hold_out_ids(splits)
+        return assembled(files._replace(hashes=hashes), o, tokenizer, splits, to_score)
+    if tokenizer and tokenizer.kind == "ids":
+        raise Refusal(f"this model knows only token ids, and {o.data} is text. Give token files.")
+    key, stage_text = staging_of(files, o, to_score)
+    tokenizer, splits = tokenized(cache_folder(o.cache_dir), key, stage_text, tokenizer or given_tokenizer(o), o)
+    return assembled(files, o, tokenizer, splits, to_score)
 
-    if hold_out:
-        cut_off = [name for name in ("valid", "test") if name in splits and name not in sources]
+
+def holds_out(files: Selection, o: Namespace, to_score: bool) -> bool:
+    """Whether the end of the training data becomes the validation split."""
+    return "valid" not in files.sources and (not to_score or o.dataset in RAW_DATASETS)
+
+
+def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict[str, Split], to_score: bool) -> Corpus:
+    if holds_out(files, o, to_score):
+        cut_off = [name for name in ("valid", "test") if name in splits and name not in files.sources]
         held = " and ".join(f"{len(splits[name].tokens):,} ({name})" for name in cut_off)
-        log.info(f"the data has no validation split, so its last tokens are held out: {held}")
+        log.info(f"{o.data or 'the data'} has no validation split, so its last tokens are held out: {held}")
     elif splits.keys() == {"train"}:
         splits = {"valid": splits["train"]}
-    names = {f"{split}: {s.name}": facts[s]["sha256"] for split, found in sources.items() for s in found}
+    names = {f"{split}: {s.name}": files.hashes[s] for split, found in files.sources.items() for s in found}
     return Corpus(tokenizer, splits, names)
+
+
+def staging_of(files: Selection, o: Namespace, to_score: bool) -> tuple[str, Stage]:
+    """The text's key in the cache, and the function that stages it if it is not there."""
+    hold_out = holds_out(files, o, to_score)
+
+    def stage_text(path: Path) -> dict[str, Span]:
+        spans = stage(path, files.sources, o, hold_out)
+        check_unchanged(files.files, [files.stamps[source] for source in files.files])
+        has_text_to_score = to_score and any(span.size for span in spans.values())
+        if not spans["train"].size and not has_text_to_score:
+            raise Refusal(f"the corpus is empty: {o.data} has no training text. Check the path.")
+        return spans
+
+    content = {split: [(files.hashes[s], format_of(s)) for s in found] for split, found in files.sources.items()}
+    conventions = o.dataset in UNSEPARATED, o.dataset in RAW_DATASETS, o.dataset == "plain"
+    is_first_reader = getattr(o, "reader_version", None) == 1
+    return key_of(content, o.encoding, o.text_field, conventions, is_first_reader, hold_out), stage_text
 
 
 def format_of(source: Source) -> tuple[str, bool]:
     """What, beside its content, decides how a file is read."""
     return suffix(source.path), source.path.name.startswith("wiki_")
-
-
-def is_ids(sources: dict[str, list[Source]]) -> bool:
-    found = [files for files in sources.values() if files]
-    return bool(found) and all(len(files) == 1 and files[0].path.suffix.lower() == ".npy" for files in found)
 
 
 def given_tokenizer(o: Namespace) -> Tokenizer | None:
@@ -105,30 +125,22 @@ def given_tokenizer(o: Namespace) -> Tokenizer | None:
     return tokenizer
 
 
-def load_ids(
-    sources: dict[str, list[Source]],
-    facts: dict[Source, Any],
-    tokenizer: Tokenizer | None,
-    o: Namespace,
-    hold_out: bool,
-) -> tuple[Tokenizer, dict[str, Split]]:
-    if tokenizer is None and o.tokenizer not in ("byte", "word", "bpe"):
-        tokenizer = given_tokenizer(o)  # so that samples are text
-    if tokenizer is None and (o.vocab_size is None or o.tokenizer != "byte"):
-        raise Refusal(f"{o.data} holds token ids. Give --vocab_size, or the --tokenizer file that made them.")
-    tokenizer = tokenizer or Ids(str(o.vocab_size).encode())
-    splits = {}
-    for split, (source,) in sources.items():
-        low, high = facts[source]["range"]
-        if low < 0 or high >= tokenizer.size:
-            raise Refusal(
-                f"{source.path} holds the id {low if low < 0 else high}, outside the vocabulary of {tokenizer.size}. "
-                "Ids run from 0 to --vocab_size minus 1."
-            )
-        splits[split] = Split(open_ids(source.path), facts[source]["sha256"])
-    if hold_out and "train" in splits:
-        ids, digest = splits["train"].tokens, splits["train"].digest
-        at = len(ids) - min(int(len(ids) * HELD_OUT), MAX_HELD_OUT)
-        splits["train"] = Split(ids[:at], key_of(digest, at))
-        splits["valid"] = Split(ids[at:], key_of(at, digest))
-    return tokenizer, splits
+def tokenizer_of_ids(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
+    if saved:
+        return saved
+    if o.tokenizer != "byte" and (named := given_tokenizer(o)):  # so that samples are text
+        return named
+    if o.vocab_size is None or o.tokenizer != "byte":
+        raise Refusal(
+            f"{o.data} holds token ids. Give the --tokenizer that made them, such as --tokenizer=gpt2, "
+            "or only --vocab_size."
+        )
+    return Ids(str(o.vocab_size).encode())
+
+
+def hold_out_ids(splits: dict[str, Split]) -> dict[str, Split]:
+    if "train" not in splits:
+        return splits
+    ids, digest = splits["train"].tokens, splits["train"].digest
+    at = len(ids) - min(int(len(ids) * HELD_OUT), MAX_HELD_OUT)
+    return splits | {"train": Split(ids[:at], key_of(digest, at)), "valid": Split(ids[at:], key_of(at, digest))}

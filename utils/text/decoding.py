@@ -1,20 +1,41 @@
-"""One file's bytes -> clean text, a block at a time: decompressed, decoded, no BOM, newlines as \\n."""
+"""One file's bytes -> clean text, a block at a time: decompressed, decoded, no BOM, newlines as \\n.
+
+Nothing is guessed. The file's name gives the compression, and a BOM or --encoding the encoding.
+"""
 
 import bz2
 import codecs
 import gzip
 import io
 import lzma
-import re
-import zlib
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import Refusal
+from ..moved import kept_in_reader1
+
+__getattr__ = kept_in_reader1("is_binary", "looks_like_bare_utf16")
+
+
+def _open_zstd(path: Path, mode: Literal["rb"]) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    # Large dumps are made with `zstd --long=31`, which the library refuses by default.
+    return zstd.open(path, mode, options={zstd.DecompressionParameter.window_log_max: 31})
+
 
 BLOCK = 2**20
-OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
 BOMS = {  # UTF-32's begins with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -24,9 +45,14 @@ BOMS = {  # UTF-32's begins with UTF-16's, so it comes first
 }
 
 
+def unpacked(path: Path) -> Path:
+    """a.jsonl for a.jsonl.gz."""
+    return path.with_suffix("") if path.suffix.lower() in OPENERS else path
+
+
 def suffix(path: Path) -> str:
     """The ending that tells the format: .jsonl for a.jsonl.gz."""
-    return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
+    return unpacked(path).suffix.lower()
 
 
 def read_bytes(path: Path, size: int = BLOCK) -> Iterator[bytes]:
@@ -34,50 +60,37 @@ def read_bytes(path: Path, size: int = BLOCK) -> Iterator[bytes]:
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             while block := file.read(size):
                 yield block
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except EOFError:
+        raise Refusal(f"{path} cannot be read: it is cut off. Download or write it again.") from None
+    except Exception as error:  # each decompressor has its own
         raise Refusal(f"{path} cannot be read: {error}. Repair it, or take it out of the corpus.") from None
 
 
 def detect(head: bytes, encoding: str | None) -> str:
+    """The encoding that a BOM declares, else the given one, else UTF-8."""
     return next((name for bom, name in BOMS.items() if head.startswith(bom)), encoding or "utf-8")
 
 
-def looks_like_bare_utf16(head: bytes) -> bool:
-    """Mostly ASCII, with a zero beside each character. That is valid UTF-8, so decoding would not notice."""
-    halves = sorted((head[0::2], head[1::2]), key=lambda half: half.count(0))
-    return len(head) > 3 and 0 not in halves[0] and halves[1].count(0) > len(head) / 4 and halves[0].isascii()
-
-
-def is_binary(path: Path, encoding: str | None) -> bool:
-    head = next(read_bytes(path, 8192), b"")
-    if looks_like_bare_utf16(head) and head.replace(b"\0", b"").decode("latin-1").split()[:1] and b"\n" in head:
-        return False  # to be refused with a remedy, not skipped
-    text = head.decode(detect(head, encoding), "replace")
-    controls = len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", text))
-    return "\0" in text or head.startswith(b"%PDF-") or "\ufffd" in text and controls > len(text) / 50
-
-
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
-    head = next(read_bytes(path, 8192), b"")
-    name = detect(head, encoding)
-    if encoding is None and name == "utf-8" and looks_like_bare_utf16(head):
-        order = "be" if head[0] == 0 else "le"
-        raise Refusal(f"{path} looks like UTF-16 without a BOM (offset 0). Give --encoding=utf-16-{order}.")
+    name = detect(next(read_bytes(path, 4), b""), encoding)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
-    offset = 0
+    name_it = "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1."
+    offset, is_ascii = 0, True
     try:
         for block in read_bytes(path):
             offset += len(block)
             text = decoder.decode(block)
+            is_ascii &= text.isascii()
             yield text.removeprefix("\ufeff") if offset == len(block) else text
-        yield decoder.decode(b"", final=True)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):  # its object is the block, after any bytes left from the last
             offset += error.start - len(error.object)
-        raise Refusal(
-            f"{path} is not {name.upper()} text: bad byte at offset {offset}. "
-            "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1."
-        ) from None
+        raise Refusal(f"{path} is not {name.upper()} text: bad byte at offset {offset}. {name_it}") from None
+    try:
+        yield decoder.decode(b"", final=True)
+    except UnicodeError:
+        doubt = f" Is it whole? {name_it}" if is_ascii else ""  # nothing before has shown that the encoding is right
+        raise Refusal(f"{path} is cut off in the middle of a character. Download or write it again.{doubt}") from None
 
 
 def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:

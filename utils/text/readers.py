@@ -1,5 +1,7 @@
-"""One file -> its documents, for each format: plain text, wikiextractor output, JSON, JSONL and Parquet."""
+"""One file -> its records or its documents, for each format. Text, token ids and chats all come through here."""
 
+import csv
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -9,30 +11,78 @@ from typing import Any
 from ..errors import Refusal, require
 from .decoding import BLOCK, read_lines, read_text, suffix
 
-MAX_RECORD = 64 * 2**20  # characters in one JSON record
+MAX_RECORD = 64 * 2**20  # characters in one record
 END = None  # in a stream of text: a document ends here
+JSON_LINES = ".jsonl", ".ndjson", ".jsonlines"
+TABLES = ".csv", ".tsv"
+COLUMNAR = ".parquet", ".arrow", ".feather"
+RECORDS = ".json", *JSON_LINES, *TABLES, *COLUMNAR
+
+Records = Iterator[tuple[str, Any]]  # each with where it is
 
 
 def read_documents(path: Path, encoding: str | None, field: str) -> Iterator[str | None]:
     """The text in parts of bounded size, with END between documents."""
-    if suffix(path) == ".parquet":
-        records = read_parquet(path, field)
+    if suffix(path) == ".ipynb":
+        yield _read_notebook(path, encoding)
+    elif suffix(path) in RECORDS or is_wiki_json(path, encoding, field):
+        for where, record in read_records(path, encoding, field):
+            yield text_of({field: record} if isinstance(record, str) else record, field, where)
+            yield END
+    elif is_wiki(path, encoding):
+        yield from read_wiki(path, encoding)
     else:
-        head = next(read_text(path, encoding))[:65536].lstrip()
-        if head.startswith("<doc ") and (path.name.startswith("wiki_") or head.startswith("<doc id=")):
-            yield from read_wiki(path, encoding)
-            return
-        # A .json file is more often a program's settings than a corpus: it counts only if it has the field.
-        has_field = re.match(r"(\[\s*)?\{", head) and re.search(re.escape(json.dumps(field)) + r"\s*:", head)
-        is_records = has_field and (suffix(path) == ".json" or path.name.startswith("wiki_"))
-        if suffix(path) in (".jsonl", ".ndjson") or is_records and (head[0] == "[" or starts_with_record(head)):
-            records = read_json(path, encoding)
-        else:
-            yield from read_text(path, encoding)
-            return
-    for where, record in records:
-        yield text_of(record, field, where)
-        yield END
+        yield from read_text(path, encoding)
+
+
+def read_records(path: Path, encoding: str | None, field: str | None = None) -> Records:
+    """With a `field`, the others may be left out. A file whose name tells no other format is JSON."""
+    if suffix(path) == ".parquet":
+        return read_parquet(path, field)
+    if suffix(path) in COLUMNAR:
+        return _read_arrow(path, field)
+    if suffix(path) in TABLES:
+        return _read_table(path, encoding, field or "text")
+    return read_json(path, encoding)
+
+
+def text_of(record: Any, field: str, where: str) -> str:
+    if not isinstance(record, dict):
+        raise Refusal(f'{where} is not an object. Write each record as {{"{field}": "..."}}.')
+    if field not in record:
+        fields = ", ".join(map(str, list(record)[:10])) or "none"
+        remedy = "For chats, add --dataset=chat" if is_chat(record) else "Name the text's with --text_field"
+        raise Refusal(f"{where} has no field {field!r} (it has: {fields[:300]}). {remedy}.")
+    text = record[field]
+    if not isinstance(text, str):
+        raise Refusal(f"{where}: field {field!r} holds {str(text)[:40]}, not text. Mend or remove the record.")
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise Refusal(f"{where}: field {field!r} holds half of a surrogate pair. Mend or remove the record.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_chat(record: Any) -> bool:
+    return isinstance(record, dict) and ("messages" in record or "conversations" in record)
+
+
+# wikiextractor writes files named wiki_00 and so on, with <doc> tags or as JSON lines.
+
+
+def head_of(path: Path, encoding: str | None) -> str:
+    return next(read_text(path, encoding))[:65536].lstrip()
+
+
+def is_wiki(path: Path, encoding: str | None) -> bool:
+    return head_of(path, encoding).startswith("<doc " if path.name.startswith("wiki_") else "<doc id=")
+
+
+def is_wiki_json(path: Path, encoding: str | None, field: str) -> bool:
+    return path.name.startswith("wiki_") and begins_as_records(head_of(path, encoding), field)
+
+
+def begins_as_records(head: str, field: str) -> bool:
+    has_field = re.match(r"(\[\s*)?\{", head) and re.search(re.escape(json.dumps(field)) + r"\s*:", head)
+    return bool(has_field) and (head[0] == "[" or starts_with_record(head))
 
 
 def starts_with_record(head: str) -> bool:
@@ -42,76 +92,168 @@ def starts_with_record(head: str) -> bool:
 
 def read_wiki(path: Path, encoding: str | None) -> Iterator[str | None]:
     for line in read_lines(path, encoding, BLOCK):
-        is_tag = line.startswith("<doc ") and line.rstrip().endswith(">") or line.strip() == "</doc>"
-        yield END if is_tag else line
+        opens = line.startswith("<doc ") and line.rstrip().endswith(">")
+        yield END if opens or line.strip() == "</doc>" else line
 
 
-def read_json(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """The records of a JSONL file, or of a file that holds one JSON array, each with where it is."""
-    is_array = re.match(r"\s*\[\s*(\{|\]|$)", next(read_text(path, encoding)))
-    if is_array:
-        yield from read_array(path, encoding)
-        return
+# JSON
+
+
+def read_json(path: Path, encoding: str | None) -> Records:
+    """The records of JSON lines, or of JSON arrays."""
+    is_array = re.match(r'\s*\[\s*([{\]"]|$)', next(read_text(path, encoding)))
+    if is_array or suffix(path) == ".json":
+        return read_array(path, encoding)
+    return read_json_lines(path, encoding)
+
+
+def read_json_lines(path: Path, encoding: str | None) -> Records:
     for number, line in enumerate(read_lines(path, encoding, MAX_RECORD), 1):
         where = f"{path}, line {number}"
         if len(line) > MAX_RECORD:
             raise Refusal(f"{where}: a JSON record may have {MAX_RECORD:,} characters. Split it, or use plain text.")
-        if not line.isspace():
-            try:
-                yield where, json.loads(line.removeprefix("\ufeff"), strict=False)
-            except (ValueError, RecursionError) as error:
-                problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise Refusal(f"{where} is not JSON ({problem}). Mend or remove it: one object per line.") from None
+        if line.isspace():
+            continue
+        try:
+            yield where, json.loads(line.removeprefix("\ufeff"), strict=False)
+        except (ValueError, RecursionError) as error:
+            problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            remedy = "Mend or remove it: one object per line"
+            if not line.endswith("\n"):
+                remedy = "The file ends there, and seems to be cut off. Download or write it again"
+            raise Refusal(f"{where} is not JSON ({problem}). {remedy}.") from None
 
 
-def read_array(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """Stream a JSON array's items, so that the file may be of any size."""
-    blocks, decoder, gap = read_text(path, encoding), json.JSONDecoder(strict=False), re.compile(r"\s*,?\s*")
-    text = next(blocks)
-    at = text.index("[") + 1
-    line = 1 + text.count("\n", 0, at)
+def read_array(path: Path, encoding: str | None, only_first: bool = False) -> Records:
+    """Stream the items of each array in the file, and any values outside of one, so that it may be of any size."""
+    blocks = read_text(path, encoding)
+    decoder = json.JSONDecoder(strict=False)
+    gap = re.compile("[\\s\ufeff]*,?\\s*")
+    text, at, line, in_array = "", 0, 1, False
     while True:
         start = gap.match(text, at).end()  # type: ignore[union-attr]
-        if text[start : start + 1] == "]":
-            return
         line += text.count("\n", at, start)
+        if text.startswith("]" if in_array else "[", start):
+            if in_array and only_first:
+                return
+            at, in_array = start + 1, not in_array
+            continue
         try:
             record, at = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):  # cut off by the block's end, or malformed
-            more = "".join(next(blocks, "") for _ in range(1 + (len(text) - start) // BLOCK))
-            if not more or len(text) - start > MAX_RECORD:
-                raise Refusal(
-                    f"{path}, line {line}: the record is not JSON, or exceeds {MAX_RECORD:,} characters. Mend it."
-                ) from None
-            text, at = text[start:] + more, 0
+            text, at = text[start:], 0
+            if len(text) > MAX_RECORD:
+                problem = f"the record is not JSON, or exceeds {MAX_RECORD:,} characters"
+                raise Refusal(f"{path}, line {line}: {problem}. Mend it.") from None
+            more = list(itertools.islice(blocks, 1 + len(text) // BLOCK))  # doubling, so that the time stays linear
+            if not more and (text or in_array):
+                problem = "the record is not JSON, or the file is cut off there"
+                raise Refusal(f"{path}, line {line}: {problem}. Mend it, or download it again.") from None
+            if not more:
+                return
+            text += "".join(more)
             continue
         yield f"{path}, line {line}", record
         line += text.count("\n", start, at)
 
 
-def read_parquet(path: Path, field: str | None = None) -> Iterator[tuple[str, Any]]:
-    parquet = require("pyarrow.parquet", "parquet", f"Reading {path}")
+def _read_notebook(path: Path, encoding: str | None) -> str:
+    """The cells' source, with an empty line between cells."""
+    cells = []
+    for where, notebook in read_array(path, encoding):
+        try:
+            cells += [text_of({"source": "".join(cell["source"])}, "source", where) for cell in notebook["cells"]]
+        except (KeyError, TypeError):
+            raise Refusal(f"{path} is not a notebook of format 4. Save it again with Jupyter.") from None
+    return "\n".join(cell.removesuffix("\n") + "\n" for cell in cells if cell)
+
+
+# Tables
+
+
+def _read_table(path: Path, encoding: str | None, field: str) -> Records:
+    """CSV or TSV, with the columns' names in the first row."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    quote_it = 'Put each text in "quotes", and double the quotes inside it, as spreadsheets and pandas do'
+    rows = csv.reader(_whole_lines(path, encoding), delimiter=_delimiter(path, encoding, field), strict=True)
     try:
+        filled = (row for row in rows if "".join(row).strip())
+        names = _column_names(next(filled, []), field)
+        if names.count(field) > 1:
+            raise Refusal(f"{path} has several columns named {field!r}. Rename all but one.")
+        for row in filled:
+            where = f"{path}, line {rows.line_num}"
+            if len(row) != len(names):
+                remedy = (
+                    quote_it if len(row) > len(names) else "Complete the row. If it is the last, the file is cut off"
+                )
+                raise Refusal(f"{where} has {len(row)} field(s), and the header has {len(names)}. {remedy}.")
+            yield where, dict(zip(names, row, strict=True))
+    except csv.Error as error:
+        raise Refusal(f"{path}, line {rows.line_num} is cut off or wrongly quoted ({error}). {quote_it}.") from None
+
+
+def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    for line in read_lines(path, encoding, MAX_RECORD):
+        if len(line) > MAX_RECORD:
+            raise Refusal(f"{path}: a row may have {MAX_RECORD:,} characters. Split it, or use plain text.")
+        yield line
+
+
+def _delimiter(path: Path, encoding: str | None, field: str) -> str:
+    """The one that parts the header into columns of which one is the field. Many locales write CSV with semicolons."""
+    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
+    header = next((line for line in _whole_lines(path, encoding) if line.strip(" \t\n,;")), "\n")
+    for delimiter in delimiters:
+        if field in _column_names(next(csv.reader([header], delimiter=delimiter)), field):
+            return delimiter
+    return delimiters[0]
+
+
+def _column_names(header: list[str], field: str) -> list[str]:
+    if field in header:
+        return header
+    return [field if name.strip().lower() == field.lower() else name for name in header]
+
+
+def read_parquet(path: Path, field: str | None = None) -> Records:
+    parquet = require("pyarrow.parquet", "parquet", f"Reading {path}")
+
+    def batches() -> Iterator[Any]:
         with parquet.ParquetFile(path, buffer_size=BLOCK) as file:
-            columns = [field] if field in file.schema_arrow.names else None
-            records = (record for batch in file.iter_batches(256, columns=columns) for record in batch.to_pylist())
-            for number, record in enumerate(records, 1):
-                yield f"{path}, row {number}", record
-    except (OSError, ValueError) as error:
-        raise Refusal(f"{path} cannot be read as Parquet: {error}. Repair it, or take it out of the corpus.") from None
+            yield from file.iter_batches(256, columns=[field] if field in file.schema_arrow.names else None)
+
+    return _rows(path, batches(), "Parquet")
 
 
-def text_of(record: Any, field: str, where: str) -> str:
-    if not isinstance(record, dict):
-        raise Refusal(f'{where} is not an object. Write each record as {{"{field}": "..."}}.')
-    if field not in record:
-        fields = ", ".join(map(str, list(record)[:10])) or "none"
-        is_chat = "messages" in record or "conversations" in record
-        remedy = "For chats, add --dataset=chat" if is_chat else "Name the text's with --text_field"
-        raise Refusal(f"{where} has no field {field!r} (it has: {fields}). {remedy}.")
-    text = record[field]
-    if not isinstance(text, str):
-        raise Refusal(f"{where}: field {field!r} holds {str(text)[:40]}, not text. Mend or remove the record.")
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise Refusal(f"{where}: field {field!r} holds half of a surrogate pair. Mend or remove the record.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def _read_arrow(path: Path, field: str | None) -> Records:
+    """Arrow's file format, or its stream format, which `datasets` saves."""
+    arrow = require("pyarrow", "parquet", f"Reading {path}")
+
+    def batches() -> Iterator[Any]:
+        with arrow.OSFile(str(path)) as file:
+            head, tail = file.read_at(6, 0), file.read_at(8, max(0, file.size() - 8))
+            file.seek(0)
+            if head == b"ARROW1":
+                reader = arrow.ipc.open_file(file)
+                stored = map(reader.get_batch, range(reader.num_record_batches))
+            elif tail == b"\xff\xff\xff\xff\0\0\0\0":
+                stored = arrow.ipc.open_stream(file)
+            else:  # pyarrow would take a stream that is cut off between two batches for whole
+                raise ValueError("it lacks the mark that ends a stream")
+            for batch in stored:
+                batch = batch.select([field]) if field in batch.schema.names else batch
+                yield from (batch.slice(start, 256) for start in range(0, len(batch), 256))
+
+    return _rows(path, batches(), "Arrow")
+
+
+def _rows(path: Path, batches: Iterator[Any], form: str) -> Records:
+    try:
+        records = (record for batch in batches for record in batch.to_pylist())
+        for number, record in enumerate(records, 1):
+            yield f"{path}, row {number}", record
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise Refusal(
+            f"{path} cannot be read as {form}, so it is cut off or damaged ({error}). Download or write it again."
+        ) from None

@@ -35,6 +35,7 @@ LAYOUTS = {
 }
 ORDER: tuple[str, ...] = "train", "valid", "test"
 RAW_DATASETS = "enwik8", "text8"
+PASSED_OVER = "file(s) or folder(s) passed over, beside files named as splits"
 
 
 class Source(NamedTuple):
@@ -43,24 +44,57 @@ class Source(NamedTuple):
     chosen: bool  # named by the user or by its split, and so never skipped as binary
 
 
+class Skipped(Counter[str]):
+    """How many entries are not read, and which, by the reason."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.paths: dict[str, list[Path]] = {}
+
+    def add(self, reason: str, path: Path) -> None:
+        self[reason] += 1
+        self.paths.setdefault(reason, []).append(path)
+
+    def report(self) -> None:
+        for reason, paths in self.paths.items():
+            log.info(f"skipped {len(paths):,} {reason}: {listed([str(path) for path in paths])}")
+
+
+def listed(names: list[str], most: int = 10) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def natural(path: Path) -> list[tuple[list[int | str], str]]:
     """A sort key that puts 2 before 10."""
-    return [([int(s) if i % 2 else s.lower() for i, s in enumerate(re.split(r"([0-9]+)", p))], p) for p in path.parts]
+
+    def pieces(name: str) -> list[int | str]:
+        texts_and_numbers = re.split(r"([0-9]+)", name)
+        return [int(piece) if i % 2 else piece.lower() for i, piece in enumerate(texts_and_numbers)]
+
+    return [(pieces(name), name) for name in path.parts]
+
+
+def _why_unusable(entry: Path) -> str | None:
+    if entry.name.startswith("."):
+        return "hidden file(s) or folder(s)"
+    if entry.is_dir() and (entry / RUN_MARK).exists():
+        return "run or cache folder(s)"
+    if written_by_run(entry) and is_marked(entry.parent):
+        return "file(s) or folder(s) of a run"
+    return None if entry.is_dir() or entry.is_file() else "broken link(s) or special file(s)"
 
 
 def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
     kept = []
     for entry in sorted(entries, key=natural):
-        if entry.name.startswith("."):
-            skipped["hidden file(s) or folder(s)"] += 1
-        elif entry.is_dir() and (entry / RUN_MARK).exists():
-            skipped["run or cache folder(s)"] += 1
-        elif written_by_run(entry) and is_marked(entry.parent):
-            skipped["file(s) or folder(s) of a run"] += 1
-        elif entry.is_dir() or entry.is_file():
+        reason = _why_unusable(entry)
+        if reason is None:
             kept.append(entry)
+        elif isinstance(skipped, Skipped):
+            skipped.add(reason, entry)
         else:
-            skipped["broken link(s) or special file(s)"] += 1
+            skipped[reason] += 1
     return kept
 
 
@@ -87,8 +121,9 @@ def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
 
     def convincing(prefix: str, family: dict[str, list[Path]]) -> bool:
         # On its own, night_train.txt is a story, and test/ is a part of a source tree.
-        files = all(entry.is_file() for split in family.values() for entry in split)
-        return "train" in family and len(family) > 1 or files and prefix[-1:] in ("", ".")
+        is_set = "train" in family and len(family) > 1
+        are_files = all(entry.is_file() for split in family.values() for entry in split)
+        return is_set or (are_files and prefix[-1:] in ("", "."))
 
     def rank(key: tuple[str, str]) -> tuple[bool, bool, bool, int]:  # ids first; ptb.train before ptb.char.train
         return "train" not in families[key], key[1] != ".npy", (key[1] == ".txt.raw") != raw, len(key[0])
@@ -117,6 +152,8 @@ def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path
     path = Path(data)
     if path.is_file():
         return path.parent, [path]
+    if not path.exists() and os.path.isfile(f"{data}.idx") and os.path.isfile(f"{data}.bin"):  # as Megatron names it
+        return path.parent, [Path(f"{data}.bin")]
     if path.is_dir():
         return path, usable(list(path.iterdir()), skipped)
     if path.exists():
@@ -151,9 +188,17 @@ def mark_would_hide(data: str, folder: Path) -> bool:
     return any(above.samefile(folder) for above in on_the_way)
 
 
-def find_sources(data: str | None, valid_data: str | None, dataset: str | None) -> dict[str, list[Source]]:
-    """split -> files. A corpus without splits has "train" only."""
-    skipped: Counter[str] = Counter()
+def find_sources(
+    data: str | None, valid_data: str | None, dataset: str | None, skipped: Skipped | None = None
+) -> dict[str, list[Source]]:
+    """split -> files, by the names at the top. A corpus without splits has "train" only.
+
+    What is left out goes to `skipped`, or to the log. Both versions of the reader begin here.
+    """
+    if skipped is None:
+        found = find_sources(data, valid_data, dataset, skipped := Skipped())
+        skipped.report()
+        return found
     if data is None:
         root = Path(sysconfig.get_path("stdlib"))
         log.info(f"no --data: using the source of Python's standard library, {root}{os.sep}*.py")
@@ -173,9 +218,8 @@ def find_sources(data: str | None, valid_data: str | None, dataset: str | None) 
         splits = {} if Path(data).is_file() else by_name(entries, raw=dataset in RAW_DATASETS)
         named = {entry for paths in splits.values() for entry in paths}
         others = [entry for entry in entries if entry not in named]
-        if "train" in splits and others:
-            shown = ", ".join(entry.name for entry in others[:3]) + ", ..." * (len(others) > 3)
-            log.info(f"{data} has files named as splits, so {len(others)} other(s) are passed over: {shown}")
+        for entry in others if "train" in splits else ():
+            skipped.add(PASSED_OVER, entry)
         splits.setdefault("train", others)
 
     def sources(root: Path, entries: list[Path], chosen: bool) -> list[Source]:
@@ -188,6 +232,4 @@ def find_sources(data: str | None, valid_data: str | None, dataset: str | None) 
         found["valid"] = sources(*locate(valid_data, "--valid_data", skipped), Path(valid_data).is_file())
         held = {source.path.resolve() for source in found["valid"]}
         found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
-    if skipped:
-        log.info("skipped " + ", ".join(f"{n} {what}" for what, n in skipped.items()))
     return found

@@ -4,17 +4,20 @@ Once its size is known, a part can be held out before any vocabulary is learnt, 
 read a range. The byte 0xFF, which UTF-8 never uses, stands between documents.
 """
 
+import logging
 import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from .decoding import read_bytes
+from .decoding import read_bytes, read_text
 from .readers import END, read_documents
 from .sources import RAW_DATASETS, Source
+
+log = logging.getLogger("samebits")
 
 SEPARATOR = b"\xff"
 CHUNK = 2**20
@@ -43,9 +46,12 @@ class Span(NamedTuple):
         start = max(self.start + 1, at - window)
         text = Span(self.path, start, min(at + 1, self.stop)).read()
         # Before a space that follows a word, every tokenizer of ours cuts too.
-        patterns = [rb".*[\n\xff](?=.)"] * lines + [rb".*\S(?= )", rb".*[\n\xff](?=.)", rb".*(?=[^\x80-\xbf])"]
-        match = next(filter(None, (re.match(pattern, text, re.DOTALL) for pattern in patterns)), None)
-        return start + match.end() if match else at
+        after_word, after_line, after_character = rb".*\S(?= )", rb".*[\n\xff](?=.)", rb".*(?=[^\x80-\xbf])"
+        preferred = (after_line, after_word) if lines else (after_word, after_line)
+        for pattern in (*preferred, after_character):
+            if match := re.match(pattern, text, re.DOTALL):
+                return start + match.end()
+        return at
 
     def chunks(self, size: int = CHUNK) -> Iterator["Span"]:
         start = self.start
@@ -55,6 +61,16 @@ class Span(NamedTuple):
             start = stop
 
 
+def _reader(o: Namespace) -> Callable[[Path, str | None, str], Iterator[str | None]]:
+    if getattr(o, "reader_version", None) == 1:
+        from . import reader1
+
+        return reader1.read_documents
+    if o.dataset == "plain":
+        return lambda path, encoding, field: read_text(path, encoding)
+    return read_documents
+
+
 def write_split(out: BinaryIO, sources: list[Source], o: Namespace, bar: tqdm) -> None:
     separator = b"" if o.dataset in UNSEPARATED else SEPARATOR
     start = out.tell()
@@ -62,14 +78,17 @@ def write_split(out: BinaryIO, sources: list[Source], o: Namespace, bar: tqdm) -
         if o.dataset in RAW_DATASETS:
             out.writelines(read_bytes(source.path))
             continue
-        ended = True
-        for text in read_documents(source.path, o.encoding, o.text_field or "text"):
+        ended, nuls = True, 0
+        for text in _reader(o)(source.path, o.encoding, o.text_field or "text"):
             if text is END:
                 ended = True
             elif text:
                 out.write(separator if ended and out.tell() > start else b"")
                 bar.update(out.write(text.encode()))
                 ended = False
+                nuls += text.count("\0")
+        if nuls:
+            log.warning(f"{source.path} holds {nuls:,} NUL character(s), which are trained on. Is it damaged?")
 
 
 def stage(path: Path, sources: dict[str, list[Source]], o: Namespace, hold_out: bool) -> dict[str, Span]:

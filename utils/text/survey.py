@@ -3,20 +3,25 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import Refusal
 from ..files import write_text
-from .code_key import code_key
-from .decoding import is_binary, suffix
+from ..moved import kept_in_reader1
 from .sources import Source
+
+__getattr__ = kept_in_reader1("survey", "examine", "open_ids")
 
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def sha256_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def stamps(sources: list[Source]) -> list[tuple[int, ...]]:
@@ -24,32 +29,11 @@ def stamps(sources: list[Source]) -> list[tuple[int, ...]]:
     return [(s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino) for s in (source.path.stat() for source in sources)]
 
 
-def open_ids(path: Path) -> np.ndarray:
-    try:
-        ids = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise Refusal(f"{path} is not an array of token ids ({error}). Write it with numpy.save.") from None
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise Refusal(f"{path} holds {ids.dtype} of shape {ids.shape}. Save the ids as one row of integers.")
-    return ids
-
-
-def examine(source: Source, encoding: str | None) -> dict[str, Any]:
-    facts: dict[str, Any] = {"binary": False}
-    if source.path.suffix.lower() == ".npy" and source.chosen:
-        ids = open_ids(source.path)
-        facts["range"] = [int(ids.min()), int(ids.max())] if len(ids) else [0, 0]
-    elif not source.chosen and suffix(source.path) != ".parquet" and is_binary(source.path, encoding):
-        return {"binary": True}
-    with open(source.path, "rb") as file:
-        return facts | {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-
-
-def survey(sources: list[Source], encoding: str | None, cache: Path) -> list[dict[str, Any]]:
-    """For each file: binary, sha256, and the range of its ids if it holds ids."""
+def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Source], Any]) -> list[Any]:
+    """look(source) for each one, as JSON. It is computed again only if a file or the key has changed."""
     before = stamps(sources)
     files = [(str(source.path.absolute()), source.chosen) for source in sources]
-    note = cache / f"files-{key_of(files, before, encoding, code_key(__package__, 'decoding'))}.json"
+    note = cache / f"files-{key_of(files, before, key)}.json"
     try:
         return json.loads(note.read_bytes())
     except (OSError, ValueError):
@@ -58,10 +42,10 @@ def survey(sources: list[Source], encoding: str | None, cache: Path) -> list[dic
     newest = max((stamp[0] for stamp in before), default=0)
     tick = 2.0 if newest % 10**9 == 0 else 0.02
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
-    facts = [examine(source, encoding) for source in sources]
+    facts = json.dumps([look(source) for source in sources])
     check_unchanged(sources, before)
-    write_text(note, json.dumps(facts))
-    return facts
+    write_text(note, facts)
+    return json.loads(facts)
 
 
 def check_unchanged(sources: list[Source], before: list[tuple[int, ...]]) -> None:

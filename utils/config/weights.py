@@ -1,0 +1,64 @@
+"""The value of --mix: paths and their weights. A source is known by its name, so that its path may change."""
+
+import os
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from .kinds import amount, path
+from .yamlfile import read_inline, shown
+
+Weights = dict[str, float]  # by path
+
+MAX_SOURCES = 500
+
+
+def weights(value: Any) -> Weights:
+    """The flag's kind."""
+    given = read_inline(value, typed=True)
+    if not (isinstance(given, dict) and given) or None in given.values():
+        raise ValueError(
+            "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
+            "Put a glob in quotes"
+        )
+    if len(given) > MAX_SOURCES:
+        raise ValueError(f"at most {MAX_SOURCES} sources; a folder or a glob makes one of many files")
+    converted = {}
+    for name, weight in given.items():
+        source = path(name)
+        try:
+            converted[source] = amount(weight)
+        except ValueError as error:
+            raise ValueError(f"as the weight of {shown(name)} {error}") from None
+    if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
+        raise ValueError("each path once, and none empty")
+    if not any(converted.values()):
+        raise ValueError("a weight above 0")
+    return converted
+
+
+def paths_by_name(mix: Weights) -> dict[str, str]:
+    """Sorted. A name is a path's last part, or as many of its last parts as tell it from the others."""
+    parts = {source: Path(os.path.abspath(source)).parts for source in mix}
+    named = {}
+    for source, own in parts.items():
+        length = 1
+        while sum(other[-length:] == own[-length:] for other in parts.values()) > 1:
+            length += 1
+        named["/".join(own[-length:])] = source
+    return dict(sorted(named.items()))
+
+
+def shares(mix: Weights | None) -> dict[str, Fraction]:
+    """By name. They are exact, so that 0.3 and 0.1 give the very same batches as 3 and 1."""
+    exact = {name: Fraction(str(mix[source])) for name, source in paths_by_name(mix).items()} if mix else {}
+    total = sum(exact.values())
+    return {name: weight / total for name, weight in exact.items()}
+
+
+def moved(options: dict[str, Any], to: Weights | None) -> dict[str, Any]:
+    """The options, with their mix's sources at the paths that they have in the mix `to`."""
+    if not (options.get("mix") and to):
+        return options
+    old, new = paths_by_name(options["mix"]), paths_by_name(to)
+    return options | {"mix": {new.get(name, source): options["mix"][source] for name, source in old.items()}}

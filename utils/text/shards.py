@@ -1,0 +1,179 @@
+"""Token files as one long row of ids. They are checked once, and then mapped where they lie."""
+
+import hashlib
+import itertools
+import mmap
+import os
+from argparse import Namespace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from ..errors import Failure, Refusal
+from .cache import Split, cache_folder, cached_file
+from .code_key import code_key
+from .decoding import BLOCK, suffix
+from .forms import SHARDS, ids_field
+from .readers import read_records
+from .sources import Source
+from .staging import progress_bar
+from .survey import key_of, remembered, sha256_of, stamps
+from .token_files import Layout, layout_of
+
+_MAX_OPEN = 128  # each map holds a file open, and macOS lets a process have 256
+
+
+class _Shard(NamedTuple):
+    path: str
+    layout: Layout
+    sha256: str
+    mtime: int  # when it had that hash
+
+
+@lru_cache(_MAX_OPEN)
+def _mapped(shard: _Shard) -> np.ndarray:
+    try:
+        with open(shard.path, "rb") as file:
+            if os.fstat(file.fileno()).st_mtime_ns != shard.mtime:
+                raise Failure(f"{shard.path} has changed during the run. Restore it, and resume.")
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise Failure(f"{shard.path} cannot be read any more: {error.strerror}. Restore it, and resume.") from None
+    return np.frombuffer(memory, shard.layout.dtype, shard.layout.count, shard.layout.offset)
+
+
+class Shards:
+    """Reads as the array that joining the files would give. A slice is a view, and other indices give int64 ids."""
+
+    def __init__(self, shards: list[_Shard], window: range | None = None) -> None:
+        self._shards = shards
+        self._starts = np.cumsum([0, *(shard.layout.count for shard in shards)])
+        self._window = range(self._starts[-1]) if window is None else window
+
+    def __len__(self) -> int:
+        return len(self._window)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return Shards(self._shards, self._window[at])
+        places = np.ravel(at)
+        if len(places) and not 0 <= places.min() <= places.max() < len(self):
+            raise IndexError(f"the places of {len(self)} tokens run from 0 to {len(self) - 1}")
+        places = self._window.start + self._window.step * places
+        numbers = self._starts.searchsorted(places, "right") - 1  # of each place's shard
+        ids = np.empty(len(places), np.int64)
+        changes = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
+        for begin, end in itertools.pairwise([*changes, len(places)]):
+            number = numbers[begin]
+            ids[begin:end] = _mapped(self._shards[number])[places[begin:end] - self._starts[number]]
+        return ids.reshape(np.shape(at))[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[np.arange(len(self))], dtype)
+
+    def tolist(self) -> list[int]:
+        return np.asarray(self).tolist()
+
+
+def load_shards(
+    sources: dict[str, list[Source]], vocab_size: int, o: Namespace
+) -> tuple[dict[str, Split], dict[Source, str]]:
+    """The splits, and each file's hash."""
+    cache, code = cache_folder(o.cache_dir), code_key(__package__, "shards")
+    given = getattr(o, "token_dtype", None)
+    files = [source for split in sources.values() for source in split]
+    shards = {}
+    with progress_bar("checking ids", sum(source.path.stat().st_size for source in files)) as bar:
+        for source in files:
+            stored, dtype = source, given or ("uint16" if vocab_size <= 2**16 else "uint32")
+            if suffix(source.path) not in SHARDS:
+                stored, dtype = _extracted(source, cache, code, o), "uint32"
+            index = stored._replace(path=stored.path.with_suffix(".idx"))
+            key = code, dtype, stamps([index] if index.path.exists() else [])
+            mtime = stored.path.stat().st_mtime_ns
+            # A note for each file, so that a kill or a new shard does not make us read the others again.
+            (facts,) = remembered([stored], cache, key, partial(_scan, undeclared=dtype, bar=bar))
+            layout = Layout(*facts["layout"])
+            is_assumed = stored is source and not layout.is_declared and not given
+            _check_ids(source.path, facts, vocab_size, dtype if is_assumed else None)
+            shards[source] = _Shard(str(stored.path.absolute()), layout, facts["sha256"], mtime)
+
+    splits = {}
+    for split, found in sources.items():
+        parts = [shards[source] for source in found if shards[source].layout.count]
+        if len(parts) == 1:
+            (only,) = parts
+            tokens = np.memmap(only.path, only.layout.dtype, "r", only.layout.offset, only.layout.count)
+            splits[split] = Split(tokens, key_of(only.sha256, only.layout))
+        else:
+            splits[split] = Split(Shards(parts), key_of([(part.sha256, part.layout) for part in parts]))
+    return splits, {source: shard.sha256 for source, shard in shards.items()}
+
+
+def _scan(source: Source, undeclared: str, bar: tqdm) -> dict[str, Any]:
+    """One pass, through read() rather than a map, which would count the whole file as our memory."""
+    layout = layout_of(source.path, undeclared)
+    low, high, nonzero = 0, 0, None
+    with open(source.path, "rb") as file:
+        digest = hashlib.sha256(file.read(layout.offset))
+        while block := file.read(BLOCK):
+            digest.update(block)
+            ids = np.frombuffer(block, layout.dtype, len(block) // np.dtype(layout.dtype).itemsize)
+            low, high = int(ids.min(initial=low)), int(ids.max(initial=high))
+            nonzero = nonzero or [int(np.count_nonzero(ids[start::2])) for start in (0, 1)]  # of the first block
+            bar.update(len(block))
+    return {"layout": layout, "sha256": digest.hexdigest(), "range": [low, high], "nonzero": nonzero or [0, 0]}
+
+
+def _check_ids(path: Path, facts: dict[str, Any], vocab_size: int, assumed_type: str | None) -> None:
+    give_type = f"It has no header, and was read as {assumed_type}. Give the type of its ids with --token_dtype."
+    low, high = facts["range"]
+    if low < 0 or high >= vocab_size:
+        raise Refusal(
+            f"{path} holds the id {low if low < 0 else high}, outside the vocabulary of {vocab_size}. Give the "
+            f"--vocab_size or --tokenizer that it was made with.{f' {give_type}' if assumed_type else ''}"
+        )
+    even, odd = facts["nonzero"]
+    if assumed_type and even >= 16 and odd == 0:  # the high halves of wider ids
+        raise Refusal(f"every second id of {path} is 0. {give_type}")
+
+
+def _extracted(source: Source, cache: Path, code: str, o: Namespace) -> Source:
+    """Records cannot be mapped, so their ids are copied to the cache, as uint32."""
+
+    def write(file: BinaryIO) -> None:
+        field = None
+        for where, record in read_records(source.path, o.encoding):
+            field = field or ids_field(record, o.text_field)
+            file.write(_ids_of(record, str(field), where).astype("<u4").tobytes())
+
+    (sha256,) = remembered([source], cache, "sha256", lambda source: sha256_of(source.path))
+    key = key_of(sha256, code, o.encoding, o.text_field)
+    return source._replace(path=cached_file(cache, key, f"ids-{key}.bin", write))
+
+
+def _ids_of(record: Any, field: str, where: str) -> np.ndarray:
+    """Without padding."""
+    values = record.get(field) if isinstance(record, dict) else None
+    if not isinstance(values, list) or set(map(type, values)) - {int}:
+        raise Refusal(f"{where} has no list of token ids in {field!r}, as the first record has. Mend or remove it.")
+    if values and not 0 <= min(values) <= max(values) < 2**32:
+        wrong = min(values) if min(values) < 0 else max(values)
+        raise Refusal(f"{where} holds the id {wrong}, outside any vocabulary. Mend or remove it.")
+    ids = np.array(values, np.int64)
+    mask, labels = (record.get(name) for name in ("attention_mask", "labels"))
+    is_real = np.ones(len(ids), bool)
+    if isinstance(mask, list) and len(mask) == len(ids):
+        is_real = np.array(mask, object).astype(bool)
+    elif mask is not None:
+        raise Refusal(f"{where}: its attention_mask does not have one number for each id. Mend or remove it.")
+    # A single label is of a classification task, and says nothing about the tokens.
+    if isinstance(labels, list) and len(labels) == len(ids) and (np.array(labels, object) != ids)[is_real].any():
+        raise Refusal(
+            f"{where} has labels that differ from its ids, and here every token is a target. Remove the field, or "
+            "give the conversations with --dataset=chat."
+        )
+    return ids[is_real]
