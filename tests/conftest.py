@@ -52,3 +52,12 @@ def job(tmp_path_factory):
         "device": "cpu",
         "threads": 1,
     }
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    from utils.run.console import log
+
+    monkeypatch.setattr(log, "propagate", True)
+    caplog.set_level("INFO", "samebits")
+    return caplog

@@ -8,41 +8,13 @@ import os
 
 import numpy as np
 import pytest
+from corpora import load, texts, whole, write
 from helpers import options
 
 from utils.text import decoding, readers
 from utils.text.corpus import load_corpus
 
 TEXT = "Première ligne, 日本語 😀\n\n\tindented  twice\nlast line\n" * 8
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return root
-
-
-def load(data, **changes):
-    return load_corpus(options(data=str(data), **changes))
-
-
-def texts(data, **changes):
-    return {name: bytes(split.tokens).decode() for name, split in load(data, **changes).splits.items()}
-
-
-def whole(data, **changes):
-    found = texts(data, **changes)
-    return found["train"] + found["valid"]
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    from utils.run.console import log
-
-    monkeypatch.setattr(log, "propagate", True)
-    caplog.set_level("INFO", "samebits")
-    return caplog
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "word", "bpe"])

@@ -37,7 +37,7 @@ class Form(NamedTuple):
     problem: str = ""  # why it cannot, with the remedy
     size: int = 0  # of the data that it stands for, in bytes
     is_records: bool = False
-    looks_like_records: bool = False  # though it is read as plain text
+    is_raw_json: bool = False  # it is read as plain text, with its markup
 
 
 class Reading(NamedTuple):
@@ -107,7 +107,7 @@ def _content(source: Source, head: bytes, how: Reading) -> Form:
     if not goes_by_name or not readers.begins_as_records(text.lstrip("\ufeff \n"), how.text_field or "text"):
         return Form("text")
     is_wiki = path.name.startswith("wiki_")
-    return Form("text", is_records=is_wiki, looks_like_records=not is_wiki and suffix(path) != ".ipynb")
+    return Form("text", is_records=is_wiki, is_raw_json=not is_wiki and suffix(path) != ".ipynb")
 
 
 def _records(source: Source, how: Reading) -> Form:
@@ -117,8 +117,10 @@ def _records(source: Source, how: Reading) -> Form:
         return Form("table(s)", f"{path} is a table, and chats come as JSON, Parquet or Arrow. Convert it.")
     if how.dataset == "chat":
         return Form("chats", is_records=True)
+    field = how.text_field or "text"
     try:
-        field = how.text_field or "text"
+        if not readers.holds_records(path, how.encoding, field):
+            return Form("text", is_raw_json=True)
         where, record = next(readers.read_records(path, how.encoding, field), ("", {field: ""}))
         if ids_field(record, how.text_field):
             return Form("ids", is_records=True)

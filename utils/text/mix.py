@@ -220,7 +220,7 @@ class Mix:
             drawn = round(rows * source.targets_per_row(o))
             lines.append(
                 f"  {name} has {100 * float(self._shares[name]):.3g}% of the weight. The run's {total:,} steps draw "
-                f"{drawn:,} of its tokens, and so repeat it {drawn / source.targets:,.2f} times"
+                f"{drawn:,} of its tokens, {drawn / source.targets:,.2f} times what it has"
             )
         return "\n".join(lines)
 

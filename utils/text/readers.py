@@ -25,7 +25,7 @@ def read_documents(path: Path, encoding: str | None, field: str) -> Iterator[str
     """The text in parts of bounded size, with END between documents."""
     if suffix(path) == ".ipynb":
         yield _read_notebook(path, encoding)
-    elif suffix(path) in RECORDS or is_wiki_json(path, encoding, field):
+    elif holds_records(path, encoding, field):
         for where, record in read_records(path, encoding, field):
             yield text_of({field: record} if isinstance(record, str) else record, field, where)
             yield END
@@ -33,6 +33,39 @@ def read_documents(path: Path, encoding: str | None, field: str) -> Iterator[str
         yield from read_wiki(path, encoding)
     else:
         yield from read_text(path, encoding)
+
+
+def holds_records(path: Path, encoding: str | None, field: str) -> bool:
+    if suffix(path) == ".json":
+        return not _is_settings(head_of(path, encoding), field)
+    if suffix(path) in RECORDS:
+        return True
+    return path.name.startswith("wiki_") and begins_as_records(head_of(path, encoding), field)  # wikiextractor --json
+
+
+def _is_settings(head: str, field: str) -> bool:
+    """One small object with no text or records in it, such as package.json. It is a part of a source tree's text."""
+    try:
+        settings = json.loads(head)
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(settings, dict) or is_chat(settings) or "input_ids" in settings or json.dumps(field) in head:
+        return False
+    return not any(isinstance(value, list) and value and isinstance(value[0], dict) for value in settings.values())
+
+
+def begins_as_records(head: str, field: str) -> bool:
+    has_field = re.match(r"(\[\s*)?\{", head) and re.search(re.escape(json.dumps(field)) + r"\s*:", head)
+    return bool(has_field) and (head[0] == "[" or starts_with_record(head))
+
+
+def starts_with_record(head: str) -> bool:
+    first, newline, _ = head.partition("\n")
+    return not newline or first.rstrip().endswith("}")
+
+
+def head_of(path: Path, encoding: str | None) -> str:
+    return next(read_text(path, encoding))[:65536].lstrip()
 
 
 def read_records(path: Path, encoding: str | None, field: str | None = None) -> Records:
@@ -65,29 +98,11 @@ def is_chat(record: Any) -> bool:
     return isinstance(record, dict) and ("messages" in record or "conversations" in record)
 
 
-# wikiextractor writes files named wiki_00 and so on, with <doc> tags or as JSON lines.
-
-
-def head_of(path: Path, encoding: str | None) -> str:
-    return next(read_text(path, encoding))[:65536].lstrip()
+# wikiextractor's output
 
 
 def is_wiki(path: Path, encoding: str | None) -> bool:
     return head_of(path, encoding).startswith("<doc " if path.name.startswith("wiki_") else "<doc id=")
-
-
-def is_wiki_json(path: Path, encoding: str | None, field: str) -> bool:
-    return path.name.startswith("wiki_") and begins_as_records(head_of(path, encoding), field)
-
-
-def begins_as_records(head: str, field: str) -> bool:
-    has_field = re.match(r"(\[\s*)?\{", head) and re.search(re.escape(json.dumps(field)) + r"\s*:", head)
-    return bool(has_field) and (head[0] == "[" or starts_with_record(head))
-
-
-def starts_with_record(head: str) -> bool:
-    first, newline, _ = head.partition("\n")
-    return not newline or first.rstrip().endswith("}")
 
 
 def read_wiki(path: Path, encoding: str | None) -> Iterator[str | None]:

@@ -26,6 +26,7 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _LITTER = re.compile(r"(.*/)?(__pycache__/.*|desktop\.ini|thumbs\.db|.*:zone\.identifier)", re.IGNORECASE)
+_RECORDS_ARE = "Records are read from .json and .jsonl files that have the --text_field"
 _CALLED = {"text": "text", "ids": "token ids", "chats": "chats"}
 
 
@@ -57,6 +58,10 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
 def holds_chats(o: Namespace) -> bool:
     """Whether that is what most of o.data is."""
     return _Files(Namespace(**vars(o) | {"dataset": None})).heaviest(("text", "ids", "chats")) == "chats"
+
+
+def _split_of(path: Path) -> str | None:
+    return split_named(Source(path, path.name, False))
 
 
 class _Files:
@@ -101,11 +106,13 @@ class _Files:
 
     def skip_metadata(self) -> None:
         def is_metadata(source: Source) -> bool:
-            return not source.chosen and bool(_METADATA.fullmatch(source.path.name))
+            is_settings = self.forms[source].is_raw_json and suffix(source.path) == ".json"
+            return not source.chosen and bool(is_settings or _METADATA.fullmatch(source.path.name))
 
         data = [source for source in self.all() if not is_metadata(source)]
         structured = [s for s in data if self.forms[s].is_records or self.forms[s].content == "ids"]
-        if 2 * self.size(structured) > self.size(data):
+        is_saved_data_set = any(source.path.name.startswith("dataset_info") for source in self.all())
+        if 2 * self.size(structured) > self.size(data) or is_saved_data_set:
             self.skip("file(s) of metadata", is_metadata)
 
     def hold_out_by_name(self, keep_valid: bool) -> None:
@@ -168,12 +175,9 @@ class _Files:
 
     def check_weight(self, o: Namespace, content: str) -> None:
         missed = list(self.missed)
-        for path in walk(self.skipped.paths.get(PASSED_OVER, []), Counter(), set()):
-            is_source_of_ids = content == "ids" and suffix(path) not in SHARDS
-            is_other = _METADATA.fullmatch(path.name) or _LITTER.fullmatch(path.as_posix())
-            if not (is_source_of_ids or is_other or self._is_other_form_of_a_split(path)):
-                problem = f"{path} lies beside files that are named as splits, and then only those are read."
-                missed.append((path.stat().st_size, problem))
+        for path in self._passed_over_in_doubt(content):
+            problem = f"{path} lies beside files that are named as splits, and then only one set of those is read."
+            missed.append((path.stat().st_size, problem))
         weight, read = sum(size for size, _ in missed), self.size(self.all())
         if weight > read:
             glob = f" To train on the rest, name it with a glob in quotes, such as '{o.data}/**/*.txt'."
@@ -182,9 +186,22 @@ class _Files:
                 f"({read:,}). The largest: {max(missed)[1]}{glob if read and Path(o.data).is_dir() else ''}"
             )
 
+    def _passed_over_in_doubt(self, content: str) -> list[Path]:
+        """A set of splits says what the data is, unless there is a second set. A lone train.txt says less."""
+        entries = self.skipped.paths.get(PASSED_OVER, [])
+        if len(self.splits) > 1:
+            entries = [entry for entry in entries if entry.is_file() and _split_of(entry) == "train"]
+
+        def may_be_meant(path: Path) -> bool:
+            is_source_of_ids = content == "ids" and suffix(path) not in SHARDS
+            is_no_data = _METADATA.fullmatch(path.name) or _LITTER.fullmatch(path.as_posix())
+            return not (is_source_of_ids or is_no_data or self._is_other_form_of_a_split(path))
+
+        return list(filter(may_be_meant, walk(entries, Counter(), set())))
+
     def _is_other_form_of_a_split(self, path: Path) -> bool:
         """As train.csv is beside train.jsonl, and ptb.char.train.txt beside ptb.train.txt."""
-        if not self.splits["train"] or not split_named(Source(path, path.name, False)):
+        if not self.splits["train"] or not _split_of(path):
             return False
         read = self.splits["train"][0].path
         name = SPLIT_NAME.fullmatch(read.name)
@@ -197,8 +214,8 @@ class _Files:
         suspects = [source.name for source in train if split_named(source) in ("valid", "test")]
         if suspects and not o.eval and not Path(o.data or "").is_file():
             log.warning(f"trained on, though named as if held out: {listed(suspects)}. --valid_data holds files out")
-        if as_text := [source.name for source in self.all() if self.forms[source].looks_like_records]:
-            log.warning(f"read as plain text, though they begin as JSON records: {listed(as_text)}. Name them .jsonl")
+        if as_text := [source.name for source in self.all() if self.forms[source].is_raw_json]:
+            log.warning(f"JSON that is read as plain text, markup and all: {listed(as_text)}. {_RECORDS_ARE}")
         if o.text_field and not any(self.forms[source].is_records for source in self.all()):
             log.warning(f"--text_field={o.text_field} has no effect: no file of {o.data} holds records")
 

@@ -1,0 +1,194 @@
+"""Each container gives the text that it holds, or a refusal that names the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+import tarfile
+import zipfile
+
+import pytest
+from corpora import load, texts, whole, write
+from helpers import SHARED, needs_shared
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utils.text import decoding, readers
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DOCUMENTS = ['Il a dit: "café, thé; eau".', "two\nlines, 日本語", "\tlast \\n one"]
+JOINED = "\n".join(DOCUMENTS)
+RECORDS = [{"id": i, "text": text} for i, text in enumerate(DOCUMENTS)]
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+def table(header=("id", "text"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([header, *enumerate(DOCUMENTS)])
+    return out.getvalue()
+
+
+def archive(kind):
+    out = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(out, "w") as packed:
+            packed.writestr("a.txt", JOINED)
+    else:
+        with tarfile.open(fileobj=out, mode=f"w:{kind}") as packed:
+            packed.addfile(tarfile.TarInfo("a.txt"))
+    return out.getvalue()
+
+
+def names(value):
+    return value if isinstance(value, str) and len(value) < 40 else ""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", table()),
+        ("excel.CSV", table().encode("utf-8-sig")),
+        ("semicolons.csv", table(delimiter=";")),
+        ("quoted.csv", table(quoting=csv.QUOTE_ALL, lineterminator="\n")),
+        ("empty_rows.csv", "\r\n,\r\n" + table() + ",\r\n\r\n"),
+        ("header.csv", table(("", " Text "))),
+        ("a.tsv", table(delimiter="\t").encode("utf-16")),
+        ("a.csv.gz", gzip.compress(table().encode())),
+        ("strings.json", json.dumps(DOCUMENTS, indent=1)),
+        ("strings.jsonl", "\n".join(map(json.dumps, DOCUMENTS))),
+        ("two_arrays.json", json.dumps(RECORDS[:1]) + json.dumps(RECORDS[1:])),
+        ("array_lines.jsonl", f"{json.dumps(RECORDS[:2])}\n[]\n{json.dumps(RECORDS[2:])}\n"),
+        ("jq.json", "\n".join(json.dumps(record, indent=2) for record in RECORDS)),
+        ("one.json", json.dumps({"text": JOINED}, indent=2)),
+        ("members.jsonl.gz", gzip.compress(LINES[:30].encode()) + gzip.compress(LINES[30:].encode())),
+        ("streams.jsonl.bz2", bz2.compress(LINES[:30].encode()) + bz2.compress(LINES[30:].encode())),
+        ("streams.jsonl.xz", lzma.compress(LINES[:30].encode()) + lzma.compress(LINES[30:].encode())),
+    ],
+    ids=names,
+)
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_container_gives_its_documents(tmp_path, name, content, by_name):
+    write(tmp_path, {name: content})
+    assert whole(tmp_path / name if by_name else tmp_path) == JOINED
+
+
+def test_zstd_is_read_through_all_its_frames_and_a_cut_is_noticed(tmp_path):
+    frames = zstd.compress(LINES[:30].encode()) + zstd.compress(LINES[30:].encode())
+    write(tmp_path, {"a.jsonl.zst": frames, "cut.jsonl.zst": frames[:-5]})
+    assert whole(tmp_path / "a.jsonl.zst") == JOINED
+    with pytest.raises(ValueError, match="cut off"):
+        load(tmp_path / "cut.jsonl.zst")
+
+
+@given(st.lists(st.lists(st.text('a"[],\n'), max_size=3), min_size=1, max_size=3), st.integers(1, 9))
+def test_json_arrays_read_alike_wherever_the_blocks_end(tmp_path_factory, arrays, block):
+    path = write(tmp_path_factory.mktemp("json"), {"a.json": " ".join(map(json.dumps, arrays))}) / "a.json"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding.read_bytes, "__defaults__", (block,))
+        assert [record for _, record in readers.read_json(path, None)] == sum(arrays, [])
+
+
+def test_a_notebook_gives_its_cells_source(tmp_path):
+    cells = [{"source": ["# Title\n", "words"]}, {"source": []}, {"source": "x = 1\n", "outputs": [{"text": "no"}]}]
+    write(tmp_path, {"a.ipynb": json.dumps({"cells": cells, "nbformat": 4}, indent=1)})
+    assert whole(tmp_path) == "# Title\nwords\n\nx = 1\n"
+
+
+def test_arrow_as_a_file_a_stream_or_a_saved_data_set(tmp_path, said):
+    datasets, feather = pytest.importorskip("datasets"), pytest.importorskip("pyarrow.feather")
+    rows = datasets.Dataset.from_list(RECORDS)
+    feather.write_feather(rows.data.table, tmp_path / "a.feather", chunksize=2)
+    rows.save_to_disk(tmp_path / "saved", num_shards=2)
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "no"})  # leaves cache-*.arrow there
+    assert whole(tmp_path / "a.feather") == whole(tmp_path / "saved") == JOINED
+    assert all(name in said.text for name in ("dataset_info.json", "state.json", "cache-"))
+
+    datasets.DatasetDict(train=rows.select([0]), validation=rows.select([1])).save_to_disk(tmp_path / "dict")
+    assert texts(tmp_path / "dict") == {"train": DOCUMENTS[0], "valid": DOCUMENTS[1]}
+
+    first = tmp_path / "saved" / "data-00000-of-00002.arrow"
+    first.write_bytes(first.read_bytes()[:-8])  # between two batches
+    with pytest.raises(ValueError, match="cut off"):
+        load(tmp_path / "saved")
+    first.unlink()
+    assert whole(tmp_path / "saved") == DOCUMENTS[2] and "only 1 of the 2 files" in said.text
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123456\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", table(("id", "body")), r"no field 'text' \(it has: id, body\).*--text_field"),
+        ("a.csv", "text\nwhole\nunquoted, with a comma\n", "line 3 has 2 field"),
+        ("a.csv", 'text\nwhole\n"never closed\n', "cut off"),
+        ("a.csv", "text,id\nwhole,1\nhal", "cut off"),
+        ("a.csv", "text,text\na,b\n", "several columns"),
+        ("a.json", json.dumps([{"body": "x"}]), "no field 'text'.*--dataset=plain"),
+        ("a.json", json.dumps({"data": RECORDS}, indent=1), r"no field 'text' \(it has: data\)"),
+        ("a.json", json.dumps([{"conversations": []}], indent=1), "--dataset=chat"),
+        ("a.json", json.dumps(RECORDS)[:-1], "cut off"),
+        ("a.json", json.dumps(RECORDS) + " and more", "not JSON"),
+        ("a.jsonl", LINES[:-9], "line 3 .* cut off"),
+        ("a.txt", "日本語".encode()[:-1], r"cut off in the middle of a character\. Download or write it again\.$"),
+        ("a.txt", "café".encode("cp1252"), "cut off.*--encoding"),
+        ("a.ipynb", '{"worksheets": []}', "format 4"),
+        ("a.tar.xz", archive("xz"), "tar archive"),
+        ("a.tgz", archive("gz"), "compressed"),
+        ("a.docx", archive("zip"), "zip archive"),
+        ("a.txt", gzip.compress(b"text"), "compressed"),
+        ("a.pdf", "%PDF-1.4\n1 0 obj", "document"),
+        ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo"), "web archive"),
+        ("a.txt", POINTER, "git lfs pull"),
+        ("a.parquet", POINTER, "git lfs pull"),
+        ("a.jsonl.gz", POINTER, "git lfs pull"),
+        ("a.txt", "/annex/objects/SHA256E-s99--00.txt\n", "placeholder"),
+        ("a.txt", "\n<!DOCTYPE html><title>Sign in</title>", "failed download"),
+        ("a.bin", "Entry not found", "failed download"),
+        ("a.txt", "404: Not Found", "failed download"),
+        ("a.txt.crdownload", "the first part", "unfinished"),
+    ],
+    ids=names,
+)
+@pytest.mark.parametrize("by_name", [True, False])
+def test_what_is_not_the_text_is_refused(tmp_path, name, content, message, by_name):
+    write(tmp_path, {name: content})
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / name if by_name else tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.ipynb", "a.bin"])
+def test_plain_reads_a_file_as_it_is(tmp_path, name):
+    write(tmp_path, {name: table(lineterminator="\n")})
+    assert whole(tmp_path, dataset="plain") == table(lineterminator="\n")
+
+
+def test_what_is_read_in_doubt_gets_a_warning(tmp_path, said):
+    write(tmp_path, {"lines.txt": LINES, "package.json": '{"name": "x"}', "torn.txt": "text " * 2000 + "\0" * 9})
+    assert whole(tmp_path, text_field="text").startswith(LINES + '\n{"name": "x"}\ntext')
+    for warning in ("markup and all: lines.txt, package.json", "9 NUL", "--text_field=text has no effect"):
+        assert warning in said.text
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "begins", "lines"),
+    [
+        ("notes.csv", "Rain fell on day 0.\nRain", 9),
+        ("strings.json", "The café opens at six.\nBread is warm.\nThe", 16),
+        ("book.ipynb", "print(1 + 1)\n", 1),
+        ("docs.jsonl.zst", "It is 2.\nIt", 100),
+        ("saved_to_disk", "", 100),
+    ],
+)
+def test_the_reported_cases(name, begins, lines):
+    text = whole(SHARED / "cases" / name)
+    assert text.startswith(begins) and len(text.splitlines()) == lines and "{" not in text

@@ -1,0 +1,266 @@
+"""--shuffle and --mix: the order of the batches, and runs on them."""
+
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from corpora import write
+from helpers import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    assert_same_training,
+    board,
+    options,
+    records,
+    saved,
+    summary,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utils.config.parse import recorded
+from utils.text import corpus as corpus_module
+from utils.text.batches import IGNORE, Corpus
+from utils.text.cache import Split
+from utils.text.corpus import load_corpus
+from utils.text.mix import Mix, _Text
+from utils.text.shuffle import permuted
+from utils.text.tokenizers import Bytes
+
+STRIDE = 10**7  # in a counting mix, source i has the tokens from i * STRIDE
+
+
+def counting(n, start=0):
+    """A corpus in which each token is its own position."""
+    return Corpus(Bytes(), dict.fromkeys(("train", "valid"), Split(np.arange(start, start + n), "")), {})
+
+
+def counting_mix(weights, sizes=None, **changes):
+    o = options(mix={f"s{i}": weight for i, weight in enumerate(weights)}, **changes)
+    sizes = sizes or [100_000] * len(weights)
+    return Mix([_Text(f"s{i}", counting(n, i * STRIDE)) for i, n in enumerate(sizes)], o.mix), o
+
+
+def targets(data, o, numbers):
+    return torch.stack([data.train_batch(o, number).targets for number in numbers])
+
+
+def assert_rows_go_on_unless_announced(batches):
+    for before, batch in itertools.pairwise(batches):
+        assert batch.first or torch.equal(batch.inputs[:, 0], before.targets[:, -1])
+
+
+@given(st.integers(1, 300), st.integers(0, 9))
+def test_permuted_is_a_permutation(n, key):
+    assert sorted(permuted(place, n, key) for place in range(n)) == list(range(n))
+
+
+def test_permutations_are_even_and_do_not_change_between_releases():
+    landed = Counter((place, permuted(place, 5, key)) for key in range(2000) for place in range(5))
+    assert len(landed) == 25 and all(330 < count < 470 for count in landed.values())
+    assert abs(np.corrcoef(range(5000), [permuted(place, 5000, 0) for place in range(5000)])[0, 1]) < 0.05
+    assert [permuted(place, 10**12, 1111, 0) for place in range(2)] == [508675288213, 473772456411]
+
+
+@given(st.integers(1, 5), st.integers(1, 4), st.integers(1, 300), st.integers(1, 9), st.integers(0, 9))
+def test_a_shuffled_epoch_sees_the_tokens_of_a_plain_one_once(rows, tgt_len, more, shuffle, epoch):
+    plain, o = (options(batch_size=rows, tgt_len=tgt_len, shuffle=k) for k in (None, shuffle))
+    data = counting(rows * tgt_len + more)
+    steps = data.batches_per_epoch(o)
+    numbers = range(epoch * steps, (epoch + 1) * steps)
+    assert torch.equal(*(targets(data, x, numbers).flatten().sort().values for x in (plain, o)))
+    batches = [data.train_batch(o, number) for number in numbers]
+    assert [batch.first for batch in batches] == [index % shuffle == 0 for index in range(steps)]
+    assert all(torch.equal(batch.targets, batch.inputs + 1) for batch in batches)
+    assert_rows_go_on_unless_announced(batches)
+
+
+def test_the_order_differs_by_epoch_and_by_seed_and_rows_leave_their_part():
+    data, o = counting(4 * 8 * 100 + 1), options(batch_size=4, tgt_len=8, shuffle=1)
+    first, second = targets(data, o, range(100))[..., 0], targets(data, o, range(100, 200))[..., 0]
+    other_seed = targets(data, options(batch_size=4, tgt_len=8, shuffle=1, seed=2), range(100))[..., 0]
+    assert (first == second).sum() < 10 and (first == other_seed).sum() < 10
+    assert set((first[:, 0] // 800).tolist()) == {0, 1, 2, 3}
+
+
+def test_a_batch_of_a_vast_corpus_is_found_at_once():
+    class Positions:
+        def __len__(self):
+            return 10**15
+
+        def __getitem__(self, at):
+            return at
+
+    data = Corpus(Bytes(), {"train": Split(Positions(), "")}, {})
+    o = options(mix={"a": 1, "b": 2}, shuffle=4)
+    for vast in (data, Mix([_Text("a", data), _Text("b", data)], o.mix)):
+        assert_rows_go_on_unless_announced([vast.train_batch(o, 10**12 + i) for i in range(6)])
+
+
+@pytest.mark.parametrize(
+    ("weights", "rows", "start"),
+    [([3, 1], 16, 0), ([3, 1], 1, 0), ([0.7, 0.2, 0.1], 2, 777), ([999, 1], 4, 0), ([1, 2, 3, 5, 8, 13, 0], 3, 5)],
+)
+def test_the_tokens_follow_the_weights(weights, rows, start):
+    data, o = counting_mix(weights, batch_size=rows, tgt_len=2)
+    sources = targets(data, o, range(start, start + 1000)).flatten() // STRIDE
+    drawn = np.bincount(sources, minlength=len(weights)) / len(sources)
+    assert np.abs(drawn - np.divide(weights, sum(weights))).max() < 0.003
+    assert (drawn > 0).tolist() == [weight > 0 for weight in weights]
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 5), st.integers(1, 4))
+def test_a_row_stays_in_its_source_until_that_is_announced(weights, rows, shuffle):
+    data, o = counting_mix(weights, [200] * len(weights), batch_size=rows, tgt_len=3, shuffle=shuffle)
+    batches = [data.train_batch(o, number) for number in range(30)]
+    assert [batch.first for batch in batches] == [number % shuffle == 0 for number in range(30)]
+    assert all(batch.inputs.shape == (rows, 3) and torch.equal(batch.targets, batch.inputs + 1) for batch in batches)
+    assert_rows_go_on_unless_announced(batches)
+
+
+def test_a_small_source_repeats_evenly_as_often_as_is_printed():
+    data, o = counting_mix([2, 1, 1], [100_000, 81, 6], batch_size=4, tgt_len=4, shuffle=2, max_steps=100)
+    seen = Counter(targets(data, o, range(100)).flatten().tolist())
+    assert {seen[token] for token in seen if token < STRIDE} == {1}
+    assert {seen[STRIDE + i] for i in range(1, 81)} == {5}
+    assert {seen[2 * STRIDE + i] for i in range(6)} == {66, 67}
+    assert "s1 has 25% of the weight. The run's 100 steps draw 400 of its tokens, 5.00 times" in data.describe_epoch(o)
+
+
+def test_only_the_weights_proportions_count():
+    (a, of_a), (b, of_b) = counting_mix([3, 1]), counting_mix([0.3, 0.1])
+    assert torch.equal(targets(a, of_a, range(40)), targets(b, of_b, range(40)))
+
+
+def test_after_a_change_of_weights_each_source_goes_on_where_it_was():
+    sizes, same = [801, 801], {"batch_size": 4, "tgt_len": 4, "shuffle": 2}
+    before, of_before = counting_mix([3, 1], sizes, **same)
+    earlier = [{"until_step": 40, "until_batch": 49, "mix": {"s0": 3, "s1": 1}}]
+    after, of_after = counting_mix([1, 3], sizes, earlier_options=earlier, **same)
+    assert torch.equal(targets(after, of_after, range(50)), targets(before, of_before, range(50)))  # to the round's end
+    assert (targets(after, of_after, range(50, 100)) >= STRIDE).float().mean() == 0.75
+    assert len(set(targets(after, of_after, range(100)).flatten().tolist())) == 1600
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """The options of a run on two sources. With bytes, `code` has no validation split."""
+    write(tmp_path, {"my-code/a.py": (ROOT / "globals.py").read_text()})
+    return TINY | {"data": None, "mix": f"{{{ROOT / 'data'}: 3, my-code: 1}}", "shuffle": 3, "eval_interval": 4}
+
+
+def test_sources_of_each_kind_share_a_tokenizer_and_a_new_weight_tokenizes_nothing(tmp_path, monkeypatch):
+    write(tmp_path, {"a/x.txt": "one two\n" * 99, "b/x.txt": "three\n" * 99, "c.jsonl": '{"text": "four"}\n' * 99})
+    paths = [str(tmp_path / name) for name in ("a/x.txt", "b/x.txt", "c.jsonl")]
+    first = load_corpus(options(mix=dict.fromkeys(paths, 1), tokenizer="word"))
+    assert {"one", "three", "four"} < set(first.tokenizer.words)
+    assert first.parts("valid") == dict.fromkeys(("valid/a/x.txt", "valid/b/x.txt", "valid/c.jsonl"), 1 / 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus_module, "stage", None)
+        second = load_corpus(options(mix=dict(zip(paths[::-1], (0, 2, 9), strict=True)), tokenizer="word"))
+    assert second.identity() == first.identity() and second.tokenizer.digest == first.tokenizer.digest
+
+    np.save(tmp_path / "ids.npy", list(b"ids " * 99))
+    with_ids = {paths[0]: 1, str(tmp_path / "ids.npy"): 1}
+    assert "ids ids" in load_corpus(options(mix=with_ids, vocab_size=256)).preview()
+    with pytest.raises(ValueError, match="needs the same tokenizer"):
+        load_corpus(options(mix=with_ids, tokenizer="bpe"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mix": "{a:3, b:1}"}, "after a colon and a space"),
+        ({"mix": "{a: 1, a: 2}"}, "each path once"),
+        ({"mix": "{a: 1, ./a/: 2}"}, "each path once"),
+        ({"mix": "[a, b]"}, "with its weight"),
+        ({"mix": "{a: -1}"}, "weight of a a number, 0 or more"),
+        ({"mix": "{a: .inf}"}, "weight of a"),
+        ({"mix": "{a: 0}"}, "a weight above 0"),
+        ({"mix": "{a: 1}", "data": "a"}, "--data and --mix"),
+        ({"mix": "{a: 1}", "valid_data": "a"}, "own validation split"),
+        ({"mix": "{a: 1}", "shuffle": 0}, "give 1 or more"),
+        ({"mix": "{a: 1}", "max_epoch_batches": 2}, "no epoch in common"),
+        ({"mix": "{a: 1, typo: 1}"}, "--mix: typo does not exist"),
+        ({"mix": "{a: 1, a/x.txt: 1}"}, "a part of both"),
+    ],
+    ids=str,
+)
+def test_refusals(tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(write(tmp_path, {"a/x.txt": "text"}))
+    with pytest.raises(ValueError, match=message):
+        load_corpus(options(**changes))
+
+
+def test_a_path_keeps_its_spelling_in_a_config_and_a_second_data_flag_is_reported(tmp_path, said):
+    import train
+
+    write(tmp_path, {"job.yaml": "mix:\n  -my-books/2024: 1e-3\n  no: 2\n"})
+    assert train.parse_args([f"--config={tmp_path}/job.yaml"]).mix == {"-my-books/2024": 0.001, "no": 2}
+    assert recorded(train.parse_args([f"--config={tmp_path}/job.yaml", "--data=a", "--data", "b"]))["mix"] is None
+    assert "--data is given more than once" in said.text and "--mix" in said.text
+
+
+def test_a_mix_resumes_exactly_and_logs_each_source_once(run, mixed, tmp_path):
+    run.resumes_exactly([4, 7], base=mixed, max_steps=10)
+    killed = "before(train.launch.Launch, 'save', lambda _: g.state.step == 8 and send(9))"  # just after it evaluated
+    run("killed", base=mixed, max_steps=10, edit=killed, code=-9, save_interval=4)
+    run.command("--resume", "--logdir=killed", "--stop_at_step=10")
+    run.command("--resume", "--logdir=killed")
+    assert_same_run(tmp_path / "straight", tmp_path / "killed")
+
+    whole, a, b = (records(tmp_path / "killed", split) for split in ("valid", "valid/data", "valid/my-code"))
+    assert [record["step"] for record in a] == [step for step, _ in board(tmp_path / "killed", "valid/data/loss")]
+    assert [record["step"] for record in a] == [4, 8, 10] and len(records(tmp_path / "killed", "test/data")) == 1
+    assert [r["loss"] for r in whole] == [0.75 * x["loss"] + 0.25 * y["loss"] for x, y in zip(a, b, strict=True)]
+    assert saved(tmp_path / "killed")["plateau"]["best_loss"] == min(record["loss"] for record in whole[:2])
+
+    run.command("--eval", "--init_from=killed", "--logdir=scored", "--token_losses=losses.npy")
+    losses = np.load(tmp_path / "losses.npy")
+    assert summary(tmp_path / "scored")["valid_loss"] == pytest.approx(whole[-1]["loss"])
+    assert losses[: a[-1]["targets"]].mean() == pytest.approx(a[-1]["loss"]) and len(losses) == whole[-1]["targets"]
+
+
+def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, mixed, tmp_path):
+    # The rate is too high, so a plateau soon makes steps read two batches.
+    base = mixed | {"lr": 3, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "max_steps": 10}
+    run("a", base=base, stop_at_step=6, code=None)
+    assert saved(tmp_path / "a")["cursor"] > 6
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "my-code").rename(tmp_path / "moved/my-code")
+    annealed = f"--mix={{moved/my-code: 1, {ROOT / 'data'}: 0}}"
+    shows_rows = "before(train, 'forward_backward', lambda b: print('rows', b[-1].inputs.tolist()))"
+    run.command("--resume", "--logdir=a", annealed, "--stop_at_step=8", code=None)
+    out = run.command("--resume", "--logdir=a", edit=shows_rows, code=None).out
+    rows = [row for line in out.splitlines() if line.startswith("rows") for row in json.loads(line[5:])]
+    assert len(rows) == 12 and all(bytes(row) in (ROOT / "globals.py").read_bytes() for row in rows)
+    state = saved(tmp_path / "a")
+    assert state["plateau"]["best_step"] > 6 and state["options"]["earlier_options"][0]["until_batch"] > 6
+
+    run.command("--config=a/config.yaml", "--logdir=again", code=None)
+    assert_same_run(tmp_path / "a", tmp_path / "again")
+    error = run.command("--resume", "--logdir=a", "--mix={moved/my-code: 1}", code=2).err
+    assert "sources of --mix have changed" in error
+
+
+def test_a_mix_gives_the_same_bits_on_two_workers(run, mixed, tmp_path):
+    base = mixed | {"exact_reduce": True, "micro_batch_size": 2, "max_steps": 5}
+    run("one", base=base)
+    run("two", base=base, workers=2)
+    assert_same_training(tmp_path / "one", tmp_path / "two")
+    assert records(tmp_path / "one", "valid/data") == records(tmp_path / "two", "valid/data")
+
+
+def test_chats_mix_with_text_by_their_targets(run, job, tmp_path):
+    write(tmp_path, {"text.txt": "What is 7 plus 2? " * 200})
+    base = job | {"data": None, "mix": f"{{{job['data']}: 1, {tmp_path}/text.txt: 3}}", "max_steps": 4}
+    o = options(**base)
+    data = load_corpus(o)
+    counts = (targets(data, o, range(500)) != IGNORE).sum(-1)
+    assert counts[counts == o.tgt_len].sum() / counts.sum() == pytest.approx(0.75, abs=0.01)
+    run.resumes_exactly([2], base=base)
+    assert records(tmp_path / "broken", "valid/chats.jsonl") and records(tmp_path / "broken", "valid/text.txt")

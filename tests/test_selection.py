@@ -1,0 +1,205 @@
+"""Which files are read: nothing is skipped unnamed, and nothing that is held out is trained on."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+from corpora import load, texts, whole, write
+from helpers import TINY, assert_same_run, options, saved
+from tiny_base import CHATS
+
+from utils.run import checkpoint
+from utils.text.corpus import load_corpus
+
+
+def content(name, text):
+    if name.endswith(".gz"):
+        return gzip.compress(content(name.removesuffix(".gz"), text).encode())
+    if name.endswith((".jsonl", ".json")):
+        return json.dumps({"text": text})
+    return f"text\n{text}\n" if name.endswith(".csv") else text
+
+
+def folder(root, **files):
+    """The files' names, by their text."""
+    return write(root, {name: content(name, text) for text, name in files.items()})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.csv", "validation.csv", "test.csv"),
+        ("train_sft.jsonl", "val_sft.jsonl", "test_sft.jsonl"),
+        ("data/train-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
+        ("en/c4-train.00000-of-00001.json.gz", "en/c4-validation.00000-of-00001.json.gz", "x/c4-test.json.gz"),
+        ("corpus/train/a.txt", "corpus/dev/a.txt", "corpus/test/a.txt"),
+        ("train/00.jsonl", "eval.jsonl", "more/test.jsonl"),
+        ("story.txt", "story_valid.txt", "story-test.txt"),
+        ("a.txt", "deep/down/valid.txt", "test/b.txt"),
+        ("day1.jsonl", "my_heldout.jsonl", "test_set.jsonl"),
+    ],
+    ids=str,
+)
+def test_held_out_files_are_found_wherever_they_lie(tmp_path, said, names):
+    folder(tmp_path, **dict(zip("abc", names, strict=True)))
+    assert texts(tmp_path) == {"train": "a", "valid": "b", "test": "c"}
+    assert names[1] in said.text and names[2] in said.text
+
+
+def test_a_third_file_beside_splits_is_passed_over_by_name(tmp_path, said):
+    folder(tmp_path, a="x/train.csv", b="x/val.csv", ab="x/all.csv", c="y/more.csv")
+    assert texts(tmp_path) == {"train": "a\nc", "valid": "b"} and "all.csv" in said.text
+
+
+def test_valid_data_replaces_a_split_which_is_still_not_trained_on(tmp_path):
+    folder(tmp_path, a="data/x/train.csv", b="data/x/val.csv", c="own.txt")
+    assert texts(tmp_path / "data", valid_data=str(tmp_path / "own.txt")) == {"train": "a", "valid": "c"}
+
+
+def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
+    assert whole(folder(tmp_path / "stories", a="a.txt", b="blood_test.txt")) == "a\nb"
+    assert "named as if held out: blood_test.txt" in said.text
+    code = folder(tmp_path / "code", a="a.py", b="requirements/dev.txt", c="test_a.py", d="z/test/x.py")
+    assert whole(code) == "a\nb\nc\nd"
+    assert whole(folder(tmp_path / "alone", only="test_sft.jsonl")) == "only"
+
+
+def test_a_copy_of_a_held_out_file_is_not_trained_on(tmp_path, said):
+    write(tmp_path, {"data/a.txt": "one", "data/b.txt": "two", "copy.txt": "two"})
+    assert texts(tmp_path / "data", valid_data=str(tmp_path / "copy.txt")) == {"train": "one", "valid": "two"}
+    assert "copies of held-out files" in said.text and "b.txt" in said.text
+    write(tmp_path / "overfit", {"train.txt": "same", "valid.txt": "same"})
+    assert texts(tmp_path / "overfit")["train"] == "same" and "memorised" in said.text
+
+
+def test_a_file_beside_its_compressed_copy_is_read_once(tmp_path):
+    assert whole(write(tmp_path, {"a.txt": "once", "a.txt.gz": gzip.compress(b"once")})) == "once"
+
+
+def test_a_data_sets_card_is_metadata_and_a_source_trees_readme_is_text(tmp_path, said):
+    card = {"README.md": "---\nlicense: mit\n---\n" * 9, "LICENSE": "no", "config.json": '{"a": 1}'}
+    assert whole(write(folder(tmp_path / "set", rows="a.jsonl"), card)) == "rows"
+    assert all(name in said.text for name in card)
+    assert whole(write(tmp_path / "tree", {"README.md": "read me", "a.py": "code"})) == "code\nread me"
+
+
+SMALL = {"a.txt": "some text " * 20}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("photo.png", b"\x89PNG\0" * 20),
+        ("bare.txt", "UTF-16 without a BOM".encode("utf-16-le")),
+        ("rows.csv", "id,body\n1,other field\n"),
+        ("chats.jsonl", '{"messages": []}\n'),
+        ("rest.txt.part", "unfinished"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "." in value else "",
+)
+def test_what_is_skipped_is_named_and_may_not_outweigh_the_rest(tmp_path, said, name, content):
+    assert whole(write(tmp_path, SMALL | {name: content})) == SMALL["a.txt"] and name in said.text
+    with pytest.raises(ValueError, match=f"outweigh.*{name}.*glob"):
+        load(write(tmp_path, {"a.txt": "tiny"}))
+    assert whole(tmp_path / "**" / "a*.txt") == "tiny"
+
+
+def test_a_placeholder_weighs_what_it_stands_for_and_litter_nothing(tmp_path):
+    write(tmp_path, SMALL | {"__pycache__/a.pyc": bytes(999), ".git/pack": bytes(999), "desktop.ini": "[Shell]"})
+    assert whole(tmp_path) == SMALL["a.txt"]
+    write(tmp_path, {"b.txt": "version https://git-lfs.github.com/spec/v1\nsize 5000\n"})
+    with pytest.raises(ValueError, match=r"5,000 bytes.*git lfs pull"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.txt": "a story", "corpus/all.txt": "the real corpus"},
+        {"de_train.txt": "a", "de_val.txt": "b", "en_train.txt": "the other language", "en_val.txt": "c"},
+    ],
+)
+def test_splits_that_hide_most_of_the_data_are_refused(tmp_path, files):
+    with pytest.raises(ValueError, match="outweigh.*named as splits"):
+        load(write(tmp_path, files))
+
+
+def chats(first, last):
+    return [json.dumps(chat) for chat in CHATS[first:last]]
+
+
+def lines(first, last):
+    return "\n".join(chats(first, last))
+
+
+CHAT_FILES = {
+    "two.json": f"[{','.join(chats(0, 2))}]\n[{','.join(chats(2, 5))}]",
+    "sft/train_sft.jsonl": lines(0, 3),
+    "sft/test_sft.jsonl": lines(3, 5),
+    "sft/README.md": "a card",
+    "days/monday.jsonl": lines(0, 4),
+    "days/held.jsonl": lines(4, 6),
+}
+
+
+@pytest.mark.parametrize(
+    ("data", "valid_data", "now", "at_first"),
+    [
+        ("two.json", None, {"train": 5}, {"train": 2}),
+        ("sft", None, {"train": 3, "test": 2}, {"train": 5}),
+        ("days", "days/held.jsonl", {"train": 4, "valid": 2}, {"train": 6, "valid": 2}),
+    ],
+)
+def test_chats_are_found_and_read_as_text_is(job, tmp_path, data, valid_data, now, at_first):
+    write(tmp_path, CHAT_FILES)
+    job = job | {"data": tmp_path / data, "valid_data": valid_data and tmp_path / valid_data, "val_set_size": 0}
+    for version, expected in ((2, now), (1, at_first)):
+        splits = load_corpus(options(**job, reader_version=version)).splits
+        assert {name: len(samples) for name, samples in splits.items()} == expected
+
+
+# Version 2 reads each of these in another way. The values are what the first release gave.
+READ_DIFFERENTLY = {
+    "a.csv": "text\nrow\n",
+    "b.json": '[{"text": "first"}][{"text": "second"}]',
+    "c.json": '["string"]',
+    "d.jsonl.zst": b"\x28\xb5\x2f\xfd\0\0",
+    "e.ipynb": '{"cells": []}',
+    "f.txt": "version https://git-lfs.github.com/spec/v1\n",
+    "g.bin": bytes(5000),
+    "h/test.txt": "held out " * 40,
+}
+AT_FIRST = f'text\nrow\n\nfirst\n["string"]\n{{"cells": []}}\n{READ_DIFFERENTLY["f.txt"]}\n{"held out " * 40}'
+
+
+def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path):
+    write(tmp_path / "data", READ_DIFFERENTLY)
+    assert whole(tmp_path / "data", reader_version=1) == AT_FIRST
+    old = TINY | {"data": "data", "batch_size": 2}
+    run("straight", base=old, reader_version=1)
+    run("old", base=old, reader_version=1, stop_at_step=5)
+    state = saved(tmp_path / "old")
+    for name in ("reader_version", "mix", "shuffle", "token_dtype"):
+        del state["options"][name], state["resolved"][name]
+    del state["checksum"]
+    checkpoint.write(state, tmp_path / "old/checkpoint-5/state.pt")
+    (tmp_path / "old/launches.jsonl").unlink()
+
+    assert "cannot change (1 → 2)" in run.command("--resume", "--logdir=old", "--reader_version=2", code=2).err
+    run.command("--resume", "--logdir=old")
+    assert_same_run(tmp_path / "straight", tmp_path / "old")
+    assert "reader_version: 1" in (tmp_path / "old/config.yaml").read_text()
+    assert "valid loss" in run.command("--eval", "--init_from=old").out
+    assert "zst cannot be read" in run("new", base=old, init_from="old", code=2).err  # by the present reader
+
+
+def test_the_first_readers_functions_are_still_where_they_were(tmp_path):
+    from utils.text import corpus, decoding, sources, survey
+
+    np.save(tmp_path / "train.npy", np.arange(9))
+    found = sources.find_sources(str(tmp_path / "train.npy"), None, None)
+    facts = dict(zip(found["train"], survey.survey(found["train"], None, tmp_path), strict=True))
+    _, splits = corpus.load_ids(found, facts, None, options(vocab_size=9), False)
+    assert corpus.is_ids(found) and splits["train"].tokens.tolist() == list(range(9))
+    assert decoding.is_binary(tmp_path / "train.npy", None)
