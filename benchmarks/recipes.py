@@ -1,6 +1,8 @@
-"""Losses, not times: --lr=auto beside a sweep, and what each choice of --config=sprint is worth."""
+"""Losses, not times: --lr=auto beside a sweep, what each choice of --config=sprint is worth, shuffling and mixes."""
 
 import argparse
+import json
+import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -8,6 +10,7 @@ from statistics import mean
 
 import train
 from utils import g
+from utils.run.metrics import Record
 
 from .common import start_run, table
 
@@ -17,16 +20,23 @@ CHANGES = (
     *("--token_shift=0", "--no_qk_norm", "--activation=relu", "--no_not_tied", "--attn_type=0"),
     *("--optim=adamw --lr=0.005", "--zero_init", "--n_layer=6", "--n_layer=6 --zero_init"),
 )
+EPOCHS = "--config=sprint --bpe --vocab_size=1024 --batch_size=16 --tgt_len=64 --mem_len=64 --epochs=4"
+ORDERS = "", "--shuffle=4", "--shuffle=16", "--mem_len=0", "--mem_len=0 --shuffle=1"
+
+
+def trained(flags: list[str]) -> Record:
+    """A run's last evaluation."""
+    start_run("--threads=1", "--device=cpu", *flags)
+    for _ in range(train.start.progress()[1]):
+        train.train_step()
+    record = train.evaluation.evaluate("valid")
+    assert record
+    return record
 
 
 def result(flags: list[str]) -> tuple[float, float]:
     """A run's validation loss, and its rate."""
-    start_run("--threads=1", "--device=cpu", *flags)
-    for _ in range(g.options.max_steps):
-        train.train_step()
-    record = train.evaluation.evaluate("valid")
-    assert record
-    return record["loss"], g.options.lr
+    return trained(flags)["loss"], g.options.lr
 
 
 def rate_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
@@ -56,8 +66,31 @@ def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     table("Validation loss of --config=sprint, changed.", ["change", *(corpus.name for corpus in corpora)], rows)
 
 
+def shuffle_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
+    rows = []
+    for order in ORDERS:
+        row = [order or "none"]
+        for corpus in corpora:
+            runs = [[*EPOCHS.split(), *order.split(), f"--data={corpus}", f"--seed={seed}"] for seed in (1, 2)]
+            row.append(", ".join(f"{r['bits_per_byte'] * math.log(2):.3f}" for r in pool.map(trained, runs)))
+        rows.append(row)
+    table(f"Validation nats per byte of two seeds, with {EPOCHS}.", ["change", *(c.name for c in corpora)], rows)
+
+
+def mix_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
+    two = sorted(corpora[:2], key=lambda corpus: corpus.name)  # as a mix sorts its sources
+    weights = (1, 0), (3, 1), (1, 1), (1, 3), (0, 1)
+    mixes = [json.dumps(dict(zip(map(str, two), pair, strict=True))) for pair in weights]
+    records = pool.map(trained, [["--config=sprint", "--max_steps=1000", f"--mix={mix}"] for mix in mixes])
+    rows = [
+        ["{} : {}".format(*pair), *(f"{part['loss']:.3f}" for part in record["parts"])]
+        for pair, record in zip(weights, records, strict=True)
+    ]
+    table("Each source's validation loss, after 1,000 steps of sprint.", ["weights", *(c.name for c in two)], rows)
+
+
 def main() -> None:
-    tables = {"rates": rate_table, "sprint": sprint_table}
+    tables = {"rates": rate_table, "sprint": sprint_table, "shuffle": shuffle_table, "mix": mix_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))

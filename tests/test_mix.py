@@ -128,7 +128,10 @@ def test_a_small_source_repeats_evenly_as_often_as_is_printed():
     assert {seen[token] for token in seen if token < STRIDE} == {1}
     assert {seen[STRIDE + i] for i in range(1, 81)} == {5}
     assert {seen[2 * STRIDE + i] for i in range(6)} == {66, 67}
-    assert "s1 has 25% of the weight. The run's 100 steps draw 400 of its tokens, 5.00 times" in data.describe_epoch(o)
+    assert (
+        "s1: 25% of the weight; the run's 100 steps draw 400 tokens, and so read it 5.00 times"
+        in data.describe_epoch(o)
+    )
 
 
 def test_only_the_weights_proportions_count():

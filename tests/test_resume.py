@@ -53,6 +53,7 @@ FEATURES = [
     {"wd": 0.1, "param_groups": '[{match: "*norm*", wd: 0}, {match: "*tables*", lr_scale: 3}]'},
     {"optim": "muon", "param_groups": '[{match: "layers.0.*", lr_scale: 0.5}]'},
     {"max_epoch_batches": 4},
+    {"shuffle": 3},
 ]
 # Options that must not change the fingerprint, and ones that need not: these data sets' files are found without
 # --dataset, and a matmul may be too small to share between threads.

@@ -40,7 +40,7 @@ def _miniature(o: Namespace, steps: int) -> Options:
     """The options that change. Each interval comes round several times, and an epoch ends halfway."""
     interval = max(1, steps // 6)
     limits = {name: interval for name in vars(o) if name.endswith(("_interval", "_every"))}  # a user's flags too
-    limits |= {"warmup_steps": interval, "relora_steps": 2 * interval, "max_new_tokens": 8}
+    limits |= {"warmup_steps": interval, "relora_steps": 2 * interval, "max_new_tokens": 8, "shuffle": interval}
     limits |= {"relora_warmup_steps": interval // 2, "relora_anneal_steps": interval // 2}
     changes: Options = {
         name: min(getattr(o, name), most) for name, most in limits.items() if type(getattr(o, name)) is int
@@ -48,7 +48,8 @@ def _miniature(o: Namespace, steps: int) -> Options:
 
     changes["max_steps"] = steps
     changes["earlier_options"] = None
-    changes["max_epoch_batches"] = min(o.max_epoch_batches or steps, max(1, steps // 2))
+    if not o.mix:  # which has no epoch to end
+        changes["max_epoch_batches"] = min(o.max_epoch_batches or steps, max(1, steps // 2))
     changes["max_eval_steps"] = 2  # the second segment has memory
     changes.setdefault("max_new_tokens", 8)
     if o.warmup_tokens:

@@ -219,8 +219,8 @@ class Mix:
             rows = begin[name] * o.shuffle + (end[name] - begin[name]) * rest
             drawn = round(rows * source.targets_per_row(o))
             lines.append(
-                f"  {name} has {100 * float(self._shares[name]):.3g}% of the weight. The run's {total:,} steps draw "
-                f"{drawn:,} of its tokens, {drawn / source.targets:,.2f} times what it has"
+                f"  {name}: {100 * float(self._shares[name]):.3g}% of the weight; the run's {total:,} steps draw "
+                f"{drawn:,} tokens, and so read it {drawn / source.targets:,.2f} times"
             )
         return "\n".join(lines)
 
