@@ -58,6 +58,7 @@ def names(value):
         ("semicolons.csv", table(delimiter=";")),
         ("quoted.csv", table(quoting=csv.QUOTE_ALL, lineterminator="\n")),
         ("empty_rows.csv", "\r\n,\r\n" + table() + ",\r\n\r\n"),
+        ("hint.csv", "sep=;\r\n" + table(delimiter=";")),
         ("header.csv", table(("", " Text "))),
         ("a.tsv", table(delimiter="\t").encode("utf-16")),
         ("a.csv.gz", gzip.compress(table().encode())),
@@ -127,7 +128,8 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", table(("id", "body")), r"no field 'text' \(it has: id, body\).*--text_field"),
+        ("a.csv", table(("id", "body")), r"no column 'text' in its first row \(id,body\).*--text_field"),
+        ("a.csv", "A title\n" + table(), "remove any title"),
         ("a.csv", "text\nwhole\nunquoted, with a comma\n", "line 3 has 2 field"),
         ("a.csv", 'text\nwhole\n"never closed\n', "cut off"),
         ("a.csv", "text,id\nwhole,1\nhal", "cut off"),

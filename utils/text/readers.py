@@ -190,22 +190,24 @@ def _read_table(path: Path, encoding: str | None, field: str) -> Records:
     """CSV or TSV, with the columns' names in the first row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     quote_it = 'Put each text in "quotes", and double the quotes inside it, as spreadsheets and pandas do'
-    rows = csv.reader(_whole_lines(path, encoding), delimiter=_delimiter(path, encoding, field), strict=True)
+    lines, above = _whole_lines(path, encoding), 1
+    while re.fullmatch(r"[\s,;]+|sep=.\n", header := next(lines, "")):  # empty rows, and a hint for Excel
+        above += 1
+    if not header:
+        return
+    delimiter, names = _columns(path, header, field)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
     try:
-        filled = (row for row in rows if "".join(row).strip())
-        names = _column_names(next(filled, []), field)
-        if names.count(field) > 1:
-            raise Refusal(f"{path} has several columns named {field!r}. Rename all but one.")
-        for row in filled:
-            where = f"{path}, line {rows.line_num}"
-            if len(row) != len(names):
-                remedy = (
-                    quote_it if len(row) > len(names) else "Complete the row. If it is the last, the file is cut off"
-                )
+        for row in rows:
+            where = f"{path}, line {above + rows.line_num}"
+            if len(row) == len(names):
+                yield where, dict(zip(names, row, strict=True))
+            elif "".join(row).strip():
+                remedy = quote_it if len(row) > len(names) else "Complete it. If it is the last, the file is cut off"
                 raise Refusal(f"{where} has {len(row)} field(s), and the header has {len(names)}. {remedy}.")
-            yield where, dict(zip(names, row, strict=True))
     except csv.Error as error:
-        raise Refusal(f"{path}, line {rows.line_num} is cut off or wrongly quoted ({error}). {quote_it}.") from None
+        where = f"{path}, line {above + rows.line_num}"
+        raise Refusal(f"{where} is cut off or wrongly quoted ({error}). {quote_it}.") from None
 
 
 def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
@@ -215,20 +217,20 @@ def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
         yield line
 
 
-def _delimiter(path: Path, encoding: str | None, field: str) -> str:
-    """The one that parts the header into columns of which one is the field. Many locales write CSV with semicolons."""
-    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
-    header = next((line for line in _whole_lines(path, encoding) if line.strip(" \t\n,;")), "\n")
-    for delimiter in delimiters:
-        if field in _column_names(next(csv.reader([header], delimiter=delimiter)), field):
-            return delimiter
-    return delimiters[0]
-
-
-def _column_names(header: list[str], field: str) -> list[str]:
-    if field in header:
-        return header
-    return [field if name.strip().lower() == field.lower() else name for name in header]
+def _columns(path: Path, header: str, field: str) -> tuple[str, list[str]]:
+    """The delimiter that makes the field a column, and the columns. Many locales write CSV with semicolons."""
+    for delimiter in "\t,;" if suffix(path) == ".tsv" else ",;\t":
+        names = next(csv.reader([header], delimiter=delimiter))
+        if field not in names:
+            names = [field if name.strip().lower() == field.lower() else name for name in names]
+        if names.count(field) > 1:
+            raise Refusal(f"{path} has several columns named {field!r}. Rename all but one.")
+        if field in names:
+            return delimiter, names
+    raise Refusal(
+        f"{path} has no column {field!r} in its first row ({header.strip()[:200]}). Name the text's with "
+        "--text_field, or remove any title above the columns' names."
+    )
 
 
 def read_parquet(path: Path, field: str | None = None) -> Records:
