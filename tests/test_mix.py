@@ -103,7 +103,7 @@ def test_a_batch_of_a_vast_corpus_is_found_at_once():
 
 @pytest.mark.parametrize(
     ("weights", "rows", "start"),
-    [([3, 1], 16, 0), ([3, 1], 1, 0), ([0.7, 0.2, 0.1], 2, 777), ([999, 1], 4, 0), ([1, 2, 3, 5, 8, 13, 0], 3, 5)],
+    [([3, 1], 16, 0), ([3, 1], 1, 0), ([0.7, 0.2, 0.1], 2, 777), ([499, 1], 4, 0), ([1, 2, 3, 5, 8, 13, 0], 3, 5)],
 )
 def test_the_tokens_follow_the_weights(weights, rows, start):
     data, o = counting_mix(weights, batch_size=rows, tgt_len=2)
@@ -247,7 +247,7 @@ def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, mixe
     run.command("--config=a/config.yaml", "--logdir=again", code=None)
     assert_same_run(tmp_path / "a", tmp_path / "again")
     error = run.command("--resume", "--logdir=a", "--mix={moved/my-code: 1}", code=2).err
-    assert "sources of --mix have changed" in error
+    assert "sources have changed" in error
 
 
 def test_a_mix_gives_the_same_bits_on_two_workers(run, mixed, tmp_path):

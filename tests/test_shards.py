@@ -131,7 +131,7 @@ def test_refusals(tmp_path, files, message):
 def test_shards_read_as_the_joined_array(tmp_path_factory, sizes, data):
     whole = np.arange(sum(sizes) + 2)
     parts = np.split(whole, np.cumsum([1, *sizes]))
-    files = {f"train_{i}.npy": npy(part) for i, part in enumerate(parts)} | {"val.npy": npy([0])}
+    files = {f"train_{i}.npy": npy(part) for i, part in enumerate(parts)} | {"val.npy": npy([98])}
     tokens = load(write(tmp_path_factory.mktemp("shards"), files), vocab_size=99).splits["train"].tokens
     start = data.draw(st.integers(0, len(whole) - 1))
     at = np.array(data.draw(st.lists(st.integers(0, len(whole) - start - 1), min_size=6, max_size=6))).reshape(2, 3)

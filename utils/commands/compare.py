@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,13 +120,20 @@ def compare_two(a: Run, b: Run) -> None:
         show("\n  ".join([f"{title}:", *lines]) if lines else f"{title}: the same")
 
 
+def _best_step(run: Run) -> int | None:
+    """Since the weights of its mix last changed: before, the loss was another mean."""
+    changes = [stretch["until_step"] for stretch in run.options.get("earlier_options") or () if "mix" in stretch]
+    steps = [step for step in run.valid if step > max(changes, default=-1)]
+    return min(steps or run.valid, key=run.valid.__getitem__, default=None)
+
+
 def tabulate(runs: list[Run]) -> None:
     """Best first."""
     names = list({name: None for run in runs for name in run.options})
     names = [name for name in names if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
     rows = [["run", *names, "steps", "best valid loss", "at step"]]
-    for run in sorted(runs, key=lambda run: min(run.valid.values(), default=float("inf"))):
-        best = min(run.valid, key=run.valid.__getitem__, default=None)
+    bests = [(run, _best_step(run)) for run in runs]
+    for run, best in sorted(bests, key=lambda pair: math.inf if pair[1] is None else pair[0].valid[pair[1]]):
         result = ["-", "-"] if best is None else [f"{run.valid[best]:.4f}", str(best)]
         options = [str(run.options.get(name, "-")) for name in names]
         rows.append([str(run.folder), *options, str(max(run.steps, default=0)), *result])

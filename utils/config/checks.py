@@ -261,7 +261,7 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
             "raise --shuffle, or lower --mem_len",
         ),
         (
-            o.mix and o.shuffle > 10 * o.batch_size,
+            o.mix and 2 * o.shuffle > 0.01 * 1000 * o.batch_size,  # a source may be two blocks off its share
             f"with --shuffle={o.shuffle} and {o.batch_size} row(s), 1,000 steps may miss the weights of --mix by over "
             "1%; lower --shuffle",
         ),

@@ -68,7 +68,7 @@ DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "pla
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
 TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
 READER_VERSION = 2  # raise it when the same files come to give other tokens, and keep the old way for old runs
-# In an entry of --earlier_options, these are no options. The second is there if a mix needs it, and it differs.
+# Where an entry of --earlier_options ends. A mix counts in batches, of which a step has several after a plateau.
 STRETCH_END = "until_step", "until_batch"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
 
@@ -90,7 +90,7 @@ def _earlier_value(name: str, value: Any) -> Any:
         return count(value)
     if name not in STRETCHED:
         raise ValueError(f"only options that a resume may change and that affect the results, and not {shown(name)}")
-    if value in (None, "none") and FLAGS[name].default is None:
+    if value in (None, "none") and FLAGS[name].default is None and name != "mix":
         return None
     try:
         value = FLAGS[name].kind(value)

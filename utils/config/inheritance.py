@@ -93,7 +93,8 @@ def _as_given(saved: Options, use: Use, given: Options) -> Options:
 
     # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
     left_out = [*names("Device"), "init_from", "earlier_options", "max_eval_steps", "max_new_tokens"]
-    if given.keys() & set(DATA) and not names_same_data(given, options):
+    has_trained_source = bool(options["mix"]) and not sources_of(given).isdisjoint(options["mix"])
+    if given.keys() & set(DATA) and not (names_same_data(given, options) or has_trained_source):
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
         left_out += ["val_set_size", "shuffle", "max_epoch_batches"]
     if "batch_size" in given:
@@ -136,6 +137,12 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])
+
+
+def sources_of(options: Options) -> set[str]:
+    """The paths of --mix, or of --data."""
+    now = recorded(Namespace(**options))
+    return set(now["mix"] or [now["data"]]) - {None}
 
 
 def names_same_data(options: Options, saved: Options) -> bool:

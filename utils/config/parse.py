@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..errors import Refusal
 from ..ownership import START
-from . import kinds, spellings, stretches
+from . import kinds, spellings, stretches, weights
 from .flags import ALTERNATIVES, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
@@ -124,7 +124,11 @@ def _under(flags: Options, keys: Options) -> Options:
     """A run's config.yaml also says how the run began and what was changed on the way. Flags override that too."""
     keys = dict(keys)
     if keys.get("earlier_options"):
-        keys["earlier_options"] = stretches.without(keys["earlier_options"], set(merge(flags))) or None
+        overridden = set(merge(flags))
+        if flags.get("mix") and weights.shares(flags["mix"]) == weights.shares(keys.get("mix")):  # only new paths
+            keys = stretches.with_paths_of(flags["mix"], keys)
+            overridden.remove("mix")
+        keys["earlier_options"] = stretches.without(keys["earlier_options"], overridden) or None
     names_other_weights = flags.keys() & {"init_from", "load_state_fn", "eval", "generate", "export", "merge_lora"}
     for name in ("init_from", "load_state_fn"):
         if Path(keys.get(name) or "").name == START:
@@ -174,12 +178,19 @@ def recorded(args: argparse.Namespace) -> Options:
         if value and FLAGS[name].kind is kinds.path:
             values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
     if values.get("mix"):
-        values["mix"] = {os.path.abspath(source): weight for source, weight in values["mix"].items()}
+        values["mix"] = _absolute(values["mix"])
+    for stretch in values.get("earlier_options") or ():
+        if "mix" in stretch:
+            stretch["mix"] = _absolute(stretch["mix"])
     for entry in values.get("datasets") or ():
         entry["path"] = unless_on_the_hub(entry["path"])
     if kinds.is_model_file(values.get("model", "")):
         values["model"] = os.path.abspath(values["model"])
     return values
+
+
+def _absolute(mix: weights.Weights) -> weights.Weights:
+    return {os.path.abspath(source): weight for source, weight in mix.items()}
 
 
 def unless_on_the_hub(name: str) -> str:

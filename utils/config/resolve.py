@@ -72,7 +72,7 @@ def _mixing_interval(o: Namespace) -> int:
     """Memory empties when rows change sources. But with few rows, they must do so often to follow the weights."""
     if o.mem_len == 0:
         return 1
-    return 16 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
+    return 4 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
 
 
 def inherit(o: Namespace, saved: Options, resuming: bool, source: object = "the checkpoint") -> None:
@@ -101,7 +101,8 @@ def _fill_model(o: Namespace) -> None:
 def fill_fine_tuning(o: Namespace) -> None:
     fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, as B does
     if o.dataset == "chat" and (o.data or o.mix):
-        fill(o, datasets=[{"path": path} for path in o.mix or [o.data]])
+        # Whatever asks whether the model trains on chats looks at this. A mix finds out which of its sources are.
+        fill(o, datasets=[{"path": path} for path in sorted(o.mix or [o.data])])
     if o.adapter:
         fill(o, lora_r=8, lora_alpha=16.0, lora_dropout=0.0)
     if o.relora_steps:

@@ -32,15 +32,15 @@ def without(stretches: list[_Options], names: set[str]) -> list[_Options]:
     return [stretch for stretch in rest if stretch.keys() - set(STRETCH_END)]
 
 
-def _with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
+def with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
     """That the sources of a mix have moved is no change of the run."""
-    earlier = [weights.moved(stretch, mix) for stretch in options["earlier_options"] or ()]
-    return weights.moved(options, mix) | {"earlier_options": earlier}
+    earlier = [weights.relocated(stretch, mix) for stretch in options.get("earlier_options") or ()]
+    return weights.relocated(options, mix) | {"earlier_options": earlier}
 
 
 def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batches: int) -> list[_Options] | None:
     """--earlier_options, once a launch with the options `now` goes on from `step`, reached with those `before`."""
-    before, now = _with_paths_of(now["mix"], before), _with_paths_of(now["mix"], now)
+    before, now = with_paths_of(now["mix"], before), with_paths_of(now["mix"], now)
     now = now | {name: before[name] for name in STRETCHED if now[name] == "auto"}  # tuned already
     future = ahead(now, step)
     if resumed:  # what it changes holds from here on

@@ -1,5 +1,6 @@
 """The value of --mix: paths and their weights. A source is known by its name, so that its path may change."""
 
+import glob
 import os
 from fractions import Fraction
 from pathlib import Path
@@ -43,6 +44,8 @@ def paths_by_name(mix: Weights) -> dict[str, str]:
     named = {}
     for source, own in parts.items():
         length = 1
+        while length < len(own) and glob.has_magic(own[-length]):  # *.bin says nothing
+            length += 1
         while sum(other[-length:] == own[-length:] for other in parts.values()) > 1:
             length += 1
         named["/".join(own[-length:])] = source
@@ -56,7 +59,7 @@ def shares(mix: Weights | None) -> dict[str, Fraction]:
     return {name: weight / total for name, weight in exact.items()}
 
 
-def moved(options: dict[str, Any], to: Weights | None) -> dict[str, Any]:
+def relocated(options: dict[str, Any], to: Weights | None) -> dict[str, Any]:
     """The options, with their mix's sources at the paths that they have in the mix `to`."""
     if not (options.get("mix") and to):
         return options

@@ -27,6 +27,10 @@ class Health:
         if follows_save and self._is_healthy(loss):
             self.checkpoint = step - 1
 
+    def forget_losses(self) -> None:
+        if not self.has_diverged:
+            self.recent, self.lowest = [], math.inf
+
     def _is_healthy(self, loss: float) -> bool:
         lowest = min(self.lowest, self.untrained)
         return loss <= lowest + (FACTOR - 1) * abs(lowest) + MARGIN  # false for nan

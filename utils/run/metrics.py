@@ -134,8 +134,9 @@ class Metrics:
         """Every number in the record also goes to TensorBoard, as <split>/<name>. An evaluation's parts come first."""
         if self.logdir:
             record = plain_record(record)
-            for part in record.pop("parts", ()) if "split" in record else ():
-                self.write(part)
+            if "split" in record and "parts" in record:
+                for part in record.pop("parts"):
+                    self.write(part)
             self.append(self.lines, to_json(record).encode() + b"\n")
             numbers = {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float)}
             split = record.get("split", "train")

@@ -47,10 +47,11 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     splits = environment.differences(old["splits"], new["splits"])
     if not splits:
         return
-    if any("/" in split and None in digests for split, digests in splits.items()):
+    has_other_sources = any("/" in split and None in pair for split, pair in splits.items())  # as train/books
+    if has_other_sources:
         raise Refusal(
-            f"the sources of --mix have changed since the checkpoint, in {', '.join(splits)}. A resume may change only "
-            "their weights, which may be 0, and the folders above them. Start a new run on these with --init_from."
+            f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
+            "other weights, and other paths that end in the same names. Start a new run on these with --init_from."
         )
     files = [] if "files" in old else ["its files are not those of the first launch"]  # the record does not list them
     for name, (was, now) in environment.differences(old.get("files", new["files"]), new["files"]).items():
@@ -65,6 +66,17 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
         f"the data has changed since the checkpoint, in {', '.join(splits)} ({cause}). "
         "Restore it, or start a new run on it with --init_from."
     )
+
+
+def warn_of_scoring_training_data(trained: dict[str, Any], scored: dict[str, Any]) -> None:
+    """--eval scores all of a text without splits, unless the run had it at that very path."""
+    known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in file}
+    for file, sha256 in scored["files"].items():
+        source, is_train, name = file.partition("train: ")  # a mix puts "books, " before it
+        split = f"train/{source.removesuffix(', ')}" if source else "train"
+        if is_train and sha256 in known and split not in scored["splits"]:
+            log.warning(f"the model was trained on {source}{name}, and all of that is scored")
+            return
 
 
 def check_workers_agree() -> None:
@@ -122,7 +134,8 @@ def report_run(total: int) -> None:
     for caution in (*_edit_notices(), *checks.cautions(o, total, schedules.warmup_length(o, total), g.workers.size)):
         log.warning(caution)
     if not g.corpus.can_score("valid") and o.val_set_size != 0:
-        log.warning("there is too little validation text, so nothing is evaluated; --valid_data names some")
+        remedy = "put a file named valid in a source" if o.mix else "--valid_data names some"
+        log.warning(f"there is too little validation text, so nothing is evaluated; {remedy}")
 
 
 def _edit_notices() -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import g, hub
 from ..config.flags import FLAGS, TUNABLE, names
+from ..config.inheritance import sources_of
 from ..config.parse import defaults, recorded
 from ..config.resolve import fit_vocabulary
 from ..errors import Refusal
@@ -128,6 +129,9 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
     # --eval scores all of a text without splits, unless it is the text that the model was trained on.
     trained_on_it = source and source.described and origin.same_data(g.args, source.saved["options"])
     to_score = o.eval and not trained_on_it
+    if to_score and source and source.described and (o.mix or source.saved["options"]["mix"]):
+        o.trained_on = sources_of(source.saved["options"])
+        to_score = not sources_of(vars(o)) <= o.trained_on
     wanted = [getattr(o, name) for name in (*names("Data", "Chats"), "base_model", "max_epoch_batches")]
     wanted.append(to_score)
     wanted.append(tokenizer.digest if tokenizer else None)
@@ -144,6 +148,8 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
         loaded[:] = wanted
         for line in g.corpus.describe():
             log.info(line)
+        if o.eval and source and source.saved.get("data"):
+            reports.warn_of_scoring_training_data(source.saved["data"], g.corpus.identity())
     fit_vocabulary(o, g.corpus.tokenizer.size)
 
 
@@ -281,6 +287,8 @@ def given_options(resumed: bool) -> dict[str, Any]:
     o, given = g.options, recorded(g.args)
     given |= {name: getattr(o, name) for name in TUNABLE if given[name] == "auto"}
     given |= {name: recorded(o)[name] for name in ("earlier_options", "init_from")}  # a resume has its run's
+    if o.mix and given["shuffle"] is None and g.args.batch_size == "auto":  # the tuned size would derive another
+        given["shuffle"] = o.shuffle
     has_changed_micro_batch = any("micro_batch_size" in stretch for stretch in o.earlier_options or ())
     if g.args.batch_size == "auto" or has_changed_micro_batch or (resumed and given["gradient_accumulation_steps"]):
         given["batch_size"] = o.batch_size

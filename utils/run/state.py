@@ -116,9 +116,10 @@ class State:
             setattr(self, name, saved[name])
         self.guard = Guard(**saved["guard"])
         self.plateau = Plateau(**saved["plateau"])
-        if shares(o.mix) != shares(saved["resolved"].get("mix")):  # the validation loss is another mean now
-            self.plateau.forget_best()
         self.health = Health(**saved.get("health", {}))
+        if shares(o.mix) != shares(saved["resolved"].get("mix")):  # the losses so far were of other data
+            self.plateau.forget_best()
+            self.health.forget_losses()
         scaling = "fp16", "static_loss_scale", "dynamic_loss_scale"
         if all(getattr(o, name) == saved["resolved"][name] for name in scaling):
             self.loss_scale = LossScale(**saved["loss_scale"])

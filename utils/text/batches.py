@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import Refusal
 from .cache import Split
-from .shuffle import permuted
+from .shuffle import shuffled_segments
 from .sources import ORDER
 from .tokenizers import Tokenizer
 
@@ -76,19 +76,10 @@ class Corpus:
         # likely, so that the text's very first and very last tokens get their turn too.
         draw = np.random.default_rng([o.seed, epoch]).integers(-spare, 2 * spare + 1)
         offset = np.clip(draw, 0, spare)
-        segments = np.arange(o.batch_size) * per_epoch + index
-        first = index == 0
-        if shuffle := getattr(o, "shuffle", None):
-            # Each row's text is cut into blocks of `shuffle` segments, and the blocks of all rows change places.
-            # The segments that fill no block come last, in their own rows.
-            per_row = per_epoch // shuffle
-            visit, segment = divmod(index, shuffle)
-            first = segment == 0
-            if visit < per_row:
-                places = range(visit * o.batch_size, (visit + 1) * o.batch_size)
-                blocks = [permuted(place, per_row * o.batch_size, o.seed, epoch) for place in places]
-                row, block = np.divmod(blocks, per_row)
-                segments = row * per_epoch + block * shuffle + segment
+        segments, first = np.arange(o.batch_size) * per_epoch + index, index == 0
+        if shuffle := getattr(o, "shuffle", None):  # after so many segments, all rows move to new places
+            segments = shuffled_segments(o.batch_size, per_epoch, shuffle, index, o.seed, epoch)
+            first = index % shuffle == 0
         ids = self.read("train", (offset + segments * o.tgt_len)[:, None] + np.arange(o.tgt_len + 1))
         return Batch(ids[:, :-1], ids[:, 1:], first)
 

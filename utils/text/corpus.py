@@ -62,10 +62,10 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corp
 def corpus_of(files: Selection, o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
     if files.are_ids:
         tokenizer = tokenizer_of_ids(o, tokenizer)
-        splits, hashes = load_shards(files.sources, tokenizer.size, o)
+        files, splits = load_shards(files, tokenizer.size, o)
         if holds_out(files, o, to_score):
             splits = hold_out_ids(splits)
-        return assembled(files._replace(hashes=hashes), o, tokenizer, splits, to_score)
+        return assembled(files, o, tokenizer, splits, to_score)
     if tokenizer and tokenizer.kind == "ids":
         raise Refusal(f"this model knows only token ids, and {o.data} is text. Give token files.")
     key, stage_text = staging_of(files, o, to_score)

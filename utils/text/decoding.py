@@ -74,7 +74,7 @@ def detect(head: bytes, encoding: str | None) -> str:
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     name = detect(next(read_bytes(path, 4), b""), encoding)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
-    name_it = "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1."
+    name_it = "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1. If it is no text, remove it."
     offset, is_ascii = 0, True
     try:
         for block in read_bytes(path):

@@ -5,45 +5,50 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .decoding import suffix, unpacked
-from .forms import SHARDS
-from .readers import RECORDS
+from .forms import CODE, PLAIN, STRUCTURED
 from .sources import SPLITS, Source
 
 _WORDS = SPLITS | dict.fromkeys(("eval", "heldout", "holdout"), "valid")
-_STRUCTURED = *RECORDS, *SHARDS
-_DATA = "", ".txt", ".text", ".tokens", ".raw", *_STRUCTURED  # and so not code, where test and dev mean other things
 
 
 class _Name(NamedTuple):
-    """A path's deepest word that names a split."""
+    """The word in a path that names a split."""
 
-    split: str
+    word: str
     rest: tuple[str, ...]  # the path's other words, without numbers: train-01.txt and test-00.txt have the same
-    is_whole: bool  # the word is all of a file's or a folder's name
-    is_at_edge: bool  # it begins or ends a file's name
+    is_whole: bool  # it is all of a file's or a folder's name
+    is_at_edge: bool  # it begins or ends that name
+
+    @property
+    def split(self) -> str:
+        return _WORDS[self.word]
 
 
 def _words(source: Source) -> list[list[str]]:
-    """Of each folder's name, and of the file's without its endings."""
+    """Of each folder's name, and of the file's without its endings. valData is two words, and testset is test."""
     path = unpacked(Path(source.name))
-    return [
-        re.findall(r"[^\W\d_]+", re.sub(r"\d-of-\d.*", "", part.lower())) for part in (*path.parent.parts, path.stem)
-    ]
+    names = []
+    for name in (*path.parent.parts, path.stem):
+        name = re.sub(r"\d-of-\d.*", "", name)  # the hub may add a hash
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+        names.append(re.findall(r"[^\W\d_]+", re.sub(r"(train|val|dev|test)set", r"\1", name)))
+    return names
 
 
 def _name(source: Source) -> _Name | None:
-    parts = _words(source)
-    places = [(i, j) for i, words in enumerate(parts) for j, word in enumerate(words) if word in _WORDS]
-    if not places or suffix(source.path) not in _DATA:
+    names = _words(source)
+    places = [(i, j) for i, words in enumerate(names) for j, word in enumerate(words) if word in _WORDS]
+    if not places or suffix(source.path) in CODE:  # where test and dev mean other things
         return None
-    i, j = places[-1]
-    is_whole, is_at_edge = len(parts[i]) == 1, i == len(parts) - 1 and j in (0, len(parts[i]) - 1)
-    split = _WORDS[parts[i].pop(j)]
-    return _Name(split, tuple(word for words in parts for word in words), is_whole, is_at_edge)
+    # A whole name outranks a word in one: train/unit_test.jsonl is for training. Otherwise the deepest word counts.
+    whole = [(i, j) for i, j in places if len(names[i]) == 1]
+    i, j = (whole or places)[-1]
+    rest = tuple(word for words in names for word in words if word not in _WORDS)
+    return _Name(names[i][j], rest, is_whole=bool(whole), is_at_edge=j in (0, len(names[i]) - 1))
 
 
 def split_named(source: Source) -> str | None:
-    """The split that a data file's path suggests, if any."""
+    """The split that a file's path suggests, if any."""
     name = _name(source)
     return name.split if name else None
 
@@ -51,19 +56,32 @@ def split_named(source: Source) -> str | None:
 def find_held_out(files: list[Source]) -> dict[Source, str]:
     """file -> "valid" or "test". A word alone is weak evidence: blood_test.txt may be a story."""
     names = {source: name for source in files if (name := _name(source))}
-    if all(name.split == "train" for name in names.values()):
+    suspects = {source: name for source, name in names.items() if name.split != "train"}
+    if not suspects:
         return {}
-    twins = {name.rest for name in names.values() if name.split == "train"}  # a_train.txt for a_test.txt
-    for source in files:
-        if source not in names and suffix(source.path) in _DATA:  # and a.txt
-            twins.add(tuple(word for words in _words(source) for word in words))
-    is_source_tree = 2 * sum(suffix(source.path) in _DATA for source in files) < len(files)
+    of_train = {name.rest for name in names.values() if name.split == "train"}
+    of_others = {tuple(word for words in _words(s) for word in words) for s in files if s not in names}
+    is_source_tree = 2 * sum(suffix(source.path) in CODE for source in files) > len(files)
 
     def is_convincing(source: Source, name: _Name) -> bool:
-        is_structured = suffix(source.path) in _STRUCTURED
-        if is_source_tree and not is_structured:
+        ending = suffix(source.path)
+        if name.rest in of_train:  # a_test.en beside a_train.en
+            return True
+        if is_source_tree:
             return False
-        return name.rest in twins or name.is_whole or (is_structured and name.is_at_edge)
+        if name.is_whole and of_train:
+            return True
+        if name.word == "dev" or ending not in (*PLAIN, *STRUCTURED):
+            return False
+        return name.is_whole or name.rest in of_others or (ending in STRUCTURED and name.is_at_edge)
 
-    held = {s: name.split for s, name in names.items() if name.split != "train" and is_convincing(s, name)}
+    held = {source: name.split for source, name in suspects.items() if is_convincing(source, name)}
     return held if len(held) < len(files) else {}  # if there is nothing else, the user has asked for these
+
+
+def beside_splits(train: list[Source], held: list[Source]) -> set[Source]:
+    """The third files in each folder that has a pair such as train.csv and test.csv. They may well hold both."""
+    held_names = {(source.path.parent, name.rest) for source in held if (name := _name(source))}
+    names = {source: _name(source) for source in train}
+    with_pair = {s.path.parent for s, name in names.items() if name and (s.path.parent, name.rest) in held_names}
+    return {source for source in train if source.path.parent in with_pair and split_named(source) != "train"}

@@ -4,11 +4,14 @@ Training goes in rounds of --shuffle batches. In a round, each row takes one *tu
 The turns are dealt out by arithmetic, not by chance, so the shares hold from the start, and any round is found at once.
 """
 
-import copy
+import itertools
+import logging
 import math
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,13 +24,18 @@ from ..optim.schedules import progress
 from .batches import Batch, Corpus
 from .cache import cache_folder, learnt_from_all
 from .corpus import corpus_of, given_tokenizer, staging_of
-from .selection import Selection, holds_chats, select
+from .decoding import suffix
+from .forms import has_field
+from .readers import RECORDS
+from .selection import Selection, select, without_copies
 from .shuffle import permuted, random_words
 from .sources import all_files
 from .tokenizers import BaseTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from ..finetune.chats import Chats
+
+log = logging.getLogger("samebits")
 
 
 class _Text:
@@ -43,20 +51,24 @@ class _Text:
     def rows(self, o: Namespace, turns: range, segment: int) -> Batch:
         starts = np.array([self._start(o, turn) for turn in turns]) + segment * o.tgt_len
         at = starts[:, None] + np.arange(o.tgt_len + 1)
-        if self.targets < o.shuffle * o.tgt_len:
+        if self._is_under_a_block(o):
             at %= self.targets + 1
         ids = self.data.read("train", at)
         positions = (torch.arange(o.tgt_len).expand(len(turns), -1),) if o.datasets else ()  # as chats have them
         return Batch(ids[:, :-1], ids[:, 1:], segment == 0, positions)
 
+    def _is_under_a_block(self, o: Namespace) -> bool:
+        """Then a row reads it round and round."""
+        return self.targets < o.shuffle * o.tgt_len
+
     def _start(self, o: Namespace, turn: int) -> int:
         length = o.shuffle * o.tgt_len
-        blocks, spare = divmod(self.targets, length)
-        if blocks == 0:  # so small a source is read round and round
+        if self._is_under_a_block(o):
             return turn * length % (self.targets + 1)
+        blocks, spare = divmod(self.targets, length)
         epoch, place = divmod(turn, blocks)
         draw = random_words(o.seed, self.name, epoch, "offset")[0] % (3 * spare + 1) - spare
-        offset = min(max(draw, 0), spare)  # as in Corpus.train_batch
+        offset = min(max(draw, 0), spare)  # clipped, so that the text's very ends get their turn too
         return offset + permuted(place, blocks, o.seed, self.name, epoch) * length
 
 
@@ -77,24 +89,29 @@ class _Conversations:
         return self.data.batch(padded, "train", rows)
 
 
+_Quotas = tuple[tuple[str, int], ...]  # the turns go to these sources, in this proportion. The largest comes first.
+
+
 class _Stretch(NamedTuple):
-    """Rounds with the same weights."""
+    """The rounds from `begin` to the next stretch, which have the same weights."""
 
-    rounds: float  # how many; infinity for the last
-    quotas: dict[str, int]  # the turns go in this proportion. The smallest comes first.
+    begin: int
+    quotas: _Quotas
 
 
-def _deal(turns: int, quotas: dict[str, int]) -> dict[str, int]:
-    """How many of so many turns each source gets: its rounded part of what those before it have left.
+@lru_cache(4096)  # the batches of a round all ask for the same
+def _deal(turns: int, quotas: _Quotas) -> tuple[tuple[str, int], ...]:
+    """How many of so many turns each source gets. None is more than two off its share.
 
-    No source's number falls as `turns` grows, so the difference between two deals is a deal too.
+    The sources are halved by weight, again and again, and each half gets its rounded part. No source's number falls as
+    `turns` grows, so the difference between two deals is a deal too.
     """
-    dealt, total = {}, sum(quotas.values())
-    for name, quota in quotas.items():
-        dealt[name] = (2 * turns * quota + total) // (2 * total)
-        turns -= dealt[name]
-        total -= quota
-    return dealt
+    if len(quotas) == 1:
+        return ((quotas[0][0], turns),)
+    *sums, total = itertools.accumulate(quota for _, quota in quotas)
+    last = min(range(len(sums)), key=lambda i: abs(2 * sums[i] - total))  # of the first half
+    rounded = (turns * sums[last] + total // 2) // total
+    return _deal(rounded, quotas[: last + 1]) + _deal(turns - rounded, quotas[last + 1 :])
 
 
 class Mix:
@@ -102,28 +119,22 @@ class Mix:
         self._sources = {source.name: source for source in sources}
         self._shares = shares(mix)
         self._heaviest = self._sources[max(self._shares, key=self._shares.__getitem__)].data
-        self._planned: tuple[Any, list[_Stretch]] = None, []
+        self._stretches: dict[str, list[_Stretch]] = {}  # by the options that they follow from
         self.tokenizer = self._heaviest.tokenizer
 
-    def _stretches(self, o: Namespace) -> list[_Stretch]:
-        """--earlier_options has the weights from before each change. They held until that round ended."""
-        inputs = o.mix, o.earlier_options, o.shuffle, o.tgt_len
-        if self._planned[0] == inputs:
-            return self._planned[1]
-        changes = [(s.get("until_batch", s["until_step"]), s["mix"]) for s in o.earlier_options or () if "mix" in s]
-        ends = [(math.ceil(batch / o.shuffle), mix) for batch, mix in changes]
+    def _plan(self, o: Namespace) -> list[_Stretch]:
+        """--earlier_options has the weights from before each change, which held until that round ended."""
+        changes = [entry for entry in o.earlier_options or () if "mix" in entry]
+        begins = [0, *(math.ceil(entry.get("until_batch", entry["until_step"]) / o.shuffle) for entry in changes)]
+        mixes = [*(entry["mix"] for entry in changes), o.mix]
         stretches: list[_Stretch] = []
-        begin: float = 0
-        for end, mix in [*ends, (math.inf, o.mix)]:
-            stretch = _Stretch(end - begin, self._quotas(o, mix))
-            if stretches and stretches[-1].quotas == stretch.quotas:
-                stretch = stretch._replace(rounds=stretches.pop().rounds + stretch.rounds)
-            stretches.append(stretch)
-            begin = end
-        self._planned = copy.deepcopy(inputs), stretches
+        for begin, mix in zip(begins, mixes, strict=True):
+            quotas = self._quotas(o, mix)
+            if not stretches or quotas != stretches[-1].quotas:  # 6:2 after 3:1 is no change, and must move no row
+                stretches.append(_Stretch(begin, quotas))
         return stretches
 
-    def _quotas(self, o: Namespace, mix: Weights) -> dict[str, int]:
+    def _quotas(self, o: Namespace, mix: Weights) -> _Quotas:
         """Weights are of tokens, so a source with fewer targets in a row needs more turns."""
         wanted = shares(mix)
         if wanted.keys() != self._sources.keys():
@@ -133,15 +144,18 @@ class Mix:
             )
         rates = {name: share / self._sources[name].targets_per_row(o) for name, share in wanted.items() if share}
         whole = math.lcm(*(rate.denominator for rate in rates.values()))
-        return {name: int(rates[name] * whole) for name in sorted(rates, key=rates.__getitem__)}
+        return tuple((name, int(rates[name] * whole)) for name in sorted(rates, key=lambda name: -rates[name]))
 
     def _turns_before(self, o: Namespace, round_: int) -> dict[str, int]:
-        turns = dict.fromkeys(self._sources, 0)
-        for stretch in self._stretches(o):
-            rounds = int(min(round_, stretch.rounds))
-            for name, dealt in _deal(rounds * o.batch_size, stretch.quotas).items():
-                turns[name] += dealt
-            round_ -= rounds
+        key = repr((o.mix, o.earlier_options, o.shuffle, o.tgt_len))
+        if key not in self._stretches:
+            self._stretches[key] = self._plan(o)
+        turns, end = dict.fromkeys(self._sources, 0), round_
+        for begin, quotas in reversed(self._stretches[key]):
+            if begin < end:
+                for name, dealt in _deal((end - begin) * o.batch_size, quotas):
+                    turns[name] += dealt
+                end = begin
         return turns
 
     def train_batch(self, o: Namespace, number: int) -> Batch:
@@ -162,30 +176,36 @@ class Mix:
         rows = sum(source.targets / source.targets_per_row(o) for source in self._sources.values())
         return max(1, int(rows / o.batch_size))
 
+    def _part(self, part: str) -> tuple["Corpus | Chats", str]:
+        """For valid/books, the source and its split."""
+        split, _, name = part.partition("/")
+        return self._sources[name].data, split
+
     def parts(self, split: str) -> dict[str, float]:
-        """The splits that are scored in place of this one, and their weights in its loss."""
+        """The sources that have the split, with their weights in its loss. If those are all 0, they count alike."""
         if "/" in split:
             return {}
         scored = {name: share for name, share in self._shares.items() if self._sources[name].data.can_score(split)}
         total = sum(scored.values())
-        return {f"{split}/{name}": float(share / total) for name, share in scored.items()} if total else {}
+        return {f"{split}/{name}": float(share / total) if total else 1 / len(scored) for name, share in scored.items()}
 
     def can_score(self, split: str) -> bool:
-        split, _, name = split.partition("/")
-        return self._sources[name].data.can_score(split) if name else bool(self.parts(split))
+        return split in self.parts(split.partition("/")[0]) if "/" in split else bool(self.parts(split))
 
     def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
-        """Of one part, such as valid/books. A whole split gives its parts in turn."""
-        for part in [split] if "/" in split else self.parts(split):
-            split, _, name = part.partition("/")
-            yield from self._sources[name].data.eval_batches(o, split)
+        """Of one part. A whole split gives its parts in turn."""
+        for data, own_split in map(self._part, self.parts(split) or [split]):
+            yield from data.eval_batches(o, own_split)
 
     def bytes_per_token(self, split: str) -> float | None:
-        if "/" in split:
-            split, _, name = split.partition("/")
-            return self._sources[name].data.bytes_per_token(split)
-        sizes = [(weight, self.bytes_per_token(part)) for part, weight in self.parts(split).items() if weight]
-        return sum(weight * (size or 0) for weight, size in sizes) if all(size for _, size in sizes) else None
+        mean = 0.0
+        for part, weight in (self.parts(split) or {split: 1.0}).items():
+            data, own_split = self._part(part)
+            size = data.bytes_per_token(own_split)
+            if size is None:
+                return None
+            mean += weight * size
+        return mean
 
     def prompt(self) -> list[int]:
         return self._heaviest.prompt()
@@ -202,9 +222,14 @@ class Mix:
         return "\n\n".join(f"--- {name} ---\n{source.data.preview()}" for name, source in self._sources.items())
 
     def describe(self) -> list[str]:
-        """Each source's first line is about the tokenizer."""
-        lines = [f"{name}, {line}" for name, source in self._sources.items() for line in source.data.describe()[1:]]
-        return [self._heaviest.describe()[0], *lines]
+        lines = self._heaviest.describe()[:1]
+        for name, source in self._sources.items():
+            _same_tokenizer, *splits = source.data.describe()
+            lines += [f"{name}, {line}" for line in splits]
+        for split in filter(self.parts, ("valid", "test")):
+            if lacking := [name for name in self._sources if not self.can_score(f"{split}/{name}")]:
+                lines.append(f"the {split} loss leaves out the source(s) without that split: {', '.join(lacking)}")
+        return lines
 
     def describe_epoch(self, o: Namespace) -> str:
         per_epoch = self.batches_per_epoch(o)
@@ -227,33 +252,51 @@ class Mix:
 
 def load_mix(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Mix:
     """Each source is read as --data would read it, so the weights play no part in the cache."""
-    paths = paths_by_name(o.mix)
-    for path in paths.values():
-        if not all_files(path):
-            raise Refusal(f"--mix: {path} does not exist, is empty, or matches nothing as a glob. Check the path.")
-    options = {name: Namespace(**vars(o) | {"data": path, "mix": None}) for name, path in paths.items()}
-    sources: dict[str, _Text | _Conversations] = {}
-    texts: dict[str, Selection] = {}
+    options = {name: _options_for(path, o) for name, path in paths_by_name(o.mix).items()}
+    trained_on = getattr(o, "trained_on", ())  # of these, --eval scores only what was held out
+    scores_all = {name: to_score and os.path.abspath(own.data) not in trained_on for name, own in options.items()}
+    texts = {name: select(own) for name, own in options.items() if own.dataset != "chat"}
+    _check_apart(options, texts)
+    held_out = tuple(path for files in texts.values() for path in files.held_out)
+    for name, files in texts.items():  # token files lose their copies later, once they have hashes
+        files = files._replace(held_out=held_out)
+        texts[name] = files if files.are_ids else without_copies(files, cache_folder(o.cache_dir))
+
+    tokenizer = tokenizer or _common_tokenizer(o, [(texts[name], options[name], scores_all[name]) for name in texts])
+    sources: list[_Text | _Conversations] = []
     for name, own in options.items():
-        if o.datasets and isinstance(tokenizer, BaseTokenizer) and holds_chats(own):
+        if name in texts:
+            sources.append(_Text(name, corpus_of(texts[name], own, tokenizer, scores_all[name])))
+        else:
             from ..finetune.chats import load_chats
 
-            own.datasets = [{"path": own.data}]
-            sources[name] = _Conversations(name, load_chats(own, tokenizer, to_score))
-        else:
-            own.dataset = None if o.dataset == "chat" else o.dataset
-            texts[name] = select(own)
-    _check_apart(paths, texts)
-
-    tokenizer = tokenizer or _common_tokenizer(o, [(texts[name], options[name]) for name in texts], to_score)
-    for name, files in texts.items():
-        sources[name] = _Text(name, corpus_of(files, options[name], tokenizer, to_score))
-    return Mix([sources[name] for name in paths], o.mix)
+            assert isinstance(tokenizer, BaseTokenizer)
+            sources.append(_Conversations(name, load_chats(own, tokenizer, scores_all[name])))
+    return Mix(sources, o.mix)
 
 
-def _common_tokenizer(o: Namespace, texts: list[tuple[Selection, Namespace]], to_score: bool) -> Tokenizer | None:
+def _options_for(path: str, o: Namespace) -> Namespace:
+    """--dataset=chat and --text_field hold for the sources whose records have such a field."""
+    files = all_files(path)
+    if not files:
+        raise Refusal(f"--mix: {path} does not exist, is empty, or matches nothing as a glob. Check the path.")
+    own = Namespace(**vars(o) | {"data": path, "mix": None, "datasets": None})
+    records = [file for file in files if suffix(file) in RECORDS]
+    largest = max(records or files, key=lambda file: file.stat().st_size)
+    if o.dataset == "chat" and any(has_field(largest, name, o.encoding) for name in ("messages", "conversations")):
+        own.datasets = [{"path": path}]
+    elif o.dataset == "chat":
+        own.dataset = None
+        log.info(f"{path} holds no chats, so it is read as text")
+    if o.text_field and not has_field(largest, o.text_field, o.encoding):
+        own.text_field = None
+        log.info(f"{path} has no field {o.text_field!r}, so it is read as without --text_field")
+    return own
+
+
+def _common_tokenizer(o: Namespace, texts: list[tuple[Selection, Namespace, bool]]) -> Tokenizer | None:
     """None if all sources are token ids, for which the options say enough."""
-    of_ids = [own.data for files, own in texts if files.are_ids]
+    of_ids = [own.data for files, own, _ in texts if files.are_ids]
     if len(of_ids) == len(texts):
         return None
     are_bytes = o.tokenizer == "byte" and o.vocab_size == 256
@@ -264,14 +307,14 @@ def _common_tokenizer(o: Namespace, texts: list[tuple[Selection, Namespace]], to
         )
     if given := given_tokenizer(o):
         return given
-    return learnt_from_all(cache_folder(o.cache_dir), [staging_of(files, own, to_score) for files, own in texts], o)
+    return learnt_from_all(cache_folder(o.cache_dir), [staging_of(*text) for text in texts], o)
 
 
-def _check_apart(paths: dict[str, str], texts: dict[str, Selection]) -> None:
-    """Or one source could train on what another holds out."""
+def _check_apart(options: dict[str, Namespace], texts: dict[str, Selection]) -> None:
+    """Refuse a file that is in two sources."""
     owners: dict[Path, str] = {}
-    for name, path in paths.items():
-        for file in [source.path for source in texts[name].files] if name in texts else all_files(path):
+    for name, own in options.items():
+        for file in [source.path for source in texts[name].files] if name in texts else all_files(own.data):
             if (other := owners.setdefault(file.resolve(), name)) != name:
                 raise Refusal(
                     f"--mix: {file} is a part of both {other} and {name}, so one could train on what the other "

@@ -87,6 +87,8 @@ def text_of(record: Any, field: str, where: str) -> str:
         remedy = "For chats, add --dataset=chat" if is_chat(record) else "Name the text's with --text_field"
         raise Refusal(f"{where} has no field {field!r} (it has: {fields[:300]}). {remedy}.")
     text = record[field]
+    if isinstance(text, dict) and "0" in text:
+        raise Refusal(f"{where} holds whole columns, as pandas writes by default. Save it with orient='records'.")
     if not isinstance(text, str):
         raise Refusal(f"{where}: field {field!r} holds {str(text)[:40]}, not text. Mend or remove the record.")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
@@ -196,10 +198,12 @@ def _read_table(path: Path, encoding: str | None, field: str) -> Records:
     if not header:
         return
     delimiter, names = _columns(path, header, field)
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     try:
         for row in rows:
             where = f"{path}, line {above + rows.line_num}"
+            if delimiter == "\t" and _has_swallowed_rows(row):
+                raise Refusal(f"{where}: a quote seems to have joined several rows into one. {quote_it}.")
             if len(row) == len(names):
                 yield where, dict(zip(names, row, strict=True))
             elif "".join(row).strip():
@@ -208,6 +212,12 @@ def _read_table(path: Path, encoding: str | None, field: str) -> Records:
     except csv.Error as error:
         where = f"{path}, line {above + rows.line_num}"
         raise Refusal(f"{where} is cut off or wrongly quoted ({error}). {quote_it}.") from None
+
+
+def _has_swallowed_rows(row: list[str]) -> bool:
+    """Many TSV files have no quoting. Then a text that begins with a quote runs on, with a row's tabs for each line."""
+    text = "".join(row)
+    return "\t" in text and text.count("\t") == text.count("\n") * (len(row) - 1)
 
 
 def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:

@@ -5,7 +5,7 @@ import itertools
 import mmap
 import os
 from argparse import Namespace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,9 +18,10 @@ from .code_key import code_key
 from .decoding import BLOCK, suffix
 from .forms import SHARDS, ids_field
 from .readers import read_records
+from .selection import Selection, without_copies
 from .sources import Source
 from .staging import progress_bar
-from .survey import key_of, remembered, sha256_of, stamps
+from .survey import hashes_of, key_of, remembered, stamps
 from .token_files import Layout, layout_of
 
 _MAX_OPEN = 128  # each map holds a file open, and macOS lets a process have 256
@@ -78,46 +79,65 @@ class Shards:
         return np.asarray(self).tolist()
 
 
-def load_shards(
-    sources: dict[str, list[Source]], vocab_size: int, o: Namespace
-) -> tuple[dict[str, Split], dict[Source, str]]:
-    """The splits, and each file's hash."""
+def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Selection, dict[str, Split]]:
+    """The files, with their hashes, and the splits."""
     cache, code = cache_folder(o.cache_dir), code_key(__package__, "shards")
-    given = getattr(o, "token_dtype", None)
-    files = [source for split in sources.values() for source in split]
-    shards = {}
-    with progress_bar("checking ids", sum(source.path.stat().st_size for source in files)) as bar:
-        for source in files:
-            stored, dtype = source, given or ("uint16" if vocab_size <= 2**16 else "uint32")
-            if suffix(source.path) not in SHARDS:
-                stored, dtype = _extracted(source, cache, code, o), "uint32"
-            index = stored._replace(path=stored.path.with_suffix(".idx"))
-            key = code, dtype, stamps([index] if index.path.exists() else [])
-            mtime = stored.path.stat().st_mtime_ns
-            # A note for each file, so that a kill or a new shard does not make us read the others again.
-            (facts,) = remembered([stored], cache, key, partial(_scan, undeclared=dtype, bar=bar))
-            layout = Layout(*facts["layout"])
-            is_assumed = stored is source and not layout.is_declared and not given
-            _check_ids(source.path, facts, vocab_size, dtype if is_assumed else None)
-            shards[source] = _Shard(str(stored.path.absolute()), layout, facts["sha256"], mtime)
-
-    splits = {}
-    for split, found in sources.items():
-        parts = [shards[source] for source in found if shards[source].layout.count]
-        if len(parts) == 1:
-            (only,) = parts
-            tokens = np.memmap(only.path, only.layout.dtype, "r", only.layout.offset, only.layout.count)
-            splits[split] = Split(tokens, key_of(only.sha256, only.layout))
-        else:
-            splits[split] = Split(Shards(parts), key_of([(part.sha256, part.layout) for part in parts]))
-    return splits, {source: shard.sha256 for source, shard in shards.items()}
+    shards, hashes = {}, {}
+    with progress_bar("checking ids", sum(source.path.stat().st_size for source in files.files)) as bar:
+        for source in files.files:
+            if suffix(source.path) in SHARDS:
+                dtype = getattr(o, "token_dtype", None)
+                shards[source] = _checked(source, source.path, dtype, vocab_size, cache, code, bar)
+                hashes[source] = shards[source].sha256
+            else:
+                (hashes[source],) = hashes_of([source], cache)
+                copy = _extracted(source, key_of(hashes[source], code, o.encoding, o.text_field), cache, o)
+                shards[source] = _checked(source, copy, "uint32", vocab_size, cache, code, bar)
+    files = without_copies(files._replace(hashes=hashes), cache)
+    return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
 
 
-def _scan(source: Source, undeclared: str, bar: tqdm) -> dict[str, Any]:
+def _joined(shards: list[_Shard]) -> Split:
+    shards = [shard for shard in shards if shard.layout.count]
+    digest = key_of([(shard.sha256, shard.layout.dtype) for shard in shards])
+    if len(shards) != 1:
+        return Split(Shards(shards), digest)
+    path, layout = shards[0].path, shards[0].layout
+    return Split(np.memmap(path, layout.dtype, "r", layout.offset, layout.count), digest)
+
+
+def _checked(
+    source: Source, path: Path, dtype: str | None, vocab_size: int, cache: Path, code: str, bar: tqdm
+) -> _Shard:
+    """`path` has the source's ids, of the type `dtype` if it has no header."""
+    undeclared = dtype or ("uint16" if vocab_size <= 2**16 else "uint32")
+    index = path.with_suffix(".idx")
+    key = code, undeclared, stamps([source._replace(path=index)]) if index.exists() else None
+    mtime = path.stat().st_mtime_ns
+    # A note for each file, so that a kill or a new shard does not make us read the others again.
+    (facts,) = remembered([Source(path, "", True)], cache, key, lambda _: _scan(path, undeclared, bar))
+    layout = Layout(*facts["layout"])
+
+    is_assumed = not (layout.is_declared or dtype)
+    give_type = f" It has no header, and was read as {undeclared}. Give the type of its ids with --token_dtype."
+    low, high = facts["range"]
+    if low < 0 or high >= vocab_size:
+        problem = (
+            f"{source.path} holds the id {low if low < 0 else high}, outside the vocabulary of {vocab_size}. "
+            "Give the --vocab_size or --tokenizer that it was made with."
+        )
+        raise Refusal(problem + give_type if is_assumed else problem)
+    even, odd = facts["nonzero"]
+    if is_assumed and even >= 16 and odd == 0:  # the high halves of wider ids
+        raise Refusal(f"every second id of {source.path} is 0.{give_type}")
+    return _Shard(str(path.absolute()), layout, facts["sha256"], mtime)
+
+
+def _scan(path: Path, undeclared: str, bar: tqdm) -> dict[str, Any]:
     """One pass, through read() rather than a map, which would count the whole file as our memory."""
-    layout = layout_of(source.path, undeclared)
+    layout = layout_of(path, undeclared)
     low, high, nonzero = 0, 0, None
-    with open(source.path, "rb") as file:
+    with open(path, "rb") as file:
         digest = hashlib.sha256(file.read(layout.offset))
         while block := file.read(BLOCK):
             digest.update(block)
@@ -128,20 +148,7 @@ def _scan(source: Source, undeclared: str, bar: tqdm) -> dict[str, Any]:
     return {"layout": layout, "sha256": digest.hexdigest(), "range": [low, high], "nonzero": nonzero or [0, 0]}
 
 
-def _check_ids(path: Path, facts: dict[str, Any], vocab_size: int, assumed_type: str | None) -> None:
-    give_type = f"It has no header, and was read as {assumed_type}. Give the type of its ids with --token_dtype."
-    low, high = facts["range"]
-    if low < 0 or high >= vocab_size:
-        raise Refusal(
-            f"{path} holds the id {low if low < 0 else high}, outside the vocabulary of {vocab_size}. Give the "
-            f"--vocab_size or --tokenizer that it was made with.{f' {give_type}' if assumed_type else ''}"
-        )
-    even, odd = facts["nonzero"]
-    if assumed_type and even >= 16 and odd == 0:  # the high halves of wider ids
-        raise Refusal(f"every second id of {path} is 0. {give_type}")
-
-
-def _extracted(source: Source, cache: Path, code: str, o: Namespace) -> Source:
+def _extracted(source: Source, key: str, cache: Path, o: Namespace) -> Path:
     """Records cannot be mapped, so their ids are copied to the cache, as uint32."""
 
     def write(file: BinaryIO) -> None:
@@ -150,9 +157,7 @@ def _extracted(source: Source, cache: Path, code: str, o: Namespace) -> Source:
             field = field or ids_field(record, o.text_field)
             file.write(_ids_of(record, str(field), where).astype("<u4").tobytes())
 
-    (sha256,) = remembered([source], cache, "sha256", lambda source: sha256_of(source.path))
-    key = key_of(sha256, code, o.encoding, o.text_field)
-    return source._replace(path=cached_file(cache, key, f"ids-{key}.bin", write))
+    return cached_file(cache, key, f"ids-{key}.bin", write)
 
 
 def _ids_of(record: Any, field: str, where: str) -> np.ndarray:

@@ -1,9 +1,11 @@
-"""A seeded permutation that is computed one place at a time, so that no corpus is too large for it."""
+"""--shuffle: a seeded order that is computed one place at a time, so that no corpus is too large for it."""
 
 import hashlib
 import math
 import struct
 from functools import lru_cache
+
+import numpy as np
 
 _64_BITS = 2**64 - 1
 
@@ -31,3 +33,18 @@ def permuted(place: int, n: int, *key: int | str) -> int:
         place = left * side + right
         if place < n:
             return place
+
+
+def shuffled_segments(rows: int, per_row: int, block_size: int, index: int, *key: int) -> np.ndarray:
+    """The segment that each row reads in an epoch's batch `index`. Unshuffled, row r reads r * per_row + index.
+
+    Each row's segments are cut into blocks, and the blocks of all rows change places. A round is the batches in which
+    each row reads one block. The segments that fill no block come last, in their own rows.
+    """
+    rounds = per_row // block_size
+    round_, within = divmod(index, block_size)
+    if round_ == rounds:
+        return np.arange(rows) * per_row + index
+    blocks = [permuted(round_ * rows + row, rounds * rows, *key) for row in range(rows)]
+    home_row, block_in_row = np.divmod(blocks, rounds)
+    return home_row * per_row + block_in_row * block_size + within

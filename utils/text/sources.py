@@ -35,6 +35,7 @@ LAYOUTS = {
 }
 ORDER: tuple[str, ...] = "train", "valid", "test"
 RAW_DATASETS = "enwik8", "text8"
+BROKEN = "broken link(s) or special file(s)"
 PASSED_OVER = "file(s) or folder(s) passed over, beside files named as splits"
 
 
@@ -57,7 +58,8 @@ class Skipped(Counter[str]):
 
     def report(self) -> None:
         for reason, paths in self.paths.items():
-            log.info(f"skipped {len(paths):,} {reason}: {listed([str(path) for path in paths])}")
+            if paths:
+                log.info(f"skipped {len(paths):,} {reason}: {listed([str(path) for path in paths])}")
 
 
 def listed(names: list[str], most: int = 10) -> str:
@@ -82,7 +84,7 @@ def _why_unusable(entry: Path) -> str | None:
         return "run or cache folder(s)"
     if written_by_run(entry) and is_marked(entry.parent):
         return "file(s) or folder(s) of a run"
-    return None if entry.is_dir() or entry.is_file() else "broken link(s) or special file(s)"
+    return None if entry.is_dir() or entry.is_file() else BROKEN
 
 
 def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
@@ -196,7 +198,8 @@ def find_sources(
     What is left out goes to `skipped`, or to the log. Both versions of the reader begin here.
     """
     if skipped is None:
-        found = find_sources(data, valid_data, dataset, skipped := Skipped())
+        skipped = Skipped()
+        found = find_sources(data, valid_data, dataset, skipped)
         skipped.report()
         return found
     if data is None:
@@ -218,9 +221,11 @@ def find_sources(
         splits = {} if Path(data).is_file() else by_name(entries, raw=dataset in RAW_DATASETS)
         named = {entry for paths in splits.values() for entry in paths}
         others = [entry for entry in entries if entry not in named]
-        for entry in others if "train" in splits else ():
-            skipped.add(PASSED_OVER, entry)
-        splits.setdefault("train", others)
+        if "train" in splits:
+            for entry in others:
+                skipped.add(PASSED_OVER, entry)
+        else:
+            splits["train"] = others
 
     def sources(root: Path, entries: list[Path], chosen: bool) -> list[Source]:
         files = walk(entries, skipped, {root.resolve()})

@@ -88,7 +88,10 @@ def write_split(out: BinaryIO, sources: list[Source], o: Namespace, bar: tqdm) -
                 ended = False
                 nuls += text.count("\0")
         if nuls:
-            log.warning(f"{source.path} holds {nuls:,} NUL character(s), which are trained on. Is it damaged?")
+            log.warning(
+                f"{source.path} holds {nuls:,} NUL character(s), which are trained on. Is it damaged, or UTF-16 that "
+                "needs --encoding?"
+            )
 
 
 def stage(path: Path, sources: dict[str, list[Source]], o: Namespace, hold_out: bool) -> dict[str, Span]:

@@ -48,6 +48,10 @@ def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Sou
     return json.loads(facts)
 
 
+def hashes_of(sources: list[Source], cache: Path) -> list[str]:
+    return remembered(sources, cache, "sha256", lambda source: sha256_of(source.path)) if sources else []
+
+
 def check_unchanged(sources: list[Source], before: list[tuple[int, ...]]) -> None:
     for source, old, new in zip(sources, before, stamps(sources), strict=True):
         if old != new:
