@@ -58,6 +58,7 @@ def names(value):
         ("semicolons.csv", table(delimiter=";")),
         ("quoted.csv", table(quoting=csv.QUOTE_ALL, lineterminator="\n")),
         ("empty_rows.csv", "\r\n,\r\n" + table() + ",\r\n\r\n"),
+        ("spaces.csv", "id, text\n" + "".join(f'0, "{text.replace(chr(34), 2 * chr(34))}"\n' for text in DOCUMENTS)),
         ("hint.csv", "sep=;\r\n" + table(delimiter=";")),
         ("header.csv", table(("", " Text "))),
         ("a.tsv", table(delimiter="\t").encode("utf-16")),
@@ -114,6 +115,11 @@ def test_arrow_as_a_file_a_stream_or_a_saved_data_set(tmp_path, said):
     datasets.DatasetDict(train=rows.select([0]), validation=rows.select([1])).save_to_disk(tmp_path / "dict")
     assert texts(tmp_path / "dict") == {"train": DOCUMENTS[0], "valid": DOCUMENTS[1]}
 
+    rows.save_to_disk(tmp_path / "stale", num_shards=2)
+    rows.save_to_disk(tmp_path / "stale")
+    with pytest.raises(ValueError, match="left from an earlier version"):
+        load(tmp_path / "stale")
+
     first = tmp_path / "saved" / "data-00000-of-00002.arrow"
     first.write_bytes(first.read_bytes()[:-8])  # between two batches
     with pytest.raises(ValueError, match="cut off"):
@@ -133,6 +139,10 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
         ("a.csv", "text\nwhole\nunquoted, with a comma\n", "line 3 has 2 field"),
         ("a.csv", 'text\nwhole\n"never closed\n', "cut off"),
         ("a.csv", "text,id\nwhole,1\nhal", "cut off"),
+        ("a.tsv", 'id\ttext\n1\t"Hello\n2\tshe said bye"\n', "joined several rows"),
+        ("a.json", json.dumps({"text": {"0": "x"}}), "orient='records'"),
+        ("a.json", json.dumps({"stories": DOCUMENTS}), "it has: stories"),
+        ("a.pkl", "(lp0\nVtext", "pickle"),
         ("a.csv", "text,text\na,b\n", "several columns"),
         ("a.json", json.dumps([{"body": "x"}]), "no field 'text'.*--dataset=plain"),
         ("a.json", json.dumps({"data": RECORDS}, indent=1), r"no field 'text' \(it has: data\)"),
@@ -165,6 +175,20 @@ def test_what_is_not_the_text_is_refused(tmp_path, name, content, message, by_na
     write(tmp_path, {name: content})
     with pytest.raises(ValueError, match=message):
         load(tmp_path / name if by_name else tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.json.gz", gzip.compress(LINES.encode() * 999)[:-20], "cut off"),
+        ("b.csv", "text\ncafé noir\n".encode("cp1252"), "--encoding"),
+        ("b.json", '[{"text": null}]', "not text"),
+    ],
+    ids=names,
+)
+def test_damaged_data_is_refused_and_not_skipped_though_it_is_the_smaller_part(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        load(write(tmp_path, {"a.txt": "text " * 999, name: content}))
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.ipynb", "a.bin"])

@@ -21,13 +21,15 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_base import CHATS, write_jsonl
 
+from utils.commands.compare import _best_step, read_run
 from utils.config.parse import recorded
 from utils.text import corpus as corpus_module
 from utils.text.batches import IGNORE, Corpus
 from utils.text.cache import Split
 from utils.text.corpus import load_corpus
-from utils.text.mix import Mix, _Text
+from utils.text.mix import Mix, _deal, _Text
 from utils.text.shuffle import permuted
 from utils.text.tokenizers import Bytes
 
@@ -113,6 +115,23 @@ def test_the_tokens_follow_the_weights(weights, rows, start):
     assert (drawn > 0).tolist() == [weight > 0 for weight in weights]
 
 
+@given(st.lists(st.sampled_from([1, 1, 1, 2, 7, 600]), min_size=1, max_size=100), st.integers(0, 10**6))
+def test_however_many_sources_there_are_none_is_two_turns_off(weights, turns):
+    quotas = tuple(enumerate(sorted(weights, reverse=True)))
+    now, then = dict(_deal(turns, quotas)), dict(_deal(turns + 1, quotas))
+    assert all(abs(now[i] - turns * weight / sum(weights)) < 2 for i, weight in quotas)
+    assert sum(now.values()) == turns and sum(abs(then[i] - now[i]) for i in now) == 1
+
+
+def test_each_pass_and_each_seed_reads_a_source_in_a_new_order():
+    data, o = counting_mix([1], [203], batch_size=1, tgt_len=2, mem_len=0)
+    assert o.shuffle == 1 and data.batches_per_epoch(o) == 101
+    first, second = (targets(data, o, range(start, start + 101))[:, 0, 0] for start in (0, 101))
+    other_seed = targets(*counting_mix([1], [203], batch_size=1, tgt_len=2, mem_len=0, seed=2), range(101))[:, 0, 0]
+    for other in (second, other_seed, first.sort().values):
+        assert (first == other).sum() < 9 and torch.equal(first.sort().values, other.sort().values)
+
+
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 5), st.integers(1, 4))
 def test_a_row_stays_in_its_source_until_that_is_announced(weights, rows, shuffle):
     data, o = counting_mix(weights, [200] * len(weights), batch_size=rows, tgt_len=3, shuffle=shuffle)
@@ -174,6 +193,15 @@ def test_sources_of_each_kind_share_a_tokenizer_and_a_new_weight_tokenizes_nothi
         load_corpus(options(mix=with_ids, tokenizer="bpe"))
 
 
+def test_sources_may_have_different_fields_and_never_train_on_what_another_holds_out(tmp_path, monkeypatch, said):
+    files = {"code/1.jsonl": '{"content": "code "}\n' * 9, "web/1.txt": "web " * 9, "web/2.txt": "held out"}
+    monkeypatch.chdir(write(tmp_path, files | {"wiki/train.txt": "wiki " * 9, "wiki/test.txt": "held out"}))
+    data = load_corpus(options(mix={"code": 1, "web/*.txt": 1, "wiki": 0}, text_field="content"))
+    assert "code \ncode" in data.preview() and "held" not in data.preview() and "web/2.txt" in said.text
+    assert data.parts("valid") == {"valid/code": 0.5, "valid/web/*.txt": 0.5, "valid/wiki": 0}
+    assert data.parts("test") == {"test/wiki": 1} and "without that split: code, web/*.txt" in data.describe()[-1]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -222,31 +250,54 @@ def test_a_mix_resumes_exactly_and_logs_each_source_once(run, mixed, tmp_path):
     assert [r["loss"] for r in whole] == [0.75 * x["loss"] + 0.25 * y["loss"] for x, y in zip(a, b, strict=True)]
     assert saved(tmp_path / "killed")["plateau"]["best_loss"] == min(record["loss"] for record in whole[:2])
 
-    run.command("--eval", "--init_from=killed", "--logdir=scored", "--token_losses=losses.npy")
+    assert whole[0]["bits_per_byte"] == pytest.approx(whole[0]["loss"] / np.log(2))
+
+
+def test_eval_scores_what_a_source_held_out_and_all_of_a_new_one(run, mixed, tmp_path):
+    run("a", base=mixed, max_steps=2)
+    (whole,), (first,), (code,) = (records(tmp_path / "a", f"valid{part}") for part in ("", "/data", "/my-code"))
+    run.command("--eval", "--init_from=a", "--logdir=same", "--token_losses=losses.npy")
     losses = np.load(tmp_path / "losses.npy")
-    assert summary(tmp_path / "scored")["valid_loss"] == pytest.approx(whole[-1]["loss"])
-    assert losses[: a[-1]["targets"]].mean() == pytest.approx(a[-1]["loss"]) and len(losses) == whole[-1]["targets"]
+    assert summary(tmp_path / "same")["valid_loss"] == pytest.approx(whole["loss"])
+    assert losses[: first["targets"]].mean() == pytest.approx(first["loss"]) and len(losses) == whole["targets"]
+
+    write(tmp_path, {"new.txt": "x" * 99, "copy.py": (tmp_path / "my-code/a.py").read_text()})
+    out = run.command("--eval", "--init_from=a", "--logdir=other", "--mix={my-code: 1, new.txt: 1, copy.py: 0}").out
+    scored = {part["split"]: part["targets"] for part in summary(tmp_path / "other")["valid_parts"]}
+    assert scored["valid/my-code"] == code["targets"] and scored["valid/new.txt"] == 98
+    assert "was trained on copy.py" in out
+
+
+def test_a_tuned_batch_size_keeps_the_shuffle_that_it_began_with(run, mixed, tmp_path):
+    one_row = "from utils.run import tuning; tuning.WORTHWHILE = 1e9"
+    run("a", base=mixed, shuffle=None, batch_size="auto", max_steps=5, edit=one_row)
+    run.command("--config=a/config.yaml", "--logdir=again")
+    assert_same_run(tmp_path / "a", tmp_path / "again")
 
 
 def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, mixed, tmp_path):
-    # The rate is too high, so a plateau soon makes steps read two batches.
-    base = mixed | {"lr": 3, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "max_steps": 10}
-    run("a", base=base, stop_at_step=6, code=None)
+    # With no rate, the second evaluation is a plateau, and then steps read two batches.
+    base = mixed | {"lr": 0, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "max_steps": 10}
+    run("a", base=base, stop_at_step=6)
     assert saved(tmp_path / "a")["cursor"] > 6
     (tmp_path / "moved").mkdir()
     (tmp_path / "my-code").rename(tmp_path / "moved/my-code")
     annealed = f"--mix={{moved/my-code: 1, {ROOT / 'data'}: 0}}"
     shows_rows = "before(train, 'forward_backward', lambda b: print('rows', b[-1].inputs.tolist()))"
-    run.command("--resume", "--logdir=a", annealed, "--stop_at_step=8", code=None)
-    out = run.command("--resume", "--logdir=a", edit=shows_rows, code=None).out
+    run.command("--resume", "--logdir=a", annealed, "--lr=0.01", "--stop_at_step=8")
+    out = run.command("--resume", "--logdir=a", edit=shows_rows).out
     rows = [row for line in out.splitlines() if line.startswith("rows") for row in json.loads(line[5:])]
     assert len(rows) == 12 and all(bytes(row) in (ROOT / "globals.py").read_bytes() for row in rows)
     state = saved(tmp_path / "a")
     assert state["plateau"]["best_step"] > 6 and state["options"]["earlier_options"][0]["until_batch"] > 6
 
-    run.command("--config=a/config.yaml", "--logdir=again", code=None)
+    assert len(state["health"]["recent"]) == 4
+    assert _best_step(read_run(str(tmp_path / "a"))) == state["plateau"]["best_step"]
+
+    (tmp_path / "moved").rename(tmp_path / "moved-again")
+    run.command("--config=a/config.yaml", "--logdir=again", annealed.replace("moved", "moved-again"))
     assert_same_run(tmp_path / "a", tmp_path / "again")
-    error = run.command("--resume", "--logdir=a", "--mix={moved/my-code: 1}", code=2).err
+    error = run.command("--resume", "--logdir=a", "--mix={moved-again/my-code: 1}", code=2).err
     assert "sources have changed" in error
 
 
@@ -260,10 +311,13 @@ def test_a_mix_gives_the_same_bits_on_two_workers(run, mixed, tmp_path):
 
 def test_chats_mix_with_text_by_their_targets(run, job, tmp_path):
     write(tmp_path, {"text.txt": "What is 7 plus 2? " * 200})
-    base = job | {"data": None, "mix": f"{{{job['data']}: 1, {tmp_path}/text.txt: 3}}", "max_steps": 4}
+    write_jsonl(tmp_path / "chats.jsonl", [chat | {"text": "not this"} for chat in CHATS])
+    base = job | {"data": None, "mix": f"{{{tmp_path}/chats.jsonl: 1, {tmp_path}/text.txt: 3}}", "max_steps": 4}
     o = options(**base)
     data = load_corpus(o)
     counts = (targets(data, o, range(500)) != IGNORE).sum(-1)
     assert counts[counts == o.tgt_len].sum() / counts.sum() == pytest.approx(0.75, abs=0.01)
+    chat_rows = [tuple(row) for row in targets(data, o, range(500)).flatten(0, 1).tolist() if IGNORE in row]
+    assert len(set(chat_rows)) > len(load_corpus(options(**job)).plan)  # each pass packs them anew
     run.resumes_exactly([2], base=base)
     assert records(tmp_path / "broken", "valid/chats.jsonl") and records(tmp_path / "broken", "valid/text.txt")

@@ -37,19 +37,26 @@ def folder(root, **files):
         ("train/00.jsonl", "eval.jsonl", "more/test.jsonl"),
         ("story.txt", "story_valid.txt", "story-test.txt"),
         ("a.txt", "deep/down/valid.txt", "test/b.txt"),
+        ("train.en", "valid.en", "test.en"),
+        ("train_10M/a.train", "dev/a.dev", "test/a.test"),
+        ("trainData.jsonl", "valData.jsonl", "testset.jsonl"),
+        ("x/train/unit_test.jsonl", "x/validation_matched/0.jsonl", "x/test/night_train.jsonl"),
+        ("train.jsonl", "eval.jsonl", "test_matched.jsonl"),
         ("day1.jsonl", "my_heldout.jsonl", "test_set.jsonl"),
     ],
     ids=str,
 )
-def test_held_out_files_are_found_wherever_they_lie(tmp_path, said, names):
+def test_held_out_files_are_found_wherever_they_lie(tmp_path, names):
     folder(tmp_path, **dict(zip("abc", names, strict=True)))
     assert texts(tmp_path) == {"train": "a", "valid": "b", "test": "c"}
-    assert names[1] in said.text and names[2] in said.text
 
 
 def test_a_third_file_beside_splits_is_passed_over_by_name(tmp_path, said):
     folder(tmp_path, a="x/train.csv", b="x/val.csv", ab="x/all.csv", c="y/more.csv")
-    assert texts(tmp_path) == {"train": "a\nc", "valid": "b"} and "all.csv" in said.text
+    assert texts(tmp_path) == {"train": "a\nc", "valid": "b"}
+    assert "held out by name (valid): x/val.csv" in said.text and "all.csv" in said.text
+    notes = folder(tmp_path / "notes", a="a.txt", b="marathon training.txt", c="eval.txt")  # which are no pair
+    assert texts(notes) == {"train": "a\nb", "valid": "c"}
 
 
 def test_valid_data_replaces_a_split_which_is_still_not_trained_on(tmp_path):
@@ -60,6 +67,7 @@ def test_valid_data_replaces_a_split_which_is_still_not_trained_on(tmp_path):
 def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
     assert whole(folder(tmp_path / "stories", a="a.txt", b="blood_test.txt")) == "a\nb"
     assert "named as if held out: blood_test.txt" in said.text
+    assert whole(folder(tmp_path / "web", a="dev.to.jsonl", b="dev/git.txt", c="medium.jsonl")) == "b\na\nc"
     code = folder(tmp_path / "code", a="a.py", b="requirements/dev.txt", c="test_a.py", d="z/test/x.py")
     assert whole(code) == "a\nb\nc\nd"
     assert whole(folder(tmp_path / "alone", only="test_sft.jsonl")) == "only"
@@ -75,10 +83,29 @@ def test_a_copy_of_a_held_out_file_is_not_trained_on(tmp_path, said):
 
 def test_a_file_beside_its_compressed_copy_is_read_once(tmp_path):
     assert whole(write(tmp_path, {"a.txt": "once", "a.txt.gz": gzip.compress(b"once")})) == "once"
+    write(tmp_path, {"b.txt": "other"})
+    for held in ("a.txt", "a.txt.gz"):
+        assert texts(tmp_path, valid_data=str(tmp_path / held)) == {"train": "other", "valid": "once"}
+
+
+def test_a_split_that_cannot_be_read_is_not_replaced(tmp_path):
+    write(tmp_path, {"x/train.csv": "text\n" + "row\n" * 99, "x/validation.csv": "body\nrow\n"})
+    with pytest.raises(ValueError, match=r"validation\.csv has no column 'text'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("../blobs/1f", "nothing to read but README.md"), (".git/annex/objects/X/SHA256E-s999--1f", "git annex get")],
+)
+def test_a_download_of_which_only_the_card_has_arrived_is_refused(tmp_path, target, message):
+    (write(tmp_path, {"README.md": "a card"}) / "data.parquet").symlink_to(target)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
 
 
 def test_a_data_sets_card_is_metadata_and_a_source_trees_readme_is_text(tmp_path, said):
-    card = {"README.md": "---\nlicense: mit\n---\n" * 9, "LICENSE": "no", "config.json": '{"a": 1}'}
+    card = {"README.md": "---\nlicense: mit\n---\n" * 9, "LICENSE": "no", "config.json": '{"a": 1}', "load.py": "x"}
     assert whole(write(folder(tmp_path / "set", rows="a.jsonl"), card)) == "rows"
     assert all(name in said.text for name in card)
     assert whole(write(tmp_path / "tree", {"README.md": "read me", "a.py": "code"})) == "code\nread me"
@@ -100,7 +127,7 @@ SMALL = {"a.txt": "some text " * 20}
 )
 def test_what_is_skipped_is_named_and_may_not_outweigh_the_rest(tmp_path, said, name, content):
     assert whole(write(tmp_path, SMALL | {name: content})) == SMALL["a.txt"] and name in said.text
-    with pytest.raises(ValueError, match=f"outweigh.*{name}.*glob"):
+    with pytest.raises(ValueError, match=rf"outweigh.*{name}.*glob.*/\*\*/\*\.txt"):
         load(write(tmp_path, {"a.txt": "tiny"}))
     assert whole(tmp_path / "**" / "a*.txt") == "tiny"
 
@@ -117,6 +144,8 @@ def test_a_placeholder_weighs_what_it_stands_for_and_litter_nothing(tmp_path):
     "files",
     [
         {"train.txt": "a story", "corpus/all.txt": "the real corpus"},
+        {"train.txt": "a", "valid.txt": "b", "corpus/all.txt": "the real corpus"},
+        {"x/train.csv": "text\na", "x/val.csv": "text\nb", "x/more.txt": "the real corpus, which is larger"},
         {"de_train.txt": "a", "de_val.txt": "b", "en_train.txt": "the other language", "en_val.txt": "c"},
     ],
 )

@@ -55,6 +55,8 @@ LAYOUTS = {
     "npy": sharded("web_{}_{}.npy", npy),
     "npy in folders": sharded("{}/{}.npy", lambda ids: npy(ids, ">i8")) | {"README.md": "words"},
     "megatron": megatron("train_text_document", TRAIN) | megatron("valid_text_document", VALID, 4, "<i4"),
+    "megatron's cache": megatron("a", TRAIN) | {"a_train_indexmap_doc_idx.npy": npy([1]), "val.bin": bare(VALID)},
+    "with a copy of the held-out file": {"1.bin": bare(TRAIN), "2.bin": bare(VALID), "val.bin": bare(VALID)},
     "records": {"train.jsonl": lines(TRAIN), "valid.jsonl": lines(VALID)},
     "all kinds": {"1.bin": llmc(TRAIN[:7]), "2.npy": npy([]), "3.jsonl": lines(TRAIN[7:]), "val.bin": bare(VALID)},
 }

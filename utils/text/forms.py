@@ -107,6 +107,8 @@ def _content(source: Source, head: bytes, how: Reading) -> Form:
     for signature, (what, remedy) in _SIGNATURES.items():
         if re.match(signature, head):
             return Form("", "archive(s) or document(s)", f"{path} is {what}. {remedy}.")
+    if suffix(path) in (".pkl", ".pickle"):
+        return Form("", "pickle(s)", f"{path} is a pickle, and opening one can run any code. Export its text.")
     if not head and not source.chosen:
         return Form("", "empty file(s)", f"{path} is empty.")
     if how.dataset in RAW_DATASETS and source.chosen:

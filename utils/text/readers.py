@@ -49,9 +49,11 @@ def _is_settings(head: str, field: str) -> bool:
         settings = json.loads(head)
     except (ValueError, RecursionError):
         return False
-    if not isinstance(settings, dict) or is_chat(settings) or "input_ids" in settings or json.dumps(field) in head:
+    if not isinstance(settings, dict) or is_chat(settings) or settings.keys() & {"input_ids", "error"}:
         return False
-    return not any(isinstance(value, list) and value and isinstance(value[0], dict) for value in settings.values())
+    has_text = json.dumps(field) in head or "\\n" in head
+    has_records = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in settings.values())
+    return not (has_text or has_records)
 
 
 def begins_as_records(head: str, field: str) -> bool:

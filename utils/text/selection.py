@@ -181,7 +181,7 @@ class _Files:
         """A corpus is all text, all token ids or all chats."""
         sizes: Counter[str] = Counter()
         for source in self.splits["train"] or self.all():
-            sizes[self.forms[source].content] += self.forms[source].size
+            sizes[self.forms[source].content] += self.forms[source].size or 1  # an empty file has a say too
         content = "chats" if self.o.dataset == "chat" else max(("text", "ids"), key=sizes.__getitem__)
         for other in [other for other in _CONTENTS if other != content]:
             remedy = "Give the splits in one form, or name the files with a glob"
