@@ -41,16 +41,20 @@ def anonymous_memory(pid: int | str) -> int:
     return 0
 
 
-def prepare(text: Path, tokenizer: str, cache: Path) -> tuple[float, int]:
+def measured(*flags: str) -> tuple[float, int]:
+    """A whole process's seconds, and its peak anonymous memory."""
     began, peak = time.perf_counter(), 0
-    argv = command("--prepare", f"--data={text}", f"--tokenizer={tokenizer}", f"--cache_dir={cache}")
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command(*flags), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, anonymous_memory(process.pid))
-            time.sleep(0.1)
+            time.sleep(0.05)
     if process.returncode:
-        raise SystemExit("--prepare failed; its error is above")
+        raise SystemExit("train.py failed; its error is above")
     return time.perf_counter() - began, peak
+
+
+def prepare(text: Path, tokenizer: str, cache: Path) -> tuple[float, int]:
+    return measured("--prepare", f"--data={text}", f"--tokenizer={tokenizer}", f"--cache_dir={cache}")
 
 
 def preparation_table(folder: Path, sizes: list[int]) -> None:

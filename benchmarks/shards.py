@@ -4,7 +4,6 @@ import argparse
 import json
 import shutil
 import struct
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -17,8 +16,8 @@ from utils.config.resolve import resolve
 from utils.run import checkpoint
 from utils.text.corpus import load_corpus
 
-from .common import command, table
-from .data import anonymous_memory
+from .common import table
+from .data import measured
 
 WEIGHTS = {"web": 6, "books": 3, "code": 1}
 SHARD = 10**8  # tokens, as in llm.c's FineWeb
@@ -43,18 +42,6 @@ def write_mix(folder: Path, megabytes: int) -> dict[str, int]:
         for number, start in enumerate(range(0, tokens, SHARD)):
             write_shard(folder / name / f"train_{number}.bin", min(SHARD, tokens - start))
     return {str(folder / name): weight for name, weight in WEIGHTS.items()}
-
-
-def measured(*flags: str) -> tuple[float, int]:
-    """A whole process's seconds, and its peak anonymous memory."""
-    began, peak = time.perf_counter(), 0
-    with subprocess.Popen(command(*flags), stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            peak = max(peak, anonymous_memory(process.pid))
-            time.sleep(0.02)
-    if process.returncode:
-        raise SystemExit("a run failed; its error is above")
-    return time.perf_counter() - began, peak
 
 
 def start_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> None:
