@@ -216,6 +216,7 @@ def test_sources_may_have_different_fields_and_never_train_on_what_another_holds
         ({"mix": "{a: 1}", "valid_data": "a"}, "own validation split"),
         ({"mix": "{a: 1}", "shuffle": 0}, "give 1 or more"),
         ({"mix": "{a: 1}", "max_epoch_batches": 2}, "no epoch in common"),
+        ({"mix": "{a: 1}", "text_field": "typo"}, "no source of --mix has that field"),
         ({"mix": "{a: 1, typo: 1}"}, "--mix: typo does not exist"),
         ({"mix": "{a: 1, a/x.txt: 1}"}, "a part of both"),
     ],

@@ -42,6 +42,7 @@ def folder(root, **files):
         ("trainData.jsonl", "valData.jsonl", "testset.jsonl"),
         ("x/train/unit_test.jsonl", "x/validation_matched/0.jsonl", "x/test/night_train.jsonl"),
         ("train.jsonl", "eval.jsonl", "test_matched.jsonl"),
+        ("train/a.txt", "eval/a.txt", "test/a.txt"),
         ("day1.jsonl", "my_heldout.jsonl", "test_set.jsonl"),
     ],
     ids=str,
@@ -64,6 +65,26 @@ def test_valid_data_replaces_a_split_which_is_still_not_trained_on(tmp_path):
     assert texts(tmp_path / "data", valid_data=str(tmp_path / "own.txt")) == {"train": "a", "valid": "c"}
 
 
+def test_valid_data_has_its_own_numbering_and_no_copy_of_what_it_replaces_is_trained_on(tmp_path):
+    files = {"d/train/0-of-2.txt": "a", "d/train/1-of-2.txt": "held", "d/valid/0.txt": "held", "v/0-of-1.txt": "b"}
+    assert texts(write(tmp_path, files) / "d", valid_data=str(tmp_path / "v")) == {"train": "a", "valid": "b"}
+
+
+def test_eval_says_which_files_it_does_not_score(tmp_path, said):
+    load_corpus(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
+    assert "are scored, and not q1.jsonl" in said.text
+
+
+def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
+    folder(tmp_path / "d", **{"some text " * 30: "train.jsonl", "more text": "test.jsonl"})
+    run("straight", data="d")
+    run("a", data="d", stop_at_step=2)
+    write(tmp_path / "d", {"backup.tar": bytes(9999), "eval_results.jsonl": '{"loss": 1}'})
+    assert "outweigh" in run.command("--resume", "--logdir=a").out
+    assert_same_run(tmp_path / "straight", tmp_path / "a")
+    assert "outweigh" in run("new", data="d", code=2).err
+
+
 def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
     assert whole(folder(tmp_path / "stories", a="a.txt", b="blood_test.txt")) == "a\nb"
     assert "named as if held out: blood_test.txt" in said.text
@@ -83,6 +104,7 @@ def test_a_copy_of_a_held_out_file_is_not_trained_on(tmp_path, said):
 
 def test_a_file_beside_its_compressed_copy_is_read_once(tmp_path):
     assert whole(write(tmp_path, {"a.txt": "once", "a.txt.gz": gzip.compress(b"once")})) == "once"
+    assert whole(write(tmp_path / ".x", {"a.txt": "on", "a.txt.gz": gzip.compress(b"once")})) == "on\nonce"
     write(tmp_path, {"b.txt": "other"})
     for held in ("a.txt", "a.txt.gz"):
         assert texts(tmp_path, valid_data=str(tmp_path / held)) == {"train": "other", "valid": "once"}
@@ -146,6 +168,7 @@ def test_a_placeholder_weighs_what_it_stands_for_and_litter_nothing(tmp_path):
         {"train.txt": "a story", "corpus/all.txt": "the real corpus"},
         {"train.txt": "a", "valid.txt": "b", "corpus/all.txt": "the real corpus"},
         {"x/train.csv": "text\na", "x/val.csv": "text\nb", "x/more.txt": "the real corpus, which is larger"},
+        {"train.txt": "a", "valid.txt": "b", "more/train.jsonl": '{"text": "the real corpus"}'},
         {"de_train.txt": "a", "de_val.txt": "b", "en_train.txt": "the other language", "en_val.txt": "c"},
     ],
 )
@@ -219,6 +242,10 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     run.command("--resume", "--logdir=old")
     assert_same_run(tmp_path / "straight", tmp_path / "old")
     assert "reader_version: 1" in (tmp_path / "old/config.yaml").read_text()
+    config = tmp_path / "old/config.yaml"
+    config.write_text(config.read_text().replace("reader_version: 1\n", ""))
+    run.command(f"--config={config}", "--logdir=again")
+    assert_same_run(tmp_path / "straight", tmp_path / "again")
     assert "valid loss" in run.command("--eval", "--init_from=old").out
     assert "zst cannot be read" in run("new", base=old, init_from="old", code=2).err  # by the present reader
 

@@ -140,9 +140,9 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
 
 
 def sources_of(options: Options) -> set[str]:
-    """The paths of --mix, or of --data."""
+    """The paths that name the training data."""
     now = recorded(Namespace(**options))
-    return set(now["mix"] or [now["data"]]) - {None}
+    return {*(now["mix"] or ()), now["data"], *(entry["path"] for entry in now["datasets"] or ())} - {None}
 
 
 def names_same_data(options: Options, saved: Options) -> bool:

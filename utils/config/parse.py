@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ..errors import Refusal
 from ..ownership import START
 from . import kinds, spellings, stretches, weights
-from .flags import ALTERNATIVES, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
+from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
 Options = dict[str, Any]
@@ -101,6 +101,8 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
         problems.append(f"{flags['config']} names another config: copy that one's options into it")
     if _names_code_in_a_run(flags, keys):
         problems.append(give_model_again(keys["model"], flags["config"]))
+    if _repeats_run_of_first_reader(flags):
+        keys["reader_version"] = 1
     for notice in notices:
         logging.getLogger("samebits").warning(notice)
     keys = convert({key: value for key, value in keys.items() if key in FLAGS}, problems)
@@ -146,6 +148,13 @@ def _names_code_in_a_run(flags: Options, keys: Options) -> bool:
         return False
     folder = Path(flags["config"]).parent
     return any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json"))
+
+
+def _repeats_run_of_first_reader(flags: Options) -> bool:
+    """Later runs have their reader's version in config.yaml, if only among the derived options."""
+    config = Path(flags.get("config") or "")
+    is_of_run = config.name == "config.yaml" and config.is_file() and config.with_name("metrics.jsonl").exists()
+    return is_of_run and flags.keys().isdisjoint(DATA) and b"reader_version" not in config.read_bytes()
 
 
 def give_model_again(model: str, source: object) -> str:

@@ -60,6 +60,7 @@ def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace 
     is_held = "held" in entry
     reading = Namespace(data=entry["path"], dataset="chat", encoding=encoding, valid_data=None, text_field=None)
     reading.cache_dir = getattr(o, "cache_dir", None)
+    reading.trained_on = getattr(o, "trained_on", ())
     reading.eval = is_held or getattr(o, "eval", False)
     valid_data = None if is_held else getattr(o, "valid_data", None)  # which is an entry of its own
     sources = select(reading, held_elsewhere=all_files(valid_data) if valid_data else ()).sources

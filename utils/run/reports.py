@@ -47,7 +47,7 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     splits = environment.differences(old["splits"], new["splits"])
     if not splits:
         return
-    has_other_sources = any("/" in split and None in pair for split, pair in splits.items())  # as train/books
+    has_other_sources = any("/" in str(split) and None in pair for split, pair in splits.items())  # as train/books
     if has_other_sources:
         raise Refusal(
             f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
@@ -70,9 +70,9 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
 
 def warn_of_scoring_training_data(trained: dict[str, Any], scored: dict[str, Any]) -> None:
     """--eval scores all of a text without splits, unless the run had it at that very path."""
-    known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in file}
-    for file, sha256 in scored["files"].items():
-        source, is_train, name = file.partition("train: ")  # a mix puts "books, " before it
+    known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in str(file)}
+    for file, sha256 in scored.get("files", {}).items():
+        source, is_train, name = str(file).partition("train: ")  # a mix puts "books, " before it
         split = f"train/{source.removesuffix(', ')}" if source else "train"
         if is_train and sha256 in known and split not in scored["splits"]:
             log.warning(f"the model was trained on {source}{name}, and all of that is scored")

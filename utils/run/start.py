@@ -129,9 +129,14 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
     # --eval scores all of a text without splits, unless it is the text that the model was trained on.
     trained_on_it = source and source.described and origin.same_data(g.args, source.saved["options"])
     to_score = o.eval and not trained_on_it
-    if to_score and source and source.described and (o.mix or source.saved["options"]["mix"]):
-        o.trained_on = sources_of(source.saved["options"])
-        to_score = not sources_of(vars(o)) <= o.trained_on
+    # Of the paths in trained_on, --eval scores only what was held out, and new files beside the data stop no resume.
+    o.trained_on = []
+    if origin.run_so_far(g.args, source):
+        o.trained_on = sorted(sources_of(vars(o)))  # wherever they are now
+    elif o.eval and source and source.described:
+        o.trained_on = sorted(sources_of(source.saved["options"]))
+        if source.saved["options"]["mix"] and sources_of(vars(o)).issubset(o.trained_on):
+            to_score = False
     wanted = [getattr(o, name) for name in (*names("Data", "Chats"), "base_model", "max_epoch_batches")]
     wanted.append(to_score)
     wanted.append(tokenizer.digest if tokenizer else None)

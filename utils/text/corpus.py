@@ -98,7 +98,8 @@ def staging_of(files: Selection, o: Namespace, to_score: bool) -> tuple[str, Sta
         check_unchanged(files.files, [files.stamps[source] for source in files.files])
         has_text_to_score = to_score and any(span.size for span in spans.values())
         if not spans["train"].size and not has_text_to_score:
-            raise Refusal(f"the corpus is empty: {o.data} has no training text. Check the path.")
+            outside = " outside of --valid_data" if o.valid_data else ""
+            raise Refusal(f"the corpus is empty: {o.data} has no training text{outside}. Check the path.")
         return spans
 
     content = {split: [(files.hashes[s], format_of(s)) for s in found] for split, found in files.sources.items()}

@@ -20,6 +20,8 @@ def check(o: Namespace, splits: dict[str, list[Source]], forms: dict[Source, For
     train = splits["train"]
     if not o.eval and not os.path.isfile(o.data or ""):
         _warn_of_held_out(splits, forms)
+    if o.eval and len(splits) > 1 and not o.valid_data and "train" not in map(split_named, train) and train:
+        log.warning(f"only files that are named as held out are scored, and not {listed([s.name for s in train])}")
 
     if raw := [source.name for source in files if forms[source].is_raw_json]:
         log.warning(
@@ -50,7 +52,7 @@ def _check_numbering(files: list[Source]) -> None:
     """Of shards that are named as data-00001-of-00004."""
     numbers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))  # name -> total -> those found
     for source in files:
-        if match := re.fullmatch(r"(.*?)(\d+)-of-(\d{1,9})\b.*", source.name):
+        if match := re.fullmatch(r"(.*?)(\d+)-of-(\d{1,9})\b[^/]*", str(source.path)):
             numbers[match[1]][int(match[3])].add(match[2])
     for name, by_total in numbers.items():
         if len(by_total) > 1:

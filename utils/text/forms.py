@@ -110,7 +110,7 @@ def _content(source: Source, head: bytes, how: Reading) -> Form:
     if suffix(path) in (".pkl", ".pickle"):
         return Form("", "pickle(s)", f"{path} is a pickle, and opening one can run any code. Export its text.")
     if not head and not source.chosen:
-        return Form("", "empty file(s)", f"{path} is empty.")
+        return Form("", "empty file(s)", f"{path} is empty. Write it again, or remove it.")
     if how.dataset in RAW_DATASETS and source.chosen:
         return Form("text")
 

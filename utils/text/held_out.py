@@ -61,6 +61,7 @@ def find_held_out(files: list[Source]) -> dict[Source, str]:
         return {}
     of_train = {name.rest for name in names.values() if name.split == "train"}
     of_others = {tuple(word for words in _words(s) for word in words) for s in files if s not in names}
+    has_train = any(name.word == "train" for name in names.values())
     is_source_tree = 2 * sum(suffix(source.path) in CODE for source in files) > len(files)
 
     def is_convincing(source: Source, name: _Name) -> bool:
@@ -69,7 +70,7 @@ def find_held_out(files: list[Source]) -> dict[Source, str]:
             return True
         if is_source_tree:
             return False
-        if name.is_whole and of_train:
+        if name.is_whole and has_train:
             return True
         if name.word == "dev" or ending not in (*PLAIN, *STRUCTURED):
             return False
@@ -82,6 +83,6 @@ def find_held_out(files: list[Source]) -> dict[Source, str]:
 def beside_splits(train: list[Source], held: list[Source]) -> set[Source]:
     """The third files in each folder that has a pair such as train.csv and test.csv. They may well hold both."""
     held_names = {(source.path.parent, name.rest) for source in held if (name := _name(source))}
-    names = {source: _name(source) for source in train}
-    with_pair = {s.path.parent for s, name in names.items() if name and (s.path.parent, name.rest) in held_names}
-    return {source for source in train if source.path.parent in with_pair and split_named(source) != "train"}
+    names = {source: name for source in train if (name := _name(source)) and name.split == "train"}
+    with_pair = {source.path.parent for source, name in names.items() if (source.path.parent, name.rest) in held_names}
+    return {source for source in train if source.path.parent in with_pair and source not in names}

@@ -7,7 +7,6 @@ The turns are dealt out by arithmetic, not by chance, so the shares hold from th
 import itertools
 import logging
 import math
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 from fractions import Fraction
@@ -27,7 +26,7 @@ from .corpus import corpus_of, given_tokenizer, staging_of
 from .decoding import suffix
 from .forms import has_field
 from .readers import RECORDS
-from .selection import Selection, select, without_copies
+from .selection import Selection, is_data_of_run, select, without_copies
 from .shuffle import permuted, random_words
 from .sources import all_files
 from .tokenizers import BaseTokenizer, Tokenizer
@@ -253,8 +252,9 @@ class Mix:
 def load_mix(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Mix:
     """Each source is read as --data would read it, so the weights play no part in the cache."""
     options = {name: _options_for(path, o) for name, path in paths_by_name(o.mix).items()}
-    trained_on = getattr(o, "trained_on", ())  # of these, --eval scores only what was held out
-    scores_all = {name: to_score and os.path.abspath(own.data) not in trained_on for name, own in options.items()}
+    if o.text_field and not to_score and not any(own.text_field for own in options.values()):
+        raise Refusal(f"--text_field={o.text_field}: no source of --mix has that field. Check its spelling.")
+    scores_all = {name: to_score and not is_data_of_run(own) for name, own in options.items()}
     texts = {name: select(own) for name, own in options.items() if own.dataset != "chat"}
     _check_apart(options, texts)
     held_out = tuple(path for files in texts.values() for path in files.held_out)
@@ -281,14 +281,17 @@ def _options_for(path: str, o: Namespace) -> Namespace:
     if not files:
         raise Refusal(f"--mix: {path} does not exist, is empty, or matches nothing as a glob. Check the path.")
     own = Namespace(**vars(o) | {"data": path, "mix": None, "datasets": None})
-    records = [file for file in files if suffix(file) in RECORDS]
-    largest = max(records or files, key=lambda file: file.stat().st_size)
-    if o.dataset == "chat" and any(has_field(largest, name, o.encoding) for name in ("messages", "conversations")):
+    records = sorted((file for file in files if suffix(file) in RECORDS), key=lambda file: file.stat().st_size)
+
+    def has(field: str) -> bool:
+        return any(has_field(file, field, o.encoding) for file in records[-3:])  # the largest may be metadata
+
+    if o.dataset == "chat" and (has("messages") or has("conversations")):
         own.datasets = [{"path": path}]
     elif o.dataset == "chat":
         own.dataset = None
         log.info(f"{path} holds no chats, so it is read as text")
-    if o.text_field and not has_field(largest, o.text_field, o.encoding):
+    if o.text_field and not has(o.text_field):
         own.text_field = None
         log.info(f"{path} has no field {o.text_field!r}, so it is read as without --text_field")
     return own

@@ -5,19 +5,19 @@ import os
 import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import Refusal
 from ..run.checkpoint import is_state_file
 from . import doubts
 from .cache import cache_folder
 from .code_key import code_key
-from .decoding import suffix, unpacked
-from .forms import CODE, SHARDS, Form, Reading, form_of
+from .decoding import read_bytes, suffix, unpacked
+from .forms import CODE, SHARDS, STRUCTURED, Form, Reading, form_of
 from .held_out import beside_splits, find_held_out, split_named
-from .sources import BROKEN, ORDER, PASSED_OVER, SPLIT_NAME, Skipped, Source, find_sources, listed, walk
+from .sources import BROKEN, ORDER, PASSED_OVER, REPLACED, SPLITS, Skipped, Source, find_sources, listed, walk
 from .survey import hashes_of, remembered, stamps
 
 log = logging.getLogger("samebits")
@@ -55,8 +55,14 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
     content = files.keep_one_content()
     files.skip_compressed_twins()
     files.skipped.report()
-    files.check_weight(content)
-    files.check_splits()
+    try:
+        files.check_weight(content)
+        files.check_splits()
+    except Refusal as refusal:
+        if not is_data_of_run(o):
+            raise
+        log.warning(refusal)  # a file that appears beside the data must not stop a resume, which compares the hashes
+    files.drop_empty_splits()
     doubts.check(o, files.splits, files.forms)
 
     selection = Selection(files.splits, {}, files.stamps, content == "ids", tuple(files.held_out))
@@ -64,6 +70,11 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
         return selection
     hashes = dict(zip(selection.files, hashes_of(selection.files, files.cache), strict=True))
     return without_copies(selection._replace(hashes=hashes), files.cache)
+
+
+def is_data_of_run(o: Namespace) -> bool:
+    """Whether the run that is resumed or evaluated was trained on o.data. run/start.py sets o.trained_on."""
+    return bool(o.data) and os.path.abspath(o.data) in getattr(o, "trained_on", ())
 
 
 def without_copies(files: Selection, cache: Path) -> Selection:
@@ -76,7 +87,8 @@ def without_copies(files: Selection, cache: Path) -> Selection:
     if not copies:
         return files
     if copies == train:  # as in a test of overfitting
-        log.warning("the training files are copies of held-out ones, so those measure only what was memorised")
+        names = listed([str(source.path) for source in copies])
+        log.warning(f"the training files ({names}) are held out too, so the loss on them shows only what was memorised")
         return files._replace(held_out=())
     log.info(f"skipped {len(copies):,} copies of held-out files: {listed([str(source.path) for source in copies])}")
     return files._replace(sources=files.sources | {"train": [s for s in train if files.hashes[s] not in held]})
@@ -84,6 +96,21 @@ def without_copies(files: Selection, cache: Path) -> Selection:
 
 def _has_metadata_name(path: Path) -> bool:
     return bool(_METADATA.fullmatch(path.name))
+
+
+def _split_of(path: Path) -> str | None:
+    return split_named(Source(path, path.name, False))
+
+
+def _is_usable(source: Source, how: Reading) -> bool:
+    try:
+        return not form_of(source, how).problem
+    except Refusal:
+        return False
+
+
+def _unpacked_size(source: Source, how: Reading) -> int:
+    return sum(map(len, read_bytes(source.path)))
 
 
 class _Missed(NamedTuple):
@@ -101,27 +128,41 @@ class _Files:
         self.o, self.cache = o, cache_folder(o.cache_dir)
         self.skipped = Skipped()
         self.splits = find_sources(o.data, o.valid_data, o.dataset, self.skipped)
-        self.held_out = list(held_elsewhere)
+        self.held_out = [*held_elsewhere, *self.skipped.paths.get(REPLACED, ())]
         self.missed: dict[Path, _Missed] = {}
         self._take_back_held_out()
         self.found = dict(self.splits)  # with the files that turn out to be unusable
 
         files = self.all()
         self.stamps = dict(zip(files, stamps(files), strict=True))
-        how = Reading(o.encoding, o.text_field, o.dataset)
-        forms = remembered(files, self.cache, (how, code_key(__package__, "forms")), lambda s: form_of(s, how))
+        forms = self._look_at(files, form_of)
         self.forms = {source: Form(*form) for source, form in zip(files, forms, strict=True)}
 
     def _take_back_held_out(self) -> None:
         """find_sources() knows fewer names of splits than held_out.py: it passes over eval.jsonl beside train.jsonl."""
-        train, passed_over = self.splits["train"], self.skipped.paths.get(PASSED_OVER, [])
+        train, entries = self.splits["train"], self.skipped.paths.get(PASSED_OVER, [])
         endings = {suffix(source.path) for source in train}
-        others = [Source(path, path.name, False) for path in passed_over if path.is_file() and suffix(path) in endings]
-        missing = [split for split in ORDER if split not in self.splits]
-        for source, split in find_held_out(train + others).items() if others else ():
-            if source in others and split in missing:
-                self.splits.setdefault(split, []).append(source)
-                passed_over.remove(source.path)
+        others = {  # file -> the entry that it is, or lies in
+            Source(path, path.relative_to(entry.parent).as_posix(), False): entry
+            for entry in entries
+            if _split_of(entry) in ("valid", "test")
+            for path in walk([entry], Counter(), set())
+            if suffix(path) in endings
+        }
+        held = {s: split for s, split in find_held_out([*train, *others]).items() if s in others} if others else {}
+        self.held_out += [source.path for source in held]
+        wanted = [source for source in held if held[source] not in self.splits]
+        read = {source.path for source in self.splits.get("valid", ())}  # --valid_data may be one of them
+        for source, is_usable in zip(wanted, self._look_at(wanted, _is_usable), strict=True):
+            if is_usable:  # and not, say, eval_results.jsonl
+                self.splits.setdefault(held[source], []).append(source)
+                read.add(others[source])
+        self.skipped.paths[PASSED_OVER] = [entry for entry in entries if entry not in read]
+
+    def _look_at(self, files: list[Source], look: Callable[[Source, Reading], Any]) -> list[Any]:
+        how = Reading(self.o.encoding, self.o.text_field, self.o.dataset)
+        key = how, look.__name__, code_key(__package__, "selection")
+        return remembered(files, self.cache, key, lambda source: look(source, how)) if files else []
 
     def all(self) -> list[Source]:
         return [source for files in self.splits.values() for source in files]
@@ -155,7 +196,10 @@ class _Files:
         has_card = any(source.path.name in ("dataset_info.json", "dataset_infos.json") for source in self.all())
         if has_card or 2 * self.size(structured) > self.size(data):
             scripts = [source for source in data if not source.chosen and suffix(source.path) in (".py", ".sh")]
-            self.skip("file(s) of metadata", [*filter(may_be_metadata, self.all()), *scripts])
+            is_source_tree = len(scripts) > 2
+            self.skip(
+                "file(s) of metadata", [*filter(may_be_metadata, self.all()), *([] if is_source_tree else scripts)]
+            )
 
     def hold_out_by_name(self) -> None:
         held = find_held_out(self.splits["train"])
@@ -195,11 +239,16 @@ class _Files:
         return content
 
     def skip_compressed_twins(self) -> None:
-        """Of a.txt and a.txt.gz, the held-out one is read, or else the first."""
+        """Of a.txt and a.txt.gz, the held-out one is read, or else the first. If they differ, both are."""
         twins = []
         for split, files in self.splits.items():
-            plain = {source.path for source in files if source.path == unpacked(source.path)}
-            twins += [source for source in files if source.path not in plain and unpacked(source.path) in plain]
+            plain = {source.path: source for source in files if source.path == unpacked(source.path)}
+            packed = [source for source in files if source.path not in plain and unpacked(source.path) in plain]
+            for source, size in zip(packed, self._look_at(packed, _unpacked_size), strict=True):
+                if size == self.forms[plain[unpacked(source.path)]].size:
+                    twins.append(source)
+                else:
+                    log.warning(f"{source.path} and {unpacked(source.path).name} differ in size, so both are read")
             if split == "train":
                 held = {os.path.abspath(path) for path in self.held_out}
                 names = {unpacked(Path(path)) for path in held}
@@ -218,7 +267,7 @@ class _Files:
             f"{self.o.data}: the files that are skipped outweigh the {read:,} bytes that are read. "
             f"The largest, of {max(missed).size:,} bytes or more: {max(missed).problem}"
         )
-        if self.splits["train"] and os.path.isdir(self.o.data):
+        if max(missed).path in self.missed and self.splits["train"] and os.path.isdir(self.o.data):
             ending = max(self.splits["train"], key=lambda source: self.forms[source].size).path.suffix
             message += f" Or name the files that you mean with a glob in quotes, such as '{self.o.data}/**/*{ending}'."
         raise Refusal(message)
@@ -230,16 +279,17 @@ class _Files:
             is_no_data = _has_metadata_name(path) or _LITTER.fullmatch(path.as_posix()) or suffix(path) in CODE
             if not (is_text_of_ids or is_no_data or self._is_other_form_of_a_split(path)):
                 problem = f"{path} lies beside files that are named as splits, and then only one set of those is read."
+                problem += " Move it out of the folder, or rename those."
                 yield _Missed(path.stat().st_size // (2 if len(self.splits) > 1 else 1), path, problem)
 
     def _is_other_form_of_a_split(self, path: Path) -> bool:
         """As train.csv is beside train.jsonl, and ptb.char.train.txt beside ptb.train.txt."""
-        if not self.splits["train"] or not split_named(Source(path, path.name, False)):
+        read = self.splits["train"][0].path if self.splits["train"] else None
+        if not (read and path.parent == read.parent and _split_of(path)):
             return False
-        read = self.splits["train"][0].path
-        name = SPLIT_NAME.fullmatch(read.name)
-        extends_prefix = name and name["prefix"] and path.name.startswith(name["prefix"])
-        return suffix(path) != suffix(read) or bool(extends_prefix)
+        if path.name.partition(".")[0].lower() in SPLITS:
+            return suffix(path) != suffix(read)
+        return "." in read.stem and path.name.partition(".")[0] == read.name.partition(".")[0]
 
     def _broken_links(self) -> Iterable[_Missed]:
         """git-annex has the size in the link. Of others it is unknown."""
@@ -252,7 +302,9 @@ class _Files:
     def check_splits(self) -> None:
         """That no split has lost all its data."""
         train = self.splits["train"]
-        if train and self.skipped and all(_has_metadata_name(s.path) and not s.chosen for s in train):
+        has_hub_cache = any(path.name == ".cache" for paths in self.skipped.paths.values() for path in paths)
+        lacks_files = self.missed or self.skipped[BROKEN] or has_hub_cache
+        if train and lacks_files and all(_has_metadata_name(s.path) and not s.chosen for s in train):
             raise Refusal(
                 f"{self.o.data} has nothing to read but {listed([source.name for source in train])}. Is the download "
                 "complete? To train on such a file, name it."
@@ -261,7 +313,12 @@ class _Files:
         for split in [split for split in self.splits if split != "train" and not self.splits[split]]:
             is_named = split == "valid" and self.o.valid_data
             for path in (source.path for source in self.found[split]):
-                if path in self.missed and self.missed[path].size and (is_named or suffix(path) in endings):
+                is_lost = path in self.missed and (self.missed[path].size or suffix(path) in STRUCTURED)
+                if is_lost and (is_named or suffix(path) in endings):
                     raise Refusal(self.missed[path].problem)
-            if not is_named:
-                del self.splits[split]
+            if is_named and self.size(self.found[split]):
+                raise Refusal(f"--valid_data={self.o.valid_data} has no file of data. Name the file that you mean.")
+
+    def drop_empty_splits(self) -> None:
+        needed = ("train", "valid") if self.o.valid_data else ("train",)
+        self.splits = {split: files for split, files in self.splits.items() if files or split in needed}

@@ -36,6 +36,7 @@ LAYOUTS = {
 ORDER: tuple[str, ...] = "train", "valid", "test"
 RAW_DATASETS = "enwik8", "text8"
 BROKEN = "broken link(s) or special file(s)"
+REPLACED = "validation file(s) that --valid_data replaces"
 PASSED_OVER = "file(s) or folder(s) passed over, beside files named as splits"
 
 
@@ -234,7 +235,11 @@ def find_sources(
     chosen = len(splits) > 1 or Path(data).is_file() or dataset in RAW_DATASETS
     found = {split: sources(root, splits[split], chosen) for split in ORDER if split in splits}
     if valid_data:
+        own = found.get("valid", [])
         found["valid"] = sources(*locate(valid_data, "--valid_data", skipped), Path(valid_data).is_file())
         held = {source.path.resolve() for source in found["valid"]}
         found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
+        for source in own:
+            if source.path.resolve() not in held:
+                skipped.add(REPLACED, source.path)
     return found
