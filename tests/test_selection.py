@@ -70,6 +70,15 @@ def test_valid_data_has_its_own_numbering_and_no_copy_of_what_it_replaces_is_tra
     assert texts(write(tmp_path, files) / "d", valid_data=str(tmp_path / "v")) == {"train": "a", "valid": "b"}
 
 
+def test_held_out_files_alone_are_no_corpus_and_a_card_alone_is_no_validation_data(tmp_path):
+    folder(tmp_path, a="set/data/test-00000.jsonl", b="set/data/validation-00000.jsonl", c="other/README.md")
+    with pytest.raises(ValueError, match="no training text"):
+        load(tmp_path / "set")
+    assert whole(tmp_path / "set/data/test-00000.jsonl") == "a"
+    with pytest.raises(ValueError, match="has no file of data"):
+        load(tmp_path / "set/data/test-00000.jsonl", valid_data=str(tmp_path / "other"))
+
+
 def test_eval_says_which_files_it_does_not_score(tmp_path, said):
     load_corpus(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
     assert "are scored, and not q1.jsonl" in said.text

@@ -77,7 +77,9 @@ def find_held_out(files: list[Source]) -> dict[Source, str]:
         return name.is_whole or name.rest in of_others or (ending in STRUCTURED and name.is_at_edge)
 
     held = {source: name.split for source, name in suspects.items() if is_convincing(source, name)}
-    return held if len(held) < len(files) else {}  # if there is nothing else, the user has asked for these
+    # If there is nothing else, the user has asked for these. Not so if a data set has arrived without its train split.
+    is_data_set = all(name.is_whole and suffix(s.path) in STRUCTURED and not s.chosen for s, name in suspects.items())
+    return held if len(held) < len(files) or is_data_set else {}
 
 
 def beside_splits(train: list[Source], held: list[Source]) -> set[Source]:

@@ -211,7 +211,9 @@ class _Files:
                 log.info(f"held out by name ({split}): {listed([source.name for source in found])}")
             if found and not (split == "valid" and self.o.valid_data):
                 splits[split] = splits.get(split, []) + found
-        self.splits = self.found = {split: splits[split] for split in ORDER if split in splits}
+        for source, split in held.items():
+            self.found[split] = [*self.found.get(split, ()), source]
+        self.splits = {split: splits[split] for split in ORDER if split in splits}
         self.held_out += [source.path for source in (*held, *splits.get("valid", ()), *splits.get("test", ()))]
         beside = beside_splits(train, list(held))
         self.skip(PASSED_OVER, [source for source in train if source in beside])
