@@ -95,7 +95,7 @@ def test_a_batch_of_a_vast_corpus_is_found_at_once():
             return 10**15
 
         def __getitem__(self, at):
-            return at
+            return np.arange(at.start, at.stop)
 
     data = Corpus(Bytes(), {"train": Split(Positions(), "")}, {})
     o = options(mix={"a": 1, "b": 2}, shuffle=4)

@@ -134,10 +134,14 @@ def test_shards_read_as_the_joined_array(tmp_path_factory, sizes, data):
     whole = np.arange(sum(sizes) + 2)
     parts = np.split(whole, np.cumsum([1, *sizes]))
     files = {f"train_{i}.npy": npy(part) for i, part in enumerate(parts)} | {"val.npy": npy([98])}
-    tokens = load(write(tmp_path_factory.mktemp("shards"), files), vocab_size=99).splits["train"].tokens
+    corpus = load(write(tmp_path_factory.mktemp("shards"), files), vocab_size=99)
+    tokens = corpus.splits["train"].tokens
     start = data.draw(st.integers(0, len(whole) - 1))
     at = np.array(data.draw(st.lists(st.integers(0, len(whole) - start - 1), min_size=6, max_size=6))).reshape(2, 3)
     assert tokens[start:][at].tolist() == whole[start:][at].tolist() and tokens[:start].tolist() == list(range(start))
+    length = len(whole) - start
+    rows = corpus.read_rows("train", list(range(start + 1)), length)  # within a shard, or over several
+    assert rows.tolist() == [list(range(first, first + length)) for first in range(start + 1)]
 
 
 def test_more_shards_than_may_be_open(tmp_path, monkeypatch):
@@ -147,6 +151,8 @@ def test_more_shards_than_may_be_open(tmp_path, monkeypatch):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
         assert sum(ids_of(tmp_path).values(), []) == list(range(300))
+        rows = load(tmp_path, vocab_size=300).read_rows("train", list(range(280)), 1)
+        assert rows.flatten().tolist() == list(range(280))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

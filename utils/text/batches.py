@@ -80,7 +80,7 @@ class Corpus:
         if shuffle := getattr(o, "shuffle", None):  # after so many segments, all rows move to new places
             segments = shuffled_segments(o.batch_size, per_epoch, shuffle, index, o.seed, epoch)
             first = index % shuffle == 0
-        ids = self.read("train", (offset + segments * o.tgt_len)[:, None] + np.arange(o.tgt_len + 1))
+        ids = self.read_rows("train", (offset + segments * o.tgt_len).tolist(), o.tgt_len + 1)
         return Batch(ids[:, :-1], ids[:, 1:], first)
 
     def can_score(self, split: str) -> bool:
@@ -98,6 +98,13 @@ class Corpus:
 
     def read(self, split: str, at: np.ndarray) -> Tensor:
         return torch.from_numpy(np.array(self.splits[split].tokens[at], np.int64))
+
+    def read_rows(self, split: str, starts: list[int], length: int) -> Tensor:
+        """As `read` of `length` places from each start, without an index for every token."""
+        ids = np.empty((len(starts), length), np.int64)
+        for row, start in enumerate(starts):  # one at a time, since a view keeps its shard's file open
+            ids[row] = self.splits[split].tokens[start : start + length]
+        return torch.from_numpy(ids)
 
     def bytes_per_token(self, split: str) -> float | None:
         size = self.splits[split].text_bytes

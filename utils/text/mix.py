@@ -48,11 +48,11 @@ class _Text:
         return Fraction(o.tgt_len)
 
     def rows(self, o: Namespace, turns: range, segment: int) -> Batch:
-        starts = np.array([self._start(o, turn) for turn in turns]) + segment * o.tgt_len
-        at = starts[:, None] + np.arange(o.tgt_len + 1)
+        starts = [self._start(o, turn) + segment * o.tgt_len for turn in turns]
         if self._is_under_a_block(o):
-            at %= self.targets + 1
-        ids = self.data.read("train", at)
+            ids = self.data.read("train", np.add.outer(starts, np.arange(o.tgt_len + 1)) % (self.targets + 1))
+        else:
+            ids = self.data.read_rows("train", starts, o.tgt_len + 1)
         positions = (torch.arange(o.tgt_len).expand(len(turns), -1),) if o.datasets else ()  # as chats have them
         return Batch(ids[:, :-1], ids[:, 1:], segment == 0, positions)
 

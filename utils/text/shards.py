@@ -1,5 +1,6 @@
 """Token files as one long row of ids. They are checked once, and then mapped where they lie."""
 
+import bisect
 import hashlib
 import itertools
 import mmap
@@ -51,7 +52,7 @@ class Shards:
 
     def __init__(self, shards: list[_Shard], window: range | None = None) -> None:
         self._shards = shards
-        self._starts = np.cumsum([0, *(shard.layout.count for shard in shards)])
+        self._starts = [0, *itertools.accumulate(shard.layout.count for shard in shards)]
         self._window = range(self._starts[-1]) if window is None else window
 
     def __len__(self) -> int:
@@ -59,18 +60,26 @@ class Shards:
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
-            return Shards(self._shards, self._window[at])
+            return self._view(self._window[at])
         places = np.ravel(at)
         if len(places) and not 0 <= places.min() <= places.max() < len(self):
             raise IndexError(f"the places of {len(self)} tokens run from 0 to {len(self) - 1}")
         places = self._window.start + self._window.step * places
-        numbers = self._starts.searchsorted(places, "right") - 1  # of each place's shard
+        numbers = np.searchsorted(self._starts, places, "right") - 1  # of each place's shard
         ids = np.empty(len(places), np.int64)
         changes = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
         for begin, end in itertools.pairwise([*changes, len(places)]):
             number = numbers[begin]
             ids[begin:end] = _mapped(self._shards[number])[places[begin:end] - self._starts[number]]
         return ids.reshape(np.shape(at))[()]
+
+    def _view(self, window: range) -> "np.ndarray | Shards":
+        """Nearly every row of a batch lies in one shard, whose own array is far quicker to read."""
+        number = bisect.bisect(self._starts, window.start) - 1
+        if window and window.step == 1 and window.stop <= self._starts[number + 1]:
+            first = self._starts[number]
+            return _mapped(self._shards[number])[window.start - first : window.stop - first]
+        return Shards(self._shards, window)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[np.arange(len(self))], dtype)
