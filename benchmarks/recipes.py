@@ -1,7 +1,6 @@
-"""Losses, not times: --lr=auto beside a sweep, what each choice of --config=sprint is worth, shuffling and mixes."""
+"""Losses, not times: --lr=auto beside a sweep, what each choice of --config=sprint is worth, and shuffling."""
 
 import argparse
-import json
 import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -77,20 +76,8 @@ def shuffle_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     table(f"Validation nats per byte of two seeds, with {EPOCHS}.", ["change", *(c.name for c in corpora)], rows)
 
 
-def mix_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
-    two = sorted(corpora[:2], key=lambda corpus: corpus.name)  # as a mix sorts its sources
-    weights = (1, 0), (3, 1), (1, 1), (1, 3), (0, 1)
-    mixes = [json.dumps(dict(zip(map(str, two), pair, strict=True))) for pair in weights]
-    records = pool.map(trained, [["--config=sprint", "--max_steps=1000", f"--mix={mix}"] for mix in mixes])
-    rows = [
-        ["{} : {}".format(*pair), *(f"{part['loss']:.3f}" for part in record["parts"])]
-        for pair, record in zip(weights, records, strict=True)
-    ]
-    table("Each source's validation loss, after 1,000 steps of sprint.", ["weights", *(c.name for c in two)], rows)
-
-
 def main() -> None:
-    tables = {"rates": rate_table, "sprint": sprint_table, "shuffle": shuffle_table, "mix": mix_table}
+    tables = {"rates": rate_table, "sprint": sprint_table, "shuffle": shuffle_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))

@@ -14,6 +14,7 @@ import numpy as np
 
 from utils.config.resolve import resolve
 from utils.run import checkpoint
+from utils.text import shards
 from utils.text.corpus import load_corpus
 
 from .common import table
@@ -64,6 +65,16 @@ def start_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> 
     table("A process that takes one step, and its peak anonymous memory.", ["", *(f"{n:,} MB" for n in mixes)], rows)
 
 
+def tokens_per_second(o: argparse.Namespace) -> float:
+    shards._mapped.cache_clear()  # so that mapping the files, and the page faults, are timed too
+    data = load_corpus(o)
+    late = data.batches_per_epoch(o) * 9 // 10
+    began = time.perf_counter()
+    for batch in range(late, late + 1000):
+        data.train_batch(o, batch)
+    return 1000 * o.batch_size * o.tgt_len / (time.perf_counter() - began)
+
+
 def batch_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> None:
     speeds = defaultdict(list)
     for number in range(rounds):
@@ -72,12 +83,8 @@ def batch_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> 
                 given = argparse.Namespace(mix=mix, vocab_size=VOCABULARY, cache_dir=folder / "cache", seed=number)
                 vars(given).update(batch_size=rows, tgt_len=length, shuffle=shuffle)
                 o = resolve(given, workers=1)
-                data = load_corpus(o)
-                late = data.batches_per_epoch(o) * 9 // 10
-                began = time.perf_counter()
-                for batch in range(late, late + 1000):
-                    data.train_batch(o, batch)
-                speeds[rows, length, shuffle, size].append(1000 * rows * length / (time.perf_counter() - began))
+                tokens_per_second(o)  # brings these batches into the page cache, which may have dropped them
+                speeds[rows, length, shuffle, size].append(tokens_per_second(o))
     lines = [[*shape, *(f"{median(speeds[*shape, size]) / 1e6:.1f}" for size in mixes)] for shape in SHAPES]
     header = ["rows", "tgt_len", "shuffle", *(f"{size:,} MB" for size in mixes)]
     table("Millions of tokens a second, in 1,000 mixed batches from the page cache.", header, lines)
@@ -91,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         mixes = {size: write_mix(folder / str(size), size) for size in args.megabytes}
-        start_table(folder, mixes, args.rounds)  # whose first start reads every shard into the page cache
+        start_table(folder, mixes, args.rounds)
         batch_table(folder, mixes, args.rounds)
 
 
