@@ -79,6 +79,45 @@ def test_held_out_files_alone_are_no_corpus_and_a_card_alone_is_no_validation_da
         load(tmp_path / "set/data/test-00000.jsonl", valid_data=str(tmp_path / "other"))
 
 
+POINTER = "version https://git-lfs.github.com/spec/v1\nsize 5000\n"
+
+
+def test_an_eval_folder_is_not_read_in_part_without_a_word(tmp_path, said):
+    folder(tmp_path, **{"text " * 9: "train/0.jsonl", "b": "eval/0.jsonl", "c": "test/0.jsonl", "d": "eval/more.txt"})
+    (tmp_path / "eval/gone.jsonl").symlink_to("nowhere")
+    assert texts(tmp_path)["valid"] == "b"
+    assert "more.txt" in said.text and "gone.jsonl" in said.text
+    with pytest.raises(ValueError, match=r"1\.jsonl is a placeholder"):
+        load(write(tmp_path, {"eval/1.jsonl": POINTER}))
+
+
+def test_a_placeholder_that_is_all_of_a_split_is_refused(tmp_path):
+    write(folder(tmp_path, **{"text " * 2000: "train.jsonl"}), {"eval.jsonl": POINTER})
+    with pytest.raises(ValueError, match=r"eval\.jsonl is a placeholder"):
+        load(tmp_path)
+
+
+def test_token_files_that_are_all_held_out_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="held-out splits, but no training text"):
+        load(write(tmp_path, {"val.bin": bytes(200)}), vocab_size=9)
+
+
+def test_chats_that_are_all_held_out_are_scored_but_not_trained_on(job, tmp_path):
+    write(tmp_path, {"held/data/validation-00000.jsonl": lines(0, 2), "own.jsonl": lines(2, 5)})
+    held = job | {"data": tmp_path / "held", "val_set_size": 0}
+    assert len(load_corpus(options(**held), to_score=True).splits["valid"]) == 2
+    splits = load_corpus(options(**held | {"data": tmp_path / "own.jsonl", "valid_data": held["data"]})).splits
+    assert (len(splits["train"]), len(splits["valid"])) == (3, 2)
+    with pytest.raises(ValueError, match="held-out splits, but no training text"):
+        load_corpus(options(**held))
+
+
+def test_missing_folders_of_shards_are_reported(tmp_path, said):
+    folder(tmp_path, a="part-1-of-4/a.jsonl", b="part-2-of-4/a.jsonl")
+    assert whole(tmp_path / "part-1-of-4") == "a" and "of the 4" not in said.text
+    assert whole(tmp_path) == "a\nb" and "only 2 of the 4" in said.text
+
+
 def test_eval_says_which_files_it_does_not_score(tmp_path, said):
     load_corpus(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
     assert "are scored, and not q1.jsonl" in said.text
@@ -92,6 +131,11 @@ def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
     assert "outweigh" in run.command("--resume", "--logdir=a").out
     assert_same_run(tmp_path / "straight", tmp_path / "a")
     assert "outweigh" in run("new", data="d", code=2).err
+    write(tmp_path / "v", {"0.txt": "some text " * 9, "1.txt": POINTER})
+    (tmp_path / "d/backup.tar").unlink()
+    assert (
+        "placeholder" in run.command("--eval", "--init_from=a", "--valid_data=v", code=2).err
+    )  # it compares no hashes
 
 
 def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
@@ -113,10 +157,16 @@ def test_a_copy_of_a_held_out_file_is_not_trained_on(tmp_path, said):
 
 def test_a_file_beside_its_compressed_copy_is_read_once(tmp_path):
     assert whole(write(tmp_path, {"a.txt": "once", "a.txt.gz": gzip.compress(b"once")})) == "once"
-    assert whole(write(tmp_path / ".x", {"a.txt": "on", "a.txt.gz": gzip.compress(b"once")})) == "on\nonce"
+    assert whole(write(tmp_path / ".x", {"a.txt": "more", "a.txt.gz": gzip.compress(b"once")})) == "more\nonce"
     write(tmp_path, {"b.txt": "other"})
     for held in ("a.txt", "a.txt.gz"):
         assert texts(tmp_path, valid_data=str(tmp_path / held)) == {"train": "other", "valid": "once"}
+
+
+def test_a_cut_off_compressed_copy_is_skipped_by_name(tmp_path, said):
+    text = " ".join(map(str, range(50_000)))
+    assert whole(write(tmp_path, {"a.txt": text, "a.txt.gz": gzip.compress(text.encode())[:-100]})) == text
+    assert "damaged compressed file(s)" in said.text and "a.txt.gz" in said.text
 
 
 def test_a_split_that_cannot_be_read_is_not_replaced(tmp_path):
@@ -133,6 +183,19 @@ def test_a_download_of_which_only_the_card_has_arrived_is_refused(tmp_path, targ
     (write(tmp_path, {"README.md": "a card"}) / "data.parquet").symlink_to(target)
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("other", [".gitattributes", ".cache/download.lock", "valid.txt"])
+def test_a_card_is_no_training_text_among_signs_of_a_data_set(tmp_path, other):
+    assert whole(write(tmp_path, {"README.md": "a card"})) == "a card"
+    with pytest.raises(ValueError, match="nothing to read but README.md"):
+        load(write(tmp_path, {other: "more"}))
+
+
+def test_many_scripts_are_code_to_train_on_unless_the_folder_is_a_data_set(tmp_path):
+    write(folder(tmp_path, rows="data/a.jsonl"), {"x.py": "x", "y.py": "y", "z.sh": "z"})
+    assert whole(tmp_path) == "rows\nx\ny\nz"
+    assert whole(write(tmp_path, {"dataset_info.json": "{}"})) == "rows"
 
 
 def test_a_data_sets_card_is_metadata_and_a_source_trees_readme_is_text(tmp_path, said):
@@ -255,6 +318,12 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     config.write_text(config.read_text().replace("reader_version: 1\n", ""))
     run.command(f"--config={config}", "--logdir=again")
     assert_same_run(tmp_path / "straight", tmp_path / "again")
+    (tmp_path / "copy.yaml").write_text(config.read_text())
+    repeated = run.command("--config=copy.yaml", "--data=data", "--logdir=copy")
+    assert "is of a run with --reader_version=1" in repeated.out + repeated.err
+    assert_same_run(tmp_path / "straight", tmp_path / "copy")
+    write(tmp_path / "other", READ_DIFFERENTLY)
+    assert "zst cannot be read" in run.command("--config=copy.yaml", "--data=other", "--prepare", code=2).err
     assert "valid loss" in run.command("--eval", "--init_from=old").out
     assert "zst cannot be read" in run("new", base=old, init_from="old", code=2).err  # by the present reader
 

@@ -101,8 +101,12 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
         problems.append(f"{flags['config']} names another config: copy that one's options into it")
     if _names_code_in_a_run(flags, keys):
         problems.append(give_model_again(keys["model"], flags["config"]))
-    if _repeats_run_of_first_reader(flags):
+    if _repeats_run_of_first_reader(flags, keys):
         keys["reader_version"] = 1
+        notices.append(
+            f"{flags['config']} is of a run with --reader_version=1, so the data is read as it was then. "
+            "For other data, add --reader_version=2"
+        )
     for notice in notices:
         logging.getLogger("samebits").warning(notice)
     keys = convert({key: value for key, value in keys.items() if key in FLAGS}, problems)
@@ -150,11 +154,15 @@ def _names_code_in_a_run(flags: Options, keys: Options) -> bool:
     return any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json"))
 
 
-def _repeats_run_of_first_reader(flags: Options) -> bool:
-    """Later runs have their reader's version in config.yaml, if only among the derived options."""
+def _repeats_run_of_first_reader(flags: Options, keys: Options) -> bool:
+    """A run's config.yaml ends with the derived options. Later runs have their reader's version, if only there."""
     config = Path(flags.get("config") or "")
-    is_of_run = config.name == "config.yaml" and config.is_file() and config.with_name("metrics.jsonl").exists()
-    return is_of_run and flags.keys().isdisjoint(DATA) and b"reader_version" not in config.read_bytes()
+    if not config.is_file() or "reader_version" in flags or keys.get("mix"):
+        return False
+    is_same_path = os.path.abspath(flags.get("data") or "") == keys.get("data")
+    has_other_data = flags.keys() & set(DATA) and not ("data" in flags and is_same_path)
+    text = config.read_bytes()
+    return b"\n# Derived:" in text and b"reader_version" not in text and not has_other_data
 
 
 def give_model_again(model: str, source: object) -> str:

@@ -20,6 +20,7 @@ from ..files import atomic
 from ..text.batches import IGNORE, Batch
 from ..text.cache import VERSION, cache_folder
 from ..text.code_key import code_key
+from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
 from ..text.survey import key_of
 from ..text.tokenizers import BaseTokenizer
@@ -77,8 +78,12 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
     files = {}
     fields = {key: value for key, value in o.datasets[0].items() if "field" in key}
     for entry in [*o.datasets, *([{"path": o.valid_data, "held": True, **fields}] if o.valid_data else [])]:
-        for split, conversations in read_conversations(entry, o.encoding, o).items():
-            if conversations or split == "train":
+        found = read_conversations(entry, o.encoding, o)
+        is_all_held_out = any(found.values()) and not found.get("train")
+        if is_all_held_out and not (to_score or "held" in entry):
+            raise only_held_out(entry["path"])
+        for split, conversations in found.items():
+            if conversations or (split == "train" and not is_all_held_out):
                 split = "valid" if "held" in entry else split
                 key = files[f"{split}: {Path(entry['path']).name}"] = key_of([chat for _, chat in conversations])
                 samples = encode(conversations, key, tokenizer, cache_folder(o.cache_dir))

@@ -57,8 +57,10 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     for name, (was, now) in environment.differences(old.get("files", new["files"]), new["files"]).items():
         if was is None:
             files.append(f"{name} was added")
+        elif now is None:
+            files.append(f"{name} was removed or is now skipped")
         else:
-            files.append(f"{name} was {'removed' if now is None else 'edited'}")
+            files.append(f"{name} was edited")
     cause = "; ".join(files[:5]) or "the files are read differently"
     if len(files) > 5:
         cause += f" and {len(files) - 5} more"

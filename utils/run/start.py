@@ -129,7 +129,7 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
     # --eval scores all of a text without splits, unless it is the text that the model was trained on.
     trained_on_it = source and source.described and origin.same_data(g.args, source.saved["options"])
     to_score = o.eval and not trained_on_it
-    # Of the paths in trained_on, --eval scores only what was held out, and new files beside the data stop no resume.
+    # Of the paths in trained_on, --eval scores only what was held out, and skipped files stop no resume.
     o.trained_on = []
     if origin.run_so_far(g.args, source):
         o.trained_on = sorted(sources_of(vars(o)))  # wherever they are now

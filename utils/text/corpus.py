@@ -11,6 +11,7 @@ from ..moved import kept_in_reader1
 from .batches import Corpus
 from .cache import Split, Stage, cache_folder, tokenized
 from .decoding import suffix
+from .held_out import only_held_out
 from .selection import Selection, select
 from .shards import load_shards
 from .sources import RAW_DATASETS, Source
@@ -60,6 +61,9 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corp
 
 
 def corpus_of(files: Selection, o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
+    is_all_held_out = files.files and not files.sources["train"]
+    if is_all_held_out and not (to_score or o.valid_data):
+        raise only_held_out(o.data)
     if files.are_ids:
         tokenizer = tokenizer_of_ids(o, tokenizer)
         files, splits = load_shards(files, tokenizer.size, o)

@@ -49,11 +49,12 @@ def _warn_of_held_out(splits: dict[str, list[Source]], forms: dict[Source, Form]
 
 
 def _check_numbering(files: list[Source]) -> None:
-    """Of shards that are named as data-00001-of-00004."""
+    """Of shards, or folders of them, that are named as data-00001-of-00004."""
     numbers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))  # name -> total -> those found
     for source in files:
-        if match := re.fullmatch(r"(.*?)(\d+)-of-(\d{1,9})\b[^/]*", str(source.path)):
-            numbers[match[1]][int(match[3])].add(match[2])
+        root = source.path.as_posix().removesuffix(source.name)  # the user has chosen it, whatever its number
+        for match in re.finditer(r"(\d+)-of-(\d{1,9})\b", source.name):
+            numbers[root + source.name[: match.start()]][int(match[2])].add(match[1])
     for name, by_total in numbers.items():
         if len(by_total) > 1:
             raise Refusal(

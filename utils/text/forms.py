@@ -32,6 +32,7 @@ CODE = (
         ".cfg",
     ),
 )
+NO_DATA = "JSON or CSV file(s) in which no data was found"
 _HEAD = 8192  # bytes
 _UNFINISHED = ".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2", ".tmp"
 _UNPACK = "Unpack it, or export its text"
@@ -149,7 +150,7 @@ def _records(source: Source, how: Reading) -> Form:
         return _by_first_record(path, how)
     except Refusal as refusal:
         as_it_is = "" if how.dataset == "chat" else " To train on the file as it is, give --dataset=plain."
-        return Form("", "JSON or CSV file(s) in which no data was found", f"{refusal}{as_it_is}")
+        return Form("", NO_DATA, f"{refusal}{as_it_is}")
 
 
 def _by_first_record(path: Path, how: Reading) -> Form:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import Refusal
 from .decoding import suffix, unpacked
 from .forms import CODE, PLAIN, STRUCTURED
 from .sources import SPLITS, Source
@@ -61,7 +62,7 @@ def find_held_out(files: list[Source]) -> dict[Source, str]:
         return {}
     of_train = {name.rest for name in names.values() if name.split == "train"}
     of_others = {tuple(word for words in _words(s) for word in words) for s in files if s not in names}
-    has_train = any(name.word == "train" for name in names.values())
+    has_train = any(name.word == "train" for name in names.values())  # "training" is too common in titles
     is_source_tree = 2 * sum(suffix(source.path) in CODE for source in files) > len(files)
 
     def is_convincing(source: Source, name: _Name) -> bool:
@@ -80,6 +81,12 @@ def find_held_out(files: list[Source]) -> dict[Source, str]:
     # If there is nothing else, the user has asked for these. Not so if a data set has arrived without its train split.
     is_data_set = all(name.is_whole and suffix(s.path) in STRUCTURED and not s.chosen for s, name in suspects.items())
     return held if len(held) < len(files) or is_data_set else {}
+
+
+def only_held_out(data: str) -> Refusal:
+    return Refusal(
+        f"{data} has held-out splits, but no training text. Is the download complete? To train on such a file, name it."
+    )
 
 
 def beside_splits(train: list[Source], held: list[Source]) -> set[Source]:

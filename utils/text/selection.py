@@ -1,5 +1,6 @@
 """Which of the files are read. The model never trains on other text than the user meant, without a word."""
 
+import hashlib
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from . import doubts
 from .cache import cache_folder
 from .code_key import code_key
 from .decoding import read_bytes, suffix, unpacked
-from .forms import CODE, SHARDS, STRUCTURED, Form, Reading, form_of
+from .forms import CODE, NO_DATA, SHARDS, STRUCTURED, Form, Reading, form_of
 from .held_out import beside_splits, find_held_out, split_named
 from .sources import BROKEN, ORDER, PASSED_OVER, REPLACED, SPLITS, Skipped, Source, find_sources, listed, walk
 from .survey import hashes_of, remembered, stamps
@@ -31,6 +32,8 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _LITTER = re.compile(r"(.*/)?(__pycache__/.*|desktop\.ini|thumbs\.db|.*:zone\.identifier|wget-log.*)", re.IGNORECASE)
+_CARDS = "dataset_info.json", "dataset_infos.json"
+_LEFT_BY_HUB = ".cache", ".gitattributes"  # in a download, and in a clone
 _CONTENTS = {"text": "text", "ids": "token ids", "chats": "chats"}
 
 
@@ -59,9 +62,10 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
         files.check_weight(content)
         files.check_splits()
     except Refusal as refusal:
-        if not is_data_of_run(o):
+        is_resume = is_data_of_run(o) and not o.eval
+        if not is_resume:
             raise
-        log.warning(refusal)  # a file that appears beside the data must not stop a resume, which compares the hashes
+        log.warning(refusal)  # a resume compares the hashes of what is read, so skipped files need not stop it
     files.drop_empty_splits()
     doubts.check(o, files.splits, files.forms)
 
@@ -102,15 +106,23 @@ def _split_of(path: Path) -> str | None:
     return split_named(Source(path, path.name, False))
 
 
-def _is_usable(source: Source, how: Reading) -> bool:
+def _may_be_data(source: Source, how: Reading) -> bool:
+    """A download's placeholder may be. Records without text, such as eval_results.jsonl, are not."""
     try:
-        return not form_of(source, how).problem
+        return form_of(source, how).skipped_as != NO_DATA
     except Refusal:
         return False
 
 
-def _unpacked_size(source: Source, how: Reading) -> int:
-    return sum(map(len, read_bytes(source.path)))
+def _unpacked_hash(source: Source, how: Reading) -> str | None:
+    """None for a file that is cut off or damaged."""
+    digest = hashlib.sha256()
+    try:
+        for block in read_bytes(source.path):
+            digest.update(block)
+    except Refusal:
+        return None
+    return digest.hexdigest()
 
 
 class _Missed(NamedTuple):
@@ -140,24 +152,37 @@ class _Files:
 
     def _take_back_held_out(self) -> None:
         """find_sources() knows fewer names of splits than held_out.py: it passes over eval.jsonl beside train.jsonl."""
-        train, entries = self.splits["train"], self.skipped.paths.get(PASSED_OVER, [])
+        valid = {source.path for source in self.splits.get("valid", ())}  # --valid_data may have been passed over too
+        entries = [entry for entry in self.skipped.paths.get(PASSED_OVER, []) if entry not in valid]
+        held = self._held_out_among(entries)
+        self.held_out += [source.path for source in held]
+
+        wanted = [source for source in held if held[source] not in self.splits]
+        taken = set()
+        for source, may_be_data in zip(wanted, self._look_at(wanted, _may_be_data), strict=True):
+            if may_be_data:
+                self.splits.setdefault(held[source], []).append(source)
+                taken.add(source.path)
+
+        # Of a folder that is read in part, the other files are still passed over.
+        opened = {folder for path in taken for folder in path.parents}
+        left = [entry for entry in entries if entry not in opened]
+        left += walk([entry for entry in entries if entry in opened], self.skipped, set())
+        self.skipped.paths[PASSED_OVER] = [path for path in left if path not in taken]
+
+    def _held_out_among(self, entries: list[Path]) -> dict[Source, str]:
+        """file -> split, for the files in and below the entries that have a training file's ending."""
+        train = self.splits["train"]
         endings = {suffix(source.path) for source in train}
-        others = {  # file -> the entry that it is, or lies in
-            Source(path, path.relative_to(entry.parent).as_posix(), False): entry
+        others = [
+            Source(path, path.relative_to(entry.parent).as_posix(), False)
             for entry in entries
             if _split_of(entry) in ("valid", "test")
             for path in walk([entry], Counter(), set())
             if suffix(path) in endings
-        }
-        held = {s: split for s, split in find_held_out([*train, *others]).items() if s in others} if others else {}
-        self.held_out += [source.path for source in held]
-        wanted = [source for source in held if held[source] not in self.splits]
-        read = {source.path for source in self.splits.get("valid", ())}  # --valid_data may be one of them
-        for source, is_usable in zip(wanted, self._look_at(wanted, _is_usable), strict=True):
-            if is_usable:  # and not, say, eval_results.jsonl
-                self.splits.setdefault(held[source], []).append(source)
-                read.add(others[source])
-        self.skipped.paths[PASSED_OVER] = [entry for entry in entries if entry not in read]
+        ]
+        held = find_held_out([*train, *others]) if others else {}
+        return {source: held[source] for source in others if source in held}
 
     def _look_at(self, files: list[Source], look: Callable[[Source, Reading], Any]) -> list[Any]:
         how = Reading(self.o.encoding, self.o.text_field, self.o.dataset)
@@ -193,13 +218,14 @@ class _Files:
 
         data = [source for source in self.all() if not may_be_metadata(source)]
         structured = [s for s in data if self.forms[s].is_records or self.forms[s].content == "ids"]
-        has_card = any(source.path.name in ("dataset_info.json", "dataset_infos.json") for source in self.all())
+        has_card = any(source.path.name in _CARDS for source in self.all())
         if has_card or 2 * self.size(structured) > self.size(data):
             scripts = [source for source in data if not source.chosen and suffix(source.path) in (".py", ".sh")]
-            is_source_tree = len(scripts) > 2
-            self.skip(
-                "file(s) of metadata", [*filter(may_be_metadata, self.all()), *([] if is_source_tree else scripts)]
-            )
+            has_card_at_top = any(source.name in _CARDS for source in self.all())
+            are_loading_scripts = has_card_at_top or len(scripts) <= 2  # rather than code to train on
+            self.skip("file(s) of metadata", filter(may_be_metadata, self.all()))
+            if are_loading_scripts:
+                self.skip("file(s) of metadata", scripts)
 
     def hold_out_by_name(self) -> None:
         held = find_held_out(self.splits["train"])
@@ -246,11 +272,15 @@ class _Files:
         for split, files in self.splits.items():
             plain = {source.path: source for source in files if source.path == unpacked(source.path)}
             packed = [source for source in files if source.path not in plain and unpacked(source.path) in plain]
-            for source, size in zip(packed, self._look_at(packed, _unpacked_size), strict=True):
-                if size == self.forms[plain[unpacked(source.path)]].size:
+            expected = hashes_of([plain[unpacked(source.path)] for source in packed], self.cache)
+            for source, found, sha256 in zip(packed, self._look_at(packed, _unpacked_hash), expected, strict=True):
+                if found is None:
+                    problem = f"{source.path} is cut off or damaged. Write it again, or remove it."
+                    self.skip_or_refuse("damaged compressed file(s)", {source: problem})
+                elif found == sha256:
                     twins.append(source)
                 else:
-                    log.warning(f"{source.path} and {unpacked(source.path).name} differ in size, so both are read")
+                    log.warning(f"{source.path} and {unpacked(source.path).name} differ, so both are read")
             if split == "train":
                 held = {os.path.abspath(path) for path in self.held_out}
                 names = {unpacked(Path(path)) for path in held}
@@ -289,9 +319,10 @@ class _Files:
         read = self.splits["train"][0].path if self.splits["train"] else None
         if not (read and path.parent == read.parent and _split_of(path)):
             return False
-        if path.name.partition(".")[0].lower() in SPLITS:
+        first_word = path.name.partition(".")[0]
+        if first_word.lower() in SPLITS:
             return suffix(path) != suffix(read)
-        return "." in read.stem and path.name.partition(".")[0] == read.name.partition(".")[0]
+        return read.stem.startswith(f"{first_word}.")
 
     def _broken_links(self) -> Iterable[_Missed]:
         """git-annex has the size in the link. Of others it is unknown."""
@@ -304,9 +335,11 @@ class _Files:
     def check_splits(self) -> None:
         """That no split has lost all its data."""
         train = self.splits["train"]
-        has_hub_cache = any(path.name == ".cache" for paths in self.skipped.paths.values() for path in paths)
-        lacks_files = self.missed or self.skipped[BROKEN] or has_hub_cache
-        if train and lacks_files and all(_has_metadata_name(s.path) and not s.chosen for s in train):
+        is_from_hub = any(path.name in _LEFT_BY_HUB for paths in self.skipped.paths.values() for path in paths)
+        has_own_splits = len(self.splits) > 1 and not self.o.valid_data
+        lacks_files = self.missed or self.skipped[BROKEN] or is_from_hub or has_own_splits
+        is_card_alone = train and all(_has_metadata_name(source.path) for source in train)
+        if is_card_alone and lacks_files and not os.path.isfile(self.o.data):
             raise Refusal(
                 f"{self.o.data} has nothing to read but {listed([source.name for source in train])}. Is the download "
                 "complete? To train on such a file, name it."
