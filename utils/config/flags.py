@@ -207,6 +207,7 @@ GROUPS = {
         Flag("compile", switch, False, "torch.compile the layers"),
         Flag("gradient_checkpointing", switch, False, "recompute each layer in the backward pass, to save memory"),
         Flag("autograd", switch, False, "use plain_loss in place of the chunked loss (the default once it is edited)"),
+        Flag("fused_attention", switch, True, "on CUDA, fuse relative_attention (off once that is edited)"),
         Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
         Flag("local", switch, False, "be one process, whatever the environment says", Rule.LAUNCH),
     ],

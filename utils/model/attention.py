@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import cuda
 from .config import RELATIVE, ROTARY, XLConfig
 from .dropout import dropout
 from .linear import QKV, is_hooked
@@ -73,6 +74,7 @@ class Attention(nn.Module):
         def heads(y: Tensor) -> Tensor:  # [B, N, n * H * d] -> [n, H, B, N, d]
             return y.unflatten(-1, (-1, H, d)).permute(2, 3, 0, 1, 4)
 
+        x = cuda.lowered(x)
         # Memory is projected apart from x, so that autograd computes no gradient for it.
         if type(self.qkv) is QKV and self.qkv.bias is None and not is_hooked(self.qkv):
             q, kv, mem_kv = self.qkv.parts(x, mem)
@@ -104,11 +106,14 @@ class Attention(nn.Module):
                 r = self.position(at.table)
             if cache is not None:
                 cache.r = r
-            r = r[-k.size(2) - 1 :].unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)  # [H, K + 1, d]
-            biased = q.contiguous() + biases[:, :, None, None]  # [2, H, B, T, d]
-            qk, qr = (biased * c.d_head**-0.5).to(v.dtype).unbind()
-            attend = in_blocks if x.is_cpu and x.size(1) > BLOCK else relative_attention
-            y = attend(qk, qr, k, v, r, at.mask, p)
+            r = r.unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)  # [H, distances, d]
+            if c.fused_attention and cuda.is_used(x):
+                y = cuda.relative_attention(q, biases, k, v, r, at.mask, p)
+            else:
+                biased = q.contiguous() + biases[:, :, None, None]  # [2, H, B, T, d]
+                qk, qr = (biased * c.d_head**-0.5).to(v.dtype).unbind()
+                attend = in_blocks if x.is_cpu and x.size(1) > BLOCK else relative_attention
+                y = attend(qk, qr, k, v, r[:, -k.size(2) - 1 :], at.mask, p)
         else:
             if c.attn_type == ROTARY:
                 q, k = rotate(q, at.table), rotate(k, at.table)

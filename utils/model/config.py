@@ -36,6 +36,7 @@ class XLConfig:
     autograd: bool = False
     compile: bool = False
     gradient_checkpointing: bool = False
+    fused_attention: bool = True
 
     @classmethod
     def from_options(cls, options: Namespace) -> "XLConfig":

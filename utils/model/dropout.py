@@ -40,7 +40,7 @@ def add_dropout(residual: Tensor, x: Tensor, p: float, training: bool) -> Tensor
 def relu_dropout(x: Tensor, p: float, training: bool) -> tuple[Tensor, float]:
     """dropout(relu(x)) in place, as a tensor and a factor that the next matmul applies for free."""
     if not (training and p and use_bulk_bits(x)):
-        return F.dropout(x.relu_(), p, training), 1.0
+        return F.dropout(x, p, training).relu_(), 1.0  # in this order, the backward pass keeps one tensor less
     mask, scale = keep_mask(x, p)
     # Autograd need not know of the mask: ReLU's backward already gives no gradient where its output is 0.
     x.detach().mul_(mask)

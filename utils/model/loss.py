@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import cuda
+
 LOGITS = {"cpu": 2**24, "gpu": 2**27}  # how many to hold at a time
 
 
@@ -20,8 +22,11 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def linear_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plain: bool) -> Tensor:
-    summed = plain_loss if plain else chunked_loss
-    return summed(h, weight, bias, targets)
+    if plain:
+        return plain_loss(h, weight, bias, targets)
+    if cuda.is_used(h):
+        return cuda.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
+    return chunked_loss(h, weight, bias, targets)
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:

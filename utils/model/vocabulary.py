@@ -19,7 +19,7 @@ from .config import XLConfig
 def send(ids: Tensor, device: torch.device) -> Tensor:
     """Copy to the device, on CUDA without waiting."""
     if device.type == "cuda" and ids.is_cpu:
-        return ids.pin_memory().to(device, non_blocking=True)
+        return ids.contiguous().pin_memory().to(device, non_blocking=True)
     return ids.to(device)
 
 

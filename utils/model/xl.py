@@ -1,12 +1,14 @@
 """Transformer-XL (Dai et al. 2019). Shapes: L layers, B rows, T tokens, M remembered positions, D = d_model."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .. import cuda
 from ..interfaces import LanguageModel, Mems
 from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
@@ -117,13 +119,15 @@ class TransformerXL(LanguageModel):
         """For the T tokens of x as the last of K keys. A relative table covers at least `span` distances."""
         c = self.config
         if c.attn_type == RELATIVE:
-            table = sinusoids(countdown(max(K + 1, span), c.clamp_len, x.device), c.d_model)
-            table = dropout(table, c.dropout, self.training)
+            distances = cuda.aligned(K + 1) if cuda.is_used(x) else K + 1
+            table = sinusoids(countdown(max(distances, span), c.clamp_len, x.device), c.d_model)
+            table = cuda.lowered(dropout(table, c.dropout, self.training))
         elif c.attn_type == ABSOLUTE:
             table = sinusoids(countdown(K, c.clamp_len, x.device), c.d_model)
         else:
             table = sinusoids(torch.arange(K, device=x.device), c.d_head)
-        return Positions(attention_mask(x.size(1), K, window, x.device), table, causal=window is None)
+        mask = cuda.lowered(attention_mask(x.size(1), K, window, x.device))
+        return Positions(mask, table, causal=window is None)
 
     def padded(self, x: Tensor, mems: Tensor | None, mem_len: int, window: int | None) -> tuple[Tensor, Positions]:
         """Memory at its full length, the empty part masked: compiled layers see one shape while it fills."""
@@ -154,9 +158,11 @@ class TransformerXL(LanguageModel):
             x = x + at.table
         x = dropout(x, c.dropout, self.training)
         u, v = self.r_w_bias, self.r_r_bias
-        biases = None if u is None or v is None else torch.stack([u, v])
+        biases = None if u is None or v is None else cuda.lowered(torch.stack([u, v]))
         inputs = []
-        for i, layer in enumerate(self.layers):
+        lowers_weights = cuda.is_mixed(x) and self.training and not c.compile  # the compiler fuses casts itself
+        for i, block in enumerate(self.layers):
+            layer = partial(cuda.call_with_lowered_weights, block) if lowers_weights else block
             inputs.append(x.detach())
             mem = None if past is None else past[i]
             cache = caches[i] if caches else None
