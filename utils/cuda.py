@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 ALIGNMENT = 8  # the tensor cores' fast kernels, and fused attention, need rows of a multiple of this many elements
 
+# Those of an xl.Block. One that an edit adds is left to autocast, because it may be meant to stay in float32.
+_LINEAR_LAYERS = {"attention.qkv", "attention.position", "attention.out", "ff.up", "ff.down"}
+
 
 def is_used(x: Tensor) -> bool:
     return x.is_cuda
@@ -92,16 +95,25 @@ def _accumulated(total: Tensor | None, part: Tensor) -> Tensor:
 
 
 def call_with_lowered_weights(layer: nn.Module, *inputs: Any) -> Tensor:
-    """layer(*inputs) under autocast, with its linear layers' weights cast in one launch, and their gradients too."""
-    weights = {
-        name: p
-        for prefix, module in layer.named_modules()
-        if isinstance(module, nn.Linear)
-        for name, p in module.named_parameters(prefix, recurse=False)
-    }
-    dtype = torch.get_autocast_dtype(inputs[0].device.type)
-    copies = dict(zip(weights, _CastTogether.apply(dtype, *weights.values()), strict=True))
-    return torch.func.functional_call(layer, copies, inputs, tie_weights=False)
+    """layer(*inputs) under autocast, with its linear layers' weights cast in one launch, and their gradients too.
+
+    torch.func.functional_call does such a swap too, but takes the host longer than the launches that it saves.
+    """
+    linears = [m for name, m in layer.named_modules() if name in _LINEAR_LAYERS and isinstance(m, nn.Linear)]
+    places = [(m._parameters, name) for m in linears for name, p in m._parameters.items() if p is not None]
+    weights = [parameters[name] for parameters, name in places]
+    if not weights:  # an edit has replaced them all
+        return layer(*inputs)
+
+    def put(tensors: Sequence[Any]) -> None:
+        for (parameters, name), tensor in zip(places, tensors, strict=True):
+            parameters[name] = tensor
+
+    try:
+        put(_CastTogether.apply(torch.get_autocast_dtype(inputs[0].device.type), *weights))
+        return layer(*inputs)
+    finally:
+        put(weights)
 
 
 class _CastTogether(torch.autograd.Function):

@@ -32,7 +32,7 @@ class Cache:
 
 
 def relative_attention(qk: Tensor, qr: Tensor, k: Tensor, v: Tensor, r: Tensor, mask: Tensor, p: float) -> Tensor:
-    """Transformer-XL's attention (Dai et al. 2019, section 3.3).
+    """Transformer-XL's attention (Dai et al. 2019, section 3.3). Edit it, and it replaces the fused one on CUDA.
 
     qk, qr: [H, B, T, d], the scaled queries with their content and position bias. k, v: [H, B, K, d].
     r: [H, K + 1, d], for the distances K, ..., 0.

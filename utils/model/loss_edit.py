@@ -1,4 +1,4 @@
-"""Has a loss been edited? chunked_loss equals plain_loss only as long as that is not, and must then give way."""
+"""Has a plain function been edited? Its fast twin equals it only as long as it is not, and must then give way."""
 
 import ast
 import hashlib
@@ -6,10 +6,11 @@ import inspect
 import textwrap
 from typing import Any
 
-from . import loss
+from . import attention, loss
 
-# _digest() of the plain_loss that the tests show equal to chunked_loss, and of logits_loss.
+# _digest() of the functions that the tests show equal to their fast twins, and of logits_loss.
 _PLAIN_LOSS = "87a211d11dc49295"
+_RELATIVE_ATTENTION = "f5ecada3fe8f5b80"
 _LOGITS_LOSS = "c9801497cd377361"
 
 
@@ -20,6 +21,10 @@ def plain_loss_is_edited() -> bool:
 
 def logits_loss_is_edited() -> bool:
     return _digest(loss.logits_loss) != _LOGITS_LOSS
+
+
+def relative_attention_is_edited() -> bool:
+    return _digest(attention.relative_attention) != _RELATIVE_ATTENTION
 
 
 def _digest(function: Any) -> str | None:

@@ -1,0 +1,191 @@
+"""The forms that a step takes on CUDA, against the plain ones. They run on the CPU, and on a GPU if there is one."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import ROOT, SHARED, assert_same_training, needs_cuda, needs_shared, records
+from torch import nn
+
+from utils import cuda
+from utils.model import loss
+from utils.model.config import XLConfig
+from utils.model.loss_edit import relative_attention_is_edited
+from utils.model.xl import TransformerXL
+from utils.optim.lamb import Lamb
+
+# No size is aligned.
+BASE = XLConfig(vocab_size=30, n_layer=2, n_head=2, d_head=5, d_model=6, d_embed=6, d_inner=12, mem_len=7, init_std=0.3)
+AS_ON_CUDA = "from utils import cuda\ncuda.is_used = lambda x: True\n"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def on_cuda(request, monkeypatch):
+    """A function that turns CUDA's forms on, and gives the device to run them on."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(loss, "rows_per_chunk", lambda *_: 4)
+
+    def switch():
+        if request.param == "cpu":
+            monkeypatch.setattr(cuda, "is_used", lambda x: True)
+        return request.param
+
+    return switch
+
+
+def loss_and_gradients(model, tokens, dtype=None):
+    """Of three segments: with no memory, with some, and a shorter one with all of it."""
+    model.zero_grad()
+    total, mems = 0, None
+    for x, y in zip(tokens[:, :-1].split(5, 1), tokens[:, 1:].split(5, 1), strict=True):
+        with torch.autocast(model.vocabulary.tables[0].device.type, dtype, enabled=dtype is not None):
+            summed, mems = model(x, y, mems)
+        summed.backward()
+        total += summed.item()
+    return total, {name: p.grad.cpu().clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"d_head": 8, "vocab_size": 32, "mem_len": 3},
+        {"mem_len": 0},
+        {"fused_attention": False},
+        {"same_length": True, "clamp_len": 4},
+        {"pre_lnorm": True, "qk_norm": True, "token_shift": 2},
+        {"attn_type": 4, "d_head": 6},
+        {"attn_type": 2, "mem_len": 0},
+        {"cutoffs": (5, 12), "div_val": 2, "proj_init_std": 0.3},
+        {"cutoffs": (5, 30), "vocab_size": 33},  # no token is in the last cluster
+        {"compile": True},  # the padded memory that compiled layers get
+        {"gradient_checkpointing": True},
+    ],
+    ids=str,
+)
+def test_the_model_equals_the_plain_one(on_cuda, changes):
+    config = replace(BASE, **changes)
+    plain, model = TransformerXL(replace(config, autograd=True)), TransformerXL(config)
+    model.load_state_dict(plain.state_dict())
+    tokens = torch.randint(30, (3, 14))
+    expected, gradients = loss_and_gradients(plain, tokens)
+    model.to(on_cuda())
+    torch.testing.assert_close(loss_and_gradients(model, tokens), (expected, gradients), atol=2e-4, rtol=1e-4)
+
+    def joined(grads):
+        return torch.cat([grads[name].flatten() for name in gradients])
+
+    for dtype, tolerance in ((torch.float16, 0.03), (torch.bfloat16, 0.15)):
+        found, grads = loss_and_gradients(model, tokens, dtype)
+        assert found == pytest.approx(expected, rel=0.01) and found != expected
+        assert (joined(grads) - joined(gradients)).norm() < tolerance * joined(gradients).norm()
+
+
+def test_generation_equals_the_plain_one(on_cuda):
+    model = TransformerXL(BASE).eval()
+
+    @torch.no_grad()
+    def log_probs():
+        read = model.reader(window=6)
+        return torch.stack([read(ids) for ids in ([1, 2, 3], [4], [5, 6, 7, 8, 9, 10, 11, 12], [13])]).cpu()
+
+    expected = log_probs()
+    model.to(on_cuda())
+    torch.testing.assert_close(log_probs(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("vocab_size", [16, 13])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_loss_equals_the_plain_one(on_cuda, vocab_size, has_bias, frozen):
+    device = on_cuda()
+    head = nn.Linear(6, vocab_size, has_bias, device).requires_grad_(not frozen)
+    h, targets = torch.randn(11, 6, device=device, requires_grad=True), torch.randint(vocab_size, (11,), device=device)
+    inputs = [h] if frozen else [h, *head.parameters()]
+    found, expected = (0.3 * loss.linear_loss(h, head.weight, head.bias, targets, plain) for plain in (False, True))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
+
+
+def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, monkeypatch):
+    class WithRouter(nn.Module):
+        def __init__(self, ff):
+            super().__init__()
+            self.up, self.down, self.router = ff.up, ff.down, nn.Linear(6, 1)
+
+        def forward(self, x):
+            with torch.autocast(x.device.type, enabled=False):
+                gate = self.router(x.float())
+            return self.down(self.up(x)) * gate
+
+    model = TransformerXL(BASE)
+    model.layers[0].ff = WithRouter(model.layers[0].ff)
+    model.to(on_cuda())
+    parameters, tokens = list(model.parameters()), torch.randint(30, (3, 14))
+    seen = set()
+    model.layers[1].ff.up.register_forward_pre_hook(lambda up, _: seen.add(up.weight.dtype))
+    found = loss_and_gradients(model, tokens, torch.bfloat16)
+    assert seen == {torch.bfloat16} and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+
+    monkeypatch.setattr(cuda, "call_with_lowered_weights", lambda layer, *inputs: layer(*inputs))
+    expected = loss_and_gradients(model, tokens, torch.bfloat16)
+    assert found[0] == expected[0]
+    # Autocast's two copies of the keys' weights get their gradients added in float32, and our one in bfloat16.
+    torch.testing.assert_close(found[1], expected[1], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("apex", [False, True])
+def test_lamb_equals_the_plain_one(on_cuda, apex):
+    shapes = (4, 3), (5,), (4, 3), (2, 2), (5,), (4, 3), (), ()
+    weights = [(i + 1) * torch.randn(shape) for i, shape in enumerate(shapes)]
+    grads = [torch.randn(shape) for shape in shapes]
+
+    def stepped(device):
+        params = [w.to(device, copy=True) for w in weights]
+        for p, grad in zip(params, grads, strict=True):
+            p.grad = grad.to(device)
+        Lamb(params, 0.1, weight_decay=0.1, apex=apex).step()
+        return [p.cpu() for p in params]
+
+    torch.testing.assert_close(stepped("cpu"), stepped(on_cuda()))
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"bf16": True, "gradient_checkpointing": True},
+        {"fp16": True, "tokenizer": "word", "adaptive": True, "micro_batch_size": 4},
+        {"bf16": True, "workers": 2},
+        {"fused_attention": False},
+    ],
+    ids=str,
+)
+def test_these_forms_resume_exactly(run, feature):
+    run.resumes_exactly([5], eval_interval=4, edit=AS_ON_CUDA, **feature)
+
+
+def test_an_edit_of_relative_attention_is_used(run, tmp_path):
+    assert not relative_attention_is_edited(), "if cuda.relative_attention still equals it, update its digest"
+    replaced = AS_ON_CUDA + (
+        "from utils.model import attention\n"
+        "plain = attention.relative_attention\n"
+        "attention.relative_attention = lambda *inputs: plain(*inputs) * (g.state.step < 8)\n"
+    )
+    assert "is edited" not in run("fused", edit=AS_ON_CUDA).out
+    run("plain", edit=AS_ON_CUDA, fused_attention=False)
+    assert "relative_attention is edited" in run("edited", edit=replaced, check_model=False).out
+    plain, edited = records(tmp_path / "plain"), records(tmp_path / "edited")
+    assert plain[:8] == edited[:8] and plain[8] != edited[8]
+    with pytest.raises(AssertionError):
+        assert_same_training(tmp_path / "fused", tmp_path / "plain")
+
+
+@needs_shared
+def test_enwik8s_step_is_lighter_than_nvidias():
+    count = [sys.executable, SHARED / "pretend-gpu/count.py", "--config=enwik8_base", "--bf16", "--vocab_size=256"]
+    counts = json.loads(subprocess.check_output(count, cwd=ROOT, text=True).splitlines()[-1])
+    assert counts["launches"] < 898 and counts["traffic_gb"] < 75 and counts["kept_gb"] < 5.52
+    assert counts["unaligned_tflop"] < 0.02 * counts["matmul_tflop"] and counts["host_waits"] == 1
