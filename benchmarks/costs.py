@@ -1,19 +1,26 @@
-"""What the promise costs: a save's pause, and the time and precision of --exact_reduce."""
+"""What the promise costs: a save's pause, the time and precision of --exact_reduce, and the loop itself."""
 
 import argparse
+import copy
 import os
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 import train
 from utils import g
 from utils.run.gradients import ExactReducer, Reducer
+from utils.run.metrics import Record
 
-from .common import start_run, table
+from .common import ROOT, start_run, table
+
+TABLES = "saving", "reduce", "loop"
 
 
 def saving_table(folder: Path, rounds: int) -> None:
@@ -63,14 +70,54 @@ def reduce_table(rounds: int) -> None:
     table("--exact_reduce on one worker: forward, backward and sum.", header, rows)
 
 
+def _loop_seconds(flags: list[str], folder: Path, rounds: int) -> tuple[float, float]:
+    """Of a step in main_loop, with its checks and its log, and of a bare one. They take turns at every step."""
+    quiet = "--eval_interval=0", "--log_interval=0", f"--logdir={folder}"
+    start_run(*flags, *quiet, "--device=cpu", "--optim=adamw", f"--max_steps={rounds}")
+    o, model = g.options, copy.deepcopy(g.state.model.network)
+    optimizer = torch.optim.AdamW(model.parameters(), o.lr, weight_decay=o.wd, fused=True)
+    batches = [g.corpus.train_batch(o, i) for i in range(rounds)]
+    bare_spans = []
+    train_step = train.train_step
+
+    def bare_step_and_ours() -> Record:
+        began, batch = time.perf_counter(), batches[g.state.step]
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(batch.inputs).flatten(0, 1), batch.targets.flatten())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), o.clip)
+        optimizer.step()
+        loss.item()
+        bare_spans.append((began, time.perf_counter()))
+        return train_step()
+
+    with mock.patch.object(train, "train_step", bare_step_and_ours):
+        train.main_loop(new=False)
+    ours = [next_began - ended for (_, ended), (next_began, _) in pairwise(bare_spans)]
+    return median(ours), median(ended - began for began, ended in bare_spans)
+
+
+def loop_table(folder: Path, rounds: int) -> None:
+    rows = []
+    for i, flags in enumerate(([], ["--model_args={layers: 4, width: 256}", "--tgt_len=128"])):
+        ours, bare = _loop_seconds([f"--model={ROOT}/docs/examples/gpt.py:GPT", *flags], folder / str(i), 60 * rounds)
+        rows.append([" ".join(flags) or "none", f"{1e3 * ours:.1f}", f"{1e3 * bare:.1f}", f"{ours / bare - 1:+.1%}"])
+    table("A step of the example GPT with AdamW.", ["options", "samebits, ms", "a bare loop, ms", "excess"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the disk to test (default: the temporary one)")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        saving_table(Path(folder), args.rounds)
-    reduce_table(args.rounds)
+        if "saving" in args.tables:
+            saving_table(Path(folder), args.rounds)
+        if "reduce" in args.tables:
+            reduce_table(args.rounds)
+        if "loop" in args.tables:
+            loop_table(Path(folder), args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Speed: a step beside the peer's, the time to a loss beside nanoGPT's recipe, and steadiness over a long run."""
 
 import argparse
+import math
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 
 from .common import ROOT, Contender, command, proc_status, start_run, summary, table, timed
+
+PEER_PYTHON = ROOT / ".venv-peer" / "bin" / "python"
 
 
 def shape(vocab: int, d_model: int, d_inner: int, length: int, batch: int, **more: Any) -> dict[str, Any]:
@@ -47,20 +51,21 @@ def matmul_speed(device: str, dtype: torch.dtype) -> float:
 
 
 def peer_python(given: str | None) -> str:
-    """The peer needs an old transformers, so it gets an environment of its own, with the same torch."""
-    python = Path(given or ROOT / ".venv-peer" / "bin" / "python")
+    """The peer needs an old transformers, so it gets an environment of its own, which finds torch in ours."""
+    python = Path(given or PEER_PYTHON)
     if not given and (not python.exists() or subprocess.run([python, "-c", "import transformers"]).returncode):
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        packages = f"torch=={torch.__version__.split('+')[0]}", "transformers==4.35.2"
-        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "transformers==4.35.2"], check=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(python.parents[1])}))
+        (packages / "torch.pth").write_text(f"{Path(torch.__file__).parents[1]}\n")  # after its own packages
     return str(python)
 
 
 def step_table(args: argparse.Namespace) -> None:
     flags = ["--bf16", "--tf32"] if args.device == "cuda" else []
     entries = {"samebits": (sys.executable, "ours", flags)}
-    variants = ["--no_deterministic", "--compile"] if args.device == "cuda" else []
-    entries |= {f"samebits {flag}": (sys.executable, "ours", [*flags, flag]) for flag in variants}
+    variants = args.variants or (["no_deterministic", "compile"] if args.device == "cuda" else [])
+    entries |= {f"samebits --{flag}": (sys.executable, "ours", [*flags, f"--{flag}"]) for flag in variants}
     if not args.no_peer:
         entries["transformers 4.35.2"] = peer_python(args.peer_python), "peer", flags
     dtype = torch.bfloat16 if flags else torch.float32
@@ -96,27 +101,31 @@ def step_table(args: argparse.Namespace) -> None:
     table(title, ["shape", "trainer", "tokens/s", "share of matmul speed", "peak GB", "samebits' lead"], rows)
 
 
-def sprint(data: Path, seed: int) -> tuple[float, float]:
+def sprint(data: Path, seed: int, preset: str = "sprint") -> tuple[float, float]:
+    """Seconds, and validation nats per byte."""
     with tempfile.TemporaryDirectory() as folder:
         places = f"--logdir={folder}/run", f"--cache_dir={folder}/cache", f"--data={data}"
-        seconds, _ = timed(command("--config=sprint", "--device=cpu", f"--seed={seed}", *places))
-        return seconds, summary(Path(folder) / "run")["valid_loss"]
+        seconds, _ = timed(command(f"--config={preset}", "--device=cpu", f"--seed={seed}", *places))
+        return seconds, summary(Path(folder) / "run")["valid_bits_per_byte"] * math.log(2)
 
 
 def sprint_table(args: argparse.Namespace) -> None:
-    """Three rounds. In each, the short run goes once for each seed, and the long one once."""
-    ours, theirs = [], []
-    for _ in range(3):
-        ours += [sprint(args.data.resolve(), seed) for seed in (1, 2, 3)]
+    """Three rounds, in which the recipes take turns. Ours have another seed in each."""
+    ours: dict[str, list[tuple[float, float]]] = {"sprint": [], "laptop": []}
+    theirs = []
+    for seed in (1, 2, 3):
+        for preset, runs in ours.items():
+            runs.append(sprint(args.data.resolve(), seed, preset))
         seconds, out = timed([sys.executable, "-m", "benchmarks.nanogpt", str(args.data.resolve())])
         theirs.append((seconds, float(out.split()[-1])))
     rows = []
-    for label, runs in (("--config=sprint", ours), ("nanoGPT's CPU recipe", theirs)):
+    recipes = {f"--config={preset}": runs for preset, runs in ours.items()} | {"nanoGPT's CPU recipe": theirs}
+    for label, runs in recipes.items():
         times, losses = zip(*runs, strict=True)
-        listed = ", ".join(f"{loss:.3f}" for loss in dict.fromkeys(losses))
+        listed = ", ".join(f"{loss:.4f}" for loss in dict.fromkeys(losses))
         spread = f"{median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
-        rows.append([label, listed, spread, f"{median(seconds for seconds, _ in theirs) / median(times):.1f}"])
-    table("Time to a loss: whole process, cold cache.", ["recipe", "validation loss", "seconds", "times sooner"], rows)
+        rows.append([label, listed, spread, f"{median(seconds for seconds, _ in theirs) / median(times):.2f}"])
+    table("Time to a loss: whole process, cold cache.", ["recipe", "nats per byte", "seconds", "times sooner"], rows)
 
 
 def steady_table(args: argparse.Namespace) -> None:
@@ -149,6 +158,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES))
+    parser.add_argument("--variants", nargs="+", help="flags to time too (default on CUDA: no_deterministic compile)")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steady_steps", type=int, default=15000, help="ten times a default run")
     parser.add_argument("--steady_flags", nargs="*", default=[], help="for train.py, such as --steady_flags=--bpe")

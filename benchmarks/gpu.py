@@ -1,0 +1,156 @@
+"""For the first user with a GPU: kills and resumes, the speed table and the CUDA tests, as a report to paste.
+
+A part that fails or runs out of time is reported, and the next one runs.
+"""
+
+import argparse
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from utils.run import environment
+
+from .common import ROOT, command, summary
+from .speed import PEER_PYTHON
+
+PRECISIONS = {"float32": [], "tf32": ["--tf32"], "bf16": ["--bf16"], "fp16": ["--fp16"]}
+STEPS = 150
+RUN = [
+    *(f"--data={ROOT / 'data'}", "--tokenizer=word", "--adaptive", "--n_layer=2", "--d_model=64", "--tgt_len=16"),
+    *("--batch_size=4", "--micro_batch_size=2", "--dropout=0.1", "--dropatt=0.1", f"--max_steps={STEPS}"),
+    *("--save_interval=10", "--keep=0", "--eval_interval=50", "--max_new_tokens=0"),
+]
+TAIL = 25  # lines of a failure's output
+
+
+class Failed(Exception):
+    pass
+
+
+@contextmanager
+def _started(argv: list[str], output: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """In a process group of its own, so that nothing of it is left to disturb the next part."""
+    with open(output, "wb") as file:
+        process = subprocess.Popen(argv, stdout=file, stderr=file, cwd=ROOT, start_new_session=True)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _tail(output: Path) -> str:
+    return "\n".join(output.read_text(errors="replace").splitlines()[-TAIL:])
+
+
+def run(argv: list[str], folder: Path, deadline: float) -> str:
+    """What the command printed, if it succeeds in time."""
+    output = folder / "output"
+    with _started(argv, output) as process:
+        try:
+            code = process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            raise Failed(f"out of time; --minutes gives more\n{_tail(output)}") from None
+    if code:
+        raise Failed(f"exit code {code}\n{_tail(output)}")
+    return output.read_text(errors="replace")
+
+
+def kill_and_resume(flags: list[str], folder: Path, deadline: float) -> str:
+    def train(name: str) -> list[str]:
+        return command(*RUN, *flags, f"--cache_dir={folder}/cache", f"--logdir={folder / name}", "--resume")
+
+    run(train("straight"), folder, deadline)
+    with _started(train("killed"), folder / "output") as victim:
+        while victim.poll() is None and time.monotonic() < deadline and not (folder / "killed/checkpoint-20").exists():
+            time.sleep(0.01)
+    saved = [int(path.name.removeprefix("checkpoint-")) for path in folder.glob("killed/checkpoint-*")]
+    if not saved:
+        raise Failed(f"the run to be killed saved nothing\n{_tail(folder / 'output')}")
+    if max(saved) == STEPS:
+        raise Failed("the run was over before the kill")
+    run(train("killed"), folder, deadline)
+
+    straight, resumed = (summary(folder / name)["fingerprint"] for name in ("straight", "killed"))
+    if straight != resumed:
+        raise Failed(f"the fingerprints differ: {straight} and {resumed}")
+    return f"resumed from step {max(saved)}, to the same fingerprint"
+
+
+def install_peer(folder: Path, deadline: float) -> str:
+    run([sys.executable, "-c", "from benchmarks.speed import peer_python; peer_python(None)"], folder, deadline)
+    return "installed"
+
+
+def speed(device: str, shape: str, folder: Path, deadline: float) -> str:
+    argv = [sys.executable, "-m", "benchmarks.speed", f"--device={device}", f"--shapes={shape}", "--rounds=3"]
+    argv.append("--variants=no_deterministic")
+    try:
+        return run([*argv, f"--peer_python={PEER_PYTHON}"], folder, deadline)
+    except Failed as failure:
+        if time.monotonic() > deadline:
+            raise
+        raise Failed(f"{failure}\n\nWithout the peer:\n{run([*argv, '--no_peer'], folder, deadline)}") from None
+
+
+def tests(folder: Path, deadline: float) -> str:
+    workers = min(8, os.cpu_count() or 1)
+    argv = [sys.executable, "-m", "pytest", "-k", "cuda", "-n", str(workers), "-q", "-rf", "--tb=line"]
+    return run([*argv, f"--basetemp={folder}/tests"], folder, deadline).splitlines()[-1]
+
+
+def parts(device: str) -> dict[str, tuple[float, Callable[[Path, float], str]]]:
+    """Each with its share of the time. What one leaves over goes to the later ones."""
+    kills = {
+        f"kill and resume in {name}": (0.08, partial(kill_and_resume, [f"--device={device}", *flags]))
+        for name, flags in PRECISIONS.items()
+        if device == "cuda" or name != "tf32"
+    }
+    shapes = ["base", "long"] if device == "cuda" else ["long"]
+    speeds = {f"speed on {shape}": (0.14, partial(speed, device, shape)) for shape in shapes}
+    return kills | {"transformers 4.35.2, the peer": (0.06, install_peer)} | speeds | {"the CUDA tests": (1.0, tests)}
+
+
+def _machine(device: str) -> str:
+    commit = environment.provenance()["git_commit"] or "unknown"
+    software = f"Python {platform.python_version()}, torch {torch.__version__}"
+    return f"samebits {commit[:7]} on {environment.hardware(torch.device(device))}, {os.cpu_count()} cores, {software}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--minutes", type=float, default=10, help="for all parts together (default 10)")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU. Install a CUDA build of it, or give --device=cpu.")
+
+    print(f"## {_machine(args.device)}", flush=True)
+    began, shares, failed = time.monotonic(), 0.0, []
+    for name, (share, part) in parts(args.device).items():
+        shares = min(1.0, shares + share)
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                print(f"\n**{name}**: {part(Path(folder), began + shares * 60 * args.minutes).strip()}", flush=True)
+            except Failed as failure:
+                cause, _, output = str(failure).partition("\n")
+                print(f"\n**{name}**: FAILED, {cause}" + (f"\n\n```\n{output}\n```" if output else ""), flush=True)
+                failed.append(name)
+    verdict = f"Failed: {', '.join(failed)}" if failed else "Every part passed"
+    print(f"\n{verdict}. It took {(time.monotonic() - began) / 60:.1f} minutes.")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
