@@ -45,8 +45,12 @@ def losses(w, c, tokens, tgt_len):
     def norm(x, name):
         return F.layer_norm(x, (c.d_model,), w[name + ".weight"], w[name + ".bias"])
 
-    def feed_forward(x, p):
-        h = F.linear(x, w[p + "ff.up.weight"], w[p + "ff.up.bias"]).relu() ** (2 if c.activation == "relu2" else 1)
+    def feed_forward(x, layer, inputs):
+        p = f"layers.{layer}."
+        h = F.linear(x, w[p + "ff.up.weight"], w[p + "ff.up.bias"])
+        if c.layer_embeddings:
+            h = h + 4 * w[f"vocabulary.layer_tables.{layer}"][inputs]
+        h = h.relu() ** (2 if c.activation == "relu2" else 1)
         return F.linear(h, w[p + "ff.down.weight"], w[p + "ff.down.bias"])
 
     table, result = w["vocabulary.tables.0"], []
@@ -63,9 +67,9 @@ def losses(w, c, tokens, tgt_len):
                 x = x + w[p + f"shift.shares.{back - 1}"] * earlier
             if c.pre_lnorm:
                 x = x + attention(w, p + "attention.", c, norm(context, p + "attention_norm"), len(x))
-                x = x + feed_forward(norm(x, p + "ff_norm"), p)
+                x = x + feed_forward(norm(x, p + "ff_norm"), i, inputs)
             else:
                 x = norm(x + attention(w, p + "attention.", c, context, len(x)), p + "attention_norm")
-                x = norm(x + feed_forward(x, p), p + "ff_norm")
+                x = norm(x + feed_forward(x, i, inputs), p + "ff_norm")
         result.append(F.cross_entropy(x @ table.T + w["vocabulary.out_biases.0"], targets, reduction="none"))
     return torch.cat(result)

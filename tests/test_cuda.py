@@ -56,7 +56,7 @@ def loss_and_gradients(model, tokens, dtype=None):
         {"mem_len": 0},
         {"fused_attention": False},
         {"same_length": True, "clamp_len": 4},
-        {"pre_lnorm": True, "qk_norm": True, "token_shift": 2},
+        {"pre_lnorm": True, "qk_norm": True, "token_shift": 2, "layer_embeddings": True},
         {"attn_type": 4, "d_head": 6},
         {"attn_type": 2, "mem_len": 0},
         {"cutoffs": (5, 12), "div_val": 2, "proj_init_std": 0.3},

@@ -136,3 +136,12 @@ def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, che
     shell("bash job.sh", checkout)
     run("straight", workers=2, base=job)
     assert_same_run(folder / "straight", logdir)
+
+
+@pytest.mark.parametrize("name", ["wt103_base", "wt103_lamb", "enwik8_base"])
+def test_each_published_recipe_has_its_evaluation_in_the_preset_and_the_manual(run, tmp_path, name):
+    (command,) = re.findall(r"python train.py .*", (ROOT / f"utils/config/presets/{name}.yaml").read_text())
+    assert re.search(rf"# --config={name}: .*\n{command}\n", (ROOT / "docs/using.md").read_text())
+    run("RUN")
+    run.command(*shlex.split(command)[2:], "--logdir=scored")
+    assert summary(tmp_path / "scored")["test_loss"] != summary(tmp_path / "RUN")["test_loss"]

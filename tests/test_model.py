@@ -32,7 +32,7 @@ def small_blocks(monkeypatch):
 def make(changes):
     model = TransformerXL(replace(BASE, **changes))
     for name, p in model.named_parameters():
-        if "shares" in name:  # they start at zero, where they would test nothing
+        if "shares" in name or "layer_tables" in name:  # they start at zero, where they would test nothing
             p.data.normal_(0, 0.5)
     return model
 
@@ -105,6 +105,8 @@ def test_untied_weights_are_not_tied_silently():
         {"attn_type": 4, "qk_norm": True, "activation": "relu2", "pre_lnorm": True},
         {"attn_type": 4, "same_length": True, "mem_len": 3},
         {"token_shift": 2},
+        {"layer_embeddings": True, "activation": "relu2"},
+        {"layer_embeddings": True, "pre_lnorm": True, "gradient_checkpointing": True},
         {"token_shift": 3, "pre_lnorm": True, "mem_len": 0},
         {"compile": True},  # the padded memory that compiled layers get
     ],
@@ -172,7 +174,9 @@ def test_positions_stay_float32_under_autocast():
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"attn_type": 4, "token_shift": 2}, {"pre_lnorm": True, "clamp_len": 3}, ADAPTIVE], ids=str
+    "changes",
+    [{}, {"attn_type": 4, "token_shift": 2, "layer_embeddings": True}, {"pre_lnorm": True, "clamp_len": 3}, ADAPTIVE],
+    ids=str,
 )
 @torch.no_grad()
 def test_reading_with_a_cache_equals_full_recomputation(changes):

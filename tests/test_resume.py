@@ -41,6 +41,8 @@ FEATURES = [
     {"attn_type": 2, "mem_len": 0},
     {"attn_type": 4, "qk_norm": True, "activation": "relu2", "zero_init": True, "optim": "muon"},
     {"config": "sprint"},
+    {"config": "laptop"},
+    {"layer_embeddings": True, "bf16": True},
     {"tgt_len": 130, "batch_size": 2},  # attention in blocks
     {"pre_lnorm": True, "same_length": True, "clamp_len": 5, "not_tied": True, "d_embed": 10},
     {"micro_batch_size": 4},

@@ -149,6 +149,8 @@ GROUPS = {
         Flag("qk_norm", switch, False, "normalise queries and keys", Rule.SHAPE),
         Flag("token_shift", Limited(natural, 1000), 0,
              "each layer also reads this many previous positions directly", Rule.SHAPE),
+        Flag("layer_embeddings", switch, False,
+             "each feed-forward layer has a bias for each token: vocab_size x d_inner more weights", Rule.SHAPE),
     ],
     "Initialisation": [
         Flag("init", choice("normal", "uniform"), "normal",

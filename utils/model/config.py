@@ -37,6 +37,7 @@ class XLConfig:
     compile: bool = False
     gradient_checkpointing: bool = False
     fused_attention: bool = True
+    layer_embeddings: bool = False
 
     @classmethod
     def from_options(cls, options: Namespace) -> "XLConfig":

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from . import loss as losses
 from .config import XLConfig
 
+LAYER_TABLE_SCALE = 4.0  # a row learns only from its own token, so each update must count for more
+
 
 def send(ids: Tensor, device: torch.device) -> Tensor:
     """Copy to the device, on CUDA without waiting."""
@@ -53,6 +55,7 @@ class Vocabulary(nn.Module):
         self.projections = matrices([(c.d_model, width) for _, width in tables if projected])
         self.out_tables = matrices(tables if c.not_tied else [])
         self.out_biases = matrices([(rows,) for rows, _ in tables])
+        self.layer_tables = matrices([(c.vocab_size, c.d_inner)] * c.n_layer if c.layer_embeddings else [])
         self.head_projection = nn.Parameter(torch.empty(c.d_model, c.d_embed)) if projected else None
         if c.cutoffs:  # one more head logit per tail cluster, last cluster first
             self.cluster_weight = nn.Parameter(torch.empty(len(c.cutoffs), c.d_embed))
@@ -75,6 +78,11 @@ class Vocabulary(nn.Module):
                 where, ids = self.members(tokens.flatten(), i)
                 x = x.index_copy(0, where, F.linear(F.embedding(ids, table), projection).float())
         return x.view(*tokens.shape, -1) * self.config.d_model**0.5
+
+    def embed_for_layer(self, tokens: Tensor, layer: int) -> Tensor:
+        """[B, T] -> [B * T, d_inner], for --layer_embeddings: weights that cost a look-up, and no matmul."""
+        table = self.layer_tables[layer]
+        return F.embedding(send(tokens, table.device).flatten(), table).mul_(LAYER_TABLE_SCALE)
 
     def output_layers(self) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
         """Projection, weight and bias of the head's softmax, then of each tail cluster's."""

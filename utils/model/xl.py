@@ -27,11 +27,13 @@ class FeedForward(nn.Module):
         self.up = nn.Linear(config.d_model, config.d_inner)
         self.down = ScaledLinear(config.d_inner, config.d_model)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, token_bias: Tensor | None = None) -> Tensor:
         c = self.config
         h = self.up(x.flatten(0, 1))
         if is_hooked(self.up):  # the activation works in place, and a hook may have kept h
             h = h.clone()
+        if token_bias is not None:
+            h += token_bias
         if c.activation == "relu2":
             h, scale = dropout(h.relu_() * h, c.dropout, self.training), 1.0
         else:
@@ -70,17 +72,26 @@ class Block(nn.Module):
         self.ff = FeedForward(config)
         self.ff_norm = nn.LayerNorm(config.d_model)
 
-    def forward(self, x: Tensor, mem: Tensor | None, at: Positions, biases: Tensor, cache: Cache | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        mem: Tensor | None,
+        at: Positions,
+        biases: Tensor,
+        cache: Cache | None,
+        token_bias: Tensor | None = None,
+    ) -> Tensor:
         def add(x: Tensor, branch: Tensor) -> Tensor:
             return add_dropout(x, branch, self.config.dropout, self.training)
 
+        ff = self.ff if token_bias is None else partial(self.ff, token_bias=token_bias)
         residual = self.shift(x, mem, cache) if self.shift else x
         if self.config.pre_lnorm:
             mem = None if mem is None else self.attention_norm(mem)
             x = add(residual, self.attention(self.attention_norm(x), mem, at, biases, cache))
-            return add(x, self.ff(self.ff_norm(x)))
+            return add(x, ff(self.ff_norm(x)))
         x = self.attention_norm(add(residual, self.attention(x, mem, at, biases, cache)))
-        return self.ff_norm(add(x, self.ff(x)))
+        return self.ff_norm(add(x, ff(x)))
 
 
 class TransformerXL(LanguageModel):
@@ -108,7 +119,7 @@ class TransformerXL(LanguageModel):
                 p.normal_(1.0, c.init_std)
             elif "projection" in name:
                 p.normal_(0.0, c.proj_init_std)
-            elif is_bias or (c.zero_init and ends_branch):
+            elif is_bias or "layer_tables" in name or (c.zero_init and ends_branch):
                 p.zero_()
             elif p.dim() == 2 and c.init == "uniform":
                 p.uniform_(-c.init_range, c.init_range)
@@ -166,10 +177,13 @@ class TransformerXL(LanguageModel):
             inputs.append(x.detach())
             mem = None if past is None else past[i]
             cache = caches[i] if caches else None
+            arguments = [x, mem, at, biases, cache]
+            if c.layer_embeddings:
+                arguments.append(self.vocabulary.embed_for_layer(tokens, i))
             if c.gradient_checkpointing and self.training:
-                x = checkpoint(layer, x, mem, at, biases, cache, use_reentrant=False)
+                x = checkpoint(layer, *arguments, use_reentrant=False)
             else:
-                x = layer(x, mem, at, biases, cache)
+                x = layer(*arguments)
         return dropout(x, c.dropout, self.training), remember(mems, inputs, mem_len)
 
     def forward(self, tokens: Tensor, targets: Tensor, mems: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

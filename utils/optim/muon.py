@@ -31,7 +31,7 @@ def adam_rates(named: Mapping[str, Tensor], hidden: Collection[Tensor]) -> dict[
     tied = not any("out_tables" in name for name in named)  # as Vocabulary names them
     rates = {}
     for name, p in named.items():
-        only_embeds = "vocabulary.tables" in name and not tied
+        only_embeds = "vocabulary.layer_tables" in name or ("vocabulary.tables" in name and not tied)
         if not (p.dim() == 2 and p in hidden):
             rates[p] = 1.0 if p.dim() <= 1 or only_embeds else SOFTMAX_RATE
     return rates

@@ -82,6 +82,8 @@ def _xl_parameters(o: Namespace) -> int:
     tables = sum((stop - start) * (o.d_embed // o.div_val**i) for i, (start, stop) in enumerate(clusters))
     projections = 2 * o.d_model * o.d_embed if o.d_embed != o.d_model else 0
     layer = o.d_model * (4 * o.n_head * o.d_head + 2 * o.d_inner + o.token_shift)
+    if o.layer_embeddings:
+        layer += o.vocab_size * o.d_inner
     return o.n_layer * layer + tables + projections
 
 

@@ -1,5 +1,7 @@
 # Transformer-XL's 12-layer model for enwik8: Dai et al. 2019, "Transformer-XL: Attentive Language Models
 # Beyond a Fixed-Length Context". Published: 1.06 bits per character. Not reproduced here.
+# That figure is scored with a longer context than the run's own evaluations have:
+#   python train.py --init_from=RUN --eval --batch_size=10 --eval_tgt_len=80 --eval_mem_len=2100 --clamp_len=820 --same_length
 dataset: enwik8
 n_layer: 12
 d_model: 512

@@ -1,5 +1,7 @@
 # Transformer-XL's base model for WikiText-103: Dai et al. 2019, "Transformer-XL: Attentive Language Models
 # Beyond a Fixed-Length Context". Published test perplexity: 24.03. Not reproduced here.
+# That figure is scored with a longer context than the run's own evaluations have:
+#   python train.py --init_from=RUN --eval --batch_size=10 --eval_tgt_len=64 --eval_mem_len=640 --clamp_len=400 --same_length
 dataset: wt103
 n_layer: 16
 d_model: 410

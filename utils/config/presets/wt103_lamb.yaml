@@ -1,5 +1,8 @@
 # NVIDIA's base model for WikiText-103: NVIDIA DeepLearningExamples, "Transformer-XL for PyTorch".
 # Published test perplexity: 23.24. Not reproduced here.
+# That figure is scored with a longer context than the run's own evaluations have:
+#   python train.py --init_from=RUN --eval --batch_size=16 --eval_tgt_len=64 --eval_mem_len=640 --clamp_len=400 --same_length
+# NVIDIA also rolls each row by a random amount in every epoch, and samebits does not.
 dataset: wt103
 n_layer: 16
 d_model: 512

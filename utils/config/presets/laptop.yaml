@@ -1,0 +1,31 @@
+# The most that a minute on a laptop's CPU gives: on Tiny Shakespeare, the loss of nanoGPT's GPU recipe.
+# docs/benchmarks.md shows what each choice is worth. For a longer run, raise --max_steps.
+bpe: true  # a token of two or three bytes costs little more than a byte
+vocab_size: 1024
+n_layer: 2
+d_model: 128
+n_head: 2
+d_head: 32
+d_inner: 384
+qk_norm: true
+activation: relu2
+token_shift: 1
+layer_embeddings: true
+not_tied: true
+init_std: 0.05
+
+batch_size: 64
+tgt_len: 32
+mem_len: 32
+shuffle: 16
+
+optim: muon
+lr: 0.04
+mom: 0.85
+adam_beta1: 0.4  # an embedding's row has a gradient only in the steps that have its token
+adam_beta2: 0.99
+wd: 0.2
+param_groups: [{match: "*norm*", wd: 0}, {match: "*bias*", wd: 0}]
+scheduler: linear
+warmup_steps: 0
+max_steps: 440
