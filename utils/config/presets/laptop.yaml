@@ -22,10 +22,14 @@ shuffle: 16
 optim: muon
 lr: 0.04
 mom: 0.85
-adam_beta1: 0.4  # an embedding's row has a gradient only in the steps that have its token
+adam_beta1: 0.2  # an embedding's row has a gradient only in the steps that have its token
 adam_beta2: 0.99
 wd: 0.2
 param_groups: [{match: "*norm*", wd: 0}, {match: "*bias*", wd: 0}]
 scheduler: linear
 warmup_steps: 0
-max_steps: 440
+max_steps: 500
+
+# A rate that fell to zero would let a long run learn a small text by heart. It stays high, and averaging takes out the noise.
+eta_min: 0.015
+ema: 0.97
