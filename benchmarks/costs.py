@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 import train
 from utils import g
+from utils.optim import schedules
 from utils.run.gradients import ExactReducer, Reducer
 from utils.run.metrics import Record
 
@@ -70,20 +71,22 @@ def reduce_table(rounds: int) -> None:
     table("--exact_reduce on one worker: forward, backward and sum.", header, rows)
 
 
-def _loop_seconds(flags: list[str], folder: Path, rounds: int) -> tuple[float, float]:
+def _loop_seconds(flags: list[str], folder: Path, steps: int) -> tuple[float, float]:
     """Of a step in main_loop, with its checks and its log, and of a bare one. They take turns at every step."""
     quiet = "--eval_interval=0", "--log_interval=0", f"--logdir={folder}"
-    start_run(*flags, *quiet, "--device=cpu", "--optim=adamw", f"--max_steps={rounds}")
+    start_run(*flags, *quiet, "--device=cpu", "--optim=adamw", f"--max_steps={steps}")
     o, model = g.options, copy.deepcopy(g.state.model.network)
     optimizer = torch.optim.AdamW(model.parameters(), o.lr, weight_decay=o.wd, fused=True)
-    batches = [g.corpus.train_batch(o, i) for i in range(rounds)]
+    text = torch.cat([g.corpus.train_batch(o, i).inputs for i in range(steps)], dim=1).flatten()
     bare_spans = []
     train_step = train.train_step
 
     def bare_step_and_ours() -> Record:
-        began, batch = time.perf_counter(), batches[g.state.step]
+        began = time.perf_counter()
+        rows = text[torch.randint(len(text) - o.tgt_len, (o.batch_size, 1)) + torch.arange(o.tgt_len + 1)]
+        optimizer.param_groups[0]["lr"] = schedules.learning_rate(o, g.state.step, steps)
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(batch.inputs).flatten(0, 1), batch.targets.flatten())
+        loss = F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), o.clip)
         optimizer.step()
@@ -99,8 +102,10 @@ def _loop_seconds(flags: list[str], folder: Path, rounds: int) -> tuple[float, f
 
 def loop_table(folder: Path, rounds: int) -> None:
     rows = []
-    for i, flags in enumerate(([], ["--model_args={layers: 4, width: 256}", "--tgt_len=128"])):
-        ours, bare = _loop_seconds([f"--model={ROOT}/docs/examples/gpt.py:GPT", *flags], folder / str(i), 60 * rounds)
+    for steps, flags in ((200, []), (40, ["--model_args={layers: 4, width: 256}", "--tgt_len=128"])):
+        ours, bare = _loop_seconds(
+            [f"--model={ROOT}/docs/examples/gpt.py:GPT", *flags], folder / str(steps), steps * rounds
+        )
         rows.append([" ".join(flags) or "none", f"{1e3 * ours:.1f}", f"{1e3 * bare:.1f}", f"{ours / bare - 1:+.1%}"])
     table("A step of the example GPT with AdamW.", ["options", "samebits, ms", "a bare loop, ms", "excess"], rows)
 

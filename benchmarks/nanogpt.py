@@ -1,6 +1,6 @@
 """nanoGPT's CPU recipe on transformers' GPT-2 classes: the baseline of benchmarks.speed's second table.
 
-Prints the loss on the whole validation split. The recipe's own evaluations during training are left out,
+Prints the nats per byte of the whole validation split. The recipe's own evaluations during training are left out,
 which favours it.
 """
 
@@ -44,7 +44,8 @@ def main(folder: Path) -> None:
     model.eval()
     with torch.no_grad():
         windows = valid.unfold(0, CONTEXT + 1, CONTEXT)
-        print(sum(float(loss(rows)) * len(rows) for rows in windows.split(64)) / len(windows))
+        per_character = sum(float(loss(rows)) * len(rows) for rows in windows.split(64)) / len(windows)
+    print(per_character * len(texts[1]) / len(texts[1].encode()))
 
 
 if __name__ == "__main__":

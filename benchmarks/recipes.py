@@ -1,8 +1,9 @@
-"""Losses, not times: --lr=auto beside a sweep, what each choice of --config=sprint is worth, and shuffling."""
+"""Losses, not times: --lr=auto beside a sweep, what each choice of sprint and laptop is worth, and shuffling."""
 
 import argparse
 import math
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
@@ -11,13 +12,17 @@ import train
 from utils import g
 from utils.run.metrics import Record
 
-from .common import start_run, table
+from .common import start_run, table, timed
 
 SMALL = "--n_layer=2", "--d_model=64", "--max_steps=500"
 SWEEPS = {"adam": 0.004, "lamb": 0.02}  # the middle of seven rates, each twice the last
 CHANGES = (
     *("--token_shift=0", "--no_qk_norm", "--activation=relu", "--no_not_tied", "--attn_type=0"),
     *("--optim=adamw --lr=0.005", "--zero_init", "--n_layer=6", "--n_layer=6 --zero_init"),
+)
+LAPTOP_CHANGES = (
+    *("--seed=2", "--seed=3", "--no_layer_embeddings", "--tokenizer=byte --vocab_size=none", "--adam_beta1=0.9"),
+    *("--eta_min=0 --ema=none", "--max_steps=2500", "--max_steps=2500 --eta_min=0 --ema=none"),
 )
 EPOCHS = "--config=sprint --bpe --vocab_size=1024 --batch_size=16 --tgt_len=64 --mem_len=64 --epochs=4"
 ORDERS = "", "--shuffle=4", "--shuffle=16", "--mem_len=0", "--mem_len=0 --shuffle=1"
@@ -65,6 +70,20 @@ def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     table("Validation loss of --config=sprint, changed.", ["change", *(corpus.name for corpus in corpora)], rows)
 
 
+def _nanogpt_loss(corpus: Path) -> float:
+    _, printed = timed([sys.executable, "-m", "benchmarks.nanogpt", str(corpus.resolve())])
+    return float(printed.split()[-1])
+
+
+def laptop_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
+    rows = []
+    for change in ("", *LAPTOP_CHANGES):
+        runs = [["--config=laptop", f"--data={corpus}", "--seed=1", *change.split()] for corpus in corpora]
+        rows.append([change or "none", *(f"{r['bits_per_byte'] * math.log(2):.3f}" for r in pool.map(trained, runs))])
+    rows.append(["nanoGPT's CPU recipe instead", *(f"{_nanogpt_loss(corpus):.3f}" for corpus in corpora)])
+    table("Validation nats per byte of --config=laptop, changed.", ["change", *(c.name for c in corpora)], rows)
+
+
 def shuffle_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     rows = []
     for order in ORDERS:
@@ -77,7 +96,7 @@ def shuffle_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
 
 
 def main() -> None:
-    tables = {"rates": rate_table, "sprint": sprint_table, "shuffle": shuffle_table}
+    tables = {"rates": rate_table, "sprint": sprint_table, "laptop": laptop_table, "shuffle": shuffle_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))

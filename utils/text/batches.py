@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,17 @@ class Batch(NamedTuple):
         return int((self.targets != IGNORE).sum())
 
 
+@lru_cache(16)
+def _epoch_offset(seed: int, epoch: int, spare: int) -> int:
+    """An epoch starts up to `spare` tokens in.
+
+    Clipping a wider draw makes each end of that range likely, so that the text's very first and very last tokens get
+    their turn too.
+    """
+    draw = np.random.default_rng([seed, epoch]).integers(-spare, 2 * spare + 1)
+    return int(np.clip(draw, 0, spare))
+
+
 @dataclass
 class Corpus:
     """The Data of a text: each split is one long row of tokens."""
@@ -70,12 +82,8 @@ class Corpus:
     def train_batch(self, o: Namespace, number: int) -> Batch:
         """An epoch cuts the text into batch_size rows, and reads all of them from left to right."""
         per_epoch = self.batches_per_epoch(o)
-        spare = self.left_out(o)
         epoch, index = divmod(number, per_epoch)
-        # The epoch starts up to `spare` tokens in. Clipping a wider draw makes each end of that range
-        # likely, so that the text's very first and very last tokens get their turn too.
-        draw = np.random.default_rng([o.seed, epoch]).integers(-spare, 2 * spare + 1)
-        offset = np.clip(draw, 0, spare)
+        offset = _epoch_offset(o.seed, epoch, spare=self.left_out(o))
         segments, first = np.arange(o.batch_size) * per_epoch + index, index == 0
         if shuffle := getattr(o, "shuffle", None):  # after so many segments, all rows move to new places
             segments = shuffled_segments(o.batch_size, per_epoch, shuffle, index, o.seed, epoch)

@@ -125,7 +125,7 @@ def given_tokenizer(o: Namespace) -> Tokenizer | None:
     if o.vocab_size not in (None, tokenizer.size):
         raise Refusal(
             f"--vocab_size={o.vocab_size}, but the tokenizer ({o.tokenizer}) has {tokenizer.size} tokens. "
-            "Leave it out, or add --bpe or --tokenizer=word."
+            "Leave it out (--vocab_size=none), or add --bpe or --tokenizer=word."
         )
     return tokenizer
 
