@@ -20,14 +20,12 @@ def seed(device: torch.device, *key: Any) -> None:
 
 
 def get_state(device: torch.device) -> dict[str, Any]:
-    """For a checkpoint, which can hold no NumPy array."""
-    state = _live_state(device)
-    name, keys, *rest = state["numpy"]
-    return state | {"numpy": (name, keys.tolist(), *rest)}
-
-
-def _live_state(device: torch.device) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    name, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "cpu": torch.get_rng_state(),
+    }
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -45,7 +43,7 @@ def set_state(device: torch.device, state: dict[str, Any]) -> None:
 @contextmanager
 def keyed(device: torch.device, *key: Any) -> Iterator[None]:
     """Inside, all randomness follows from the key alone. Outside, it is as if nothing had been drawn."""
-    before = _live_state(device)
+    before = get_state(device)
     seed(device, *key)
     try:
         yield
