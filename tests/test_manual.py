@@ -47,7 +47,7 @@ def test_the_flag_reference_is_the_parsers():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_flags_and_links_exist(page):
     text = page.read_text()
-    of_others = {"--no_NAME", "--NAME", "--steady_flags"}
+    of_others = {"--no_NAME", "--NAME", "--steady_flags", "--minutes", "--variants"}
     named = set(re.findall(r"(?<=`)--\w+", text)) - of_others
     assert named <= make_parser()._option_string_actions.keys()
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
