@@ -21,9 +21,8 @@ import torch
 from utils.run import environment
 
 from .common import ROOT, command, summary
-from .speed import PEER_PYTHON
+from .speed import PEER_PYTHON, has_bfloat16
 
-PRECISIONS = {"float32": [], "tf32": ["--tf32"], "bf16": ["--bf16"], "fp16": ["--fp16"]}
 STEPS = 150
 RUN = [
     *(f"--data={ROOT / 'data'}", "--tokenizer=word", "--adaptive", "--n_layer=2", "--d_model=64", "--tgt_len=16"),
@@ -80,7 +79,8 @@ def kill_and_resume(flags: list[str], folder: Path, deadline: float) -> str:
         raise Failed(f"the run to be killed saved nothing\n{_tail(folder / 'output')}")
     if max(saved) == STEPS:
         raise Failed("the run was over before the kill")
-    run(train("killed"), folder, deadline)
+    if "resuming from" not in run(train("killed"), folder, deadline):
+        raise Failed("the killed run began anew")
 
     straight, resumed = (summary(folder / name)["fingerprint"] for name in ("straight", "killed"))
     if straight != resumed:
@@ -104,22 +104,32 @@ def speed(device: str, shape: str, folder: Path, deadline: float) -> str:
         raise Failed(f"{failure}\n\nWithout the peer:\n{run([*argv, '--no_peer'], folder, deadline)}") from None
 
 
-def tests(folder: Path, deadline: float) -> str:
+def tests(selection: list[str], folder: Path, deadline: float) -> str:
     workers = min(8, os.cpu_count() or 1)
-    argv = [sys.executable, "-m", "pytest", "-k", "cuda", "-n", str(workers), "-q", "-rf", "--tb=line"]
+    argv = [sys.executable, "-m", "pytest", *selection, "-n", str(workers), "-q", "-rfE", "--tb=line"]
     return run([*argv, f"--basetemp={folder}/tests"], folder, deadline).splitlines()[-1]
 
 
 def parts(device: str) -> dict[str, tuple[float, Callable[[Path, float], str]]]:
-    """Each with its share of the time. What one leaves over goes to the later ones."""
-    kills = {
-        f"kill and resume in {name}": (0.08, partial(kill_and_resume, [f"--device={device}", *flags]))
-        for name, flags in PRECISIONS.items()
-        if device == "cuda" or name != "tf32"
-    }
-    shapes = ["base", "long"] if device == "cuda" else ["long"]
-    speeds = {f"speed on {shape}": (0.14, partial(speed, device, shape)) for shape in shapes}
-    return kills | {"transformers 4.35.2, the peer": (0.06, install_peer)} | speeds | {"the CUDA tests": (1.0, tests)}
+    """Each with the share of the time by which it must end. What one leaves over goes to the later ones."""
+    on_cuda = device == "cuda"
+    precisions = ["float32", "fp16"]
+    if not on_cuda or has_bfloat16():
+        precisions.append("bf16")
+    if on_cuda and has_bfloat16():  # the cards that lack one lack the other
+        precisions.append("tf32")
+
+    found: dict[str, tuple[float, Callable[[Path, float], str]]] = {}
+    for i, name in enumerate(precisions):
+        flags = [f"--device={device}"] if name == "float32" else [f"--device={device}", f"--{name}"]
+        found[f"kill and resume in {name}"] = 0.15 + 0.05 * i, partial(kill_and_resume, flags)
+    found["tests of CUDA's forms"] = 0.45, partial(tests, ["tests/test_cuda.py", "-k", "not nvidia"])
+    found["transformers 4.35.2, the peer"] = 0.55, install_peer
+    if on_cuda:
+        found["speed on base"] = 0.7, partial(speed, device, "base")
+    found["speed on long"] = 0.8, partial(speed, device, "long")
+    found["tests of each feature on CUDA"] = 1.0, partial(tests, ["-k", "on_cuda or apex"])
+    return found
 
 
 def _machine(device: str) -> str:
@@ -137,13 +147,12 @@ def main() -> int:
         parser.error(f"torch {torch.__version__} sees no GPU. Install a CUDA build of it, or give --device=cpu.")
 
     print(f"## {_machine(args.device)}", flush=True)
-    began, shares, failed = time.monotonic(), 0.0, []
+    began, failed = time.monotonic(), []
     for name, (share, part) in parts(args.device).items():
-        shares = min(1.0, shares + share)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                print(f"\n**{name}**: {part(Path(folder), began + shares * 60 * args.minutes).strip()}", flush=True)
-            except Failed as failure:
+                print(f"\n**{name}**: {part(Path(folder), began + share * 60 * args.minutes).strip()}", flush=True)
+            except Exception as failure:  # the report goes on, whatever it is
                 cause, _, output = str(failure).partition("\n")
                 print(f"\n**{name}**: FAILED, {cause}" + (f"\n\n```\n{output}\n```" if output else ""), flush=True)
                 failed.append(name)

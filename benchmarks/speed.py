@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .common import ROOT, Contender, command, proc_status, start_run, summary, table, timed
+from .stepper import precision_of
 
 PEER_PYTHON = ROOT / ".venv-peer" / "bin" / "python"
 
@@ -53,22 +54,27 @@ def matmul_speed(device: str, dtype: torch.dtype) -> float:
 def peer_python(given: str | None) -> str:
     """The peer needs an old transformers, so it gets an environment of its own, which finds torch in ours."""
     python = Path(given or PEER_PYTHON)
-    if not given and (not python.exists() or subprocess.run([python, "-c", "import transformers"]).returncode):
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    is_ready = f"import torch, transformers; assert torch.__version__ == {str(torch.__version__)!r}"
+    if not given and (not python.exists() or subprocess.run([python, "-c", is_ready], capture_output=True).returncode):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", python.parents[1]], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", "transformers==4.35.2"], check=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(python.parents[1])}))
         (packages / "torch.pth").write_text(f"{Path(torch.__file__).parents[1]}\n")  # after its own packages
     return str(python)
 
 
+def has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def step_table(args: argparse.Namespace) -> None:
-    flags = ["--bf16", "--tf32"] if args.device == "cuda" else []
+    flags = ["--bf16" if has_bfloat16() else "--fp16", "--tf32"] if args.device == "cuda" else []
     entries = {"samebits": (sys.executable, "ours", flags)}
     variants = args.variants or (["no_deterministic", "compile"] if args.device == "cuda" else [])
     entries |= {f"samebits --{flag}": (sys.executable, "ours", [*flags, f"--{flag}"]) for flag in variants}
     if not args.no_peer:
         entries["transformers 4.35.2"] = peer_python(args.peer_python), "peer", flags
-    dtype = torch.bfloat16 if flags else torch.float32
+    dtype = precision_of(flags)
     rows, readings = [], []
     for name in args.shapes or [name for name in SHAPES if name != "base" or args.device == "cuda"]:
         s = SHAPES[name]
@@ -97,7 +103,7 @@ def step_table(args: argparse.Namespace) -> None:
                     f"{lead:.2f}",
                 ]
             )
-    title = f"A full step. The matmul ran at {median(readings) / 1e9:,.0f} GFLOP/s."
+    title = f"A full step in {dtype}. The matmul ran at {median(readings) / 1e9:,.0f} GFLOP/s."
     table(title, ["shape", "trainer", "tokens/s", "share of matmul speed", "peak GB", "samebits' lead"], rows)
 
 

@@ -1,5 +1,6 @@
 """A contender of benchmarks.speed: full training steps of one shape, by samebits or by the peer."""
 
+import itertools
 import json
 import sys
 import tempfile
@@ -13,7 +14,8 @@ import torch
 
 from .common import peak_memory, report, start_run
 
-STEPS = 3  # in a round
+STEPS = 3  # in a round, at least
+SECONDS = {"cpu": 0.0, "cuda": 1.0}  # and so long: three steps on a GPU are too short to time
 
 
 def tokens(vocab_size: int, n: int) -> np.ndarray:
@@ -21,11 +23,17 @@ def tokens(vocab_size: int, n: int) -> np.ndarray:
     return (vocab_size ** np.random.default_rng(0).random(n)).astype(np.int64) - 1
 
 
+def precision_of(flags: list[str]) -> torch.dtype:
+    if "--fp16" in flags:
+        return torch.float16
+    return torch.bfloat16 if "--bf16" in flags else torch.float32
+
+
 def ours(shape: dict[str, Any], device: str, flags: list[str], folder: str) -> Callable[[], Any]:
     import train
 
     np.save(f"{folder}/train.npy", tokens(shape["vocab_size"], 2_000_000))
-    options = [f"--{name}={value}" for name, value in shape.items()]
+    options = [f"--{name}={value}" for name, value in shape.items()] + ["--max_steps=1e6"]
     start_run(
         f"--data={folder}", f"--cache_dir={folder}/.cache", f"--device={device}", "--dropout=0.1", *options, *flags
     )
@@ -45,18 +53,20 @@ def peer(shape: dict[str, Any], device: str, flags: list[str]) -> Callable[[], A
     config = TransfoXLConfig(**same, **settings, d_embed=shape["d_model"], mem_len=T, cutoffs=shape.get("cutoffs", []))
     model = TransfoXLLMHeadModel(config).to(device).train()
     optimizer, mems = Lamb(model.parameters(), 0.001), None
-    batches = iter(torch.from_numpy(tokens(shape["vocab_size"], 300 * B * T)).view(-1, B, T))
+    batches = itertools.cycle(torch.from_numpy(tokens(shape["vocab_size"], 300 * B * T)).view(-1, B, T))
     torch.backends.cuda.matmul.allow_tf32 = "--tf32" in flags
+    dtype = precision_of(flags)
+    scale = 1024.0 if dtype == torch.float16 else 1.0
 
     def step() -> float:
         nonlocal mems
         model.zero_grad()
         ids = next(batches).to(device)
-        with torch.autocast(device, torch.bfloat16, enabled="--bf16" in flags):
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
             output = model(ids, mems=mems, labels=ids)
         mems = output.mems
-        output.loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+        (scale * output.loss).backward()  # LAMB's update does not depend on the gradient's scale
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25 * scale)
         optimizer.step()
         return output.loss.item()
 
@@ -68,12 +78,13 @@ def main(who: str, shape: dict[str, Any], device: str, flags: list[str], threads
     with tempfile.TemporaryDirectory() as folder:
         step = peer(shape, device, flags) if who == "peer" else ours(shape, device, flags, folder)
         for _ in sys.stdin:
-            began = time.perf_counter()
-            for _ in range(STEPS):
+            began, steps = time.perf_counter(), 0
+            while steps < STEPS or time.perf_counter() - began < SECONDS[device]:
                 step()
+                steps += 1
             torch.get_device_module(device).synchronize()
             memory = torch.cuda.max_memory_allocated() if device == "cuda" else peak_memory()
-            report(seconds=(time.perf_counter() - began) / STEPS, memory=memory)
+            report(seconds=(time.perf_counter() - began) / steps, memory=memory)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,11 @@ server.set_forkserver_preload(
 )
 
 
+def skip_without_bfloat16(feature):
+    if feature.get("bf16") and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bfloat16")
+
+
 def flags(**options):
     return [f"--{name}={value}" for name, value in options.items() if value is not None]
 

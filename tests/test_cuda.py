@@ -1,6 +1,7 @@
 """The forms that a step takes on CUDA, against the plain ones. They run on the CPU, and on a GPU if there is one."""
 
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,9 +10,10 @@ import pytest
 import torch
 from helpers import ROOT, SHARED, assert_same_training, needs_cuda, needs_shared, records
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from utils import cuda
-from utils.model import loss
+from utils.model import attention, loss
 from utils.model.config import XLConfig
 from utils.model.loss_edit import relative_attention_is_edited
 from utils.model.xl import TransformerXL
@@ -84,6 +86,35 @@ def test_the_model_equals_the_plain_one(on_cuda, changes):
         assert (joined(grads) - joined(gradients)).norm() < tolerance * joined(gradients).norm()
 
 
+@needs_cuda
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
+def test_attention_runs_on_the_memory_efficient_back_end(dtype):
+    model, tokens = TransformerXL(replace(BASE, dropatt=0.1)).cuda(), torch.randint(30, (3, 14))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # which raises where torch would fall back to another
+        assert math.isfinite(loss_and_gradients(model, tokens, dtype)[0])
+
+
+@pytest.mark.parametrize("trained", ["position", "bias", "ff.up"])
+def test_frozen_and_unused_weights_get_no_gradient(on_cuda, trained):
+    model, tokens = TransformerXL(BASE), torch.randint(30, (3, 14))
+    for name, p in model.named_parameters():
+        p.requires_grad_(trained in name)
+    model.layers[1].ff.forward = lambda x: x
+    _, expected = loss_and_gradients(model, tokens)
+    model.to(on_cuda())
+    seen = set()
+    model.layers[0].ff.down.register_forward_pre_hook(lambda down, _: seen.add(down.weight.requires_grad))
+    torch.testing.assert_close(loss_and_gradients(model, tokens, torch.float16)[1], expected, atol=0.05, rtol=0.05)
+    assert seen == {False}
+
+
+def test_a_model_made_in_python_uses_a_replaced_attention_and_loss(on_cuda, monkeypatch):
+    monkeypatch.setattr(attention, "relative_attention", lambda qk, *_: qk * torch.nan)
+    monkeypatch.setattr(loss, "chunked_loss", lambda h, *_: h.isnan().sum())
+    tokens = torch.randint(30, (3, 5))
+    assert TransformerXL(BASE).to(on_cuda())(tokens, tokens)[0] == 3 * 5 * BASE.d_model
+
+
 def test_generation_equals_the_plain_one(on_cuda):
     model = TransformerXL(BASE).eval()
 
@@ -130,7 +161,7 @@ def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, mo
     found = loss_and_gradients(model, tokens, torch.bfloat16)
     assert seen == {torch.bfloat16} and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
 
-    monkeypatch.setattr(cuda, "call_with_lowered_weights", lambda layer, *inputs: layer(*inputs))
+    monkeypatch.setattr(cuda, "call_with_cast_weights", lambda layer, *inputs: layer(*inputs))
     expected = loss_and_gradients(model, tokens, torch.bfloat16)
     assert found[0] == expected[0]
     # Autocast's two copies of the keys' weights get their gradients added in float32, and our one in bfloat16.
@@ -138,8 +169,9 @@ def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, mo
 
 
 @pytest.mark.parametrize("apex", [False, True])
-def test_lamb_equals_the_plain_one(on_cuda, apex):
-    shapes = (4, 3), (5,), (4, 3), (2, 2), (5,), (4, 3), (), ()
+def test_lamb_equals_the_plain_one(on_cuda, monkeypatch, apex):
+    monkeypatch.setattr(cuda, "_LARGEST_STACKED", 12)
+    shapes = (4, 3), (5,), (4, 3), (2, 2), (5,), (4, 3), (), (), (4, 4), (4, 4)
     weights = [(i + 1) * torch.randn(shape) for i, shape in enumerate(shapes)]
     grads = [torch.randn(shape) for shape in shapes]
 

@@ -16,6 +16,7 @@ from helpers import (
     records,
     saved,
     saved_steps,
+    skip_without_bfloat16,
     summary,
 )
 from safetensors.torch import load_file
@@ -88,6 +89,7 @@ def test_each_kind_of_fine_tuning_resumes_exactly(run, job, tmp_path, feature):
 @needs_cuda
 @pytest.mark.parametrize("feature", [*FEATURES, RELORA | INT8 | MOMENTS8, RELORA | NF4], ids=str)
 def test_fine_tuning_resumes_exactly_on_cuda(run, job, feature):
+    skip_without_bfloat16(feature)
     run.resumes_exactly([5], base=job, device="cuda", **feature)
 
 

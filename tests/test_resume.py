@@ -16,6 +16,7 @@ from helpers import (
     needs_cuda,
     records,
     saved,
+    skip_without_bfloat16,
     summary,
 )
 
@@ -101,6 +102,7 @@ def test_real_interpreters_with_different_hash_seeds_resume_exactly(run, job, tm
 @needs_cuda
 @pytest.mark.parametrize("feature", [*FEATURES, {"tf32": True}, {"compile": True, "bf16": True}], ids=str)
 def test_each_feature_resumes_exactly_on_cuda(run, feature):
+    skip_without_bfloat16(feature)
     run.resumes_exactly([5], eval_interval=4, device="cuda", **feature)
 
 

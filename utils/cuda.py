@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 ALIGNMENT = 8  # the tensor cores' fast kernels, and fused attention, need rows of a multiple of this many elements
+_LARGEST_STACKED = 2**21  # elements. A larger tensor keeps the GPU busy by itself, and its copy would cost memory.
 
 # Those of an xl.Block. One that an edit adds is left to autocast, because it may be meant to stay in float32.
 _LINEAR_LAYERS = {"attention.qkv", "attention.position", "attention.out", "ff.up", "ff.down"}
 
 
 def is_used(x: Tensor) -> bool:
+    """Whether x takes the forms in this file. The tests replace this."""
     return x.is_cuda
 
 
@@ -25,13 +27,13 @@ def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def is_mixed(x: Tensor) -> bool:
+def is_autocast(x: Tensor) -> bool:
     return is_used(x) and torch.is_autocast_enabled(x.device.type)
 
 
-def lowered(x: Tensor) -> Tensor:
+def autocast_copy(x: Tensor) -> Tensor:
     """On CUDA, x as autocast would cast it for a matmul. Autocast would do so anew for each matmul that reads it."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if is_mixed(x) else x
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_autocast(x) else x
 
 
 def relative_attention(q: Tensor, biases: Tensor, k: Tensor, v: Tensor, r: Tensor, mask: Tensor, p: float) -> Tensor:
@@ -48,10 +50,12 @@ def relative_attention(q: Tensor, biases: Tensor, k: Tensor, v: Tensor, r: Tenso
         q, biases, k, v, r = (F.pad(x, (0, padding)) for x in (q, biases, k, v, r))
     qk, qr = (q.permute(1, 2, 0, 3) + biases[:, None, None]).unbind()  # [B, T, H, d]
     by_distance = qr.flatten(0, 1).transpose(0, 1) @ (r * d**-0.5).mT  # [H, B * T, R]
-    # The relative shift: each query's keys begin a column before those of the last query.
+    # The relative shift, as a view: by_key[b, h, i, j] = by_distance[h, b * T + i, first_key - i + j].
     first_key = R - 1 - (K - T)
     by_key = by_distance.as_strided((B, H, T, K), (T * R, B * T * R, R - 1, 1), first_key)
-    bias = by_key + mask  # a new tensor, whose rows are aligned again
+    bias = by_key + mask  # torch pads a copy of this, unless K is aligned
+    if bias.requires_grad and not qk.requires_grad:  # the kernel would not save what its backward pass reads
+        qk = qk.detach().requires_grad_()
     k, v = k.transpose(0, 1), v.transpose(0, 1)
     y = F.scaled_dot_product_attention(qk.transpose(1, 2), k, v, bias, dropout_p=p, scale=d**-0.5)
     return y[..., :d].transpose(0, 1)
@@ -63,7 +67,7 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, size: int) -> Tensor:
         V = len(weight)
-        h, weight = lowered(h), lowered(weight)
+        h, weight = autocast_copy(h), autocast_copy(weight)
         if padding := aligned(V) - V:  # with tokens that have no probability
             weight = F.pad(weight, (0, 0, 0, padding))
             bias = F.pad(weight.new_zeros(V) if bias is None else bias, (0, padding), value=-torch.inf)
@@ -94,15 +98,15 @@ def _accumulated(total: Tensor | None, part: Tensor) -> Tensor:
     return part if total is None else total.float().add_(part)
 
 
-def call_with_lowered_weights(layer: nn.Module, *inputs: Any) -> Tensor:
+def call_with_cast_weights(layer: nn.Module, *inputs: Any) -> Tensor:
     """layer(*inputs) under autocast, with its linear layers' weights cast in one launch, and their gradients too.
 
     torch.func.functional_call does such a swap too, but takes the host longer than the launches that it saves.
     """
     linears = [m for name, m in layer.named_modules() if name in _LINEAR_LAYERS and isinstance(m, nn.Linear)]
-    places = [(m._parameters, name) for m in linears for name, p in m._parameters.items() if p is not None]
+    places = [(m._parameters, name) for m in linears for name, p in m._parameters.items() if _is_trained(p)]
     weights = [parameters[name] for parameters, name in places]
-    if not weights:  # an edit has replaced them all
+    if not weights:
         return layer(*inputs)
 
     def put(tensors: Sequence[Any]) -> None:
@@ -116,19 +120,25 @@ def call_with_lowered_weights(layer: nn.Module, *inputs: Any) -> Tensor:
         put(weights)
 
 
+def _is_trained(p: Tensor | None) -> bool:
+    return p is not None and p.requires_grad
+
+
 class _CastTogether(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.set_materialize_grads(False)  # a weight that was not used gets no gradient, as under autocast
         return _copies(weights, dtype)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *_copies(grads, torch.float32)
 
 
-def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    copies = [torch.empty_like(x, dtype=dtype) for x in tensors]
-    torch._foreach_copy_(copies, list(tensors))
+def _copies(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> tuple[Tensor | None, ...]:
+    copies = [None if x is None else torch.empty_like(x, dtype=dtype) for x in tensors]
+    if originals := [x for x in tensors if x is not None]:
+        torch._foreach_copy_([copy for copy in copies if copy is not None], originals)
     return tuple(copies)
 
 
@@ -141,9 +151,9 @@ def add_scaled(params: list[Tensor], directions: Sequence[Tensor], factors: Tens
     for p, direction, factor in zip(params, directions, factors.unbind(), strict=True):
         by_shape[p.shape].append((p, direction, factor))
     for shape, alike in by_shape.items():
-        if len(alike) == 1:  # as an embedding is, which is too large to copy for nothing
-            p, direction, factor = alike[0]
-            p.addcmul_(direction, factor, value=rate)
+        if len(alike) == 1 or shape.numel() > _LARGEST_STACKED:
+            for p, direction, factor in alike:
+                p.addcmul_(direction, factor, value=rate)
             continue
         own_params, own_directions, own_factors = zip(*alike, strict=True)
         steps = torch.stack(own_directions).mul_(torch.stack(own_factors).view(-1, *[1] * len(shape)))

@@ -74,7 +74,7 @@ class Attention(nn.Module):
         def heads(y: Tensor) -> Tensor:  # [B, N, n * H * d] -> [n, H, B, N, d]
             return y.unflatten(-1, (-1, H, d)).permute(2, 3, 0, 1, 4)
 
-        x = cuda.lowered(x)
+        x = cuda.autocast_copy(x)
         # Memory is projected apart from x, so that autograd computes no gradient for it.
         if type(self.qkv) is QKV and self.qkv.bias is None and not is_hooked(self.qkv):
             q, kv, mem_kv = self.qkv.parts(x, mem)

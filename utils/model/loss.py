@@ -22,11 +22,14 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def linear_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plain: bool) -> Tensor:
-    if plain:
-        return plain_loss(h, weight, bias, targets)
+    summed = plain_loss if plain else chunked_loss
+    return summed(h, weight, bias, targets)
+
+
+def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     if cuda.is_used(h):
         return cuda.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
-    return chunked_loss(h, weight, bias, targets)
+    return ChunkedLoss.apply(h, weight, bias, targets)
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
@@ -69,6 +72,3 @@ class ChunkedLoss(torch.autograd.Function):
         grads = ctx.grads
         del ctx.grads  # scaled in place, so they serve one backward pass
         return *(None if grad is None else grad.mul_(scale) for grad in grads), None
-
-
-chunked_loss = ChunkedLoss.apply

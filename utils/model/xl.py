@@ -1,6 +1,7 @@
 """Transformer-XL (Dai et al. 2019). Shapes: L layers, B rows, T tokens, M remembered positions, D = d_model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
 from .dropout import add_dropout, dropout, relu_dropout
 from .linear import ScaledLinear, is_hooked
+from .loss_edit import relative_attention_is_edited
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 
@@ -100,6 +102,8 @@ class TransformerXL(LanguageModel):
 
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
+        if relative_attention_is_edited():
+            config = replace(config, fused_attention=False)
         self.config = config
         self.vocabulary = Vocabulary(config)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
@@ -132,12 +136,12 @@ class TransformerXL(LanguageModel):
         if c.attn_type == RELATIVE:
             distances = cuda.aligned(K + 1) if cuda.is_used(x) else K + 1
             table = sinusoids(countdown(max(distances, span), c.clamp_len, x.device), c.d_model)
-            table = cuda.lowered(dropout(table, c.dropout, self.training))
+            table = cuda.autocast_copy(dropout(table, c.dropout, self.training))
         elif c.attn_type == ABSOLUTE:
             table = sinusoids(countdown(K, c.clamp_len, x.device), c.d_model)
         else:
             table = sinusoids(torch.arange(K, device=x.device), c.d_head)
-        mask = cuda.lowered(attention_mask(x.size(1), K, window, x.device))
+        mask = cuda.autocast_copy(attention_mask(x.size(1), K, window, x.device))
         return Positions(mask, table, causal=window is None)
 
     def padded(self, x: Tensor, mems: Tensor | None, mem_len: int, window: int | None) -> tuple[Tensor, Positions]:
@@ -169,11 +173,11 @@ class TransformerXL(LanguageModel):
             x = x + at.table
         x = dropout(x, c.dropout, self.training)
         u, v = self.r_w_bias, self.r_r_bias
-        biases = None if u is None or v is None else cuda.lowered(torch.stack([u, v]))
+        biases = None if u is None or v is None else cuda.autocast_copy(torch.stack([u, v]))
         inputs = []
-        lowers_weights = cuda.is_mixed(x) and self.training and not c.compile  # the compiler fuses casts itself
+        casts_weights = cuda.is_autocast(x) and self.training and not c.compile  # the compiler fuses casts itself
         for i, block in enumerate(self.layers):
-            layer = partial(cuda.call_with_lowered_weights, block) if lowers_weights else block
+            layer = partial(cuda.call_with_cast_weights, block) if casts_weights else block
             inputs.append(x.detach())
             mem = None if past is None else past[i]
             cache = caches[i] if caches else None

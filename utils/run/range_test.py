@@ -68,6 +68,8 @@ def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tu
         log.info(f"tuned: --lr={lr} (the loss was lowest at {lowest:.2g}; lr_range_test.json has the curve)")
     else:
         log.warning(f"the range test found nothing: no rate lowered the loss. Using the default, --lr={lr}")
+    if lr == g.options.eta_min:
+        log.warning(f"--eta_min={lr} keeps the rate from being lower, and from decaying. Lower it to allow both")
     return lr, curve
 
 

@@ -8,8 +8,10 @@ from ..config import checks, stretches
 from ..config.flags import SHAPE, STRETCH_END
 from ..config.parse import recorded
 from ..errors import Refusal
+from ..model.config import RELATIVE
 from ..model.loss_edit import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited
 from ..model.vocabulary import Logits
+from ..model.xl import TransformerXL
 from ..optim import groups, schedules
 from . import checkpoint, code, environment, memory, origin
 from .health import Health
@@ -150,7 +152,8 @@ def _edit_notices() -> list[str]:
         notices.append("plain_loss is edited, to no effect: this model computes its own logits. Edit logits_loss")
     elif plain_loss_is_edited():
         notices.append("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")
-    if relative_attention_is_edited() and cuda.is_used(g.reducer.params[0]):
+    is_relative = isinstance(state.model, TransformerXL) and o.attn_type == RELATIVE
+    if is_relative and relative_attention_is_edited() and cuda.is_used(g.reducer.params[0]):
         notices.append("relative_attention is edited, so it runs in place of the fused one (--no_fused_attention)")
     if hasattr(state.optimizer, "by_shape") and not state.optimizer.by_shape:
         notices.append("Muon finds no matrix in the model's layers, so it is AdamW. Put them in nn.Linear")

@@ -17,7 +17,7 @@ from ..interfaces import Data
 from ..lazy import ema, tuning
 from ..model import contract
 from ..model.build import load_state_dict_file
-from ..model.loss_edit import plain_loss_is_edited, relative_attention_is_edited
+from ..model.loss_edit import plain_loss_is_edited
 from ..optim import schedules
 from ..text.corpus import load_corpus
 from ..text.tokenizers import Tokenizer, from_state
@@ -80,7 +80,6 @@ def resolve_options() -> Origin | None:
 
         o.datasets = [at_commit(entry) for entry in o.datasets]
     o.autograd = o.autograd or plain_loss_is_edited()
-    o.fused_attention = o.fused_attention and not relative_attention_is_edited()
     g.options = o
     return source
 

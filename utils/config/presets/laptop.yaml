@@ -31,5 +31,6 @@ warmup_steps: 0
 max_steps: 500
 
 # A rate that fell to zero would let a long run learn a small text by heart. It stays high, and averaging takes out the noise.
+# With another --lr, or --lr=auto, give --eta_min too.
 eta_min: 0.015
 ema: 0.97
