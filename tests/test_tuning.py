@@ -46,6 +46,10 @@ def test_the_range_test_says_when_it_finds_nothing(run):
     )
 
 
+def test_the_range_test_says_when_eta_min_decides(run):
+    assert "--eta_min=0.9 keeps the rate from being lower" in run("a", lr="auto", eta_min=0.9, stop_at_step=0).out
+
+
 def test_the_lowest_point_of_a_curve():
     valley = [{"lr": i, "loss": 2 + abs(i - 30) / 10} for i in range(50)]
     assert 27 <= range_test.lowest_point([*valley, {"lr": 50, "loss": math.nan}]) <= 30

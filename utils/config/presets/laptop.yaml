@@ -1,6 +1,6 @@
-# The most that a minute on a laptop's CPU gives: on Tiny Shakespeare, the loss of nanoGPT's GPU recipe.
+# A model for under a minute of a laptop's CPU. It reaches, on Tiny Shakespeare, the loss of nanoGPT's GPU recipe.
 # docs/benchmarks.md shows what each choice is worth. For a longer run, raise --max_steps.
-bpe: true  # a token of two or three bytes costs little more than a byte
+bpe: true  # so that each step reads two or three times as much text
 vocab_size: 1024
 n_layer: 2
 d_model: 128
