@@ -12,7 +12,7 @@ from helpers import ROOT, SHARED, assert_same_training, needs_cuda, needs_shared
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from utils import cuda
+from utils import gpu
 from utils.model import attention, loss
 from utils.model.config import XLConfig
 from utils.model.loss_edit import relative_attention_is_edited
@@ -21,7 +21,7 @@ from utils.optim.lamb import Lamb
 
 # No size is aligned.
 BASE = XLConfig(vocab_size=30, n_layer=2, n_head=2, d_head=5, d_model=6, d_embed=6, d_inner=12, mem_len=7, init_std=0.3)
-AS_ON_CUDA = "from utils import cuda\ncuda.is_used = lambda x: True\n"
+AS_ON_CUDA = "from utils import gpu\ngpu.is_used = lambda x: True\n"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -32,7 +32,7 @@ def on_cuda(request, monkeypatch):
 
     def switch():
         if request.param == "cpu":
-            monkeypatch.setattr(cuda, "is_used", lambda x: True)
+            monkeypatch.setattr(gpu, "is_used", lambda x: True)
         return request.param
 
     return switch
@@ -161,7 +161,7 @@ def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, mo
     found = loss_and_gradients(model, tokens, torch.bfloat16)
     assert seen == {torch.bfloat16} and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
 
-    monkeypatch.setattr(cuda, "call_with_cast_weights", lambda layer, *inputs: layer(*inputs))
+    monkeypatch.setattr(gpu, "call_with_cast_weights", lambda layer, *inputs: layer(*inputs))
     expected = loss_and_gradients(model, tokens, torch.bfloat16)
     assert found[0] == expected[0]
     # Autocast's two copies of the keys' weights get their gradients added in float32, and our one in bfloat16.
@@ -170,7 +170,7 @@ def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, mo
 
 @pytest.mark.parametrize("apex", [False, True])
 def test_lamb_equals_the_plain_one(on_cuda, monkeypatch, apex):
-    monkeypatch.setattr(cuda, "_LARGEST_STACKED", 12)
+    monkeypatch.setattr(gpu, "_LARGEST_STACKED", 12)
     shapes = (4, 3), (5,), (4, 3), (2, 2), (5,), (4, 3), (), (), (4, 4), (4, 4)
     weights = [(i + 1) * torch.randn(shape) for i, shape in enumerate(shapes)]
     grads = [torch.randn(shape) for shape in shapes]
@@ -200,7 +200,7 @@ def test_these_forms_resume_exactly(run, feature):
 
 
 def test_an_edit_of_relative_attention_is_used(run, tmp_path):
-    assert not relative_attention_is_edited(), "if cuda.relative_attention still equals it, update its digest"
+    assert not relative_attention_is_edited(), "if gpu.relative_attention still equals it, update its digest"
     replaced = AS_ON_CUDA + (
         "from utils.model import attention\n"
         "plain = attention.relative_attention\n"

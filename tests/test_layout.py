@@ -28,6 +28,11 @@ def test_the_reading_path_is_under_1800_lines():
     assert sum(len((ROOT / name).read_text().splitlines()) for name in READING_PATH) < 1800
 
 
+def test_no_module_hides_one_of_torchs_from_a_script_that_puts_utils_on_its_path(tmp_path):
+    script = f"import sys; sys.path.insert(0, {str(ROOT / 'utils')!r}); import train"
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
+
+
 def test_a_default_run_imports_no_feature(tmp_path):
     script = "import json, sys, train; assert train.main(sys.argv[1:]) == 0; print(json.dumps(list(sys.modules)))"
     argv = [sys.executable, "-c", script, *flags(**TINY, eval_interval=4)]

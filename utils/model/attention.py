@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import cuda
+from .. import gpu
 from .config import RELATIVE, ROTARY, XLConfig
 from .dropout import dropout
 from .linear import QKV, is_hooked
@@ -74,7 +74,7 @@ class Attention(nn.Module):
         def heads(y: Tensor) -> Tensor:  # [B, N, n * H * d] -> [n, H, B, N, d]
             return y.unflatten(-1, (-1, H, d)).permute(2, 3, 0, 1, 4)
 
-        x = cuda.autocast_copy(x)
+        x = gpu.autocast_copy(x)
         # Memory is projected apart from x, so that autograd computes no gradient for it.
         if type(self.qkv) is QKV and self.qkv.bias is None and not is_hooked(self.qkv):
             q, kv, mem_kv = self.qkv.parts(x, mem)
@@ -107,8 +107,8 @@ class Attention(nn.Module):
             if cache is not None:
                 cache.r = r
             r = r.unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)  # [H, distances, d]
-            if c.fused_attention and cuda.is_used(x):
-                y = cuda.relative_attention(q, biases, k, v, r, at.mask, p)
+            if c.fused_attention and gpu.is_used(x):
+                y = gpu.relative_attention(q, biases, k, v, r, at.mask, p)
             else:
                 biased = q.contiguous() + biases[:, :, None, None]  # [2, H, B, T, d]
                 qk, qr = (biased * c.d_head**-0.5).to(v.dtype).unbind()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import cuda
+from .. import gpu
 
 LOGITS = {"cpu": 2**24, "gpu": 2**27}  # how many to hold at a time
 
@@ -27,8 +27,8 @@ def linear_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
 
 
 def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    if cuda.is_used(h):
-        return cuda.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
+    if gpu.is_used(h):
+        return gpu.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
     return ChunkedLoss.apply(h, weight, bias, targets)
 
 

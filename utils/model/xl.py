@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .. import cuda
+from .. import gpu
 from ..interfaces import LanguageModel, Mems
 from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
@@ -134,14 +134,14 @@ class TransformerXL(LanguageModel):
         """For the T tokens of x as the last of K keys. A relative table covers at least `span` distances."""
         c = self.config
         if c.attn_type == RELATIVE:
-            distances = cuda.aligned(K + 1) if cuda.is_used(x) else K + 1
+            distances = gpu.aligned(K + 1) if gpu.is_used(x) else K + 1
             table = sinusoids(countdown(max(distances, span), c.clamp_len, x.device), c.d_model)
-            table = cuda.autocast_copy(dropout(table, c.dropout, self.training))
+            table = gpu.autocast_copy(dropout(table, c.dropout, self.training))
         elif c.attn_type == ABSOLUTE:
             table = sinusoids(countdown(K, c.clamp_len, x.device), c.d_model)
         else:
             table = sinusoids(torch.arange(K, device=x.device), c.d_head)
-        mask = cuda.autocast_copy(attention_mask(x.size(1), K, window, x.device))
+        mask = gpu.autocast_copy(attention_mask(x.size(1), K, window, x.device))
         return Positions(mask, table, causal=window is None)
 
     def padded(self, x: Tensor, mems: Tensor | None, mem_len: int, window: int | None) -> tuple[Tensor, Positions]:
@@ -173,11 +173,11 @@ class TransformerXL(LanguageModel):
             x = x + at.table
         x = dropout(x, c.dropout, self.training)
         u, v = self.r_w_bias, self.r_r_bias
-        biases = None if u is None or v is None else cuda.autocast_copy(torch.stack([u, v]))
+        biases = None if u is None or v is None else gpu.autocast_copy(torch.stack([u, v]))
         inputs = []
-        casts_weights = cuda.is_autocast(x) and self.training and not c.compile  # the compiler fuses casts itself
+        casts_weights = gpu.is_autocast(x) and self.training and not c.compile  # the compiler fuses casts itself
         for i, block in enumerate(self.layers):
-            layer = partial(cuda.call_with_cast_weights, block) if casts_weights else block
+            layer = partial(gpu.call_with_cast_weights, block) if casts_weights else block
             inputs.append(x.detach())
             mem = None if past is None else past[i]
             cache = caches[i] if caches else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .. import cuda
+from .. import gpu
 from .base import Group, Optimizer
 
 
@@ -64,8 +64,8 @@ class Lamb(Optimizer):
             w = norms(params) if self.apex else norms(params).clamp(max=10.0)
             d = norms(direction)
             trust = torch.where((w > 0) & (d > 0), w / d, 1.0)
-            if cuda.is_used(trust):
-                cuda.add_scaled(params, direction, trust, -group["lr"])
+            if gpu.is_used(trust):
+                gpu.add_scaled(params, direction, trust, -group["lr"])
             else:
                 torch._foreach_addcmul_(params, direction, trust.unbind(), -group["lr"])
         else:

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from .. import cuda, g
+from .. import g, gpu
 from ..config import checks, stretches
 from ..config.flags import SHAPE, STRETCH_END
 from ..config.parse import recorded
@@ -153,7 +153,7 @@ def _edit_notices() -> list[str]:
     elif plain_loss_is_edited():
         notices.append("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")
     is_relative = isinstance(state.model, TransformerXL) and o.attn_type == RELATIVE
-    if is_relative and relative_attention_is_edited() and cuda.is_used(g.reducer.params[0]):
+    if is_relative and relative_attention_is_edited() and gpu.is_used(g.reducer.params[0]):
         notices.append("relative_attention is edited, so it runs in place of the fused one (--no_fused_attention)")
     if hasattr(state.optimizer, "by_shape") and not state.optimizer.by_shape:
         notices.append("Muon finds no matrix in the model's layers, so it is AdamW. Put them in nn.Linear")
