@@ -1,5 +1,5 @@
-# A model for under a minute of a laptop's CPU. It reaches, on Tiny Shakespeare, the loss of nanoGPT's GPU recipe.
-# docs/benchmarks.md shows what each choice is worth. For a longer run, raise --max_steps.
+# A model for under a minute on two CPU cores. It reaches, on Tiny Shakespeare, the loss of nanoGPT's GPU recipe.
+# docs/benchmarks.md shows what its main choices are worth. For a longer run, raise --max_steps.
 bpe: true  # so that each step reads two or three times as much text
 vocab_size: 1024
 n_layer: 2
