@@ -199,6 +199,7 @@ def main_loop(new: bool = True) -> list[float]:
             run.status = reason_to_end(events)
             if run.status:
                 break
+            run.watch_loss()  # stops the run if it stays above --loss_watchdog_threshold
             if should_save(events):
                 run.save()
 

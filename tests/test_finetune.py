@@ -313,11 +313,6 @@ def test_using_the_bare_base_is_announced(run, job):
     assert "has no checkpoint" in run("typo", base=job, generate="hi", resume=True, code=2).err
 
 
-def test_a_model_that_alters_its_logits_is_refused(job, tmp_path):
-    with pytest.raises(Refusal, match="alters its logits"):
-        build(job, base_model=make_base(tmp_path / "base", "cohere"))
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -331,10 +326,9 @@ def test_a_model_that_alters_its_logits_is_refused(job, tmp_path):
         ("--n_layer=4", "--n_layer: --base_model brings its own"),
         ("--base_model=none --adapter=lora", "add --base_model"),
         *((f"--{name}=x", f"--{name}: .*not offered") for name in ("fsdp", "deepspeed", "gptq", "hub_model_id")),
-        *((f"--{name}", f"--{name}: .*not offered") for name in ("xformers_attention", "flash_optimum")),
         ("--load_4bit", "load_in_4bit"),
         ("--max_packed_sequence_len=2048", "sample_packing"),
-        ("--datasets=[{path:a,type:alpaca}]", "--datasets"),
+        ("--datasets=[{path:a}]", "--datasets"),
         ("--adapter=lora --lora_target_modules=qproj", "no such layer as qproj. Choose from: q_proj"),
         ("--sequence_len=129", "128 tokens at most"),
     ],

@@ -54,6 +54,10 @@ def weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS)), [])
 
 
+def is_adapter(folder: Path) -> bool:
+    return os.path.isfile(folder / "adapter_config.json")
+
+
 def locate(o: Namespace) -> Path:
     """download(), which also sets o.model_revision to the commit."""
     folder, o.model_revision = download(o)
@@ -80,6 +84,8 @@ def download(o: Namespace) -> tuple[Path, str | None]:
                 f"--base_model={o.base_model} is no folder, and the hub says: {first_line(error)} "
                 "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
             ) from None
+    if is_adapter(folder) and not weight_files(folder):
+        raise Refusal(f"--base_model={o.base_model} is a peft adapter. Give --init_from={folder} in its place.")
     if not ((folder / "config.json").exists() and weight_files(folder)):
         raise Refusal(
             f"--base_model={o.base_model} lacks config.json or model.safetensors. Name a folder that "

@@ -98,6 +98,10 @@ class LanguageModel(nn.Module):
             self._extra = None
         return Output(loss, mems, extra)
 
+    def states_to_score(self, batch: Batch, mems: Mems, mem_len: Any) -> tuple[Tensor, Mems]:
+        """What evaluation calls. Only the states where the batch has targets are read."""
+        return self.states(batch.inputs, mems, mem_len, *batch.layout)
+
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
         """For generation: a function that reads more of one text, and gives the next token's log-probabilities."""
         segment: list[int] = []

@@ -38,12 +38,12 @@ class _OldPaths(MetaPathFinder, Loader):
 sys.meta_path.append(_OldPaths())
 
 
-def kept_in_reader1(*names: str) -> Callable[[str], Any]:
-    """A module's __getattr__, for its released functions that only text/reader1.py still needs."""
+def kept_in_reader1(*names: str, folder: str = "text") -> Callable[[str], Any]:
+    """A module's __getattr__, for its released functions that only the folder's reader1.py still needs."""
 
     def look_up(name: str) -> Any:
         if name not in names:
             raise AttributeError(name)
-        return getattr(import_module(".text.reader1", __package__), name)
+        return getattr(import_module(f".{folder}.reader1", __package__), name)
 
     return look_up

@@ -2,19 +2,26 @@
 
 import logging
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
+from safetensors.torch import load, save_file
+from torch import Tensor
 
 from .. import g, hub, ownership
 from ..config.checks import family
 from ..errors import Refusal
 from ..files import partial_name, settle
+from ..model.build import load_weights, read_export
 from ..ownership import RUN_MARK
-from ..run import exports, start
+from ..run import checkpoint, evaluation, exports, start
 from .loading import load_model
 
 log = logging.getLogger("samebits")
+
+_PROBE = "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
 
 
 def _beside(model: Path) -> Path:
@@ -37,17 +44,85 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
     if family(o) in ("pretrained", "transformers"):
         hub.check_name(target.absolute(), flag)
 
-    load_model(flag, makers)
+    dtype = _asked_dtype()
+    args, g.args = g.args, Namespace(**vars(g.args) | {"fp16": False, "bf16": False})  # they say how to store it
+    try:
+        load_model(flag, makers)
+    finally:
+        g.args = args
     scratch = target.absolute().with_name(partial_name(target.absolute()))
     try:
         ownership.remove_unfinished_exports(target.absolute())
         scratch.mkdir(parents=True)
         (scratch / RUN_MARK).touch()
         exports.write(g.state, scratch)
+        if dtype:
+            _convert(scratch, dtype)
         settle(scratch)
         scratch.replace(target)
     except (OSError, SafetensorError) as error:
         raise Refusal(f"{flag}: {target} cannot be written: {error}. Name another folder.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    log.info(f"exported to {target}")
+    log.info(f"exported to {target}" + (f", in {str(dtype).removeprefix('torch.')}" if dtype else ""))
+    _report_distance(target)
+
+
+def _asked_dtype() -> torch.dtype | None:
+    if g.options.bf16 and str(g.args.bf16) != "auto":
+        return torch.bfloat16
+    return torch.float16 if g.options.fp16 and g.args.fp16 else None
+
+
+def _convert(folder: Path, dtype: torch.dtype) -> None:
+    """The model's weights, a shard at a time. An adapter beside them stays float32, as peft keeps it."""
+    size = 0
+    for shard in folder.glob("*.safetensors"):
+        stored = load(shard.read_bytes())
+        tensors = {name: x.to(dtype) if x.is_floating_point() else x for name, x in stored.items()}
+        if any(x.isinf().sum() > stored[name].isinf().sum() for name, x in tensors.items()):
+            raise Refusal("a weight is too large for float16. Give --bf16 in place of --fp16.")
+        save_file(tensors, shard, {"format": "pt"})
+        size += sum(x.nbytes for x in tensors.values())
+    if (folder / "config.json").exists():
+        from ..finetune.merged import edit_json, set_dtype
+
+        edit_json(folder / "config.json", lambda config: set_dtype(config, dtype))
+        edit_json(folder / "model.safetensors.index.json", lambda index: index["metadata"].update(total_size=size))
+
+
+def _report_distance(folder: Path) -> None:
+    """Load what was written, and compare it with the run's model on one text."""
+    model, o, tokenizer = g.state.model, g.options, g.state.tokenizer
+    ids = range(min(tokenizer.size, 64)) if tokenizer.kind == "ids" else tokenizer.encode(_PROBE)
+    tokens = torch.tensor([[*tokenizer.opening, *map(int, ids)][: o.tgt_len]])
+    try:
+        with evaluation.observing():
+            compare = getattr(model, "logits_here_and_in", _log_probs_here_and_in)
+            ours, theirs = compare(folder, tokens)
+    except (Refusal, RuntimeError) as error:  # as for want of memory
+        log.warning(f"the export could not be compared with the run: {error}")
+        return
+    agreeing = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
+    line = (
+        f"the export's logits are within {(ours - theirs).abs().max():.2g} of the run's, whose standard deviation is "
+        f"{ours.std():.2g}; the likeliest token is the same at {agreeing} of {tokens.numel()} positions"
+    )
+    if o.load_in_4bit or o.load_in_8bit:
+        line += ". The run had a quantised base, and the export has the original"
+    log.info(line)
+
+
+def _log_probs_here_and_in(folder: Path, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """For a model that only we can build. They are logits too, up to a constant."""
+    model = g.state.model
+
+    def log_probs() -> Tensor:
+        return model.vocabulary.log_probs(model.states(tokens, None, g.options.eval_mem_len)[0][0])
+
+    ours, weights = log_probs(), checkpoint.snapshot(model.state_dict())
+    try:
+        load_weights(model, read_export(folder, g.options), complete=True)
+        return ours, log_probs()
+    finally:
+        model.load_state_dict(weights)

@@ -3,10 +3,11 @@
 import codecs
 import math
 import os
+import re
 from argparse import Namespace
 from typing import Any
 
-from .flags import COMMANDS, DATA, FEATURES, FLAGS, names
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, WARMUPS, names
 from .kinds import Limited, is_model_file, multiplier, short_number
 from .yamlfile import shown
 
@@ -20,6 +21,10 @@ MAX_CUDA_INDEX = 127  # torch keeps it in one signed byte, and would read cuda:2
 TRANSFORMERS_FLAGS = (
     *("n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions"),
     *("dropout", "dropatt", "not_tied", "init_std"),
+)
+_FIRST_READERS_KEYS = (
+    *("path", "type", "split", "name", "revision", "data_files", "ds_type"),
+    *("field_messages", "message_field_role", "message_field_content"),
 )
 
 
@@ -124,11 +129,15 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
         (len(data) > 1 and " and ".join(data), "each names the data; give one of them"),
         (o.dataset == "chat" and not data and "--dataset=chat", "name the chats with --data"),
     ]
+    for per_epoch, interval in PER_EPOCH.items():
+        rules.append((given(interval) and given(per_epoch), f"that sets --{interval}; give one of them"))
     return [f"{flags}: {message}" for flags, message in rules if flags]
 
 
 def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     quantised = o.load_in_8bit or o.load_in_4bit
+    unread = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
+    unread += sorted({key for entry in o.datasets or () for key in entry if key not in _FIRST_READERS_KEYS})
     return [
         (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
         (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
@@ -143,6 +152,14 @@ def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
         ),
         (o.merge_lora and not o.adapter, "--merge_lora needs a run with an adapter: name it with --init_from"),
         (o.datasets and o.eval_tgt_len != o.tgt_len, "chats are scored whole: leave out --eval_tgt_len"),
+        (
+            o.chat_template and o.chat_template_jinja,
+            "--chat_template and --chat_template_jinja both give the template: give one of them",
+        ),
+        (
+            o.reader_version == 1 and unread,
+            f"--reader_version=1 cannot follow {', '.join(unread)}: start a new run with --reader_version=2",
+        ),
     ]
 
 
@@ -157,7 +174,9 @@ def _mix_conflicts(o: Namespace) -> list[tuple[Any, str]]:
 
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
+    o = Namespace(**{name: flag.default for name, flag in FLAGS.items()} | vars(o))  # a script's may lack new flags
     commands = [f"--{name}" for name in COMMANDS if getattr(o, name) not in (None, False)]
+    warmups = [f"--{name}" for name in WARMUPS if getattr(o, name) is not None]
     cutoffs = o.cutoffs or []
     has_memory = o.eval_mem_len and (o.eval or o.mem_len)
     tuned_memory = (o.mem_len or 0) if "auto" in (o.batch_size, o.micro_batch_size) else 0
@@ -172,7 +191,7 @@ def conflicts(o: Namespace) -> list[str]:
             o.token_losses and not o.token_losses.endswith((".npy", ".jsonl")),
             "--token_losses needs a name that ends in .npy or .jsonl",
         ),
-        (o.fp16 and o.bf16, "--fp16 and --bf16 exclude each other: give one of them"),
+        (o.fp16 and o.bf16 is True, "--fp16 and --bf16 exclude each other: give one of them"),
         (
             (o.static_loss_scale or o.dynamic_loss_scale) and not o.fp16,
             "only --fp16 has a loss scale: add it, or give --static_loss_scale=none --no_dynamic_loss_scale",
@@ -210,10 +229,7 @@ def conflicts(o: Namespace) -> list[str]:
             o.d_embed and o.div_val ** len(cutoffs) > o.d_embed,
             f"--div_val={o.div_val} leaves the last cluster no width: lower it, or raise --d_embed",
         ),
-        (
-            o.warmup_steps is not None and o.warmup_tokens is not None,
-            "--warmup_steps and --warmup_tokens both set the warm-up: give one of them",
-        ),
+        (len(warmups) > 1, f"{' and '.join(warmups)} both set the warm-up: give one of them"),
         (o.lr != "auto" and o.eta_min > o.lr, f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"),
         (
             max(tuned_memory, tuned_eval_memory) > MAX_TUNED_MEMORY,
@@ -252,6 +268,18 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
         (
             o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps,
             "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule",
+        ),
+        (
+            not o.datasets and (o.train_on_inputs or o.eot_tokens),
+            "--data is read as plain text, so --train_on_inputs and --eot_tokens have no effect",
+        ),
+        (
+            o.parse_special_tokens and not o.base_model and re.fullmatch(r"byte|word|bpe|.*\.model", o.tokenizer),
+            "--parse_special_tokens has no effect but on a tokenizer.json",
+        ),
+        (
+            o.loss_watchdog_patience != FLAGS["loss_watchdog_patience"].default and not o.loss_watchdog_threshold,
+            "--loss_watchdog_patience has no effect without --loss_watchdog_threshold",
         ),
         (o.datasets and o.max_tokens, "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"),
         (o.shuffle and o.datasets and not o.mix, "--shuffle has no effect on chats, which are always shuffled"),

@@ -8,6 +8,7 @@ import json
 from typing import Any, NamedTuple
 
 from .kinds import (
+    CHAT_TEMPLATES,
     Kind,
     Limited,
     amount,
@@ -16,6 +17,8 @@ from .kinds import (
     datasets,
     divisor,
     fraction,
+    jinja,
+    layer_names,
     list_of,
     long_string,
     model_args,
@@ -33,7 +36,9 @@ from .kinds import (
     special_tokens,
     string,
     switch,
+    switch_or_auto,
     switch_or_count,
+    token_list,
     whole,
 )
 from .weights import weights
@@ -113,6 +118,8 @@ GROUPS = {
              "for bpe (default 8192), word (default: all words), and ids without --tokenizer", Rule.SHAPE),
         Flag("encoding", string, None, "of files without a BOM (default: utf-8)"),
         Flag("text_field", string, None, "the field or column of records to read (default: text, else input_ids)"),
+        Flag("parse_special_tokens", switch, False,
+             "read a special token's name in the data, such as <|endoftext|>, as that token", Rule.MODEL | Rule.LAYOUT),
         Flag("token_dtype", choice(*TOKEN_TYPES), None,
              "of a .bin without a header (default: uint16, or uint32 for over 65,536 tokens)"),
         Flag("reader_version", choice(*range(1, READER_VERSION + 1)), None,
@@ -182,6 +189,7 @@ GROUPS = {
         Flag("scheduler", choice(*SCHEDULERS), "cosine", ", ".join(SCHEDULERS) + "; wsd is warmup-stable-decay"),
         Flag("warmup_steps", natural, None, "length of the linear warm-up (default 50; one_cycle: 30% of the run)"),
         Flag("warmup_tokens", natural, None, "the same in tokens"),
+        Flag("warmup_ratio", share, None, "the same as a part of the run, rounded up to whole steps"),
         Flag("decay_fraction", fraction, None, "the part of the run in which wsd decays (default 0.2)"),
         Flag("eta_min", multiplier, 0.0, "the learning rate that decay ends at"),
         Flag("ema", fraction, None, "evaluate, sample and export a moving average of the weights, with this decay"),
@@ -190,6 +198,8 @@ GROUPS = {
         Flag("spike_threshold", or_auto(amount), None, "a gradient norm this large is a spike; or auto (default: off)"),
         Flag("spike_action", choice("skip", "stop"), "skip", "skip the update, or save and stop"),
         Flag("spike_limit", count, 10, "save and stop after this many spikes in a row"),
+        Flag("loss_watchdog_threshold", positive, None, "save and stop if the training loss stays above this"),
+        Flag("loss_watchdog_patience", count, 3, "for this many steps in a row"),
         Flag("reduce_lr_on_plateau", natural, 0, "lower the learning rate at a plateau, this many times at most"),
         Flag("increase_batch_on_plateau", natural, 0, "enlarge the batch at a plateau, this many times at most"),
         Flag("patience", natural, 2, "evaluations without a new best that pass; the next one is a plateau"),
@@ -201,7 +211,7 @@ GROUPS = {
         Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else cpu)"),
         Flag("threads", Limited(count, 1024), None, "CPU threads for each worker (default: torch's choice)"),
         Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
-        Flag("bf16", switch, False, "mixed precision in bfloat16"),
+        Flag("bf16", switch_or_auto, False, "mixed precision in bfloat16; =auto: on CUDA only, float16 if need be"),
         Flag("tf32", switch, False, "let CUDA use TensorFloat-32 for float32 matmuls"),
         Flag("static_loss_scale", divisor, None, "a fixed loss scale for --fp16"),
         Flag("dynamic_loss_scale", switch, False, "adapt the loss scale (the default), from the static one if given"),
@@ -228,17 +238,20 @@ GROUPS = {
         Flag("seed", natural, 1111, "of initialisation, data order, dropout and sampling", Rule.LAYOUT),
         Flag("resume", switch, False,
              "go on from the newest good checkpoint in --logdir, or start if there is none", Rule.LAUNCH),
-        Flag("init_from", path, None, "take weights, shape and tokenizer from a run, a checkpoint or a weights file"),
+        Flag("init_from", path, None,
+             "take weights, shape and tokenizer from a run, a checkpoint, a weights file or a peft adapter"),
         Flag("load_state_fn", path, None, "go on from this state file, with the options given now", Rule.LAUNCH),
         Flag("save_state_fn", path, None, "also write the last state to this file", Rule.LAUNCH),
         Flag("earlier_options", _earlier_options, None,
              "what resumes have changed, as config.yaml has it: '[{until_step: 20, lr: 0.01}]'"),
         Flag("save_interval", natural, 0, "steps between checkpoints; 0 for none"),
+        Flag("saves_per_epoch", count, None, "sets --save_interval by the length of an epoch"),
         Flag("save_minutes", amount, 10.0, "minutes between checkpoints; 0 for none"),
         Flag("keep", natural, 3, "newest checkpoints to keep (two at least) beside the best; 0 keeps all"),
         Flag("log_interval", natural, 100, "steps between printed lines; metrics.jsonl has every step"),
         Flag("verbose_log_steps", natural, 0, "also print each of the first N steps"),
         Flag("eval_interval", natural, 500, "steps between evaluations; 0 for the final one only"),
+        Flag("evals_per_epoch", count, None, "sets --eval_interval by the length of an epoch"),
         Flag("eval_tgt_len", size, None, "tgt_len in evaluation (default: as in training)"),
         Flag("eval_mem_len", size_or_zero, None, "mem_len in evaluation (default: as in training)"),
         Flag("eval_batch_size", or_auto(size), None, "rows in an evaluation pass, or auto (default: the micro-batch)"),
@@ -250,6 +263,8 @@ GROUPS = {
         Flag("base_model", path, None,
              "a causal language model's hub name or folder, in place of Transformer-XL", Rule.MODEL),
         Flag("model_revision", string, None, "its branch, tag or commit on the hub (default: main)", Rule.MODEL),
+        Flag("model_config", model_args, None,
+             "fields that replace those of its config: '{output_router_logits: true}'", Rule.MODEL),
         Flag("trust_remote_code", switch, False,
              "run the Python code that comes with it; never saved with the run", Rule.LAUNCH),
         Flag("adapter", choice("lora", "qlora"), None,
@@ -258,9 +273,11 @@ GROUPS = {
         Flag("lora_alpha", Limited(positive, 1e30), None,
              "the update is scaled by lora_alpha / lora_r (default 16)", Rule.SHAPE),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
-        Flag("lora_target_modules", name_set, None,
-             "layers to adapt (default: all linear ones but the head)", Rule.SHAPE),
+        Flag("lora_target_modules", layer_names, None,
+             "layers to adapt, or a regular expression (default: all linear ones but the head)", Rule.SHAPE),
         Flag("lora_modules_to_save", name_set, None, "layers to train whole beside the adapter", Rule.SHAPE),
+        Flag("legacy_layers", switch, False,
+             "also train vision towers, and experts that peft picks, as runs of commit 40c133e do", Rule.SHAPE),
         Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8", Rule.MODEL),
         Flag("load_in_4bit", switch, False, "keep them as NF4", Rule.MODEL),
         Flag("relora_steps", count, None, "ReLoRA: merge the adapter and start a new one after this many steps"),
@@ -272,9 +289,15 @@ GROUPS = {
     "Chats": [
         Flag("datasets", datasets, None, "a list of {path, split, ...}; --data=FILE --dataset=chat is short for one"),
         Flag("val_set_size", amount, None, "the part of the chats to hold out, or their number (default 0.05)"),
-        Flag("chat_template", choice("tokenizer_default", "chatml"), None,
-             "tokenizer_default (the default) or chatml", Rule.MODEL | Rule.LAYOUT),
+        Flag("chat_template", choice(*CHAT_TEMPLATES), None,
+             "tokenizer_default, chatml or alpaca (default: the tokenizer's; alpaca for data sets of that type)",
+             Rule.MODEL | Rule.LAYOUT),
+        Flag("chat_template_jinja", jinja, None, "your own template, or a file with it", Rule.MODEL | Rule.LAYOUT),
+        Flag("eot_tokens", token_list, None,
+             "tokens that end a turn (default: found in the template)", Rule.MODEL | Rule.LAYOUT),
+        Flag("train_on_inputs", switch, False, "train on every token of a chat, not only on answers", Rule.LAYOUT),
         Flag("special_tokens", special_tokens, None, "tokens to set, such as '{pad_token: <pad>}'", Rule.LAYOUT),
+        Flag("add_tokens", token_list, None, "ordinary tokens to add to the vocabulary", Rule.LAYOUT),
         Flag("sample_packing", switch, False, "put several chats in a row", Rule.LAYOUT),
         Flag("pad_to_sequence_len", switch, False, "pad every row to tgt_len, not only to the batch's longest"),
     ],
@@ -320,7 +343,7 @@ COMMANDS = names("Instead of training")
 _NOT_STRETCHED = {
     *(name for name in names("Data") if name != "mix"),
     *("datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
-    *("save_interval", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
+    *("save_interval", "saves_per_epoch", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
     "gradient_accumulation_steps",  # it acts through micro_batch_size
 }
 STRETCHED = tuple(name for name in FLAGS if name not in {*ONE_LAUNCH, *SHAPE, *LAYOUT, *_NOT_STRETCHED})
@@ -328,6 +351,11 @@ BUDGETS = "max_steps", "max_tokens", "epochs"
 TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may be `auto`
 # Giving one of a set replaces whatever an earlier source gave of that set.
 DATA = "data", "datasets", "mix"
-ALTERNATIVES = BUDGETS, ("warmup_steps", "warmup_tokens"), ("fp16", "bf16"), ("tokenizer", "bpe"), DATA
+WARMUPS = "warmup_steps", "warmup_tokens", "warmup_ratio"
+PER_EPOCH = {"saves_per_epoch": "save_interval", "evals_per_epoch": "eval_interval"}
+ALTERNATIVES = (
+    *(BUDGETS, WARMUPS, DATA, *PER_EPOCH.items()),
+    *(("fp16", "bf16"), ("tokenizer", "bpe"), ("chat_template", "chat_template_jinja")),
+)
 # Unsetting one of these also drops the options with its prefix that an earlier source gave.
 FEATURES = {"adapter": "lora_", "relora_steps": "relora_"}

@@ -29,6 +29,7 @@ def upgrade(saved: Options) -> Options:
     """A checkpoint or export of any release, with the flags that were added since at their defaults."""
     recordable = {name: value for name, value in defaults().items() if name not in ONE_LAUNCH}
     recordable["reader_version"] = 1  # the only one that there was before this flag
+    recordable["legacy_layers"] = bool((saved.get("resolved") or {}).get("base_model"))
     described = [key for key in ("options", "resolved") if saved.get(key) is not None]
     return saved | {key: _without_removed_flags(recordable | saved[key]) for key in described}
 
@@ -62,7 +63,8 @@ def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherit
     # model_args are passed on one by one. Only the model knows which of them the weights are tied to, so outside a
     # resume any may change, and loading the weights tells.
     model_args = (was["model_args"] or {}) | (given.get("model_args") or {}) or None
-    refuse_changes(saved, frozen, given | {"model_args": model_args if use is Use.RESUME else None}, source)
+    checked = ("lora_r", "lora_alpha") if saved.get("is_adapter") else frozen  # its layers have many spellings
+    refuse_changes(saved, checked, given | {"model_args": model_args if use is Use.RESUME else None}, source)
 
     derived = {name: was[name] for name in frozen if name not in given} | {"model_args": model_args}
     if "base_model" not in given:

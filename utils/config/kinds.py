@@ -20,7 +20,10 @@ Kind = Callable[[Any], Any]
 
 MAX_TEXT = 1000  # characters of a text, and bytes of a path: macOS opens none above 1,023
 MAX_FILE_NAME = 255  # bytes
+_MAX_TEMPLATE = 100_000  # characters
 MAX_ITEMS = 5000  # of a list
+
+CHAT_TEMPLATES = "tokenizer_default", "chatml", "alpaca"
 
 
 class _Overflow(ValueError):
@@ -130,6 +133,13 @@ def switch(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def is_off(value: Any) -> bool:
+    try:
+        return value in (None, "-1", [], {}) or not switch(value)
+    except ValueError:
+        return False
+
+
 def switch_or_count(value: Any) -> bool | int:
     try:
         return natural(value) if str(value)[:1].isdigit() else switch(value)
@@ -182,6 +192,9 @@ def or_auto(kind: Kind) -> Kind:
     return replace(kind, kind=convert) if isinstance(kind, Limited) else convert
 
 
+switch_or_auto = or_auto(switch)
+
+
 def list_of(kind: Kind) -> Kind:
     def convert(value: Any) -> list[Any]:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^,\s\[\]]+", str(value))
@@ -199,6 +212,44 @@ def name_set(value: Any) -> list[str]:
     return sorted(set(list_of(string)(value)))
 
 
+def is_regex(layers: str) -> bool:
+    return any(character in layers for character in "|(*+?^$\\")
+
+
+def layer_names(value: Any) -> list[str]:
+    """The ends of names or, as in peft, one regular expression for whole names."""
+    names = [string(value)] if isinstance(value, str) and is_regex(value) else name_set(value)
+    for pattern in filter(is_regex, names):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"names, or a regular expression ({error})") from None
+    return names
+
+
+def token_list(value: Any) -> list[str] | None:
+    """In YAML if it is in brackets, so that a token may hold any character."""
+    tokens = read_inline(value) if str(value).startswith("[") else value
+    tokens = tokens.split(",") if isinstance(tokens, str) else tokens
+    if not (isinstance(tokens, list | tuple) and all(token and isinstance(token, str) for token in tokens)):
+        raise ValueError("""a list of tokens, such as '["<|end|>", "[EOT]"]'""")
+    return [string(token) for token in tokens] or None
+
+
+def jinja(value: Any) -> str:
+    """A template's text. A file is read at once, so that the run does not depend on it."""
+    text = long_string(value)
+    if not re.search("{[{%]", text):
+        try:
+            with open(path(text), encoding="utf-8-sig") as file:
+                text = file.read(_MAX_TEMPLATE + 1)
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"a Jinja template, or a UTF-8 file with one ({error})") from None
+    if len(text) > _MAX_TEMPLATE or not re.search("{[{%]", text):
+        raise ValueError(f"a Jinja template of at most {_MAX_TEMPLATE:,} characters")
+    return text
+
+
 def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
     """From these keys to texts."""
     if not isinstance(value, dict):
@@ -209,27 +260,64 @@ def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
     return {key: string(item) for key, item in value.items() if item}
 
 
-def special_tokens(value: Any) -> dict[str, str]:
-    keys = "bos_token", "eos_token", "pad_token", "unk_token"
-    return mapping(read_inline(value), keys, "a mapping, such as '{pad_token: <pad>}'")
+def special_tokens(value: Any) -> dict[str, Any]:
+    tokens = read_inline(value)
+    more = None
+    if isinstance(tokens, dict):
+        tokens = dict(tokens)
+        more = token_list(tokens.pop("additional_special_tokens", None) or [])
+    keys = "bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens"
+    named: dict[str, Any] = mapping(tokens, keys, "a mapping, such as '{pad_token: <pad>}'")
+    return named | {"additional_special_tokens": more} if more else named
 
 
-def datasets(value: Any) -> list[dict[str, str]]:
+def datasets(value: Any) -> list[dict[str, Any]]:
     """As axolotl writes them. On the command line the YAML is inline, or is just a path."""
-    keys = "path", "type", "split", "name", "revision", "data_files", "ds_type"
-    fields = "field_messages", "message_field_role", "message_field_content"
-    expected = "a list such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'"
     value = read_inline(value) if str(value).startswith(("[", "{")) else value
-    entries = []
-    for item in value if isinstance(value, list) else [value]:
-        entry = mapping({"path": item} if isinstance(item, str) else item, (*keys, *fields), expected)
-        if "path" not in entry:
-            raise ValueError(f"a path in each entry of {expected}")
-        if entry.get("type", "chat_template") not in ("chat_template", "sharegpt", "chat"):
-            given = shown(entry["type"])
-            raise ValueError(f"type chat_template: {given} is not offered, and plain text goes to --data")
-        entries.append(entry | {"path": path(entry["path"])})
-    return entries
+    items = value if isinstance(value, list) else [value]
+    return [_dataset({"path": item} if isinstance(item, str) else item) for item in items]
+
+
+def _dataset(item: Any) -> dict[str, Any]:
+    if not (isinstance(item, dict) and item.get("path")):
+        raise ValueError("a list with a path in each entry, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'")
+    entry: dict[str, Any] = {}
+    for key, value in item.items():
+        if key not in _DATASET_KEYS:
+            raise ValueError(f"only these keys (not {shown(key)}): {', '.join(_DATASET_KEYS)}")
+        try:
+            entry |= {} if value in (None, "") else {key: _DATASET_KEYS[key](value)}
+        except ValueError as error:
+            raise ValueError(f"as {key} {error}") from None
+    return entry
+
+
+def _dataset_type(value: Any) -> str:
+    if not re.fullmatch(r"chat_template|sharegpt|chat|alpaca(:\w+)?|completion", str(value)):
+        raise ValueError(f"chat_template, alpaca or completion: {shown(value)} is not offered")
+    return value
+
+
+def _data_files(value: Any) -> str | list[str]:
+    return list_of(string)(value) if isinstance(value, list) else string(value)
+
+
+def _renaming(value: Any) -> dict[str, str]:
+    return mapping(value, tuple(value) if isinstance(value, dict) else (), "a mapping, such as {role: from}")
+
+
+_DATASET_KEYS: dict[str, Kind] = {
+    "path": path,
+    "type": _dataset_type,
+    **dict.fromkeys(("split", "name", "revision", "ds_type"), string),
+    "data_files": _data_files,
+    **dict.fromkeys(("field", "field_messages", "field_system", "field_tools"), string),
+    **dict.fromkeys(("field_thinking", "template_thinking_key"), string),
+    **dict.fromkeys(("message_field_role", "message_field_content", "message_field_training"), string),
+    "message_property_mappings": _renaming,
+    "drop_system_message": switch,
+    "ignore_fields": name_set,
+}
 
 
 def is_model_file(model: str) -> bool:

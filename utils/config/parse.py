@@ -9,6 +9,7 @@ import shlex
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .. import hub
 from ..errors import Refusal
 from ..ownership import START
 from . import kinds, spellings, stretches, weights
@@ -16,7 +17,7 @@ from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
 Options = dict[str, Any]
-SWITCHES = kinds.switch, kinds.switch_or_count
+SWITCHES = kinds.switch, kinds.switch_or_auto, kinds.switch_or_count
 _MAX_LISTED = 10  # problems in one message
 
 
@@ -95,7 +96,7 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
 
     notices = _repeated_data(words)
     flags = convert(spellings.translate(vars(parsed), problems, notices), problems)
-    keys = spellings.translate(read_config(flags["config"]), problems, notices) if flags.get("config") else {}
+    keys = spellings.translate(_read_job(flags, notices), problems, notices) if flags.get("config") else {}
     problems += [unknown(key, f"key {key!r} in {flags['config']}") for key in keys if key not in FLAGS]
     if "config" in keys:
         problems.append(f"{flags['config']} names another config: copy that one's options into it")
@@ -107,10 +108,30 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
             f"{flags['config']} is of a run with --reader_version=1, so the data is read as it was then. "
             "For other data, add --reader_version=2"
         )
+    for source in (flags, keys):
+        if _names_adapter_as_base(source) and not (flags.get("init_from") or keys.get("init_from")):
+            source["init_from"] = source.pop("base_model")
+            notices.append(f"{source['init_from']} is a peft adapter, so it is taken as --init_from, on its own base")
     for notice in notices:
         logging.getLogger("samebits").warning(notice)
     keys = convert({key: value for key, value in keys.items() if key in FLAGS}, problems)
     return merge(_under(flags, keys), flags)
+
+
+def _read_job(flags: Options, notices: list[str]) -> Options:
+    """The keys of --config. With an empty `adapter:`, a job of axolotl's turns LoRA off and leaves its settings in."""
+    job = read_config(flags["config"], keep_empty=True)
+    keys = {key: value for key, value in job.items() if value is not None}
+    turns_lora_off = job.get("adapter", "") is None and not flags.get("adapter") and "lora_model_dir" not in keys
+    idle = [key for key in keys if turns_lora_off and key.startswith(FEATURES["adapter"])]
+    if idle:
+        notices.append(f"`adapter` is empty, so every weight is trained, and these have no effect: {', '.join(idle)}")
+    return {key: value for key, value in keys.items() if key not in idle}
+
+
+def _names_adapter_as_base(options: Options) -> bool:
+    folder = Path(str(options.get("base_model")))
+    return hub.is_adapter(folder) and not hub.weight_files(folder)
 
 
 def _repeated_data(words: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from .checks import beyond_limits, conflicts, family, misplaced
-from .flags import BUDGETS, FLAGS, READER_VERSION, SHAPE
+from .flags import BUDGETS, FLAGS, PER_EPOCH, READER_VERSION, SHAPE
 from .inheritance import Use, pass_on
 from .parse import Options, convert, defaults, refuse
 
@@ -103,6 +103,9 @@ def fill_fine_tuning(o: Namespace) -> None:
     if o.dataset == "chat" and (o.data or o.mix):
         # Whatever asks whether the model trains on chats looks at this. A mix finds out which of its sources are.
         fill(o, datasets=[{"path": path} for path in sorted(o.mix or [o.data])])
+    is_alpaca = o.datasets and all(entry.get("type") == "alpaca" for entry in o.datasets)
+    if is_alpaca and not o.chat_template_jinja:  # that type names a prompt, and not only the records' fields
+        fill(o, chat_template="alpaca")
     if o.adapter:
         fill(o, lora_r=8, lora_alpha=16.0, lora_dropout=0.0)
     if o.relora_steps:
@@ -126,7 +129,7 @@ def fill_optimizer(o: Namespace) -> None:
         fill(o, adam_epsilon=1e-6 if "lamb" in o.optim else 1e-8)
     if o.scheduler == "wsd":
         fill(o, decay_fraction=0.2)
-    if o.warmup_tokens is None and o.scheduler != "one_cycle":
+    if o.warmup_tokens is None and getattr(o, "warmup_ratio", None) is None and o.scheduler != "one_cycle":
         fill(o, warmup_steps=50)
 
 
@@ -156,6 +159,12 @@ def divide_batch(o: Namespace, workers: int) -> list[str]:
             f"x {workers} worker(s): give --gradient_accumulation_steps=auto, and it is derived"
         ]
     return []
+
+
+def fit_intervals(o: Namespace, batches_per_epoch: int) -> None:
+    for per_epoch, interval in PER_EPOCH.items():
+        if times := getattr(o, per_epoch):
+            setattr(o, interval, math.ceil(batches_per_epoch / times))
 
 
 def fit_vocabulary(o: Namespace, vocab_size: int) -> None:

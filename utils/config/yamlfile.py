@@ -17,6 +17,7 @@ MAX_VALUES = 10_000
 MAX_OPTIONS = 500  # in a config or on a command line
 MAX_DEPTH = 4  # of lists and mappings in a config, with its own mapping
 _MAX_DIGITS = 100
+_TYPED = "model_args", "model_config", "overrides_of_model_config", "mix"
 
 
 class _Oversized(yaml.YAMLError):
@@ -61,7 +62,7 @@ yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456
 
 
 def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
-    """Lists, dicts and texts. If `typed`, and below model_args and mix, also numbers, booleans and exact keys."""
+    """Lists, dicts and texts. If `typed`, and below the options in _TYPED, also numbers, booleans and exact keys."""
     if node is None or node.tag.endswith(":null"):
         return None
     line = f"line {node.start_mark.line + 1}"
@@ -78,7 +79,7 @@ def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
             name = key.value if typed else key.value.lstrip("-").replace("-", "_")
             if name in values:
                 raise yaml.YAMLError(f"duplicate key {shown(name)!r} on {key_line}; keep one of the two")
-            values[name] = plain(value, depth + 1, typed or name in ("model_args", "mix"))
+            values[name] = plain(value, depth + 1, typed or name in _TYPED)
         return values
     if typed and node.tag.endswith((":int", ":float", ":bool")):
         if len(node.value) > _MAX_DIGITS:
@@ -112,8 +113,8 @@ def read_inline(value: Any, typed: bool = False) -> Any:
         return None
 
 
-def read_config(name: str) -> dict[str, Any]:
-    """The options in a file or a preset. An empty value counts as not given."""
+def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
+    """The options in a file or a preset. An empty value counts as not given, or is kept as None."""
     presets = {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
     file = Path(name) if Path(name).is_file() else presets.get(name, Path(name))
     try:
@@ -138,7 +139,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise Refusal(f"{name}: {error}") from None
     if not isinstance(values, dict):
         raise Refusal(f"{name} holds no options. Write one `option: value` on each line.")
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if keep_empty or value is not None}
 
 
 def dump(given: dict[str, Any], derived: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..config.kinds import is_regex
 from ..errors import Refusal, require
 from ..hub import first_line, import_bitsandbytes
 from ..run import memory
@@ -24,13 +26,31 @@ def is_transposed(module: Any) -> bool:
 
 
 def is_linear(module: Any) -> bool:
-    return isinstance(module, torch.nn.Linear) or is_transposed(module)
+    """Not a router that derives from nn.Linear, and returns its choices too."""
+    is_plain = type(module).forward is torch.nn.Linear.forward or type(module).__name__ == "FalconLinear"
+    return is_plain or is_transposed(module)
+
+
+def towers(net: Any) -> set[torch.nn.Module]:
+    """The modules of a composite model that text never passes through, such as its vision encoder."""
+    if net.config.get_text_config() is net.config:
+        return set()
+    text = {*net.get_decoder().modules(), net.get_output_embeddings()}
+    return {module for module in net.modules() if text.isdisjoint(module.modules())}
+
+
+def _is_match(name: str, wanted: str) -> bool:
+    if not is_regex(wanted):
+        return f".{name}".endswith(f".{wanted}")
+    # A job may name the layers as the whole of a composite model has them, of which we load only the text's part.
+    in_whole = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    return any(re.fullmatch(wanted, spelling) for spelling in (name, *in_whole))
 
 
 def matching(modules: dict[str, Any], names: list[str], flag: str) -> list[str]:
     found = []
     for wanted in names:
-        if not (matches := [name for name in modules if f".{name}".endswith(f".{wanted}")]):
+        if not (matches := [name for name in modules if _is_match(name, wanted)]):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in modules))
             raise Refusal(f"--{flag}: the model has no such layer as {wanted}. Choose from: {known}.")
         found += matches
@@ -42,9 +62,14 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     with suppress(Refusal):  # before peft, which imports it if it is installed
         import_bitsandbytes("functional", "--adapter")
     peft, head = require("peft", "hf", "--adapter"), net.get_output_embeddings()
-    linear = {name: module for name, module in net.named_modules() if is_linear(module) and module is not head}
+    is_legacy = getattr(o, "legacy_layers", False)
+    left_out = {head} if is_legacy else {head, *towers(net)}
+    linear = {name: module for name, module in net.named_modules() if is_linear(module) and module not in left_out}
     targets = o.lora_target_modules or sorted({name.rpartition(".")[2] for name in linear})
     adapted = matching(linear, targets, "lora_target_modules")
+    has_namesakes = len(left_out) > 1 or any(p.dim() > 2 for p in net.parameters())  # in towers, or fused experts
+    if any(map(is_regex, targets)) or (has_namesakes and not is_legacy):
+        targets = sorted(set(adapted))  # whole names, or peft would take those too
     n_parameters = o.lora_r * sum(sum(linear[name].weight.shape) for name in adapted)
     if 4 * n_parameters > memory.capacity(torch.device("cpu")):  # where they are drawn
         raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
@@ -99,6 +124,17 @@ def update(layer: Any) -> Tensor:
     A, B = factors(layer)
     product = layer.scaling["default"] * (B.cpu() @ A.cpu())
     return product.T if layer.fan_in_fan_out else product
+
+
+def updates(net: Any) -> dict[str, Tensor]:
+    """By the names of the base's parameters."""
+    found = {}
+    for name, layer in layers(net).items():
+        if hasattr(layer, "parameter_name"):  # fused experts, with --legacy_layers
+            found[plain_name(f"{name}.{layer.parameter_name}")] = layer.get_delta_weight("default").detach().cpu()
+        else:
+            found[f"{name}.weight"] = update(layer)
+    return found
 
 
 def plain_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """The pretrained model on the disk: loading it, and knowing that it is still the same one."""
 
 import hashlib
+import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ..errors import Refusal
 from ..text.cache import cache_folder
 from ..text.sources import Source
 from ..text.survey import survey
+from . import merged
 
 Tensors = dict[str, Tensor]
 
@@ -36,22 +38,33 @@ class Base:
 
     def load(self) -> Any:
         """On the CPU, in the type that it is stored in, with a row for each of the tokenizer's tokens."""
-        o, loader = self.options, hub.import_transformers().AutoModelForCausalLM
-        try:
-            net, report = loader.from_pretrained(
-                self.folder, dtype="auto", trust_remote_code=o.trust_remote_code, output_loading_info=True
-            )
-        except Exception as error:  # transformers, safetensors and the model's own code each have their own
-            raise hub.unreadable(o, error) from None
-        if missing := sorted(report["missing_keys"]):
-            raise Refusal(f"{o.base_model} has no weights for {missing[0]}. Name a whole causal language model.")
-        if getattr(net.config, "quantization_config", None):
-            raise Refusal(f"{o.base_model} is stored quantised. Name the original, and add --load_in_4bit.")
+        o = self.options
+        net = load_folder(self.folder, o, "auto", self._config_with_changes())
+        if not (o.fp16 or o.bf16) and _has_rounded_constants(net):
+            del net
+            net = load_folder(self.folder, o, torch.float32, self._config_with_changes())
         if o.vocab_size > (known := len(net.get_input_embeddings().weight)):
             net.resize_token_embeddings(o.vocab_size, mean_resizing=False)
             for table in (net.get_input_embeddings().weight.data, net.get_output_embeddings().weight.data):
                 table[known:] = table[:known].mean(0)
         return net
+
+    def _config_with_changes(self) -> Any:
+        """After --model_config, or None without it."""
+        o = self.options
+        if not getattr(o, "model_config", None):
+            return None
+        config = _read_config(self.folder, o)
+        known = {*config.to_dict(), *config.get_text_config().to_dict()}
+        known |= {"rope_theta", "rope_scaling"} if "rope_parameters" in known else set()
+        if unknown := o.model_config.keys() - known:
+            raise Refusal(f"--model_config: the base has no {min(unknown)}. Choose from: {', '.join(sorted(known))}.")
+        try:
+            return type(config).from_dict(
+                _change(json.loads((self.folder / "config.json").read_bytes()), o.model_config)
+            )
+        except Exception as error:  # each type checks its own
+            raise Refusal(f"--model_config does not fit the base: {hub.first_line(error)} Change it.") from None
 
     def write_with(self, changed: Tensors, added: Tensors, folder: Path, stops: tuple[int, ...]) -> None:
         """A model that plain transformers loads, in float32. Unchanged tensors keep the base's type in the file."""
@@ -60,7 +73,59 @@ class Base:
             net.get_parameter(name).data = tensor.detach().cpu().contiguous()
         for name, tensor in added.items():
             net.get_parameter(name).data = net.get_parameter(name).data + tensor
-        net.generation_config.eos_token_id = list(stops) or None
-        net.save_pretrained(folder)
-        net.config.dtype = torch.float32
-        net.config.save_pretrained(folder)
+        merged.copy_files(self.folder, folder)
+        merged.write_weights(net, self.folder, folder)
+        merged.add_stops(net, folder, stops)
+
+        fields = dict(getattr(self.options, "model_config", None) or {})
+        size = net.config.get_text_config().vocab_size
+        if size != _read_config(self.folder, self.options).get_text_config().vocab_size:
+            fields["vocab_size"] = size
+        merged.edit_json(
+            folder / "config.json", lambda config: merged.set_dtype(_change(config, fields), torch.float32)
+        )
+
+
+def _change(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """In place. A composite model has its language model's fields in text_config."""
+    for name, value in fields.items():
+        text = config.get("text_config") or config
+        parts = [part for part in (config, text) if name in part] or [text]
+        for part in parts:
+            part[name] = value
+        if name == "rope_theta" and "rope_parameters" in text:
+            text["rope_parameters"]["rope_theta"] = text.pop(name)
+    return config
+
+
+def _has_rounded_constants(net: Any) -> bool:
+    """Such as Gemma's scale of the embeddings, which is computed in the type that the model is loaded in."""
+    stored = net.state_dict()
+    halves = torch.float16, torch.bfloat16
+    return any(buffer.dtype in halves for name, buffer in net.named_buffers() if name not in stored)
+
+
+def _read_config(folder: Path, o: Namespace) -> Any:
+    try:
+        return hub.import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
+    except Exception as error:  # transformers and the model's own code each have their own
+        raise hub.unreadable(o, error) from None
+
+
+def load_folder(folder: Path, o: Namespace, dtype: str | torch.dtype, config: Any = None) -> Any:
+    transformers, stored = hub.import_transformers(), _read_config(folder, o)
+    if getattr(stored, "quantization_config", None):
+        raise Refusal(f"{o.base_model} is stored quantised. Name the original, and add --load_in_4bit.")
+    is_causal = type(stored) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    sees_images = type(stored) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    loader = transformers.AutoModelForCausalLM
+    if sees_images and not (is_causal or stored.is_encoder_decoder):
+        loader = transformers.AutoModelForImageTextToText
+    settings = {"dtype": dtype, "trust_remote_code": o.trust_remote_code} | ({"config": config} if config else {})
+    try:
+        net, report = loader.from_pretrained(folder, output_loading_info=True, **settings)
+    except Exception as error:  # transformers, safetensors and the model's own code each have their own
+        raise hub.unreadable(o, error) from None
+    if missing := sorted(report["missing_keys"]):
+        raise Refusal(f"{o.base_model} has no weights for {missing[0]}. Name a whole causal language model.")
+    return net

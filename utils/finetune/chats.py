@@ -2,92 +2,43 @@
 
 import hashlib
 import itertools
-import logging
 import math
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
-from tqdm import tqdm
 
 from ..errors import Refusal
-from ..files import atomic
+from ..moved import kept_in_reader1
 from ..text.batches import IGNORE, Batch
-from ..text.cache import VERSION, cache_folder
-from ..text.code_key import code_key
 from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
-from ..text.survey import key_of
 from ..text.tokenizers import BaseTokenizer
-from .conversations import read_conversations
+from .conversations import read_entry
 from .packing import Rows, pack_in_order, pack_tightly
-from .template import Messages
+from .samples import keep_usable, tokenized
+from .targets import Pieces, Sample
 
-log = logging.getLogger("samebits")
-
-
-class Sample(NamedTuple):
-    ids: np.ndarray
-    trained: np.ndarray  # for each token, whether it is a target
-
-    @property
-    def places(self) -> int:
-        """In a row. What follows the last target changes no loss, and that target is no input."""
-        return int(np.flatnonzero(self.trained)[-1])
-
-
-def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
-    path = cache / f"chats-{key_of(VERSION, code_key(__package__, 'chats'), key, tokenizer.digest)}.safetensors"
-    with suppress(OSError, safetensors.SafetensorError):
-        arrays = safetensors.numpy.load_file(path)
-        return list(map(Sample, *(np.split(arrays[name], arrays["ends"][:-1]) for name in Sample._fields)))
-    samples = []
-    for where, messages in tqdm(conversations, "tokenizing", unit="chat", disable=None, leave=False, delay=1):
-        try:
-            ids, trained = tokenizer.template.encode(messages)
-        except ValueError as error:
-            raise Refusal(f"{where}: {error}. Mend or remove the record.") from None
-        samples.append(Sample(np.array(ids, np.int32), trained))
-    if samples:
-        arrays = dict(zip(Sample._fields, map(np.concatenate, zip(*samples, strict=True)), strict=True))
-        with atomic(path) as file:
-            file.write(safetensors.numpy.save(arrays | {"ends": np.cumsum([len(s.ids) for s in samples])}))
-    return samples
-
-
-def usable(samples: list[Sample], name: str, length: int) -> list[Sample]:
-    answered = [sample for sample in samples if sample.trained[1:].any()]
-    kept = [sample for sample in answered if len(sample.ids) <= length]
-    dropped = (
-        f"{len(answered) - len(kept):,} longer than --sequence_len={length} "
-        f"and {len(samples) - len(answered):,} with nothing to train on"
-    )
-    if not kept:
-        raise Refusal(f"{name} has no chat to use: dropped {dropped}. Raise --sequence_len, or check the data.")
-    log.info(f"{name}: kept {len(kept):,} of {len(samples):,} chats; dropped {dropped}")
-    return kept
+__getattr__ = kept_in_reader1("encode", "usable", folder="finetune")
 
 
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
-    splits: dict[str, list[Sample]] = {"train": []}
+    splits: dict[str, list[Pieces]] = {"train": []}
     files = {}
-    fields = {key: value for key, value in o.datasets[0].items() if "field" in key}
-    for entry in [*o.datasets, *([{"path": o.valid_data, "held": True, **fields}] if o.valid_data else [])]:
-        found = read_conversations(entry, o.encoding, o)
+    for entry in _entries(o):
+        found = read_entry(entry, o.encoding, o)
         is_all_held_out = any(found.values()) and not found.get("train")
         if is_all_held_out and not (to_score or "held" in entry):
             raise only_held_out(entry["path"])
-        for split, conversations in found.items():
-            if conversations or (split == "train" and not is_all_held_out):
+        for split, records in found.items():
+            if records or (split == "train" and not is_all_held_out):
                 split = "valid" if "held" in entry else split
-                key = files[f"{split}: {Path(entry['path']).name}"] = key_of([chat for _, chat in conversations])
-                samples = encode(conversations, key, tokenizer, cache_folder(o.cache_dir))
-                splits.setdefault(split, []).extend(usable(samples, entry["path"], o.tgt_len))
+                key, chats = tokenized(records, entry, tokenizer, o)
+                files[f"{split}: {Path(entry['path']).name}"] = key
+                splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o.tgt_len))
 
     train = splits["train"]
     if "valid" in splits and o.val_set_size:
@@ -105,9 +56,17 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
         if n >= len(train):
             raise Refusal(f"--val_set_size={size:g} leaves none of {len(train)} chats to train on. Lower it.")
         held = set(np.random.default_rng(0).permutation(len(train))[:n].tolist())  # the same ones for every --seed
-        splits["train"] = [sample for i, sample in enumerate(train) if i not in held]
+        splits["train"] = [chat for i, chat in enumerate(train) if i not in held]
         splits |= {"valid": [train[i] for i in sorted(held)]} if held else {}
-    return Chats(tokenizer, splits, files, o)
+    samples = {split: [sample for chat in chats for sample in chat] for split, chats in splits.items()}
+    return Chats(tokenizer, samples, files, o)
+
+
+def _entries(o: Namespace) -> list[dict[str, Any]]:
+    """--valid_data is read as the first data set is."""
+    where = "path", "split", "name", "revision", "data_files"
+    how = {key: value for key, value in o.datasets[0].items() if key not in where}
+    return [*o.datasets, {"path": o.valid_data, "held": True, **how}] if o.valid_data else o.datasets
 
 
 class Chats:
@@ -180,8 +139,8 @@ class Chats:
         return {"splits": {name: digest(samples) for name, samples in self.splits.items()}, "files": self.files}
 
     def describe(self) -> list[str]:
-        ending = f"an answer ends with {self.tokenizer.template.end}"
-        return [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}; {ending}"] + [
+        ending = f"; an answer ends with {self.tokenizer.template.end}" if self.tokenizer.about["chats"] else ""
+        return [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}{ending}"] + [
             f"{name}: {len(samples):,} chats, {sum(len(s.ids) for s in samples):,} tokens, "
             f"of which {sum(int(s.trained.sum()) for s in samples):,} are targets"
             for name, samples in self.splits.items()

@@ -1,37 +1,32 @@
-"""One entry of `datasets` -> its conversations, in ShareGPT's form or OpenAI's, from files or the hub."""
+"""One entry of `datasets` -> its records, from files or the hub."""
 
 import glob
 import logging
 import re
 from argparse import Namespace
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal, require
 from ..hub import first_line
+from ..moved import kept_in_reader1
 from ..text.decoding import suffix
-from ..text.readers import RECORDS, read_records, text_of
+from ..text.readers import COLUMNAR, RECORDS, read_records
 from ..text.selection import select
 from ..text.sources import all_files
-from .template import Messages, message
 
 log = logging.getLogger("samebits")
 
-FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"  # those of reader version 1
-ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
+__getattr__ = kept_in_reader1("read_conversations", "messages_of", "FORMATS", "ROLES", folder="finetune")
+
 Records = list[tuple[str, Any]]  # each with where it is
 
 
-def read_conversations(
-    entry: dict[str, Any], encoding: str | None, o: Namespace | None = None
-) -> dict[str, list[tuple[str, Messages]]]:
-    """split -> conversations. Only a folder with splits of its own, and no `split` asked for, gives several."""
-    splits = from_files(entry, encoding, o) if _is_local(entry["path"]) else {"train": from_hub(entry)}
-    return {
-        split: [(where, messages_of(record, entry, where)) for where, record in records]
-        for split, records in splits.items()
-    }
+def read_entry(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
+    """split -> records. Only a folder with splits of its own, and no `split` asked for, gives several."""
+    return from_files(entry, encoding, o) if _is_local(entry["path"]) else {"train": from_hub(entry)}
 
 
 def _is_local(path: str) -> bool:
@@ -55,6 +50,7 @@ def at_commit(entry: dict[str, Any]) -> dict[str, Any]:
 def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace | None) -> dict[str, Records]:
     if getattr(o, "reader_version", None) == 1:
         from ..text.reader1 import read_chats
+        from .reader1 import FORMATS
 
         return read_chats(entry["path"], encoding, FORMATS)
     is_held = "held" in entry
@@ -65,9 +61,21 @@ def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace 
     valid_data = None if is_held else getattr(o, "valid_data", None)  # which is an entry of its own
     sources = select(reading, held_elsewhere=all_files(valid_data) if valid_data else ()).sources
     return {
-        split: [record for source in files for record in read_records(source.path, encoding)]
+        split: [record for source in files for record in _read(source.path, encoding)]
         for split, files in sources.items()
     }
+
+
+def _read(path: Path, encoding: str | None) -> Iterable[tuple[str, Any]]:
+    records = read_records(path, encoding)
+    return ((where, _without_nulls(row)) for where, row in records) if suffix(path) in COLUMNAR else records
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each row the keys of all rows, so that a tool call would have the arguments of every tool."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def from_files(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
@@ -94,7 +102,7 @@ def from_hub(entry: dict[str, Any]) -> Records:
         raise Refusal(f"{entry['path']} is no file, and the hub says: {first_line(error)} Check the path.") from None
     if not _names_commit(entry):
         log.warning(f"the hub gave no commit for {entry['path']}, so an edit there would keep this run from resuming")
-    return [(f"{entry['path']}, row {number}", row) for number, row in enumerate(rows, 1)]
+    return [(f"{entry['path']}, row {number}", _without_nulls(row)) for number, row in enumerate(rows, 1)]
 
 
 def field_of(record: Any, given: str | None, usual: tuple[str, ...], where: str, key: str) -> str:
@@ -106,26 +114,3 @@ def field_of(record: Any, given: str | None, usual: tuple[str, ...], where: str,
         return found[0]
     has = ", ".join(map(str, list(record)[:10])) or "none"
     raise Refusal(f"{where} has no {' or '.join(names)} (it has: {has}). Mend it, or set {key} under `datasets`.")
-
-
-def messages_of(record: Any, entry: dict[str, Any], where: str) -> Messages:
-    def field(record: Any, key: str, where: str, *usual: str) -> str:
-        return field_of(record, entry.get(key), usual, where, key)
-
-    turns = record[field(record, "field_messages", where, "conversations", "messages")]
-    if not isinstance(turns, list):
-        raise Refusal(f"{where}: its messages are not a list. Mend or remove the record.")
-    messages = [message("system", text_of(record, "system", where))] if record.get("system") else []
-    for number, turn in enumerate(turns, 1):
-        here = f"{where}, message {number}"
-        role = str(turn[field(turn, "message_field_role", here, "from", "role")]).strip()
-        if role.lower() not in ROLES:
-            raise Refusal(f"{here} has the role {role!r}. Change it to one of: {', '.join(ROLES)}.")
-        name = field(turn, "message_field_content", here, "value", "content")
-        parts = turn[name]
-        if isinstance(parts, list) and all(isinstance(part, dict) and "text" in part for part in parts):  # OpenAI's
-            content = "".join(text_of(part, "text", here) for part in parts)
-        else:
-            content = text_of(turn, name, here)
-        messages.append(message(ROLES[role.lower()], content))
-    return messages

@@ -56,6 +56,11 @@ class FrozenLinear(nn.Module):
             return functional().dequantize_4bit(self.codes, self.scales).view(self.shape)
         return self.codes
 
+    @property
+    def weight(self) -> Tensor:
+        """Some models, such as Mamba, read it and do not call the layer."""
+        return self.expand()
+
     def forward(self, x: Tensor) -> Tensor:
         return Expanded.apply(x, self)
 

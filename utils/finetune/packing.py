@@ -1,6 +1,11 @@
-"""Samples -> rows. A sample is never split."""
+"""Samples -> rows, and back. A sample is never split."""
 
 from collections import Counter
+from itertools import pairwise
+
+from torch import Tensor
+
+from ..text.batches import IGNORE
 
 Rows = list[list[int]]  # each row's samples
 
@@ -47,3 +52,15 @@ def pack_in_order(lengths: list[int], width: int) -> Rows:
         rows[-1].append(sample)
         free -= length
     return rows
+
+
+def samples_in(targets: Tensor, positions: Tensor) -> list[tuple[slice, slice]]:
+    """Where a batch has its samples, each as an index that gives [1, T]. A sample ends with its last target."""
+    samples = []
+    for row in range(len(targets)):
+        restarts = (positions[row, 1:] == 0).nonzero()[:, 0] + 1
+        for start, stop in pairwise([0, *restarts.tolist(), targets.size(1)]):
+            trained = (targets[row, start:stop] != IGNORE).nonzero()
+            if len(trained):
+                samples.append((slice(row, row + 1), slice(start, start + int(trained[-1]) + 1)))
+    return samples

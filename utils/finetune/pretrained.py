@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import Refusal
+from ..errors import Refusal, located
 from ..interfaces import LanguageModel
 from ..model.linear import is_hooked
 from ..model.loss import linear_loss
 from ..model.vocabulary import Logits, send
 from ..optim.precision import autocast
-from ..text.batches import IGNORE
+from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import BaseTokenizer, Tokenizer
-from . import adapters
-from .base import Base
+from . import adapters, merged, own_forward
+from .architecture import Architecture, body_of, examine
+from .base import Base, load_folder
 from .frozen import FrozenLinear
-from .template import to_transformers
+from .packing import samples_in
+from .peft_folder import MERGE_IT
 
 
 class Head(Logits):
@@ -40,7 +42,8 @@ class Head(Logits):
 
 
 class Pretrained(LanguageModel):
-    vocabulary: Head
+    vocabulary: Logits  # a Head, unless the model's own forward must compute the logits
+    architecture: Architecture
     context: int
 
     def __init__(self, o: Namespace, device: torch.device, has_new_tokens: bool) -> None:
@@ -50,19 +53,24 @@ class Pretrained(LanguageModel):
         self.device = device
         self.merges = bool(o.relora_steps)
         net = self.net = self.base.load()
-        self.context = getattr(net.config, "max_position_embeddings", None) or o.tgt_len
+        self.context = getattr(net.config.get_text_config(), "max_position_embeddings", None) or o.tgt_len
         if max(o.tgt_len, o.eval_tgt_len) > self.context and o.generate is None:
             raise Refusal(f"{o.base_model} reads {self.context} tokens at most. Lower --sequence_len to that.")
+        if o.gradient_checkpointing and not net.supports_gradient_checkpointing:
+            raise Refusal(f"--gradient_checkpointing: {o.base_model} does not offer it. Leave it out.")
         if o.gradient_checkpointing:
             net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        for module in () if getattr(o, "legacy_layers", False) else adapters.towers(net):
+            module.requires_grad_(False)  # or weight decay would wear it down
         self.lora = adapters.inject(net, o, has_new_tokens) if o.adapter else None
         self.adapted = adapters.layers(net)
         self.exact: dict[str, Tensor] = {}  # for ReLoRA: the float32 weights behind the coarser live ones
         if o.adapter and (form := _frozen_form(o)):
             self.shrink(form, torch.device("cpu") if o.relora_cpu_offload else device)
         net.to(device, torch.float32)
-        self.vocabulary = Head(net.get_output_embeddings(), o.autograd)
         self.check_assumptions(o)
+        if self.architecture.has_plain_head and not self.architecture.extra_loss:
+            self.vocabulary = Head(net.get_output_embeddings(), o.autograd)
         self.train()
 
     @property
@@ -80,50 +88,101 @@ class Pretrained(LanguageModel):
                 if self.merges and owner in self.adapted:
                     self.exact[owner] = old.weight.detach().to(exact_on, torch.float32, copy=True)
 
-    @torch.no_grad()
     def check_assumptions(self, o: Namespace) -> None:
-        """Some architectures scale or cap their logits, or attend across a restart of the positions."""
+        """Find out which of our shortcuts give this model's own results."""
         self.eval()
-        tokens = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]) % o.vocab_size
-        positions = torch.tensor([[0, 1, 0, 1]] * 2)
-        with autocast(o, self.device):
-            h, _ = self.states(tokens, None, 0, positions)
-            theirs = self.net(tokens.to(self.device), position_ids=positions.to(self.device), use_cache=False).logits
-            if not torch.allclose(self.vocabulary.linear(h).float(), theirs.float(), atol=1e-3):
-                raise Refusal(f"{o.base_model} alters its logits after the output layer. Choose a Llama-type model.")
-        if o.sample_packing and (h[0, 2:] - h[1, 2:]).norm() > 0.01 * h[0, 2:].norm():
-            raise Refusal(f"{o.base_model} cannot keep packed samples apart. Add --no_sample_packing.")
+        tokens = torch.tensor([[1, 2, 3, 4]]).remainder(o.vocab_size).to(self.device)
+        try:
+            with autocast(o, self.device):
+                self.architecture = examine(self.net, tokens, max(o.tgt_len, o.eval_tgt_len))
+        except Exception as error:  # each model has its own
+            raise Refusal(
+                f"{o.base_model} fails on plain text: {located(error)}. Name a causal language model."
+            ) from error
+
+    def _on_device(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """transformers stops attention where the positions restart. A model that cannot is given none."""
+        has_positions = positions is not None and self.architecture.takes_packed_rows
+        return send(tokens, self.device), send(positions, self.device) if has_positions else None  # type: ignore[arg-type]
+
+    def _samples_apart(self, targets: Tensor, positions: Tensor | None) -> list[tuple[slice, slice]]:
+        """The samples, if each needs a forward pass of its own, because its neighbours or padding would affect it."""
+        if positions is None:
+            return []
+        is_packed = bool((positions[:, 1:] == 0).any())
+        is_long = int(positions.max()) >= self.architecture.short_length
+        needs_own_passes = is_long or (is_packed and not self.architecture.takes_packed_rows)
+        return samples_in(targets, positions) if needs_own_passes else []
 
     def states(
         self, tokens: Tensor, mems: None, mem_len: int | None, positions: Tensor | None = None
     ) -> tuple[Tensor, None]:
-        """Hidden states [B, T, D], and no memory. transformers stops attention where the positions restart."""
-        positions = None if positions is None else send(positions, self.device)
-        return self.net.base_model(send(tokens, self.device), position_ids=positions, use_cache=False)[0], None
+        """Hidden states [B, T, D] for a Head, or else logits. There is no memory."""
+        tokens, positions = self._on_device(tokens, positions)
+        arguments = {} if positions is None else {"position_ids": positions}
+        if isinstance(self.vocabulary, Head):
+            return body_of(self.net)(tokens, use_cache=False, **arguments)[0], None
+        return self.net(tokens, use_cache=False, **arguments).logits, None
+
+    def states_to_score(self, batch: Batch, mems: None, mem_len: int | None) -> tuple[Tensor, None]:
+        samples = self._samples_apart(batch.targets, *batch.layout) if batch.layout else []
+        if not samples:
+            return super().states_to_score(batch, mems, mem_len)
+        parts = [self.states(batch.inputs[sample], None, mem_len)[0] for sample in samples]
+        h = parts[0].new_zeros(*batch.inputs.shape, parts[0].size(-1))
+        for sample, part in zip(samples, parts, strict=True):
+            h[sample] = part
+        return h, None
 
     def forward(
         self, tokens: Tensor, targets: Tensor, mems: None = None, positions: Tensor | None = None
     ) -> tuple[Tensor, None]:
-        """The summed loss. Logits are computed only where there is a target."""
-        h, _ = self.states(tokens, mems, 0, positions)
+        """The summed loss."""
+        samples = self._samples_apart(targets, positions)
+        if not samples:
+            return self._loss(tokens, targets, positions, share=1.0), None
+        counts = [int((targets[sample] != IGNORE).sum()) for sample in samples]
+        shares = [count / sum(counts) for count in counts]
+        losses = [self._loss(tokens[at], targets[at], None, share) for at, share in zip(samples, shares, strict=True)]
+        return torch.stack(losses).sum(), None
+
+    def _loss(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, share: float) -> Tensor:
+        """Of one pass, which has this share of the micro-batch. Logits are computed only where they count."""
         where = (targets != IGNORE).flatten().nonzero()[:, 0]
-        h = h.flatten(0, 1).index_select(0, send(where, self.device))
-        return self.vocabulary.loss(h, targets.flatten()[where]), None
+        if isinstance(self.vocabulary, Head):
+            h, _ = self.states(tokens, None, 0, positions)
+            h = h.flatten(0, 1).index_select(0, send(where, self.device))
+            return self.vocabulary.loss(h, targets.flatten()[where])
+
+        name = self.architecture.extra_loss
+        places = _unpadded(targets, positions) if name else where
+        inputs = self._on_device(tokens, positions)
+        logits, extra = own_forward.logits_at(self.net, *inputs, send(places, self.device), with_extra_loss=bool(name))
+        if name and extra is not None:
+            self.add_loss(name, share * extra)
+            logits = logits.index_select(0, send(torch.searchsorted(places, where), self.device))
+        return self.vocabulary.loss(logits, targets.flatten()[where])
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
         """As TransformerXL's, but as far back as the model can see. When that is full, its last half is read anew."""
         text: list[int] = []
-        body, cache = self.net.base_model, None
-        key = "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"  # by version
+        cache = None
+        takes = inspect.signature(self.net.forward).parameters
+        key = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), None)
+        settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
 
         def read(ids: list[int]) -> Tensor:
             nonlocal text, cache
+            if len(text) <= self.architecture.short_length < len(text) + len(ids):  # all positions change
+                cache = None
             text += ids
             if len(text) > self.context:
-                text = ids = text[-(self.context // 2) :]
+                text = text[-(self.context // 2) :]
                 cache = None
-            h, cache = body(torch.tensor([ids], device=self.device), use_cache=True, **{key: cache})[:2]
-            return self.vocabulary.log_probs(h[:, -1])[0]
+            unread = torch.tensor([text if cache is None else ids], device=self.device)
+            output = self.net(unread, **settings, **({key: cache} if key else {}))
+            cache = output.get(key)
+            return output.logits[0, -1].float().log_softmax(-1)
 
         return read
 
@@ -149,12 +208,27 @@ class Pretrained(LanguageModel):
 
     def expect(self, saved: dict[str, Any]) -> None:
         """Before loading a checkpoint: it must be of this base, and its merges stay even if ReLoRA is now off."""
-        self.base.check(saved.get("base"))
-        merged = {name: saved["model"][f"{name}.weight"] for name in self.adapted if f"{name}.weight" in saved["model"]}
-        if merged and not self.merges:
-            coarse = [name for name in merged if isinstance(self.adapted[name].base_layer, FrozenLinear)]
+        if saved.get("is_adapter"):  # which has no hash of its base
+            self._tie(saved["model"])
+        else:
+            self.base.check(saved.get("base"))
+        merges = {name: saved["model"][f"{name}.weight"] for name in self.adapted if f"{name}.weight" in saved["model"]}
+        if merges and not self.merges:
+            coarse = [name for name in merges if isinstance(self.adapted[name].base_layer, FrozenLinear)]
             self.merges = True
-            self.exact = {name: merged[name].clone() for name in coarse}
+            self.exact = {name: merges[name].clone() for name in coarse}
+
+    def _tie(self, weights: dict[str, Tensor]) -> None:
+        """peft saves a tied tensor under each of its names, and may have trained them apart. Keep the first."""
+        first_names: dict[Tensor, str] = {}
+        for name, p in self.net.named_parameters(remove_duplicate=False):
+            first = first_names.setdefault(p, name)
+            if first == name or not weights.keys() & {first, name}:
+                continue
+            both = [weights.pop(key, p.detach()).float().cpu() for key in (first, name)]
+            if not torch.equal(*both):
+                raise Refusal(f"the adapter has trained {first} and {name} apart, which the base ties. {MERGE_IT}.")
+            weights[first] = both[0]
 
     def load_state_dict(self, weights: dict[str, Tensor], strict: bool) -> None:  # type: ignore[override]
         own = self.state_dict()
@@ -173,9 +247,23 @@ class Pretrained(LanguageModel):
 
     def write_merged(self, folder: Path, tokenizer: BaseTokenizer) -> None:
         changed = {name: tensor for name, tensor in self.state_dict().items() if ".lora_" not in name}
-        updates = {f"{name}.weight": adapters.update(layer) for name, layer in self.adapted.items()}
-        self.base.write_with(changed, updates, folder, tokenizer.stops)
-        to_transformers(tokenizer.about).save_pretrained(folder)
+        has_new_eos = "eos_token" in (self.base.options.special_tokens or {})  # which then ends each document
+        stops = tokenizer.stops or ((tokenizer.separator,) if has_new_eos else ())
+        self.base.write_with(changed, adapters.updates(self.net), folder, stops)
+        merged.update_tokenizer(tokenizer, folder, self.base.options)
+
+    @torch.no_grad()
+    def logits_here_and_in(self, export: Path, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The second as plain transformers computes them, from the exported weights, in float32."""
+        exported = load_folder(export, self.base.options, torch.float32)
+        return self.net(tokens.to(self.device), use_cache=False).logits.cpu(), exported(tokens, use_cache=False).logits
+
+
+def _unpadded(targets: Tensor, positions: Tensor | None) -> Tensor:
+    """The places of the flattened batch that are no padding. If all are, it has no weight, and any will do."""
+    places = torch.arange(targets.numel()).view_as(targets)
+    samples = [] if positions is None else samples_in(targets, positions)
+    return torch.cat([places[sample].flatten() for sample in samples]) if samples else places.flatten()
 
 
 def _frozen_form(o: Namespace) -> str | torch.dtype | None:

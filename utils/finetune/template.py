@@ -1,33 +1,59 @@
-"""A pretrained model's tokenizer and chat template: from messages to tokens, and which of them to train on.
+"""A pretrained model's tokenizer and chat template: from messages to text, and the tokens that end a turn.
 
-All of it is described by one plain dict, which checkpoints carry:
+All of it is described by one plain dict, which checkpoints carry. Those of commit 40c133e have the first five keys:
 
-    tokenizer   the content of tokenizer.json
-    special     role -> token, such as eos_token
-    template    Jinja, or None
-    chats       whether the model is trained on chats, so that a prompt is a user's turn
-    added       tokens that the base has never seen
+    tokenizer       the content of tokenizer.json
+    special         role -> token, such as eos_token
+    template        Jinja, or None
+    chats           whether the model is trained on chats, so that a prompt is a user's turn
+    added           tokens that the base has never seen
+    tool_template   the tokenizer's other template, for chats with tools, or None
+    eot_tokens      the tokens that the user has named as ending a turn
+    stops           the ids at which the base's own generation stops
+    parse_special   whether a special token's name in the data is that token
+    opens_documents whether each document of a text begins as a prompt does, with BOS
 """
 
+import functools
 import json
 import re
 from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import hub
+from ..config.parse import defaults
 from ..errors import Refusal, require
+from ..moved import kept_in_reader1
 
-Messages = list[dict[str, str]]
+__getattr__ = kept_in_reader1("mark_answer", folder="finetune")
+
+Messages = list[dict[str, Any]]
 
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# The prompt of Stanford's Alpaca (Taori et al. 2023), whose opening depends on whether the task has an input.
+ALPACA_INPUT = "\n\n### Input:\n"
+_ALPACA = (
+    "{% if messages[0]['role'] != 'system' %}Below is an instruction that describes a task"
+    "{% if '### Input:' in messages[0]['content'] %}, paired with an input that provides further context{% endif %}"
+    "{{ '. Write a response that appropriately completes the request.\\n\\n' }}{% endif %}"
+    "{% for message in messages %}{% if message['role'] == 'assistant' %}"
+    "{{ '### Response:\\n' + message['content'] + eos_token }}{% elif message['role'] == 'system' %}"
+    "{{ message['content'] + '\\n\\n' }}{% else %}{{ '### Instruction:\\n' + message['content'] + '\\n\\n' }}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}{{ '### Response:\\n' }}{% endif %}"
+)
 TODAY = datetime(2024, 7, 26)  # some templates write the date, which must not change the tokens from day to day
+_DATE_CODES = *"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m", "-H", "-I"
 # Unicode keeps these three for a program's own use. The first two mark an answer while the template renders it.
 # The third is put inside a special token's name in a user's text, so that the name stays text.
 OPEN, CLOSE, GUARD = "\ufdd0", "\ufdd1", "\ufdd2"
@@ -39,62 +65,165 @@ def to_transformers(about: dict[str, Any]) -> Any:
     return wrapper(tokenizer_object=backend, chat_template=about["template"], **about["special"])
 
 
-def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """The base's tokenizer, or a checkpoint's, after --chat_template and --special_tokens."""
-    if saved:
-        tokenizer = to_transformers(saved)
-    else:
-        folder, _ = hub.download(o)
+def load(o: Namespace, folder: Path) -> Any:
+    try:
         loader = hub.import_transformers().AutoTokenizer
-        try:
-            tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
-            if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:  # transformers made one up
-                raise ValueError("it has no tokenizer.")
-        except Exception as error:
-            raise hub.unreadable(o, error) from None
-    known = tokenizer.get_vocab()
-    if o.chat_template == "chatml":
-        tokenizer.chat_template = CHATML
-        tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-    tokenizer.add_special_tokens(o.special_tokens or {})
-    if o.datasets and not tokenizer.chat_template:
-        raise Refusal(f"the tokenizer of {o.base_model} has no chat template. Add --chat_template=chatml.")
-    special = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    only_pads = {special.get("pad_token")} - {token for role, token in special.items() if role != "pad_token"}
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
+        if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:  # transformers made one up
+            raise ValueError("it has no tokenizer.")
+    except Exception as error:
+        raise hub.unreadable(o, error) from None
+    return tokenizer
+
+
+def summarise(tokenizer: Any) -> dict[str, Any]:
+    """The keys that a tokenizer of transformers decides."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
     return {
         "tokenizer": json.loads(tokenizer.backend_tokenizer.to_str()),
-        "special": special,
-        "template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
-        "chats": bool(o.datasets or (o.chat_template and o.generate is not None)),
-        "added": sorted({*(saved["added"] if saved else ()), *(tokenizer.get_vocab().keys() - known - only_pads)}),
+        "special": {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        "template": named.get("default") if named else tokenizer.chat_template or None,
+        "tool_template": named.get("tool_use"),
     }
 
 
+def stops_of(folder: Path) -> list[int]:
+    """The ids at which transformers ends a text of the model in this folder."""
+    for name in ("generation_config.json", "config.json"):
+        with suppress(OSError, ValueError):  # loading the model says what is wrong with its files
+            config = json.loads((folder / name).read_bytes())
+            ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+            return [ids] if isinstance(ids, int) else ids or []
+    return []
+
+
+def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """The base's tokenizer, or a checkpoint's, after the options that change it."""
+    o = Namespace(**defaults() | vars(o))  # a script's may lack some
+    folder, _ = hub.download(o)
+    tokenizer = to_transformers(saved) if saved else load(o, folder)
+    saved = saved or {}
+    if saved.get("tool_template"):
+        tokenizer.chat_template = {"default": saved["template"], "tool_use": saved["tool_template"]}
+    known = tokenizer.get_vocab()
+    _apply_options(tokenizer, o)
+    about = summarise(tokenizer)
+
+    has_chats = any(entry.get("type") != "completion" for entry in o.datasets or ())
+    if has_chats and not about["template"]:
+        raise Refusal(f"the tokenizer of {o.base_model} has no chat template. Add --chat_template=chatml.")
+    special = about["special"]
+    only_pads = {special.get("pad_token")} - {token for role, token in special.items() if role != "pad_token"}
+    return about | {
+        "chats": has_chats or bool((o.chat_template or o.chat_template_jinja) and o.generate is not None),
+        "added": sorted({*saved.get("added", ()), *(tokenizer.get_vocab().keys() - known - only_pads)}),
+        "eot_tokens": o.eot_tokens or [],
+        "stops": stops_of(folder),
+        "parse_special": o.parse_special_tokens,
+        "opens_documents": o.reader_version != 1,
+    }
+
+
+def _apply_options(tokenizer: Any, o: Namespace) -> None:
+    if o.chat_template == "chatml":
+        tokenizer.chat_template = CHATML
+        tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    special = dict(o.special_tokens or {})
+    more = special.pop("additional_special_tokens", [])
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens(o.add_tokens or [])
+    tokenizer.add_tokens(more, special_tokens=True)
+    if o.chat_template == "alpaca":
+        wants_bos = tokenizer.backend_tokenizer.encode("a").special_tokens_mask[0]
+        tokenizer.chat_template = "{{ bos_token }}" + _ALPACA if wants_bos else _ALPACA
+    elif o.chat_template_jinja:
+        tokenizer.chat_template = o.chat_template_jinja
+
+
 class Template:
+    wants_text_arguments = False
+
     def __init__(self, about: dict[str, Any]) -> None:
         self.renderer = to_transformers(about)
+        self.tool_template = about.get("tool_template")
+        self.source = about["template"] + (self.tool_template or "")
+        self.is_alpaca = self.source.endswith(_ALPACA)
+        self.parses_special = about.get("parse_special", False)
         definition = about["tokenizer"]
         tokens = {token["content"]: token for token in definition["added_tokens"]}
+        special = [name for name, token in tokens.items() if token["special"]]
 
-        after = self.render_own([message("user", "a"), message("assistant", CLOSE)]).partition(CLOSE)[2].lstrip()
-        self.end = max((name for name in tokens if name.strip() and after.startswith(name)), key=len, default="")
+        named = about.get("eot_tokens", [])
+        named_ids = [self._id_of(name) for name in named]
+        stops = [name for name, token in tokens.items() if token["id"] in about.get("stops", ())]
+        stops = named or [*stops, about["special"].get("eos_token")]
+        self.end = self._find_end(message("assistant", CLOSE), message("user", OPEN), [*tokens, *named], stops)
         if not self.end:
-            raise Refusal("the chat template ends an answer with no token of its own. Add --chat_template=chatml.")
-        self.end_id = tokens[self.end]["id"]
+            raise Refusal(
+                "the chat template ends an answer with no token of its own. Name the one that does with --eot_tokens, "
+                "or add --chat_template=chatml."
+            )
+        self.end_id = self._id_of(self.end)
+        self.call_end = self._find_call_end([*special, *named, self.end], [*stops, self.end]) or self.end
+        self.stops = [self.end_id, self._id_of(self.call_end), *named_ids, *about.get("stops", ())]
 
-        reserved = [name for name, token in tokens.items() if token["special"] or name == self.end]
-        self.reserved = re.compile("|".join(map(re.escape, reserved)))
+        reserved = {*special, self.end} & tokens.keys()
+        self.reserved = _any_of(reserved)
         # Added tokens are looked for before the normalizer runs, and so while GUARD still hides them.
         unguard = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
         changes = {
-            "added_tokens": [token | {"normalized": False} if n in reserved else token for n, token in tokens.items()],
+            "added_tokens": [
+                token | {"normalized": False} if token["content"] in reserved else token
+                for token in definition["added_tokens"]
+            ],
             "normalizer": {"type": "Sequence", "normalizers": list(filter(None, [unguard, definition["normalizer"]]))},
             **dict.fromkeys(("post_processor", "truncation", "padding")),
         }
         self.encoder = type(self.renderer.backend_tokenizer).from_str(json.dumps(definition | changes))
 
+    def _id_of(self, name: str) -> int:
+        backend = self.renderer.backend_tokenizer
+        found = backend.token_to_id(name)
+        ids = backend.encode(name, add_special_tokens=False).ids if found is None else [found]
+        if len(ids) != 1:
+            raise Refusal(f"--eot_tokens: {name!r} is no token of this base. Leave it out, or add it by --add_tokens.")
+        return ids[0]
+
+    def _find_end(
+        self, turn: dict[str, Any], reply: dict[str, Any], names: list[str], stops: list[str], **settings: Any
+    ) -> str:
+        """Which of the named tokens ends a turn whose last words are CLOSE, or "". The reply begins with OPEN."""
+        question, pattern = message("user", "a"), _any_of(filter(str.strip, names))
+        at_end = pattern.findall(self.render_own([question, turn], **settings).partition(CLOSE)[2])
+        before_reply = []
+        with suppress(Refusal):  # a template may allow one exchange only
+            following = self.render_own([question, turn, reply], **settings).partition(CLOSE)[2]
+            before_reply = pattern.findall(following.partition(OPEN)[0])
+        # Tokens that follow it either way belong to the turn. Phi-3 adds EOS at a chat's end only, gpt-oss writes
+        # another token there, and in GLM the reply's own opening ends the turn.
+        always = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(at_end, before_reply, strict=False))]
+        choices = *(name for name in always if name in stops), *always[-1:], *at_end, *before_reply
+        return choices[0] if choices else ""
+
+    def _find_call_end(self, names: list[str], stops: list[str]) -> str:
+        """Also finds out whether the template wants a call's arguments as JSON text, as DeepSeek's does."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": CLOSE}}}
+        turn = message("assistant", "") | {"tool_calls": [call]}
+        reply = message("tool", OPEN) | {"name": "f", "tool_call_id": call["id"]}
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+        tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": parameters}}]
+        for self.wants_text_arguments in (False, True):
+            with suppress(Refusal):
+                return self._find_end(turn, reply, names, stops, tools=tools)
+        self.wants_text_arguments = False
+        return ""
+
     def render(self, messages: Messages, **settings: Any) -> str:
-        return self.renderer.apply_chat_template(messages, tokenize=False, strftime_now=TODAY.strftime, **settings)
+        source = self.tool_template if settings.get("tools") and self.tool_template else self.renderer.chat_template
+        source = _with_fixed_date(source)
+        if self.wants_text_arguments:
+            messages = list(map(_with_text_arguments, messages))
+        return self.renderer.apply_chat_template(messages, tokenize=False, chat_template=source, **settings)
 
     def render_own(self, messages: Messages, **settings: Any) -> str:
         """For messages that we made up, and to which a template may want a system message added."""
@@ -106,6 +235,8 @@ class Template:
         raise Refusal(f"the chat template fails on a plain chat: {problem}. Add --chat_template=chatml.")
 
     def guarded(self, text: str) -> str:
+        if self.parses_special:
+            return text
         return self.reserved.sub(lambda name: name[0][0] + GUARD + name[0][1:], text)
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -113,39 +244,32 @@ class Template:
         return self.encoder.encode(self.render_own(asked, add_generation_prompt=True)).ids
 
     def encode(self, messages: Messages) -> tuple[list[int], np.ndarray]:
-        """The tokens, and for each whether it belongs to an answer or ends one. Raises ValueError."""
-        messages = [message(m["role"], self.guarded(m["content"])) for m in messages]
-        answers = [m["content"] for m in messages if m["role"] == "assistant"]
-        if not answers:
-            return [], np.zeros(0, bool)
-        try:
-            text, marked = self.render(messages), self.render(list(map(mark_answer, messages)))
-        except Exception as error:  # a template raises what it likes, as when roles do not alternate
-            raise ValueError(f"the chat template rejects it: {error}") from None
-        parts = re.split(f"[{OPEN}{CLOSE}]", marked)
-        if "".join(parts) != text or len(parts) != 2 * len(answers) + 1:
-            raise ValueError("the chat template rewrites an answer, which --chat_template=chatml would not")
+        """As --reader_version=1 finds the targets. New runs use targets.py."""
+        from .reader1 import encode_messages
 
-        encoding = self.encoder.encode(text)
-        begins, ends = np.array(encoding.offsets).T
-        trained = np.zeros(len(begins), bool)
-        for answer, (start, stop) in zip(answers, np.cumsum(list(map(len, parts[:-1]))).reshape(-1, 2), strict=True):
-            indent = answer[: len(answer) - len(answer.lstrip())]
-            start -= len(indent) * text.endswith(indent, 0, start)
-            if ending := re.compile(rf"\s*{re.escape(self.end)}").match(text, stop):
-                stop = ending.end()
-            trained |= (begins < stop) & (ends > start)
-        return encoding.ids, trained
+        return encode_messages(self, messages)
 
 
-def message(role: str, content: str) -> dict[str, str]:
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+
+@functools.cache
+def _with_fixed_date(source: str) -> str:
+    """transformers passes no function to a template, so a macro takes the place of its strftime_now."""
+    if "strftime_now" not in source:
+        return source
+    replacements = "".join(f".replace('%{code}', '{TODAY.strftime('%' + code)}')" for code in _DATE_CODES)
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + source
+
+
+def _with_text_arguments(turn: dict[str, Any]) -> dict[str, Any]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return turn | {"tool_calls": list(map(as_text, turn["tool_calls"]))} if "tool_calls" in turn else turn
+
+
+def message(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
-
-
-def mark_answer(turn: dict[str, str]) -> dict[str, str]:
-    """The marks go inside any white space, which the template may want to trim."""
-    text = turn["content"]
-    start = len(text) - len(text.lstrip())
-    stop = start + len(text.strip())
-    marked = f"{text[:start]}{OPEN}{text[start:stop]}{CLOSE}{text[stop:]}"
-    return message("assistant", marked) if turn["role"] == "assistant" else turn

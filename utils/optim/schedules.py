@@ -32,6 +32,8 @@ def progress(
 def warmup_length(o: Namespace, total: int) -> int:
     if o.warmup_tokens is not None:
         return math.ceil(o.warmup_tokens / (o.batch_size * o.tgt_len))
+    if getattr(o, "warmup_ratio", None) is not None:  # a script's own Namespace may lack it
+        return math.ceil(round(o.warmup_ratio * total, 6))
     return round(0.3 * total) if o.warmup_steps is None else o.warmup_steps
 
 

@@ -39,7 +39,7 @@ def _fallbacks(o: Namespace, device: torch.device) -> list[tuple[dict[str, bool]
     """For each option that this device cannot follow: the values that it gets instead, and a notice."""
     is_mps = device.type == "mps"
     rules = [
-        (is_mps and o.bf16, {"bf16": False, "fp16": True}, "on MPS, --bf16 becomes --fp16"),
+        (is_mps and o.bf16 is True, {"bf16": False, "fp16": True}, "on MPS, --bf16 becomes --fp16"),
         (is_mps and o.load_in_8bit, {"load_in_8bit": False}, "on MPS, --load_in_8bit is turned off"),
         (
             device.type != "cuda" and o.tf32,
@@ -52,11 +52,15 @@ def _fallbacks(o: Namespace, device: torch.device) -> list[tuple[dict[str, bool]
 
 def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
     """The options whose values this device decides."""
+    decided: dict[str, Any] = {"threads": o.threads or torch.get_num_threads()}
     if device.type == "cuda" and o.bf16:
         with torch.cuda.device(device):
-            if not torch.cuda.is_bf16_supported(including_emulation=False):
-                raise Refusal("this GPU has no bfloat16 of its own, and emulates it slowly. Give --fp16.")
-    decided = {"threads": o.threads or torch.get_num_threads()}
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        if not (has_bf16 or o.bf16 == "auto"):
+            raise Refusal("this GPU has no bfloat16 of its own, and emulates it slowly. Give --fp16.")
+        decided |= {"bf16": has_bf16, "fp16": not has_bf16}
+    elif o.bf16 == "auto":
+        decided["bf16"] = False
     for values, _ in _fallbacks(o, device):
         decided |= values
     return decided
@@ -65,9 +69,11 @@ def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
 def warn(given: Namespace, device: torch.device) -> None:
     for _, notice in _fallbacks(given, device):
         log.warning(notice)
+    if device.type != "cuda" and given.bf16 == "auto":
+        log.info(f"--bf16=auto is off, since this is {device.type.upper()} and not CUDA")
     if device.type == "mps":
         log.warning("MPS is not deterministic, so equal runs may end with different bits. Those on --device=cpu do not")
-    if device.type == "cpu" and (given.fp16 or given.bf16):
+    if device.type == "cpu" and (given.fp16 or given.bf16 is True):
         flag = "--fp16" if given.fp16 else "--bf16"
         log.warning(f"{flag} works on the CPU, but on most it is much slower than float32")
 

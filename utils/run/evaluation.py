@@ -15,6 +15,7 @@ from .. import g
 from ..interfaces import Mems
 from ..lazy import ema
 from ..model import sampling
+from ..model.build import complete_interface
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
 from ..optim.precision import autocast
@@ -42,7 +43,8 @@ def observing() -> Iterator[None]:
 def score(batch: Batch, mems: Mems, accuracy: bool) -> tuple[Tensor, Mems]:
     """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
     model = g.state.model
-    h, mems = model.states(batch.inputs, mems, g.options.eval_mem_len, *batch.layout)
+    complete_interface(model)  # a script may have put in a model of its own
+    h, mems = model.states_to_score(batch, mems, g.options.eval_mem_len)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
     scores = torch.zeros(3, batch.targets.numel(), device=g.device)
     for where in real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ():

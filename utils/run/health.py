@@ -15,6 +15,7 @@ class Health:
     untrained: float = 1.0  # the loss of a uniform guess, or of step 1 if that is higher
     lowest: float = math.inf  # average so far
     checkpoint: int | None = None  # the step of the last healthy one
+    too_high: int = 0  # losses in a row above --loss_watchdog_threshold
 
     def observe(self, step: int, loss: float, vocab_size: int, follows_save: bool) -> None:
         """A step's loss is that of the weights before its update, so it judges the checkpoint of the step before."""

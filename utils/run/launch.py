@@ -32,6 +32,15 @@ class Events(NamedTuple):
     files_wait: bool  # for this step's checkpoint, as ReLoRA's do after a restart
 
 
+class _LossTooHigh(SpikeError):
+    """The watchdog stops a run as the guard does."""
+
+
+def _is_too_high(loss: float) -> bool:
+    threshold = g.options.loss_watchdog_threshold
+    return threshold is not None and not loss <= threshold  # true for nan, too
+
+
 class Launch:
     def __init__(self, logdir: Path, source: Origin | None, by_script: bool = False) -> None:
         state, is_main = g.state, g.workers.is_main
@@ -106,6 +115,8 @@ class Launch:
         is_best = state.plateau.best_step == state.step
         reasons = self.status, events.time_to_save, events.files_wait, on_schedule, just_tuned, is_best
         self.save_is_due = any(reasons)
+        if not self.status:
+            self.watch_loss()
         return bool(self.status)
 
     def save(self) -> None:
@@ -141,9 +152,19 @@ class Launch:
         had_diverged = health.has_diverged
         follows_save = self.saved is not None and self.saved[0] == step - 1
         health.observe(step, loss, g.options.vocab_size, follows_save)
+        health.too_high = health.too_high + 1 if _is_too_high(loss) else 0
         if health.has_diverged and not had_diverged:
             self.saver.wait()
             log.warning(advice.diagnosis(self.logdir))
+
+    def watch_loss(self) -> None:
+        """Between steps, so that a resume stops here again, until it is given another threshold."""
+        health, o = g.state.health, g.options
+        if health.too_high >= o.loss_watchdog_patience and any(map(_is_too_high, health.recent[-1:])):
+            raise _LossTooHigh(
+                f"the loss has been above --loss_watchdog_threshold={o.loss_watchdog_threshold:g} for "
+                f"{health.too_high} steps, up to step {g.state.step}"
+            )
 
     def finish(self) -> None:
         state, o = g.state, g.options
@@ -176,14 +197,16 @@ class Launch:
 
     def stop_at(self, spike: SpikeError) -> str:
         """Save, and return the message of the stop."""
-        self.status = "spike"
+        by_watchdog = isinstance(spike, _LossTooHigh)
+        self.status = "loss_too_high" if by_watchdog else "spike"
         try:
             self.finish()
         except checkpoint.NotFinite as error:
             return f"{spike}; {error}. {advice.roll_back(self.logdir)}"
         if g.state.health.has_diverged:
             return f"{spike}; {advice.diagnosis(self.logdir)}"
-        return f"{spike}. To go on: {resume_command(g.state.guard.remedy(g.options))}"
+        remedy = "--loss_watchdog_threshold=none" if by_watchdog else g.state.guard.remedy(g.options)
+        return f"{spike}. To go on: {resume_command(remedy)}"
 
     def conclude(self) -> None:
         """Write summary.json and say the fingerprint, if the run got as far as having one."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from safetensors.torch import load
 from torch import Tensor
 
+from .. import hub
 from ..config import inheritance
 from ..config.flags import LAYOUT, SHAPE
 from ..config.inheritance import OF_BASE, VIA_EXPORT, Use, pass_on  # noqa: F401 (the first two are public here)
@@ -140,12 +141,20 @@ def _best_step(logdir: Path, newest: Saved) -> int | None:
 
 
 def weights_at(path: Path) -> Origin:
-    """A run's folder (its best checkpoint), a checkpoint, an export, or the original's state dict."""
+    """A run's folder (its best checkpoint), a checkpoint, an export, a peft adapter, or the original's state dict."""
+    folder = path.parent if path.stem in ("adapter_model", "adapter_config") else path
+    if hub.is_adapter(folder):
+        from ..finetune import peft_folder
+
+        return Origin(folder, peft_folder.read(folder), False)
     if exports.is_export(path):
         return Origin(path, exports.read(path), False)
     if path.is_dir() and not (path / "state.pt").exists():
         if (path / "config.json").exists():
-            raise Refusal(f"--init_from={path} is a model for transformers. Give it as --base_model instead.")
+            remedy = "Give it as --base_model instead"
+            if hub.is_adapter(path / "adapter"):
+                remedy += f", or go on with its adapter by --init_from={path / 'adapter'}"
+            raise Refusal(f"--init_from={path} is a model for transformers. {remedy}.")
         if not (found := checkpoint.newest_good(path)):
             raise Refusal(f"--init_from={path} holds no checkpoint. Name a run's folder, a checkpoint or an export.")
         newest, saved, damaged = found

@@ -23,7 +23,7 @@ WINDOW = 4  # a loss is averaged with this many on each side
 MARGIN = 3  # a whole run does best at a rate this many times below the one where the curve is lowest
 # What the trial leaves out, so that only the rate decides a step.
 PLAIN = {"scheduler": "constant", "warmup_steps": 0, "warmup_tokens": None, "eta_min": 0.0, "relora_steps": None}
-PLAIN |= {"spike_threshold": None, "spike_action": "skip", "options_until": None}
+PLAIN |= {"spike_threshold": None, "spike_action": "skip", "options_until": None, "warmup_ratio": None}
 
 
 def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list[Record]:

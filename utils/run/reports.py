@@ -135,6 +135,10 @@ def report_run(total: int) -> None:
     )
     for line in groups.describe(state.optimizer, o):
         log.info(line)
+    if o.base_model:
+        from ..finetune import notices
+
+        notices.report(state.model, state.tokenizer, o)
     for caution in (*_edit_notices(), *checks.cautions(o, total, schedules.warmup_length(o, total), g.workers.size)):
         log.warning(caution)
     if not g.corpus.can_score("valid") and o.val_set_size != 0:

@@ -11,7 +11,7 @@ from .. import g, hub
 from ..config.flags import FLAGS, TUNABLE, names
 from ..config.inheritance import sources_of
 from ..config.parse import defaults, recorded
-from ..config.resolve import fit_vocabulary
+from ..config.resolve import fit_intervals, fit_vocabulary
 from ..errors import Refusal
 from ..interfaces import Data
 from ..lazy import ema, tuning
@@ -120,7 +120,8 @@ def warn_of_late_args() -> None:
 
 
 def saved_tokenizer(source: Origin | None) -> Tokenizer | None:
-    return from_state(source.saved["tokenizer"]) if source and source.described else None
+    saved = source.saved["tokenizer"] if source and source.described else None  # an adapter may have none
+    return from_state(saved) if saved else None
 
 
 def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) -> None:
@@ -243,6 +244,7 @@ def check_and_report(source: Origin | None, tuned: dict[str, Any]) -> None:
     state = g.state
     resumed = source.saved if source and source.continues else None
     _check_model()
+    fit_intervals(g.options, g.corpus.batches_per_epoch(g.options))  # only now is the batch size tuned
     g.origin = source
     _args_at_setup.update({name: getattr(g.args, name) for name in FLAGS if name != "logdir"})  # the loop reads that
     state.about = {

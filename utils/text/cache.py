@@ -46,6 +46,7 @@ class Split(NamedTuple):
     digest: str  # of the tokens
     text_bytes: int | None = None  # the size of the text that they stand for
     unknown: int = 0  # how many are <unk>
+    special_names: int = 0  # how often the text names a special token, and that stays text
 
 
 def cache_folder(given: str | None) -> Path:
@@ -83,6 +84,8 @@ def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict
             chunks: Any = (np.frombuffer(chunk.read(), np.uint8) for chunk in text.chunks())
         else:
             chunks = map_chunks(tokenizer.encode_staged, text, f"tokenizing {path.stem}")
+        if text.size and tokenizer.opening:
+            chunks = itertools.chain([np.array(tokenizer.opening)], chunks)
         for ids in chunks:
             data = ids.astype(dtype).tobytes()
             file.write(data)
@@ -95,6 +98,7 @@ def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict
         "digest": digest.hexdigest(),
         "text_bytes": text.size,
         "unknown": unknown,
+        "special_names": tokenizer.count_special_names(chunk.read() for chunk in text.chunks()),
     }
 
 

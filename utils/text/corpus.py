@@ -17,7 +17,7 @@ from .shards import load_shards
 from .sources import RAW_DATASETS, Source
 from .staging import HELD_OUT, MAX_HELD_OUT, UNSEPARATED, Span, stage
 from .survey import check_unchanged, key_of
-from .tokenizers import BaseTokenizer, Bytes, Ids, Tokenizer, load_tokenizer
+from .tokenizers import SPECIAL_NAMES_STAY_TEXT, BaseTokenizer, Bytes, HubTokenizer, Ids, Tokenizer, load_tokenizer
 
 log = logging.getLogger("samebits")
 
@@ -89,6 +89,8 @@ def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict
         log.info(f"{o.data or 'the data'} has no validation split, so its last tokens are held out: {held}")
     elif splits.keys() == {"train"}:
         splits = {"valid": splits["train"]}
+    if n := sum(split.special_names for split in splits.values()):
+        log.warning(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
     names = {f"{split}: {s.name}": files.hashes[s] for split, found in files.sources.items() for s in found}
     return Corpus(tokenizer, splits, names)
 
@@ -127,6 +129,8 @@ def given_tokenizer(o: Namespace) -> Tokenizer | None:
             f"--vocab_size={o.vocab_size}, but the tokenizer ({o.tokenizer}) has {tokenizer.size} tokens. "
             "Leave it out (--vocab_size=none), or add --bpe or --tokenizer=word."
         )
+    if getattr(o, "parse_special_tokens", False) and isinstance(tokenizer, HubTokenizer):
+        return tokenizer.parsing_special_tokens()
     return tokenizer
 
 

@@ -286,7 +286,7 @@ def _options_for(path: str, o: Namespace) -> Namespace:
     def has(field: str) -> bool:
         return any(has_field(file, field, o.encoding) for file in records[-3:])  # the largest may be metadata
 
-    if o.dataset == "chat" and (has("messages") or has("conversations")):
+    if o.dataset == "chat" and any(map(has, ("messages", "conversations", "instruction", "completion"))):
         own.datasets = [{"path": path}]
     elif o.dataset == "chat":
         own.dataset = None

@@ -87,6 +87,8 @@ def text_of(record: Any, field: str, where: str) -> str:
     if field not in record:
         fields = ", ".join(map(str, list(record)[:10])) or "none"
         remedy = "For chats, add --dataset=chat" if is_chat(record) else "Name the text's with --text_field"
+        if "instruction" in record or "completion" in record:
+            remedy += ". To fine-tune on the answers, add --dataset=chat"
         raise Refusal(f"{where} has no field {field!r} (it has: {fields[:300]}). {remedy}.")
     text = record[field]
     if isinstance(text, dict) and "0" in text:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,8 @@ from .words import EOS, UNK, Index, split_staged
 if TYPE_CHECKING:
     from ..finetune.template import Template
 
+SPECIAL_NAMES_STAY_TEXT = "of special tokens stay text. To read them as those tokens, add --parse_special_tokens"
+
 
 class Tokenizer:
     kind: str
@@ -26,6 +28,7 @@ class Tokenizer:
     separator = 0  # the token between documents
     unknown: int | None = None  # the token for what the vocabulary lacks
     stops: tuple[int, ...] = ()  # tokens that end a generated text
+    opening: tuple[int, ...] = ()  # tokens that begin each document
 
     def __init__(self, data: bytes = b"") -> None:
         self.data = data
@@ -46,8 +49,12 @@ class Tokenizer:
         """A chunk of the staged corpus, which may hold several documents and may be its split's last."""
         parts: list[Any] = []
         for document in text.split(SEPARATOR):
-            parts += [[self.separator], self.encode(document.decode(errors="replace"))]
+            parts += [[self.separator, *self.opening], self.encode(document.decode(errors="replace"))]
         return np.concatenate([np.asarray(part, np.int64) for part in parts[1:]])
+
+    def count_special_names(self, chunks: Iterable[bytes]) -> int:
+        """How often the text names a special token, which encode() then takes for text."""
+        return 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"kind": self.kind, "data": self.data.decode("latin-1")}
@@ -154,6 +161,20 @@ class HubTokenizer(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return self.model.decode(ids, skip_special_tokens=False)
 
+    def count_special_names(self, chunks: Iterable[bytes]) -> int:
+        tokens = self.model.get_added_tokens_decoder().values()
+        names = [re.escape(token.content.encode()) for token in tokens if token.special and token.content.strip()]
+        if not (names and self.model.encode_special_tokens):
+            return 0
+        pattern = re.compile(b"|".join(names))
+        return sum(len(pattern.findall(chunk)) for chunk in chunks)
+
+    def parsing_special_tokens(self) -> "HubTokenizer":
+        """One that reads their names as tokens. It is said in the data, so that checkpoints and exports keep it."""
+        definition = json.loads(self.data)
+        definition["added_tokens"] = [token | {"special": False} for token in definition["added_tokens"]]
+        return HubTokenizer(json.dumps(definition).encode())
+
 
 class BaseTokenizer(HubTokenizer):
     """A pretrained model's own tokenizer. The data is the dict of template.py, as JSON."""
@@ -166,7 +187,11 @@ class BaseTokenizer(HubTokenizer):
         self.data = data
         ends = [self.model.token_to_id(token) for role, token in self.about["special"].items() if role == "eos_token"]
         self.separator = ends[0] if ends else self.separator
-        self.stops = tuple(dict.fromkeys([self.template.end_id, *ends])) if self.about["chats"] else ()
+        self.stops = tuple(dict.fromkeys([*self.template.stops, *ends])) if self.about["chats"] else ()
+        if self.about.get("opens_documents"):
+            prompt = self.model.encode("a")
+            self.opening = tuple(prompt.ids[: prompt.special_tokens_mask.index(0)])
+        self.model.encode_special_tokens = not self.about.get("parse_special")
 
     @cached_property
     def template(self) -> "Template":

@@ -1,0 +1,182 @@
+"""The keys of axolotl's jobs, sorted by what they do here. Those that are flags of ours already are in flags.py.
+
+A key with * stands for all that it matches. spellings.py applies the table.
+"""
+
+import difflib
+import re
+from typing import Any
+
+from .kinds import CHAT_TEMPLATES, fraction, is_off, switch
+
+# 1. Keys that take effect
+
+RENAMED = {
+    "sequence_len": "tgt_len",
+    "num_epochs": "epochs",
+    "output_dir": "logdir",
+    "learning_rate": "lr",
+    "optimizer": "optim",
+    "lr_scheduler": "scheduler",
+    "weight_decay": "wd",
+    "max_grad_norm": "clip",
+    "adam_eps": "adam_epsilon",
+    "save_steps": "save_interval",
+    "eval_steps": "eval_interval",
+    "logging_steps": "log_interval",
+    "save_total_limit": "keep",
+    "early_stopping_patience": "early_stop",
+    "revision_of_model": "model_revision",
+    "overrides_of_model_config": "model_config",
+    "tokens": "add_tokens",
+    "lora_model_dir": "init_from",
+    "auto_resume_from_checkpoints": "resume",
+}
+
+# (option, value) -> the options that it stands for
+MEANS: dict[tuple[str, str], dict[str, Any]] = {
+    ("scheduler", "warmup_stable_decay"): {"scheduler": "wsd"},
+    ("scheduler", "constant_with_warmup"): {"scheduler": "constant"},
+    ("optim", "adamw_torch"): {"optim": "adamw"},
+    ("optim", "adamw_torch_fused"): {"optim": "adamw"},
+    ("optim", "paged_adamw_32bit"): {"optim": "adamw"},
+    ("optim", "adamw_bnb_8bit"): {"optim": "adamw_8bit"},
+    ("optim", "adamw_torch_8bit"): {"optim": "adamw_8bit"},
+    ("optim", "paged_adamw_8bit"): {"optim": "adamw_8bit"},
+    ("gradient_checkpointing", "offload"): {"gradient_checkpointing": True},
+    ("gradient_checkpointing", "offload_disk"): {"gradient_checkpointing": True},
+    ("lora_target_modules", "all_linear"): {"lora_target_modules": None},
+    ("save_strategy", "epoch"): {"saves_per_epoch": 1},
+    ("save_strategy", "no"): {"save_interval": 0},
+    ("save_strategy", "steps"): {},
+    ("save_strategy", "best"): {},  # the best checkpoint is always kept
+    ("eval_strategy", "epoch"): {"evals_per_epoch": 1},
+    ("eval_strategy", "no"): {"eval_interval": 0},
+    ("eval_strategy", "steps"): {},
+}
+# A switch -> the options that it stands for, whatever else the job says of those
+_SWITCHES: dict[str, dict[str, Any]] = {
+    "lora_target_linear": {"lora_target_modules": None},
+    "float16": {"fp16": True},
+    "bfloat16": {"bf16": True},
+}
+REWRITTEN = *_SWITCHES, "plugins", "save_strategy", "eval_strategy"  # by rewrite(), or by MEANS
+
+# 2. Keys that change nothing that is learnt, and are accepted in one notice
+
+WITHOUT_EFFECT = {
+    "kernels": (
+        *("attn_implementation", "flash_attention", "xformers_attention", "sdp_attention", "eager_attention"),
+        *("flex_attention", "flex_attn_compile_kwargs", "flash_attn_*", "flash_optimum"),
+        *("gemma4_hybrid_attn_impl", "liger_*", "cut_cross_entropy", "chunked_cross_entropy*", "*_kernel"),
+        *("use_kernels", "experts_implementation", "use_scattermoe", "use_sonicmoe", "llama4_linearized_experts"),
+        *("torch_compile", "torch_compile_*", "resize_token_embeddings_to_32x", "ddp_*", "eval_sample_packing"),
+    ),
+    "paging": (
+        *("activation_offloading", "gradient_checkpointing_kwargs", "tiled_mlp*", "low_cpu_mem_usage", "device_map"),
+        "experimental_skip_move_to_device",
+    ),
+    "caches and loaders": (
+        *("dataset_prepared_path", "dataset_num_proc", "dataset_processes", "dataloader_*", "save_only_model"),
+        *("base_model_ignore_patterns", "hf_use_auth_token", "strict", "debug"),
+    ),
+    "classes, which the base's own files name": (
+        *("model_type", "tokenizer_type", "tokenizer_use_fast", "lora_fan_in_fan_out"),
+    ),
+}
+_KERNEL_PLUGINS = "LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin"
+_PAGED = "paged_adamw_8bit", "paged_adamw_32bit", "offload", "offload_disk"
+
+# 3. Keys that are refused, unless their value turns them off
+
+TORCHRUN = "for several GPUs, launch with: torchrun --nproc_per_node=N train.py ..."
+REFUSED = {
+    f"sharding is not offered; {TORCHRUN}": ("fsdp", "fsdp_config", "fsdp_*", "deepspeed", "dp_*", "*_parallel_size"),
+    f"Ray is not offered; {TORCHRUN}": ("use_ray", "ray_*"),
+    "preference tuning and RL are not offered; only the next token is learnt": (
+        *("rl", "rl_*", "trl", "dpo_*", "kto_*", "orpo_*", "simpo_*", "vllm", "reward_model", "process_reward_model"),
+    ),
+    "distillation and diffusion are not offered; only the next token is learnt": ("kd_*", "diffusion"),
+    "quantisation-aware training is not offered; --load_in_4bit trains on a quantised base": ("qat", "quantization"),
+    "FP8 and FP4 arithmetic are not offered; use --bf16": ("fp8", "fp8_*", "nvfp4_*", "dsv4_fp4_*"),
+    "GPTQ is not offered; use --load_in_4bit": ("gptq",),
+    "other quantisation is not offered; name an unquantised base, and use --load_in_4bit": (
+        *("model_quantization_config", "model_quantization_config_kwargs", "bnb_config_kwargs"),
+    ),
+    "quantising or adapting fused experts is not offered; leave it out, and they stay as they are": (
+        *("quantize_moe_experts", "lora_target_parameters"),
+    ),
+    "rank-stabilised scaling is not offered; multiply lora_alpha by the root of lora_r": ("peft_use_rslora",),
+    "this variant of LoRA is not offered; leave it out": ("peft", "peft_*", "loraplus_*", "lora_*_pattern"),
+    "freezing by name is not offered; use --adapter, or lr_scale: 0 in --param_groups": (
+        *("unfrozen_parameters", "lisa_*"),
+    ),
+    "this shape of schedule is not offered; see --scheduler, and --eta_min for the last rate": (
+        *("cosine_constant_lr_ratio", "cosine_min_lr_ratio", "lr_quadratic_warmup", "lr_scheduler_kwargs"),
+    ),
+    "noise on the embeddings is not offered; leave it out": ("neftune_noise_alpha",),
+    "another tokenizer than the base's own is not offered; leave it out": (
+        *("tokenizer_config", "tokenizer_legacy", "tokenizer_use_mistral_common", "added_tokens_overrides"),
+    ),
+    "training on images or audio is not offered": ("processor_type", "image_*", "is_multimodal"),
+    "sorting and filtering the data are not offered; do that beforehand": (
+        *("group_by_length", "curriculum_sampling", "dataset_exact_deduplication", "min_sample_len"),
+    ),
+    "streaming is not offered; give the text as --data": ("pretraining_dataset", "streaming"),
+    "it is not offered; give the held-out chats as --valid_data": ("test_datasets",),
+    "a Trainer's checkpoint cannot be resumed; --init_from takes its adapter": ("resume_from_checkpoint",),
+    "scoring generated text is not offered; the validation loss is logged": (
+        *("do_causal_lm_eval", "eval_causal_lm_metrics", "eval_table_size", "eval_max_new_tokens"),
+    ),
+    "this tracker is not offered; each run writes TensorBoard's files and metrics.jsonl": (
+        *("use_wandb", "wandb_*", "use_swanlab", "swanlab_*", "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*"),
+        *("use_comet", "comet_*", "trackio_*"),
+    ),
+    "hub uploads are not offered; --export writes a folder that you can upload": (
+        *("hub_model_id", "hub_strategy", "push_to_hub", "push_to_hub_model_id", "push_dataset_to_hub"),
+    ),
+    "its successor is --load_in_4bit": ("load_4bit",),
+    "its successor is --sample_packing, with --sequence_len": ("max_packed_sequence_len",),
+}
+REFUSED_VALUES = {
+    ("optim", "adamw_torch_4bit"): "4-bit moments are not offered; use adamw_8bit",
+}
+
+
+def rewrite(job: dict[str, Any], problems: list[str], notices: list[str], idle: list[str]) -> dict[str, Any]:
+    """The keys whose meaning depends on their value. `idle` collects what is accepted without effect."""
+    job = dict(job)
+    idle += [f"the paging of {job[key]}" for key in ("optimizer", "gradient_checkpointing") if job.get(key) in _PAGED]
+
+    for key, means in _SWITCHES.items():
+        if not _is_valid(switch, value := job.pop(key, False)):
+            problems.append(f"--{key}: expected true or false")
+        elif switch(value):
+            job |= means
+    if _is_valid(fraction, job.get("warmup_steps")) and fraction(job["warmup_steps"]) > 0:
+        job.setdefault("warmup_ratio", job.pop("warmup_steps"))
+    if isinstance(job.get("tokens"), dict):  # as special_tokens was once called
+        job.setdefault("special_tokens", job.pop("tokens"))
+
+    if not is_off(plugins := job.pop("plugins", None)):
+        names = [path.rpartition(".")[2] for path in re.findall(r"[\w.]+", str(plugins))]
+        idle += [name for name in names if name in _KERNEL_PLUGINS]
+        if others := [name for name in names if name not in _KERNEL_PLUGINS]:
+            problems.append(f"--plugins: {', '.join(others)} is not offered; leave it out")
+
+    template = str(job.get("chat_template")).lower()
+    is_ours_or_typo = difflib.get_close_matches(template, (*CHAT_TEMPLATES, "none"), cutoff=0.8)
+    if template == "jinja" and job.get("chat_template_jinja"):
+        del job["chat_template"]
+    elif re.fullmatch(r"\w{1,60}", template) and not is_ours_or_typo:
+        notices.append(f"there is no chat template named {template} here, so the tokenizer's own stands in")
+        job["chat_template"] = "tokenizer_default"
+    return job
+
+
+def _is_valid(kind: Any, value: Any) -> bool:
+    try:
+        kind(value)
+    except ValueError:
+        return False
+    return True

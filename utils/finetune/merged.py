@@ -1,0 +1,137 @@
+"""A tuned model for transformers: the base's own files, with our changes and nothing else."""
+
+import json
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from .. import hub
+from ..errors import Refusal
+from ..text.tokenizers import BaseTokenizer
+from . import template
+
+_COPIED = *hub.SMALL_FILES, "*.model.v*", "*.tiktoken", "README*", "LICENSE*", "NOTICE*"
+_MORE_TEMPLATES = "additional_chat_templates"
+# They describe the base's weight files or its training, and would mislead.
+_LEFT_OUT = "*.index.json", "options.json", "adapter_config.json", "trainer_state.json", "*_results.json"
+
+
+def edit_json(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
+    """If the file is there. One that does not change keeps its bytes."""
+    if path.exists():
+        content = json.loads(path.read_bytes())
+        change(content)
+        if content != json.loads(path.read_bytes()):
+            _write_json(path, content)
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+
+def copy_files(base: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in {file for pattern in _COPIED for file in base.glob(pattern)}:
+        if file.is_file() and not file.name.startswith(".") and not any(map(file.match, _LEFT_OUT)):
+            shutil.copyfile(file, folder / file.name)
+    for file in base.glob(f"{_MORE_TEMPLATES}/*.jinja"):
+        (folder / _MORE_TEMPLATES).mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / _MORE_TEMPLATES / file.name)
+
+
+def write_weights(net: Any, base: Path, folder: Path) -> None:
+    """The base's shards, under the same names. A tensor that was not loaded, or has not changed, keeps its bytes."""
+    from transformers.core_model_loading import revert_weight_conversion  # it renames and fuses some as it loads
+
+    ours = revert_weight_conversion(net, net.state_dict())
+    unplaced = {tensor.data_ptr(): name for name, tensor in ours.items()}  # tied tensors count as one
+    prefix = f"{net.base_model_prefix}."  # which transformers adds or drops as it needs
+    weight_map: dict[str, str] = {}
+    size = 0
+    for shard in _shards(base):
+        tensors = _read_shard(shard)
+        for key, stored in tensors.items():
+            name = next((name for name in (key, prefix + key, key.removeprefix(prefix)) if name in ours), None)
+            if name is None:
+                continue
+            unplaced.pop(ours[name].data_ptr(), None)
+            if not torch.equal(ours[name], stored.to(ours[name].dtype)):
+                tensors[key] = ours[name].clone(memory_format=torch.contiguous_format)
+        file = Path(shard.name.removeprefix("pytorch_")).with_suffix(".safetensors").name
+        save_file(tensors, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if unplaced:
+        raise Refusal(
+            f"the files of {base} have no place for {min(unplaced.values())}. Load the base and save it again with "
+            "transformers, and give that as --base_model."
+        )
+    if not (folder / "model.safetensors").exists():
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _shards(base: Path) -> list[Path]:
+    """Those that transformers reads."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (base / name).exists():
+            return [base / name]
+        if (index := base / f"{name}.index.json").exists():
+            return [base / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    return hub.weight_files(base)
+
+
+def _read_shard(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in stored.items()}  # untied
+
+
+def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
+    """The type that transformers loads the model in. Each part of a composite model may name its own."""
+    name = str(dtype).removeprefix("torch.")
+    config.setdefault("torch_dtype" if "torch_dtype" in config else "dtype", name)
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        part.update({key: name for key in ("dtype", "torch_dtype") if key in part})
+
+
+def add_stops(net: Any, folder: Path, stops: tuple[int, ...]) -> None:
+    """As JSON, since transformers refuses to save many a generation config that it has loaded."""
+    own = template.stops_of(folder)
+    if missing := [token for token in stops if token not in own]:
+        path = folder / "generation_config.json"
+        if not path.exists():
+            path.write_text(net.generation_config.to_json_string())
+        edit_json(path, lambda config: config.update(eos_token_id=own + missing))
+
+
+def update_tokenizer(tokenizer: BaseTokenizer, folder: Path, o: Namespace) -> None:
+    """The folder has the base's files. Of those, change only what the run has changed."""
+    ours, theirs = tokenizer.about, template.summarise(template.load(o, folder))
+    settings = folder / "tokenizer_config.json"
+    if not settings.exists():
+        _write_json(settings, {})
+
+    if any(ours["tokenizer"][key] != theirs["tokenizer"][key] for key in ("added_tokens", "model")):
+        _write_json(folder / "tokenizer.json", ours["tokenizer"])
+        added = ours["tokenizer"]["added_tokens"]
+        by_id = {str(token["id"]): {key: value for key, value in token.items() if key != "id"} for token in added}
+        edit_json(settings, lambda config: config.get("added_tokens_decoder", {}).update(by_id))
+        edit_json(folder / "added_tokens.json", lambda ids: ids.update({t["content"]: t["id"] for t in added}))
+
+    roles = {role: token for role, token in ours["special"].items() if theirs["special"].get(role) != token}
+    for file in (settings, folder / "special_tokens_map.json"):
+        edit_json(file, lambda config: config.update(roles))
+
+    if ours["template"] and ours["template"] != theirs["template"]:
+        (folder / "chat_template.jinja").write_text(ours["template"], "utf-8")
+        shutil.rmtree(folder / _MORE_TEMPLATES, ignore_errors=True)
+        (folder / "chat_template.json").unlink(missing_ok=True)  # a processor's, which the Jinja file replaces
+        edit_json(settings, lambda config: config.pop("chat_template", None))

@@ -1,0 +1,89 @@
+"""A LoRA adapter as peft saves it, ours or another's, as what --init_from starts from."""
+
+import json
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load
+from torch import Tensor
+
+from .. import hub, ownership
+from ..config.parse import defaults, recorded
+from ..errors import Refusal
+from ..run import checkpoint
+from ..text.tokenizers import BaseTokenizer
+from . import template
+
+# Settings under which the update is not (alpha / r) B A on the base as it is stored.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication"),
+    *("target_parameters", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
+)
+_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # values of init_lora_weights
+MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as --base_model"
+
+
+def read(folder: Path) -> checkpoint.Saved:
+    """As an export is read: options, weights and, if it has one of its own, the tokenizer."""
+    if (folder.parent / "state.pt").exists():
+        raise Refusal(f"{folder} fits only the base as ReLoRA had merged it by then. Give --init_from={folder.parent}.")
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        _check_is_plain(config, folder)
+        weights = _read_weights(folder)
+        options = recorded(Namespace(**defaults() | _options(config, list(weights))))
+    except Refusal:
+        raise
+    except Exception as error:  # json, safetensors and torch each have their own
+        raise Refusal(
+            f"{folder} is not a whole adapter ({hub.first_line(error)}). Save or download it again."
+        ) from None
+    tokenizer = _read_tokenizer(folder)
+    return {"is_adapter": True, "options": options, "resolved": options, "model": weights, "tokenizer": tokenizer}
+
+
+def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
+    unusual = [name for name in _VARIANTS if config.get(name)]
+    unusual += ["peft_type"] if config.get("peft_type") != "LORA" else []
+    unusual += ["bias"] if config.get("bias", "none") != "none" else []
+    unusual += ["init_lora_weights"] if config.get("init_lora_weights", True) not in _KEEP_THE_BASE else []
+    if unusual:
+        raise Refusal(f"{folder} is no plain LoRA adapter: it has {unusual[0]}={config.get(unusual[0])}. {MERGE_IT}.")
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    safe, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
+    stored = checkpoint.load(pickled) if pickled.exists() and not safe.exists() else load(safe.read_bytes())
+    return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+
+
+def _options(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """The layers are taken from the weights, since peft has many ways to choose them."""
+    adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    whole = {name.rpartition(".")[0] for name in names if ".lora_" not in name}
+    short = {name.rpartition(".")[2] for name in adapted}
+    asked = config["target_modules"]
+    is_in_every_layer = config.get("layers_to_transform") is None and not config.get("exclude_modules")
+    is_by_short_names = isinstance(asked, list) and short <= set(asked) and is_in_every_layer
+    return {
+        "base_model": config.get("base_model_name_or_path") or "unnamed",
+        "model_revision": config.get("revision"),
+        "adapter": "lora",
+        "lora_r": int(config["r"]),
+        "lora_alpha": config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1.0),
+        "lora_target_modules": sorted(short if is_by_short_names else adapted),
+        "lora_modules_to_save": sorted(whole) or None,
+    }
+
+
+def _read_tokenizer(folder: Path) -> dict[str, Any] | None:
+    """Our exports keep it in the folder above."""
+    places = [folder, folder.parent] if ownership.is_marked(folder.parent) else [folder]
+    for place in places:
+        if (place / "tokenizer_config.json").exists():
+            own = template.load(Namespace(base_model=place, trust_remote_code=False), place)
+            about = template.summarise(own) | {"chats": False, "added": []}
+            return BaseTokenizer(json.dumps(about).encode()).state_dict()
+    return None

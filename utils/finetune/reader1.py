@@ -1,0 +1,109 @@
+"""Chats as --reader_version=1 reads them, so that its runs resume on the same targets: only roles and contents."""
+
+import functools
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import Refusal
+from ..text.readers import text_of
+from ..text.tokenizers import BaseTokenizer
+from .conversations import field_of, read_entry
+from .samples import encode_all, keep_usable
+from .targets import Sample
+from .template import CLOSE, OPEN, Messages, Template, message
+
+FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
+ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
+
+
+def read_conversations(
+    entry: dict[str, Any], encoding: str | None, o: Namespace | None = None
+) -> dict[str, list[tuple[str, Messages]]]:
+    return {
+        split: [(where, messages_of(record, entry, where)) for where, record in records]
+        for split, records in read_entry(entry, encoding, o).items()
+    }
+
+
+def messages_of(record: Any, entry: dict[str, Any], where: str) -> Messages:
+    def field(record: Any, key: str, where: str, *usual: str) -> str:
+        return field_of(record, entry.get(key), usual, where, key)
+
+    turns = record[field(record, "field_messages", where, "conversations", "messages")]
+    if not isinstance(turns, list):
+        raise Refusal(f"{where}: its messages are not a list. Mend or remove the record.")
+    messages = [message("system", text_of(record, "system", where))] if record.get("system") else []
+    for number, turn in enumerate(turns, 1):
+        here = f"{where}, message {number}"
+        role = str(turn[field(turn, "message_field_role", here, "from", "role")]).strip()
+        if role.lower() not in ROLES:
+            raise Refusal(f"{here} has the role {role!r}. Change it to one of: {', '.join(ROLES)}.")
+        name = field(turn, "message_field_content", here, "value", "content")
+        parts = turn[name]
+        if isinstance(parts, list) and all(isinstance(part, dict) and "text" in part for part in parts):  # OpenAI's
+            content = "".join(text_of(part, "text", here) for part in parts)
+        else:
+            content = text_of(turn, name, here)
+        messages.append(message(ROLES[role.lower()], content))
+    return messages
+
+
+def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
+    def encode_one(messages: Messages) -> tuple[list[Sample], list[str]]:
+        ids, trained = tokenizer.template.encode(messages)
+        return [Sample(np.array(ids, np.int32), trained)], []
+
+    chats, _ = encode_all(conversations, encode_one, [key, tokenizer.digest, "reader 1"], cache)
+    return [sample for (sample,) in chats]
+
+
+def usable(samples: list[Sample], name: str, length: int) -> list[Sample]:
+    return [sample for (sample,) in keep_usable([[sample] for sample in samples], name, length)]
+
+
+def encode_messages(template: Template, messages: Messages) -> tuple[list[int], np.ndarray]:
+    """The tokens, and for each whether it belongs to an answer or ends one. Raises ValueError."""
+    messages = [message(m["role"], template.guarded(m["content"])) for m in messages]
+    answers = [m["content"] for m in messages if m["role"] == "assistant"]
+    if not answers:
+        return [], np.zeros(0, bool)
+    try:
+        text, marked = template.render(messages), template.render(list(map(mark_answer, messages)))
+    except Exception as error:  # a template raises what it likes, as when roles do not alternate
+        raise ValueError(f"the chat template rejects it: {error}") from None
+    parts = re.split(f"[{OPEN}{CLOSE}]", marked)
+    if "".join(parts) != text or len(parts) != 2 * len(answers) + 1:
+        raise ValueError("the chat template rewrites an answer, which --chat_template=chatml would not")
+
+    end = _end_of_answer(template)
+    encoding = template.encoder.encode(text)
+    begins, ends = np.array(encoding.offsets).T
+    trained = np.zeros(len(begins), bool)
+    for answer, (start, stop) in zip(answers, np.cumsum(list(map(len, parts[:-1]))).reshape(-1, 2), strict=True):
+        indent = answer[: len(answer) - len(answer.lstrip())]
+        start -= len(indent) * text.endswith(indent, 0, start)
+        if ending := re.compile(rf"\s*{re.escape(end)}").match(text, stop):
+            stop = ending.end()
+        trained |= (begins < stop) & (ends > start)
+    return encoding.ids, trained
+
+
+@functools.lru_cache(1)
+def _end_of_answer(template: Template) -> str:
+    """The added token that follows an answer directly."""
+    after = template.render_own([message("user", "a"), message("assistant", CLOSE)]).partition(CLOSE)[2].lstrip()
+    names = [name for name in template.renderer.get_added_vocab() if name.strip() and after.startswith(name)]
+    return max(names, key=len, default=template.end)
+
+
+def mark_answer(turn: dict[str, str]) -> dict[str, str]:
+    """The marks go inside any white space, which the template may want to trim."""
+    text = turn["content"]
+    start = len(text) - len(text.lstrip())
+    stop = start + len(text.strip())
+    marked = f"{text[:start]}{OPEN}{text[start:stop]}{CLOSE}{text[stop:]}"
+    return message("assistant", marked) if turn["role"] == "assistant" else turn
