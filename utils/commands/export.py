@@ -100,13 +100,15 @@ def _report_distance(folder: Path) -> None:
         with evaluation.observing():
             compare = getattr(model, "logits_here_and_in", _log_probs_here_and_in)
             ours, theirs = compare(folder, tokens)
-    except (Refusal, RuntimeError) as error:  # as for want of memory
+    except Exception as error:  # for want of memory, or in a user's model. The export is whole, and stays.
         log.warning(f"the export could not be compared with the run: {error}")
         return
+    is_masked = ours.isinf() & (ours == theirs)  # a user's model may rule tokens out
+    distance, spread = (ours - theirs)[~is_masked].abs().max(), ours[~is_masked].std()
     agreeing = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
     line = (
-        f"the export's logits are within {(ours - theirs).abs().max():.2g} of the run's, whose standard deviation is "
-        f"{ours.std():.2g}; the likeliest token is the same at {agreeing} of {tokens.numel()} positions"
+        f"the export's logits are within {distance:.2g} of the run's, whose standard deviation is "
+        f"{spread:.2g}; the likeliest token is the same at {agreeing} of {tokens.numel()} positions"
     )
     if o.load_in_4bit or o.load_in_8bit:
         line += ". The run had a quantised base, and the export has the original"

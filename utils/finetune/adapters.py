@@ -19,6 +19,8 @@ from ..run import memory
 
 log = logging.getLogger("samebits")
 
+_MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # their kernels would bypass out_proj's adapter
+
 
 def is_transposed(module: Any) -> bool:
     """GPT-2's linear layers keep their weights as [in, out]."""
@@ -65,9 +67,12 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     is_legacy = getattr(o, "legacy_layers", False)
     left_out = {head} if is_legacy else {head, *towers(net)}
     linear = {name: module for name, module in net.named_modules() if is_linear(module) and module not in left_out}
-    targets = o.lora_target_modules or sorted({name.rpartition(".")[2] for name in linear})
+    usual = {name.rpartition(".")[2] for name in linear} - ({"out_proj"} if net.config.model_type in _MAMBAS else set())
+    targets = o.lora_target_modules or sorted(usual)
     adapted = matching(linear, targets, "lora_target_modules")
-    has_namesakes = len(left_out) > 1 or any(p.dim() > 2 for p in net.parameters())  # in towers, or fused experts
+    has_fused_experts = any(p.dim() > 2 for p in net.parameters())
+    unfit = [name for name, _ in net.named_modules() if name not in linear]
+    has_namesakes = has_fused_experts or any(_is_match(name, wanted) for name in unfit for wanted in targets)
     if any(map(is_regex, targets)) or (has_namesakes and not is_legacy):
         targets = sorted(set(adapted))  # whole names, or peft would take those too
     n_parameters = o.lora_r * sum(sum(linear[name].weight.shape) for name in adapted)

@@ -97,7 +97,8 @@ def _keeps_samples_apart(net: Any, tokens: Tensor) -> bool:
             alone = net(tokens[:, 2:], use_cache=False).logits.float()
     except (TypeError, RuntimeError, IndexError):  # it takes no positions, or looks its embeddings up otherwise
         return False
-    counts_from_zero = (logits[:, 2:].detach() - alone).norm() <= 0.05 * alone.norm()  # half precision rounds so much
+    rounding = 0.05 if torch.is_autocast_enabled(tokens.device.type) else 0.002
+    counts_from_zero = (logits[:, 2:].detach() - alone).norm() <= rounding * alone.norm()
     return bool(counts_from_zero) and not gradient[0, :2].any()
 
 

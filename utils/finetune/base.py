@@ -3,6 +3,7 @@
 import hashlib
 import json
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,20 @@ class Base:
         merged.edit_json(
             folder / "config.json", lambda config: merged.set_dtype(_change(config, fields), torch.float32)
         )
+
+
+def context_of(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def fit_context(o: Namespace, eval_too: bool) -> None:
+    """A length that was not given is no more than the model reads."""
+    with suppress(Refusal):  # loading the model says what is wrong
+        context = (o.model_config or {}).get("max_position_embeddings")
+        context = context or context_of(_read_config(hub.download(o)[0], o))
+        if isinstance(context, int) and 0 < context < o.tgt_len:
+            o.tgt_len = context
+            o.eval_tgt_len = context if eval_too else o.eval_tgt_len
 
 
 def _change(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

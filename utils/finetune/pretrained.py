@@ -19,7 +19,7 @@ from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import BaseTokenizer, Tokenizer
 from . import adapters, merged, own_forward
 from .architecture import Architecture, body_of, examine
-from .base import Base, load_folder
+from .base import Base, context_of, load_folder
 from .frozen import FrozenLinear
 from .packing import samples_in
 from .peft_folder import MERGE_IT
@@ -53,7 +53,7 @@ class Pretrained(LanguageModel):
         self.device = device
         self.merges = bool(o.relora_steps)
         net = self.net = self.base.load()
-        self.context = getattr(net.config.get_text_config(), "max_position_embeddings", None) or o.tgt_len
+        self.context = context_of(net.config) or o.tgt_len
         if max(o.tgt_len, o.eval_tgt_len) > self.context and o.generate is None:
             raise Refusal(f"{o.base_model} reads {self.context} tokens at most. Lower --sequence_len to that.")
         if o.gradient_checkpointing and not net.supports_gradient_checkpointing:

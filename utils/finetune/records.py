@@ -221,7 +221,8 @@ def _functions(items: Any, name: str, where: str) -> list[dict[str, Any]]:
 
 
 def _refusal(where: str, name: str, problem: str) -> Refusal:
+    remedy = "Keep only the good answers, as `messages`" if _PREFERENCE in problem else "Mend or remove the record"
     return Refusal(
-        f"{where}: its field {name!r} {problem}. Mend or remove the record. To train as if the field were not there, "
+        f"{where}: its field {name!r} {problem}. {remedy}. If the record is right without that field, "
         f"give `ignore_fields: [{name}]` beside the path in --datasets."
     )

@@ -157,7 +157,7 @@ class _Turns:
         history = prompt.removesuffix(prompt_end)
         if history != text.removesuffix(text_end):
             self.notes.append(_MOVED)
-        shared = os.path.commonprefix([prompt_end, text_end])
+        shared = re.sub(r"<[^<>\s]*\Z", "", os.path.commonprefix([prompt_end, text_end]))  # not half of a tag
         if shared != prompt_end:
             self.notes.append(
                 f"answer(s) are trained as the template renders them, though at inference it opens them otherwise, "

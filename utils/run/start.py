@@ -75,6 +75,10 @@ def resolve_options() -> Origin | None:
     vars(o).update(device.settings(o, g.device))
     if o.base_model and not (o.compare or o.plot):
         _, o.model_revision = hub.download(o)  # a branch may move, so the run holds on to its commit
+        if g.args.tgt_len is None:
+            from ..finetune.base import fit_context
+
+            fit_context(o, eval_too=g.args.eval_tgt_len is None)
     if o.datasets and not (o.compare or o.plot or o.export or o.merge_lora) and o.generate is None:
         from ..finetune.conversations import at_commit
 
