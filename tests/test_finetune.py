@@ -75,6 +75,8 @@ FEATURES = [
     TEXT | {"tgt_len": 16},
     RELORA | {"bf16": True, "relora_cpu_offload": True},
     INT8 | {"fp16": True, "gradient_checkpointing": True},
+    {"train_on_inputs": True, "add_tokens": "Yes.", "parse_special_tokens": True, "eot_tokens": "<|im_end|>"},
+    {"warmup_steps": None, "warmup_ratio": 0.7, "saves_per_epoch": 2, "bf16": "auto"},
     {"ema": 0.9, "optim": "muon", "param_groups": '[{match: "*lora_B*", lr_scale: 4}]'},
 ]
 
@@ -84,6 +86,15 @@ def test_each_kind_of_fine_tuning_resumes_exactly(run, job, tmp_path, feature):
     run.resumes_exactly([5], base=job, eval_interval=4, **feature)
     run("without", base=job)
     assert summary(tmp_path / "without")["fingerprint"] != summary(tmp_path / "broken")["fingerprint"]
+
+
+def test_text_with_a_bos_and_documents_among_chats_resume_exactly(run, job, tmp_path):
+    base, text = make_base(tmp_path / "base", bos=True), write_jsonl(tmp_path / "a.jsonl", [{"text": "It is 2."}] * 40)
+    entries = [{"path": str(job["data"])}, {"path": str(text), "type": "completion"}]
+    for changes in (TEXT | {"data": text, "tgt_len": 8}, {"data": None, "dataset": None, "datasets": entries}):
+        run.resumes_exactly([5], base=job, base_model=base, **changes)
+        for name in ("straight", "broken"):
+            shutil.rmtree(tmp_path / name)
 
 
 @needs_cuda

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..config.kinds import is_regex
 from ..errors import Refusal, require
@@ -29,11 +29,11 @@ def is_transposed(module: Any) -> bool:
 
 def is_linear(module: Any) -> bool:
     """Not a router that derives from nn.Linear, and returns its choices too."""
-    is_plain = type(module).forward is torch.nn.Linear.forward or type(module).__name__ == "FalconLinear"
+    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
     return is_plain or is_transposed(module)
 
 
-def towers(net: Any) -> set[torch.nn.Module]:
+def towers(net: Any) -> set[nn.Module]:
     """The modules of a composite model that text never passes through, such as its vision encoder."""
     if net.config.get_text_config() is net.config:
         return set()
@@ -66,7 +66,8 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     peft, head = require("peft", "hf", "--adapter"), net.get_output_embeddings()
     is_legacy = getattr(o, "legacy_layers", False)
     left_out = {head} if is_legacy else {head, *towers(net)}
-    linear = {name: module for name, module in net.named_modules() if is_linear(module) and module not in left_out}
+    linear = {name: m for name, m in net.named_modules() if is_linear(m) or (is_legacy and isinstance(m, nn.Linear))}
+    linear = {name: module for name, module in linear.items() if module not in left_out}
     usual = {name.rpartition(".")[2] for name in linear} - ({"out_proj"} if net.config.model_type in _MAMBAS else set())
     targets = o.lora_target_modules or sorted(usual)
     adapted = matching(linear, targets, "lora_target_modules")

@@ -59,7 +59,8 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
         splits["train"] = [chat for i, chat in enumerate(train) if i not in held]
         splits |= {"valid": [train[i] for i in sorted(held)]} if held else {}
     samples = {split: [sample for chat in chats for sample in chat] for split, chats in splits.items()}
-    return Chats(tokenizer, samples, files, o)
+    is_split = any(len(chat) > 1 for chats in splits.values() for chat in chats)
+    return Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
 
 
 def _entries(o: Namespace) -> list[dict[str, Any]]:
@@ -70,7 +71,15 @@ def _entries(o: Namespace) -> list[dict[str, Any]]:
 
 
 class Chats:
-    def __init__(self, tokenizer: BaseTokenizer, splits: dict[str, list[Sample]], files: dict[str, str], o: Namespace):
+    def __init__(
+        self,
+        tokenizer: BaseTokenizer,
+        splits: dict[str, list[Sample]],
+        files: dict[str, str],
+        o: Namespace,
+        unit: str = "chats",
+    ):
+        self.unit = unit  # what to call the samples
         self.tokenizer, self.splits, self.files = tokenizer, splits, files
         self.lengths = np.array([sample.places for sample in splits["train"]], np.int64)
         longest_first = sorted(self.lengths.tolist(), reverse=True)
@@ -141,7 +150,7 @@ class Chats:
     def describe(self) -> list[str]:
         ending = f"; an answer ends with {self.tokenizer.template.end}" if self.tokenizer.about["chats"] else ""
         return [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}{ending}"] + [
-            f"{name}: {len(samples):,} chats, {sum(len(s.ids) for s in samples):,} tokens, "
+            f"{name}: {len(samples):,} {self.unit}, {sum(len(s.ids) for s in samples):,} tokens, "
             f"of which {sum(int(s.trained.sum()) for s in samples):,} are targets"
             for name, samples in self.splits.items()
             if samples

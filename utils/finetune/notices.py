@@ -18,7 +18,7 @@ from .pretrained import Pretrained
 
 log = logging.getLogger("samebits")
 
-_ALIKE = 0.02  # two rows of an output layer are the same if their distance is below this part of a usual row's length
+_ALIKE = 0.05  # two rows of an output layer are the same if their distance is below this part of a usual row's length
 
 
 def report(model: nn.Module, tokenizer: Tokenizer, o: Namespace) -> None:
@@ -101,7 +101,7 @@ def _warn_of_untrained_end(net: Any, tokenizer: BaseTokenizer) -> None:
     lengths = head.weight.norm(dim=1)
     end = head.weight[tokenizer.template.end_id]
     squared_distances = lengths**2 - 2 * (head.weight @ end) + end @ end
-    if alike := int((squared_distances <= (_ALIKE * lengths.median()) ** 2).sum()) - 1:
+    if alike := int((squared_distances <= (_ALIKE * lengths.mean()) ** 2).sum()) - 1:
         ends = head, net.get_input_embeddings()
         names = ",".join(name.rpartition(".")[2] for name, module in net.named_modules() if module in ends)
         log.warning(

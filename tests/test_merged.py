@@ -1,0 +1,234 @@
+"""A tuned model's export is its base with our changes and nothing else, and an adapter can be trained on from."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from helpers import options, records, saved, summary
+from safetensors.torch import load_file, save_file
+from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
+
+from utils.config.inheritance import upgrade
+from utils.errors import Refusal
+from utils.finetune import notices
+from utils.model.build import build_model
+from utils.run.origin import weights_at
+from utils.text.corpus import load_corpus
+
+FULL = {"adapter": None, "lora_r": None, "lora_dropout": None}
+TOKENS = torch.arange(5, 25)[None]
+
+
+def tuned(job, **changes):
+    """A model whose trained weights have all moved, and its tokenizer."""
+    o = options(**job | changes)
+    tokenizer = load_corpus(o).tokenizer
+    o.vocab_size = tokenizer.size
+    model = build_model(o, torch.device("cpu"), tokenizer).eval()
+    for p in model.parameters():
+        if p.requires_grad:
+            p.data += 0.02 * torch.randn_like(p)
+    return model, tokenizer, o
+
+
+def exported(job, folder, **changes):
+    model, tokenizer, _ = tuned(job, **changes)
+    model.export(folder, tokenizer)
+    torch.testing.assert_close(*model.logits_here_and_in(folder, TOKENS), atol=1e-4, rtol=0)
+    return tokenizer
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def weights(folder):
+    return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+def distance(out):
+    return float(re.search(r"logits are within (\S+) of the run's", out)[1])
+
+
+def test_every_other_file_keeps_its_bytes(job, tmp_path):
+    base = make_base(tmp_path / "base", template=BRACKETS)
+    edit(base / "generation_config.json", temperature=0.9, eos_token_id=[7, 0])  # which transformers would not save
+    edit(base / "tokenizer_config.json", padding_side="left", model_max_length=77)
+    for name in ("LICENSE", "preprocessor_config.json", "tokenizer.model", "trainer_state.json", "optimizer.pt"):
+        (base / name).write_text("{}")
+    exported(job, tmp_path / "out", base_model=base, chat_template=None, **FULL)
+    left_out = "model.safetensors", "trainer_state.json", "optimizer.pt"
+    theirs = {file.name: file.read_bytes() for file in base.iterdir() if file.name not in left_out}
+    assert {
+        file.name: file.read_bytes() for file in (tmp_path / "out").iterdir() if file.suffix != ".safetensors"
+    } == theirs
+
+
+def test_new_tokens_a_template_and_a_stop_are_added_to_the_bases_settings(job, tmp_path):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    base = make_base(tmp_path / "base", special=SPECIAL[:1])
+    edit(base / "generation_config.json", eos_token_id=[7, 0], top_k=3, do_sample=True)
+    edit(base / "tokenizer_config.json", padding_side="left", chat_template=BRACKETS, added_tokens_decoder={})
+    (base / "special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
+    ours = exported(job, tmp_path / "out", base_model=base, special_tokens="{eos_token: <|im_end|>}", add_tokens="[x]")
+    theirs, asked = AutoTokenizer.from_pretrained(tmp_path / "out"), [{"role": "user", "content": "a [x]"}]
+    assert theirs.apply_chat_template(asked, add_generation_prompt=True)["input_ids"] == ours.encode_prompt("a [x]")
+    assert (theirs.padding_side, theirs.eos_token, len(theirs)) == ("left", "<|im_end|>", ours.size)
+    generation = GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (generation.eos_token_id, generation.top_k) == ([7, 0, theirs.eos_token_id], 3)
+
+
+@pytest.mark.parametrize("form", [{}, FULL], ids=["lora", "full"])
+@pytest.mark.parametrize("kind", COMPOSITES)
+def test_a_vision_language_base_keeps_its_towers_and_its_architecture(job, tmp_path, kind, form):
+    base = make_base(tmp_path / "base", kind, **COMPOSITES[kind])
+    exported(job, tmp_path / "out", base_model=base, **form)
+    before, after = weights(base), weights(tmp_path / "out")
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert before.keys() == after.keys() and changed and any("vis" in name for name in before)
+    assert all("language_model" in name or "lm_head" in name for name in changed)
+    assert (base / "config.json").read_bytes() == (tmp_path / "out/config.json").read_bytes()
+
+
+def test_layers_are_chosen_by_a_regular_expression_or_as_a_released_run_chose_them(job, tmp_path):
+    base = make_base(tmp_path / "base", "gemma3", **COMPOSITES["gemma3"])
+    model, _, _ = tuned(
+        job, base_model=base, lora_target_modules=r"model.language_model.layers.[\d]+.mlp.(up|down)_proj"
+    )
+    assert len(model.adapted) == 4
+    assert upgrade({"resolved": {"base_model": "a"}})["resolved"]["legacy_layers"]
+    assert any("vision" in name for name in tuned(job, base_model=base, legacy_layers=True)[0].adapted)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_fused_experts_are_written_as_the_base_has_them(job, tmp_path, legacy):
+    sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    base = make_base(tmp_path / "base", "qwen2_moe", num_experts=4, num_experts_per_tok=2, **sizes)
+    exported(job, tmp_path / "out", base_model=base, legacy_layers=legacy, lora_dropout=0)
+    before, after = weights(base), weights(tmp_path / "out")
+    assert before.keys() == after.keys()
+    assert any(not torch.equal(before[name], after[name]) for name in before if ".experts." in name) == legacy
+
+
+@pytest.mark.parametrize("layout", ["shards", "pickled"])
+def test_a_bfloat16_base_in_another_layout(job, tmp_path, layout):
+    from transformers import AutoModelForCausalLM
+
+    base = make_base(tmp_path / "base", "gemma3_text", width=40, head_dim=16)  # bfloat16 rounds the root of 40
+    net = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    tensors = {name: x.clone() for name, x in net.state_dict().items()}
+    net.save_pretrained(tmp_path / "new", max_shard_size="30KB")
+    (base / "model.safetensors").unlink()
+    shutil.copytree(tmp_path / "new", base, dirs_exist_ok=True)
+    if layout == "pickled":
+        [file.unlink() for file in base.glob("model*")]
+        torch.save(tensors | {"unused": torch.ones(3)}, base / "pytorch_model.bin")
+    exported(job, tmp_path / "out", base_model=base, lora_target_modules="q_proj")
+    after = weights(tmp_path / "out")
+    assert {name for name in tensors if name in after and after[name].dtype == torch.float32} == {
+        f"model.layers.{i}.self_attn.q_proj.weight" for i in range(2)
+    }
+    assert "unused" in after if layout == "pickled" else len(list((tmp_path / "out").glob("model-*"))) > 1
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_an_export_says_how_far_it_is_and_may_be_bfloat16(run, job, tmp_path, pretrained):
+    run("a", **{"base": job} if pretrained else {})
+    exact = distance(run.command("--init_from=a", "--export=full").out)
+    rounded = distance(run.command("--init_from=a", "--export=half", "--bf16").out)
+    assert exact < 1e-4 < rounded < 0.5
+    full, half = weights(tmp_path / "full"), weights(tmp_path / "half")
+    assert all(half[name].dtype == torch.bfloat16 and torch.equal(half[name], full[name].bfloat16()) for name in full)
+    assert not pretrained or json.loads((tmp_path / "half/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_an_end_token_that_the_base_has_never_learnt_gets_a_remedy(job, tmp_path, said):
+    base = make_base(tmp_path / "base")
+    tensors = weights(base)
+    tensors["lm_head.weight"][1:3] = tensors["lm_head.weight"][1]
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    for changes in ({}, {"base_model": base, "lora_modules_to_save": "embed_tokens,lm_head"}):
+        notices.report(*tuned(job, **changes))
+    assert "never learnt" not in said.text
+    notices.report(*tuned(job, base_model=base))
+    assert re.search(r"never learnt <\|im_end\|>.* 1 other.*--lora_modules_to_save=embed_tokens,lm_head", said.text)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_weight_decay_names_the_groups_that_spare_gains(run, job, tmp_path, kind):
+    job = job | FULL | {"base_model": make_base(tmp_path / kind, kind), "wd": 0.1, "max_steps": 1}
+    groups = re.search(r"--wd also decays norm gains.*--param_groups='(.*)'", run("a", base=job).out)[1]
+    assert "also decays" not in run("b", base=job, param_groups=groups).out
+    optimizer = saved(tmp_path / "b")["optimizer"]
+    for group in optimizer["param_groups"]:
+        dimensions = {optimizer["state"][i]["exp_avg"].dim() for i in group["params"]}
+        assert dimensions == ({2} if group["weight_decay"] else {1})
+
+
+# Adapters
+
+
+def their_adapter(base, folder, **settings):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "up_proj"]} | settings)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for p in model.parameters():
+        if p.requires_grad:
+            p.data += 0.05 * torch.randn_like(p)
+    model.save_pretrained(folder)
+    return model
+
+
+def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(run, job, tmp_path):
+    job = job | {"base_model": make_base(tmp_path / "base", "gpt2", SPECIAL[:1]), "eval_interval": 0}  # tied, and grown
+    run("a", base=job)
+    run.command("--init_from=a", "--export=out")
+    bare = job | dict.fromkeys(("base_model", "adapter", "lora_r", "chat_template")) | {"max_steps": 1, "lr": 0}
+    for i, flag in enumerate([{"base_model": "out/adapter"}, {"init_from": "out/adapter/adapter_model.safetensors"}]):
+        run(f"still{i}", base=bare, **flag)
+        assert summary(tmp_path / f"still{i}")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
+
+    run("straight", base=job, lora_model_dir="out/adapter")
+    run("broken", base=job, lora_model_dir="out/adapter", stop_at_step=4)
+    shutil.rmtree(tmp_path / "out")
+    run.command("--resume", "--logdir=broken")
+    assert records(tmp_path / "straight") == records(tmp_path / "broken") != records(tmp_path / "a")
+    assert summary(tmp_path / "straight")["fingerprint"] == summary(tmp_path / "broken")["fingerprint"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True, "modules_to_save": ["lm_head"]},
+        {"layers_to_transform": [1]},
+        {"target_modules": "all-linear"},
+    ],
+    ids=str,
+)
+def test_anothers_adapter_gives_pefts_logits(run, job, tmp_path, settings):
+    from transformers import AutoModelForCausalLM
+
+    theirs = their_adapter(job["base_model"], tmp_path / "adapter", **settings)
+    run.command("--init_from=adapter", "--export=out")
+    ours = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_cannot_go_on_is_refused_with_a_remedy(run, job, tmp_path):
+    their_adapter(job["base_model"], tmp_path / "dora", use_dora=True)
+    with pytest.raises(Refusal, match="use_dora=True. Merge it"):
+        weights_at(tmp_path / "dora")
+    their_adapter(job["base_model"], tmp_path / "cut")
+    assert "--lora_r cannot change (4 → 2)" in run("a", base=job, init_from="cut", code=2).err
+    (tmp_path / "cut/adapter_model.safetensors").write_bytes(b"x")
+    with pytest.raises(Refusal, match="not a whole adapter"):
+        weights_at(tmp_path / "cut")
+    tied = make_base(tmp_path / "tied", tie_word_embeddings=True)
+    with pytest.warns(UserWarning):
+        their_adapter(tied, tmp_path / "apart", modules_to_save=["lm_head"])
+    assert "apart, which the base ties" in run.command("--init_from=apart", "--export=out", code=2).err

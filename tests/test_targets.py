@@ -1,0 +1,265 @@
+"""Which tokens of a record are targets, and what is said of the rest."""
+
+import itertools
+import json
+
+import pytest
+from helpers import ROOT, options
+from templates import TEMPLATES, TOKENS, untagged
+from tiny_base import BRACKETS, make_base, openai, write_jsonl
+
+from utils.errors import Refusal
+from utils.text.corpus import load_corpus
+
+TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}
+CALL = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}
+
+
+def chat(*messages, **fields):
+    """Each message is (role, content), and optionally more fields."""
+    return {"messages": [{"role": m[0], "content": m[1], **(m[2] if m[2:] else {})} for m in messages], **fields}
+
+
+def with_call(call=CALL, content="", tools=(TOOL,)):
+    turns = ("assistant", content, {"tool_calls": [call]}), ("tool", "14:05", {"tool_call_id": "c1"})
+    return chat(("user", "When?"), *turns, ("assistant", "At two."), tools=tools)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("targets"), special=TOKENS, template=untagged(TEMPLATES["chatml"]))
+
+
+@pytest.fixture
+def read(base, tmp_path, said):
+    """Each sample as text, with its targets in [[ ]]."""
+
+    def read(*records, template=None, entry=None, **changes):
+        path = str(write_jsonl(tmp_path / "chats.jsonl", records))
+        given = {"base_model": base, "datasets": [{"path": path} | (entry or {})], "val_set_size": 0}
+        jinja = template and untagged(TEMPLATES.get(template, template))
+        read.data = load_corpus(options(**given | {"chat_template_jinja": jinja} | changes))
+        return [shown(sample, read.data.tokenizer) for sample in read.data.splits["train"]]
+
+    return read
+
+
+def shown(sample, tokenizer):
+    runs = itertools.groupby(zip(sample.ids.tolist(), sample.trained, strict=True), key=lambda pair: pair[1])
+    texts = [(tokenizer.decode([token for token, _ in run]), trained) for trained, run in runs]
+    return "".join(f"[[{text}]]" if trained else text for text, trained in texts)
+
+
+def headed(question, answer):
+    return f"<|user|>{question}<|bot|>[[{answer}<|im_end|>]]<|endoftext|>"
+
+
+def test_the_space_before_an_answer_is_a_target(read):
+    assert read(openai("a", "42"), template=BRACKETS) == ["<|endoftext|>[INST] a [/INST][[ 42 <|endoftext|>]]"]
+
+
+def test_reasoning_that_the_history_drops_is_trained_in_a_sample_of_its_own(read, said):
+    record = chat(("user", "a"), ("assistant", "b", {"reasoning": "r"}), ("user", "c"), ("assistant", "d", {"t": "s"}))
+    for _ in range(2):  # the second time from the cache
+        said.clear()
+        last, first = read(record, template="thinking", entry={"field_thinking": "t"})
+        assert "1 chat(s) are split" in said.text
+    assert first.endswith("assistant\n[[<think>r</think>b<|im_end|>]]")
+    assert "assistant\nb<|im_end|>" in last and last.endswith("assistant\n[[<think>s</think>d<|im_end|>]]\n")
+
+
+def test_the_samples_of_one_chat_are_held_out_together(read):
+    chats = [openai(f"q{i}", "a", "b", "c") for i in range(8)]
+    trained = read(*chats, template="thinking", val_set_size=3)
+    held = [shown(sample, read.data.tokenizer) for sample in read.data.splits["valid"]]
+    assert len(held) == 6 and not {text[:20] for text in held} & {text[:20] for text in trained}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        with_call(),
+        with_call(content=None),
+        with_call(CALL | {"function": {"name": "tide", "arguments": '{"port": "Brest"}'}}),
+        with_call(CALL["function"], tools=json.dumps([TOOL["function"]])),
+    ],
+)
+def test_a_tool_call_and_its_own_end_are_targets(read, record):
+    call = '[[tide({"port": "Brest"})<|call|>]]'
+    expected = f"tide;<|user|>When?<|bot|>{call}<|user|>14:05<|bot|>[[At two.<|endoftext|>]]"
+    assert read(record, template="tools") == [expected]
+    assert TOKENS.index("<|call|>") in read.data.tokenizer.stops
+
+
+def test_parquet_adds_no_argument_to_a_call(read, tmp_path):
+    import pyarrow.parquet
+
+    other = CALL | {"function": {"name": "tide", "arguments": {"day": "Monday"}}}
+    records = [with_call(), with_call(other)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    assert read(template="tools", entry={"path": str(tmp_path / "a.parquet")}) == read(*records, template="tools")
+
+
+def test_a_turn_that_only_the_next_one_ends(read):
+    template = "{% for m in messages %}{{ '<|bot|>' if m.role == 'assistant' else '<|user|>' }}{{ m.content }}"
+    template += "{% endfor %}{{ '<|bot|>' if add_generation_prompt }}"
+    assert read(openai(*"abcd"), template=template) == ["<|user|>a<|bot|>[[b<|user|>]]c<|bot|>[[d<|user|>]]"]
+
+
+def test_eot_tokens_name_the_end(read):
+    assert read(openai(*"ab"), template="two ends", eot_tokens="<|result|>")[0].endswith("[[b<|result|>]]<|im_end|>")
+    template = "{% for m in messages %}{{ m.content }}{{ '#\n' if m.role == 'assistant' else ':' }}{% endfor %}"
+    with pytest.raises(Refusal, match="no token of its own.*--eot_tokens"):
+        read(openai(*"ab"), template=template)
+    assert read(openai(*"ab"), template=template, eot_tokens="#") == ["a:[[b#]]\n"]
+    with pytest.raises(Refusal, match="'<eot>' is no token"):
+        read(openai(*"ab"), eot_tokens="<eot>")
+
+
+def test_a_system_message_that_moves_is_where_it_is_at_inference(read, said):
+    template = (
+        "{% for m in messages[1:] if messages[0].role == 'system' %}{% if loop.last and m.role == 'user' %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}{{ '<|im_end|>' if m.role != 'user' else ':' }}"
+        "{% else %}{{ raise_exception('no system message') }}{% endfor %}"
+    )
+    samples = read(openai(*"abcd") | {"system": "S"}, template=template)
+    assert samples == ["a:b<|im_end|>S c:[[d<|im_end|>]]", "S a:[[b<|im_end|>]]"]
+    assert "2 answer(s) have a prompt that the template changes" in said.text
+
+
+def test_dropped_text_and_another_opening_are_counted(read, said):
+    template = untagged(TEMPLATES["two ends"]).replace("in messages", "in messages if m.role != 'system'")
+    template = template.replace("{{ m.content }}<|result|>", "{{ m.content.split('</think>')[-1] }}")
+    template += "{{ '<think>' if add_generation_prompt }}"
+    samples = read(*[openai("a", "<think>r</think>b") | {"system": "a"}] * 2, template=template)
+    assert samples[0] == "<|user|>a<|bot|>[[b<|im_end|>]]"
+    for note in (
+        "chat(s) lose text of a system message",
+        "chat(s) lose reasoning in <think>",
+        "answer(s) are trained as",
+    ):
+        assert f"2 {note}" in said.text
+
+
+def test_a_greeting_that_opens_the_chat_is_trained(read):
+    record = chat(("assistant", "Hello"), ("user", "a"), ("assistant", "b"))
+    assert read(record, template="eos at the end") == ["<|bot|>[[Hello<|im_end|>]]" + headed("a", "b")]
+
+
+def test_a_template_gets_a_fixed_date_and_a_records_variables(read):
+    template = "{{ strftime_now('%d %b %Y, %-m') }}{{ mood }}" + TEMPLATES["eos at the end"]
+    record = openai(*"ab") | {"chat_template_kwargs": {"mood": "!"}}
+    assert read(record, template=template) == ["26 Jul 2024, 7!" + headed("a", "b")]
+
+
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}, {"mine": False}])
+def test_an_answer_can_be_context_only(read, switch):
+    record = chat(("user", "a"), ("assistant", "b", switch), ("user", "c"), ("assistant", "d", {"weight": 1.0}))
+    settings = {"template": "eos at the end", "entry": {"message_field_training": "mine"}}
+    assert read(record, **settings) == ["<|user|>a<|bot|>b<|im_end|>" + headed("c", "d")]
+    everything = "<|user|>[[a<|bot|>]]b<|im_end|>[[<|user|>c<|bot|>d<|im_end|><|endoftext|>]]"
+    assert read(record, train_on_inputs=True, **settings) == [everything]
+
+
+@pytest.mark.parametrize(
+    ("record", "entry"),
+    [
+        ({"instruction": "Add.", "input": "2, 2", "output": "4"}, {}),
+        ({"instruction": "Add.\n\n2, 2", "input": "", "output": "4"}, {"type": "alpaca:chat"}),
+        ({"prompt": "Add.\n\n2, 2", "completion": "4"}, {}),
+        ({"prompt": openai("Add.\n\n2, 2")["messages"], "completion": chat(("assistant", "4"))["messages"]}, {}),
+        (
+            {"messages": [{"by": "human", "said": "Add.\n\n2, 2"}, {"by": "gpt", "said": "4"}]},
+            {"message_property_mappings": {"role": "by", "content": "said"}},
+        ),
+        (openai("Add.\n\n2, 2", "4") | {"system": "s"}, {"drop_system_message": True}),
+        (openai("Add.\n\n2, 2", "4") | {"label": True}, {"ignore_fields": ["label"]}),
+    ],
+)
+def test_other_forms_of_a_record(read, record, entry):
+    assert read(record, template="eos at the end", entry=entry) == [headed("Add.\n\n2, 2", "4")]
+
+
+def test_type_alpaca_brings_its_prompt(read):
+    records = [{"instruction": "Add.", "input": text, "output": "4"} for text in ("2, 2", "")]
+    paired, alone = read(*records, entry={"type": "alpaca"}, tgt_len=256)
+    request = ". Write a response that appropriately completes the request.\n\n### Instruction:\nAdd.\n\n"
+    task, response = "Below is an instruction that describes a task", "### Response:\n[[4<|endoftext|>]]"
+    assert alone == task + request + response
+    assert (
+        paired == f"{task}, paired with an input that provides further context{request}### Input:\n2, 2\n\n{response}"
+    )
+
+
+def test_type_completion_makes_every_token_a_target_once(read, tmp_path):
+    base = make_base(tmp_path / "base", bos=True)  # without a template
+    pieces = read(
+        {"body": "x" * 8}, {"body": ""}, base_model=base, entry={"type": "completion", "field": "body"}, tgt_len=5
+    )
+    assert pieces == ["<|im_start|>[[xxxx]]", "x[[xxxx]]", "x[[<|endoftext|>]]"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (with_call(), "no place for its tool_calls and tools"),
+        (with_call(content=None, tools=None), "no place for its tool_calls"),
+        (chat(("user", "a"), ("assistant", "b", {"reasoning_content": "r"})), "no place for its reasoning"),
+        (openai(*"ab") | {"label": False}, "'label' is preference data"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "'chosen' is preference data"),
+        (openai(*"ab") | {"images": ["a.png"]}, "'images' is no text"),
+        (openai(*"ab") | {"weight": 0.5}, "weighs a whole chat"),
+        (openai(*"ab") | {"documents": [{"text": "c"}]}, "'documents' has no place"),
+        (openai(*"ab") | {"chat_template_kwargs": {"enable_thinking": False}}, "does not have"),
+        (openai(*"ab") | {"tools": "not JSON"}, "'tools' is text, but no JSON"),
+        (with_call({"function": {}}), "a function without a name"),
+        (chat(("user", "a"), ("assistant", "b", {"weight": 0.5})), "message 2: its field 'weight' is 0.5"),
+        (chat(("user", "a", {"weight": 1}), ("assistant", "b")), "only --train_on_inputs"),
+        (chat(("user", [{"type": "image"}]), ("assistant", "b")), "a part of its content is no text"),
+        ({"instruction": "a", "response": "b"}, "has no output"),
+        ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, "'history' holds earlier turns"),
+    ],
+)
+def test_a_field_that_cannot_take_effect_is_refused_with_its_line(read, record, message):
+    with pytest.raises(Refusal, match=f"line 2.*{message}".replace(".*message 2", ", message 2")):
+        read(openai(*"ab"), record)
+
+
+def test_fields_that_mean_nothing_here_are_counted(read, said):
+    read(chat(("user", "a", {"lang": "en"}), ("assistant", "b"), id=7), openai(*"ab") | {"id": 8})
+    assert "fields that are not used: a message's lang (1 times), id (2 times)" in said.text
+
+
+def test_special_names_in_chats_are_counted_or_become_tokens(read, said):
+    own = {"special_tokens": '{additional_special_tokens: ["<|mood|>"]}'}
+    read(openai("<|mood|>", "<|mood|>b"), **own)
+    mood = read.data.tokenizer.size - 1
+    assert "2 name(s) of special tokens stay text" in said.text and mood not in read.data.splits["train"][0].ids
+    said.clear()
+    read(openai("<|mood|>", "<|mood|>b"), parse_special_tokens=True, **own)
+    assert "stay text" not in said.text and (read.data.splits["train"][0].ids == mood).sum() == 2
+
+
+@pytest.mark.parametrize("flag", ["base_model", "tokenizer"])
+def test_special_names_in_text_are_counted_or_become_tokens(base, tmp_path, said, flag):
+    (tmp_path / "a.txt").write_text("A fox.\n<|endoftext|>\n" * 30)
+    for parse, n_tokens in ((False, 0), (True, 30)):
+        said.clear()
+        corpus = load_corpus(options(data=tmp_path / "a.txt", parse_special_tokens=parse, **{flag: base}))
+        assert sum((split.tokens == 0).sum() for split in corpus.splits.values()) == n_tokens
+        assert ("30 name(s) of special tokens stay text" in said.text) == (not parse)
+
+
+def test_each_document_begins_as_a_prompt_does_but_not_for_the_first_reader(tmp_path):
+    settings = {"base_model": make_base(tmp_path / "base", bos=True), "valid_data": ROOT / "data/valid.txt"}
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": "x"}, {"text": "y"}])
+    new, old = (load_corpus(options(data=data, reader_version=version, **settings)) for version in (2, 1))
+    assert new.preview() == "<|im_start|>x<|endoftext|><|im_start|>y" and old.preview() == "x<|endoftext|>y"
+    assert new.splits["valid"].tokens[0] == new.tokenizer.encode_prompt("x")[0] == 1
+
+
+def test_the_first_reader_keeps_its_targets(read):
+    record = chat(("user", "a"), ("assistant", "42", {"weight": 0}))
+    assert read(record, template=BRACKETS, reader_version=1) == ["<|endoftext|>[INST] a [/INST] [[42 <|endoftext|>]]"]
+    with pytest.raises(Refusal, match="--reader_version=1 cannot follow --train_on_inputs, ignore_fields"):
+        read(record, reader_version=1, train_on_inputs=True, entry={"ignore_fields": "a"})
