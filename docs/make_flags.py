@@ -1,6 +1,8 @@
 """Print flags.md from the parser's own tables: python -m docs.make_flags > docs/flags.md"""
 
-from utils.config import checks, kinds, spellings, yamlfile
+from collections.abc import Iterable
+
+from utils.config import axolotl, checks, kinds, spellings, yamlfile
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
@@ -20,7 +22,7 @@ Later sources win: defaults, a checkpoint's options (on resume), `--config`, fla
 | Exit code | Meaning |
 |---|---|
 | 0 | Finished or paused |
-| 1 | Failed while running, diverged, or stopped by the spike guard |
+| 1 | Failed while running, diverged, or stopped by the spike guard or the loss watchdog |
 | 2 | Refused: bad options, input or checkpoint. Nothing was changed |
 | 128 + N | Saved after signal N |
 
@@ -89,11 +91,26 @@ def reference() -> str:
     renamed = [(name, f"`--{ours}`") for name, ours in spellings.RENAMED.items()]
     for (name, value), means in spellings.MEANS.items():
         ours = " ".join(f"`--{key}={item}`" for key, item in means.items())
-        renamed.append((f"{name}={value.replace('_1', '-1')}", ours))
+        renamed.append((f"{name}={value.replace('_1', '-1')}", ours or "What is always so"))
+    renamed += axolotl.DESCRIBED.items()
     text += section("Spellings of the original Transformer-XL and of axolotl", "Stands for", renamed)
-    text += section("Accepted, without effect", "Because", [*spellings.NOTICES.items(), *spellings.ALWAYS.items()])
-    refused = [(f"{name}={value}", why) for (name, value), why in spellings.REFUSED_VALUES.items()]
-    return text + section("Refused", "Because", [*spellings.NOT_OFFERED.items(), *refused])
+
+    idle = [(_together(keys), f"they choose only {what}") for what, keys in axolotl.WITHOUT_EFFECT.items()]
+    text += section(
+        "Accepted, without effect", "Because", [*spellings.NOTICES.items(), *spellings.ALWAYS.items(), *idle]
+    )
+    text += "\nA name with `*` stands for all keys of a config that it matches. Refused keys are accepted when they are off.\n"
+
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in spellings.NOT_OFFERED.items():
+        by_reason.setdefault(reason, []).append(name)
+    refused = [(_together(names), reason) for reason, names in by_reason.items()]
+    refused += [(f"{name}={value}", why) for (name, value), why in spellings.REFUSED_VALUES.items()]
+    return text + section("Refused", "Because", refused)
+
+
+def _together(names: Iterable[str]) -> str:
+    return "`, `--".join(names)
 
 
 if __name__ == "__main__":

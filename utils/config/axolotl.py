@@ -60,6 +60,15 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "float16": {"fp16": True},
     "bfloat16": {"bf16": True},
 }
+# What rewrite() does, for the manual
+DESCRIBED = {
+    "lora_target_linear": "`--lora_target_modules=none`",
+    "float16": "`--fp16`",
+    "bfloat16": "`--bf16`",
+    "warmup_steps=0.1": "`--warmup_ratio=0.1`",
+    "chat_template=gemma3": "`--chat_template=tokenizer_default`, with a notice, as for any name that we lack",
+    "plugins": "Nothing, for those of Liger, Cut Cross Entropy and kernels. Others are refused",
+}
 REWRITTEN = *_SWITCHES, "plugins", "save_strategy", "eval_strategy"  # by rewrite(), or by MEANS
 
 # 2. Keys that change nothing that is learnt, and are accepted in one notice
