@@ -99,7 +99,7 @@ def reference() -> str:
     text += section(
         "Accepted, without effect", "Because", [*spellings.NOTICES.items(), *spellings.ALWAYS.items(), *idle]
     )
-    text += "\nA name with `*` stands for all keys of a config that it matches. Refused keys are accepted when they are off.\n"
+    text += "\nA name with `*` stands for all keys that it matches. Refused keys are accepted when they are off.\n"
 
     by_reason: dict[str, list[str]] = {}
     for name, reason in spellings.NOT_OFFERED.items():

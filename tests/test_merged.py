@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
 from utils.config.inheritance import upgrade
+from utils.config.parse import read_given
 from utils.errors import Refusal
 from utils.finetune import notices
-from utils.model.build import build_model
+from utils.model.build import build_model, load_weights
 from utils.run.origin import weights_at
 from utils.text.corpus import load_corpus
 
@@ -111,6 +112,29 @@ def test_fused_experts_are_written_as_the_base_has_them(job, tmp_path, legacy):
     before, after = weights(base), weights(tmp_path / "out")
     assert before.keys() == after.keys()
     assert any(not torch.equal(before[name], after[name]) for name in before if ".experts." in name) == legacy
+
+
+def test_both_adapters_of_fused_experts_are_saved_and_a_released_checkpoint_may_lack_one(run, job, tmp_path, said):
+    sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    base = make_base(tmp_path / "base", "qwen2_moe", num_experts=4, num_experts_per_tok=2, **sizes)
+    job = job | {"base_model": base, "legacy_layers": True, "lora_dropout": 0, "max_steps": 6}
+    run("straight", base=job)
+    run("broken", base=job, stop_at_step=4)
+    run.command("--resume", "--logdir=broken")
+    assert records(tmp_path / "straight") == records(tmp_path / "broken")
+
+    model, released = tuned(job)[0], saved(tmp_path / "broken")
+    released["model"] = {name: x for name, x in released["model"].items() if "base_layer" not in name}
+    model.expect(released)
+    load_weights(model, released["model"], complete=True)
+    assert "so those start anew" in said.text
+
+
+def test_the_config_of_a_released_run_trains_the_layers_that_it_did(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("base_model: a\n# Derived:\n")
+    assert read_given([f"--config={config}"], [])["legacy_layers"]
+    assert "legacy_layers" not in read_given([f"--config={config}", "--base_model=b"], [])
 
 
 @pytest.mark.parametrize("layout", ["shards", "pickled"])

@@ -104,6 +104,8 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
         problems.append(give_model_again(keys["model"], flags["config"]))
     if _repeats_run_of_first_reader(flags, keys):
         keys["reader_version"] = 1
+        if keys.get("base_model") and "base_model" not in flags:
+            keys["legacy_layers"] = True
         notices.append(
             f"{flags['config']} is of a run with --reader_version=1, so the data is read as it was then. "
             "For other data, add --reader_version=2"

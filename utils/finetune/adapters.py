@@ -144,7 +144,8 @@ def updates(net: Any) -> dict[str, Tensor]:
 
 
 def plain_name(name: str) -> str:
-    return name.replace(".base_layer.", ".").replace(".default.", ".")
+    """Without the levels that peft adds. Fused experts have one adapter inside another, which must stay apart."""
+    return re.sub(r"\.base_layer(?!\.lora_)", "", name).replace(".default.", ".")
 
 
 def write(net: Any, config: Any, folder: Path) -> None:

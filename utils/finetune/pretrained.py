@@ -1,6 +1,7 @@
 """A pretrained transformers model, with or without a LoRA adapter, as a LanguageModel."""
 
 import inspect
+import logging
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,8 @@ from .base import Base, context_of, load_folder
 from .frozen import FrozenLinear
 from .packing import samples_in
 from .peft_folder import MERGE_IT
+
+log = logging.getLogger("samebits")
 
 
 class Head(Logits):
@@ -212,11 +215,19 @@ class Pretrained(LanguageModel):
             self._tie(saved["model"])
         else:
             self.base.check(saved.get("base"))
+            self._add_unsaved_adapters(saved["model"])
         merges = {name: saved["model"][f"{name}.weight"] for name in self.adapted if f"{name}.weight" in saved["model"]}
         if merges and not self.merges:
             coarse = [name for name in merges if isinstance(self.adapted[name].base_layer, FrozenLinear)]
             self.merges = True
             self.exact = {name: merges[name].clone() for name in coarse}
+
+    def _add_unsaved_adapters(self, weights: dict[str, Tensor]) -> None:
+        """Commit 40c133e saved both adapters of fused experts under one name, so its checkpoints lack the inner one."""
+        lost = {name: x for name, x in self.state_dict().items() if ".base_layer.lora_" in name and name not in weights}
+        if lost:
+            log.warning("the checkpoint lacks one of the two adapters of each layer's experts, so those start anew")
+            weights |= lost
 
     def _tie(self, weights: dict[str, Tensor]) -> None:
         """peft saves a tied tensor under each of its names, and may have trained them apart. Keep the first."""

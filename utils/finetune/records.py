@@ -89,7 +89,8 @@ class RecordReader:
         """Each message, and whether it is an answer to train on."""
         named = self.entry.get("field_messages")
         has_messages = named or fields.keys() & {"conversations", "messages"}
-        if self.entry.get("type", "").startswith("alpaca") or (not has_messages and "instruction" in fields):
+        is_alpaca = not has_messages and fields.keys() & {"instruction", "output"}
+        if is_alpaca or self.entry.get("type", "").startswith("alpaca"):
             return self._alpaca(fields, where)
         if not has_messages and fields.keys() >= {"prompt", "completion"}:
             prompt = self._side(fields, "prompt", "user", where)
@@ -100,7 +101,7 @@ class RecordReader:
 
     def _alpaca(self, fields: dict[str, Any], where: str) -> list[tuple[dict[str, Any], bool]]:
         if missing := [name for name in ("instruction", "output") if name not in fields]:
-            raise Refusal(f"{where} has no {missing[0]}, which an Alpaca record needs. Mend it, or change `type`.")
+            raise Refusal(f"{where} has no {missing[0]}, which an Alpaca record needs. Mend it, or give it `messages`.")
         if fields.pop("history", None):
             raise _refusal(where, "history", "holds earlier turns, which are read only from `messages`")
         question = _take_text(fields, "instruction", where)
@@ -176,7 +177,7 @@ class RecordReader:
                 continue
             value = fields.pop(name)
             if value not in (0, 1):
-                raise _refusal(where, name, f"is {str(value)[:20]}, and a message is trained on (1) or not (0)")
+                raise _refusal(where, name, f"is {value!r:.20}, and a message is trained on (1) or not (0)")
             if value and role != "assistant" and not self.train_on_inputs:
                 raise _refusal(where, name, f"asks to train on a {role} message, which only --train_on_inputs does")
             is_trained = is_trained and bool(value)
