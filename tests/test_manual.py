@@ -48,7 +48,7 @@ def test_the_flag_reference_is_the_parsers():
 def test_flags_and_links_exist(page):
     text = page.read_text()
     of_others = {"--no_NAME", "--NAME", "--steady_flags", "--minutes", "--variants"}
-    named = set(re.findall(r"(?<=`)--\w+", text)) - of_others
+    named = set(re.findall(r"(?<=`)--\w+\b(?!\*)", text)) - of_others  # not those with a wildcard
     assert named <= make_parser()._option_string_actions.keys()
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists(), link

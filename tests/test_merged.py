@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import options, records, saved, summary
+from helpers import ROOT, options, records, saved, summary
 from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
@@ -14,6 +14,7 @@ from utils.config.inheritance import upgrade
 from utils.config.parse import read_given
 from utils.errors import Refusal
 from utils.finetune import notices
+from utils.finetune.template import stops_of
 from utils.model.build import build_model, load_weights
 from utils.run.origin import weights_at
 from utils.text.corpus import load_corpus
@@ -74,10 +75,13 @@ def test_new_tokens_a_template_and_a_stop_are_added_to_the_bases_settings(job, t
     edit(base / "generation_config.json", eos_token_id=[7, 0], top_k=3, do_sample=True)
     edit(base / "tokenizer_config.json", padding_side="left", chat_template=BRACKETS, added_tokens_decoder={})
     (base / "special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
-    ours = exported(job, tmp_path / "out", base_model=base, special_tokens="{eos_token: <|im_end|>}", add_tokens="[x]")
+    ours = exported(
+        job, tmp_path / "out", base_model=base, special_tokens="{eos_token: <|im_end|>}", add_tokens=["[x]"]
+    )
     theirs, asked = AutoTokenizer.from_pretrained(tmp_path / "out"), [{"role": "user", "content": "a [x]"}]
     assert theirs.apply_chat_template(asked, add_generation_prompt=True)["input_ids"] == ours.encode_prompt("a [x]")
     assert (theirs.padding_side, theirs.eos_token, len(theirs)) == ("left", "<|im_end|>", ours.size)
+    assert "[x]" in theirs.get_added_vocab()
     generation = GenerationConfig.from_pretrained(tmp_path / "out")
     assert (generation.eos_token_id, generation.top_k) == ([7, 0, theirs.eos_token_id], 3)
 
@@ -92,6 +96,13 @@ def test_a_vision_language_base_keeps_its_towers_and_its_architecture(job, tmp_p
     assert before.keys() == after.keys() and changed and any("vis" in name for name in before)
     assert all("language_model" in name or "lm_head" in name for name in changed)
     assert (base / "config.json").read_bytes() == (tmp_path / "out/config.json").read_bytes()
+
+
+def test_every_default_adapter_of_a_hybrid_model_gets_a_gradient(job, tmp_path):
+    layout = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
+    model = tuned(job, base_model=make_base(tmp_path / "base", "jamba", **layout))[0]
+    model(TOKENS, TOKENS)[0].backward()
+    assert all(p.grad is not None and p.grad.any() for p in model.parameters() if p.requires_grad)
 
 
 def test_layers_are_chosen_by_a_regular_expression_or_as_a_released_run_chose_them(job, tmp_path):
@@ -164,9 +175,22 @@ def test_an_export_says_how_far_it_is_and_may_be_bfloat16(run, job, tmp_path, pr
     exact = distance(run.command("--init_from=a", "--export=full").out)
     rounded = distance(run.command("--init_from=a", "--export=half", "--bf16").out)
     assert exact < 1e-4 < rounded < 0.5
+    (tmp_path / "job.yaml").write_text("bf16: true")  # the precision of training
+    assert distance(run.command("--config=job.yaml", "--init_from=a", "--export=unrounded").out) == exact
     full, half = weights(tmp_path / "full"), weights(tmp_path / "half")
     assert all(half[name].dtype == torch.bfloat16 and torch.equal(half[name], full[name].bfloat16()) for name in full)
     assert not pretrained or json.loads((tmp_path / "half/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_change_to_rope_keeps_the_rest_of_it_or_is_refused(job, tmp_path):
+    base = make_base(tmp_path / "base", rope_parameters={"rope_type": "default", "rope_theta": 5e5})
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    for name in ("rope_scaling", "rope_parameters"):
+        model = tuned(job, base_model=base, model_config={name: scaling})[0]
+        assert model.net.config.rope_parameters == scaling | {"rope_theta": 5e5}
+    gemma = make_base(tmp_path / "gemma", "gemma3_text", head_dim=16)
+    with pytest.raises(Refusal, match="for each kind of layer, so give rope_parameters"):
+        tuned(job, base_model=gemma, model_config={"rope_theta": 10})
 
 
 def test_an_end_token_that_the_base_has_never_learnt_gets_a_remedy(job, tmp_path, said):
@@ -225,6 +249,41 @@ def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(ru
     assert summary(tmp_path / "straight")["fingerprint"] == summary(tmp_path / "broken")["fingerprint"]
 
 
+def test_an_adapter_or_more_training_on_text_keeps_the_template_the_stop_and_the_config(run, job, tmp_path):
+    run("a", base=job, model_config="{rope_theta: 10}")
+    run.command("--init_from=a", "--export=first")
+    run.command("--init_from=first/adapter", "--export=second")
+    for name in ("config.json", "generation_config.json", "model.safetensors"):
+        assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
+    asking = "--generate=What is 1 plus 1?", "--temperature=0", "--max_new_tokens=4"
+    answers = [run.command(f"--init_from={source}", *asking).out for source in ("a", "first/adapter")]
+    assert answers[0].splitlines()[-1] == answers[1].splitlines()[-1]
+
+    text = {"data": ROOT / "data/valid.txt", "tgt_len": 8, "max_steps": 2, "max_eval_steps": 1, "max_new_tokens": 1}
+    for source in ("a", "first/adapter"):
+        run(f"on_{source[0]}", base=text, init_from=source, stop_at_step=1)
+        run.command("--resume", f"--logdir=on_{source[0]}")
+        run.command(f"--init_from=on_{source[0]}", f"--export=of_{source[0]}")
+        assert stops_of(tmp_path / f"of_{source[0]}") == [0, SPECIAL.index("<|im_end|>")]
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=str)
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_anothers_adapter_for_a_vision_language_base(run, tmp_path, kind, targets):
+    import peft
+    from transformers import AutoModelForImageTextToText as Whole
+
+    base = make_base(tmp_path / "base", kind, **COMPOSITES[kind])
+    theirs = peft.get_peft_model(Whole.from_pretrained(base), peft.LoraConfig(target_modules=targets))
+    for name, p in theirs.named_parameters():
+        if "lora_B" in name and "language_model" in name:  # as training on text leaves it
+            p.data.normal_(std=0.05)
+    theirs.save_pretrained(tmp_path / "adapter")
+    run.command("--init_from=adapter", "--export=out")
+    ours = Whole.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -252,6 +311,9 @@ def test_an_adapter_that_cannot_go_on_is_refused_with_a_remedy(run, job, tmp_pat
     (tmp_path / "cut/adapter_model.safetensors").write_bytes(b"x")
     with pytest.raises(Refusal, match="not a whole adapter"):
         weights_at(tmp_path / "cut")
+    with pytest.warns(UserWarning):
+        their_adapter(job["base_model"], tmp_path / "head", target_modules=["q_proj", "lm_head"])
+    assert "merge_and_unload" in run.command("--init_from=head", "--export=out", code=2).err
     tied = make_base(tmp_path / "tied", tie_word_embeddings=True)
     with pytest.warns(UserWarning):
         their_adapter(tied, tmp_path / "apart", modules_to_save=["lm_head"])

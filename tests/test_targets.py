@@ -8,6 +8,7 @@ from helpers import ROOT, options
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import BRACKETS, make_base, openai, write_jsonl
 
+from utils.config.kinds import token_list
 from utils.errors import Refusal
 from utils.text.corpus import load_corpus
 
@@ -68,6 +69,18 @@ def test_reasoning_that_the_history_drops_is_trained_in_a_sample_of_its_own(read
     assert "assistant\nb<|im_end|>" in last and last.endswith("assistant\n[[<think>s</think>d<|im_end|>]]\n")
 
 
+def test_inputs_are_trained_once_and_answers_only_in_their_own_form(read):
+    template = TEMPLATES["eos at the end"].replace("{% generation %}", "{{ 'R' if loop.last }}")
+    assert read(openai(*"abcd"), template=template, train_on_inputs=True) == [
+        "<|user|>a<|bot|>b<|im_end|><|user|>[[c<|bot|>Rd<|im_end|>]]<|endoftext|>",
+        "<|user|>[[a<|bot|>Rb<|im_end|>]]",
+    ]
+    record = chat(("user", "a"), ("assistant", "b", {"weight": 0}), ("user", "c"), ("assistant", "d"))
+    assert read(record, template=template, train_on_inputs=True)[0].count("[[") == 1
+    with pytest.raises(Refusal, match="'weight' leaves out a user message"):
+        read(chat(("user", "a", {"weight": 0}), ("assistant", "b")), train_on_inputs=True)
+
+
 def test_the_samples_of_one_chat_are_held_out_together(read):
     chats = [openai(f"q{i}", "a", "b", "c") for i in range(8)]
     trained = read(*chats, template="thinking", val_set_size=3)
@@ -82,6 +95,7 @@ def test_the_samples_of_one_chat_are_held_out_together(read):
         with_call(content=None),
         with_call(CALL | {"function": {"name": "tide", "arguments": '{"port": "Brest"}'}}),
         with_call(CALL["function"], tools=json.dumps([TOOL["function"]])),
+        with_call(tools=None) | {"chat_template_kwargs": {"tools": [TOOL["function"]]}},
     ],
 )
 def test_a_tool_call_and_its_own_end_are_targets(read, record):
@@ -106,7 +120,7 @@ def test_a_turn_that_only_the_next_one_ends(read):
     assert read(openai(*"abcd"), template=template) == ["<|user|>a<|bot|>[[b<|user|>]]c<|bot|>[[d<|user|>]]"]
 
 
-def test_eot_tokens_name_the_end(read):
+def test_eot_tokens_name_the_end(read, said):
     assert read(openai(*"ab"), template="two ends", eot_tokens="<|result|>")[0].endswith("[[b<|result|>]]<|im_end|>")
     template = "{% for m in messages %}{{ m.content }}{{ '#\n' if m.role == 'assistant' else ':' }}{% endfor %}"
     with pytest.raises(Refusal, match="no token of its own.*--eot_tokens"):
@@ -114,6 +128,15 @@ def test_eot_tokens_name_the_end(read):
     assert read(openai(*"ab"), template=template, eot_tokens="#") == ["a:[[b#]]\n"]
     with pytest.raises(Refusal, match="'<eot>' is no token"):
         read(openai(*"ab"), eot_tokens="<eot>")
+    assert "only stop generation" not in said.text
+    read(openai(*"ab"), eot_tokens="<|endoftext|>")
+    assert "ends an answer with <|im_end|>, so that is trained" in said.text
+
+
+def test_a_token_in_brackets_is_not_taken_for_a_list():
+    with pytest.raises(ValueError, match="for a token with brackets"):
+        token_list("[TOOL]")
+    assert token_list('["[TOOL]"]') == token_list(["[TOOL]"]) == ["[TOOL]"]
 
 
 def test_a_system_message_that_moves_is_where_it_is_at_inference(read, said):
@@ -139,6 +162,11 @@ def test_dropped_text_and_another_opening_are_counted(read, said):
         "answer(s) are trained as",
     ):
         assert f"2 {note}" in said.text
+
+
+def test_an_answer_that_begins_as_the_prompt_ends_is_trained_whole(read):
+    template = TEMPLATES["eos at the end"] + "{{ 'Answer: ' if add_generation_prompt }}"
+    assert read(openai("a", "An apple"), template=template) == [headed("a", "An apple")]
 
 
 def test_a_greeting_that_opens_the_chat_is_trained(read):
@@ -172,6 +200,8 @@ def test_an_answer_can_be_context_only(read, switch):
             {"messages": [{"by": "human", "said": "Add.\n\n2, 2"}, {"by": "gpt", "said": "4"}]},
             {"message_property_mappings": {"role": "by", "content": "said"}},
         ),
+        (chat(("user", "x", {"en": "Add.\n\n2, 2"}), ("assistant", "y", {"en": "4"})), {"message_field_content": "en"}),
+        (chat(("Guest", "Add.\n\n2, 2", {"from": "human"}), ("Agent", "4", {"from": "gpt"})), {}),
         (openai("Add.\n\n2, 2", "4") | {"system": "s"}, {"drop_system_message": True}),
         (openai("Add.\n\n2, 2", "4") | {"label": True}, {"ignore_fields": ["label"]}),
     ],
@@ -216,18 +246,22 @@ def test_type_completion_makes_every_token_a_target_once(read, tmp_path):
         (chat(("user", "a"), ("assistant", "b", {"weight": 0.5})), "message 2: its field 'weight' is 0.5"),
         (chat(("user", "a", {"weight": 1}), ("assistant", "b")), "only --train_on_inputs"),
         (chat(("user", [{"type": "image"}]), ("assistant", "b")), "a part of its content is no text"),
+        (openai("a", [{"type": "thinking", "text": "r"}]), "a part of its content is no text"),
+        (openai("a", [{"type": "text", "text": "b", "weight": 0}]), "'weight' chooses targets inside a message"),
+        (chat(("user", "a"), ("assistant", "b", {"weight": "0"})), "'weight' is '0'"),
         ({"instruction": "a", "response": "b"}, "has no output"),
+        ({"input": "a", "output": "b"}, "has no instruction"),
         ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, "'history' holds earlier turns"),
     ],
 )
 def test_a_field_that_cannot_take_effect_is_refused_with_its_line(read, record, message):
-    with pytest.raises(Refusal, match=f"line 2.*{message}".replace(".*message 2", ", message 2")):
+    with pytest.raises(Refusal, match=f"line 2.*{message}"):
         read(openai(*"ab"), record)
 
 
 def test_fields_that_mean_nothing_here_are_counted(read, said):
     read(chat(("user", "a", {"lang": "en"}), ("assistant", "b"), id=7), openai(*"ab") | {"id": 8})
-    assert "fields that are not used: a message's lang (1 times), id (2 times)" in said.text
+    assert "fields that are not used, and how often: a message's lang (1), id (2)" in said.text
 
 
 def test_special_names_in_chats_are_counted_or_become_tokens(read, said):
@@ -248,6 +282,9 @@ def test_special_names_in_text_are_counted_or_become_tokens(base, tmp_path, said
         corpus = load_corpus(options(data=tmp_path / "a.txt", parse_special_tokens=parse, **{flag: base}))
         assert sum((split.tokens == 0).sum() for split in corpus.splits.values()) == n_tokens
         assert ("30 name(s) of special tokens stay text" in said.text) == (not parse)
+    inherited = load_corpus(options(data=tmp_path / "a.txt", **{flag: base})).tokenizer
+    again = load_corpus(options(data=tmp_path / "a.txt", parse_special_tokens=True, **{flag: base}), inherited)
+    assert again.splits["train"].tokens.tolist() == corpus.splits["train"].tokens.tolist()
 
 
 def test_each_document_begins_as_a_prompt_does_but_not_for_the_first_reader(tmp_path):

@@ -45,7 +45,8 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
         hub.check_name(target.absolute(), flag)
 
     dtype = _asked_dtype()
-    args, g.args = g.args, Namespace(**vars(g.args) | {"fp16": False, "bf16": False})  # they say how to store it
+    # Here --fp16 and --bf16 name the type of the files. The model that those are compared with must stay exact.
+    args, g.args = g.args, Namespace(**vars(g.args) | {"fp16": False, "bf16": False})
     try:
         load_model(flag, makers)
     finally:
@@ -69,7 +70,8 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
 
 
 def _asked_dtype() -> torch.dtype | None:
-    if g.options.bf16 and str(g.args.bf16) != "auto":
+    is_auto = str(g.args.bf16) == "auto"  # which chooses by the device, and so says nothing of files
+    if g.options.bf16 and not is_auto:
         return torch.bfloat16
     return torch.float16 if g.options.fp16 and g.args.fp16 else None
 

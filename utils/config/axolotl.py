@@ -162,10 +162,11 @@ def rewrite(job: dict[str, Any], problems: list[str], notices: list[str], idle: 
             problems.append(f"--{key}: expected true or false")
         elif switch(value):
             job |= means
-    if _is_valid(fraction, job.get("warmup_steps")) and fraction(job["warmup_steps"]) > 0:
-        job.setdefault("warmup_ratio", job.pop("warmup_steps"))
-    if isinstance(job.get("tokens"), dict):  # as special_tokens was once called
-        job.setdefault("special_tokens", job.pop("tokens"))
+    is_ratio = _is_valid(fraction, job.get("warmup_steps")) and fraction(job["warmup_steps"]) > 0
+    if is_ratio and "warmup_ratio" not in job:
+        job["warmup_ratio"] = job.pop("warmup_steps")
+    if isinstance(job.get("tokens"), dict) and "special_tokens" not in job:  # as that was once called
+        job["special_tokens"] = job.pop("tokens")
 
     if not is_off(plugins := job.pop("plugins", None)):
         names = [path.rpartition(".")[2] for path in re.findall(r"[\w.]+", str(plugins))]

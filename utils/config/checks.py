@@ -134,10 +134,14 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
     return [f"{flags}: {message}" for flags, message in rules if flags]
 
 
+def _needing_second_reader(o: Namespace) -> list[str]:
+    flags = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
+    return flags + sorted({key for entry in o.datasets or () for key in entry if key not in _FIRST_READERS_KEYS})
+
+
 def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     quantised = o.load_in_8bit or o.load_in_4bit
-    unread = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
-    unread += sorted({key for entry in o.datasets or () for key in entry if key not in _FIRST_READERS_KEYS})
+    too_new = _needing_second_reader(o) if o.reader_version == 1 else []
     return [
         (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
         (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
@@ -156,10 +160,7 @@ def fine_tuning_conflicts(o: Namespace) -> list[tuple[Any, str]]:
             o.chat_template and o.chat_template_jinja,
             "--chat_template and --chat_template_jinja both give the template: give one of them",
         ),
-        (
-            o.reader_version == 1 and unread,
-            f"--reader_version=1 cannot follow {', '.join(unread)}: start a new run with --reader_version=2",
-        ),
+        (too_new, f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"),
     ]
 
 

@@ -277,7 +277,7 @@ GROUPS = {
              "layers to adapt, or a regular expression (default: all linear ones but the head)", Rule.SHAPE),
         Flag("lora_modules_to_save", name_set, None, "layers to train whole beside the adapter", Rule.SHAPE),
         Flag("legacy_layers", switch, False,
-             "also train vision towers, and experts that peft picks, as runs of commit 40c133e do", Rule.SHAPE),
+             "also train vision towers and the fused experts that peft picks; set for older runs", Rule.SHAPE),
         Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8", Rule.MODEL),
         Flag("load_in_4bit", switch, False, "keep them as NF4", Rule.MODEL),
         Flag("relora_steps", count, None, "ReLoRA: merge the adapter and start a new one after this many steps"),

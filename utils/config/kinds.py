@@ -229,6 +229,8 @@ def layer_names(value: Any) -> list[str]:
 
 def token_list(value: Any) -> list[str] | None:
     """In YAML if it is in brackets, so that a token may hold any character."""
+    if isinstance(value, str) and re.fullmatch(r"""\[[^,"']+\]""", value):
+        raise ValueError(f"""'["{value}"]' for a token with brackets, or '["{value[1:-1]}"]' for one without""")
     tokens = read_inline(value) if str(value).startswith("[") else value
     tokens = tokens.split(",") if isinstance(tokens, str) else tokens
     if not (isinstance(tokens, list | tuple) and all(token and isinstance(token, str) for token in tokens)):

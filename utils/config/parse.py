@@ -158,6 +158,8 @@ def _under(flags: Options, keys: Options) -> Options:
             keys = stretches.with_paths_of(flags["mix"], keys)
             overridden.remove("mix")
         keys["earlier_options"] = stretches.without(keys["earlier_options"], overridden) or None
+    if flags.keys() & {"export", "merge_lora"}:  # the precision of training must not round the export
+        keys = {name: value for name, value in keys.items() if name not in ("fp16", "bf16")}
     names_other_weights = flags.keys() & {"init_from", "load_state_fn", "eval", "generate", "export", "merge_lora"}
     for name in ("init_from", "load_state_fn"):
         if Path(keys.get(name) or "").name == START:

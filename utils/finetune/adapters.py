@@ -10,53 +10,14 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..config.kinds import is_regex
 from ..errors import Refusal, require
 from ..hub import first_line, import_bitsandbytes
 from ..run import memory
+from .layer_choice import choose, is_linear, is_transposed, matching  # noqa: F401 (is_linear is public here)
 
 log = logging.getLogger("samebits")
-
-_MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # their kernels would bypass out_proj's adapter
-
-
-def is_transposed(module: Any) -> bool:
-    """GPT-2's linear layers keep their weights as [in, out]."""
-    return type(module).__name__ == "Conv1D"
-
-
-def is_linear(module: Any) -> bool:
-    """Not a router that derives from nn.Linear, and returns its choices too."""
-    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
-    return is_plain or is_transposed(module)
-
-
-def towers(net: Any) -> set[nn.Module]:
-    """The modules of a composite model that text never passes through, such as its vision encoder."""
-    if net.config.get_text_config() is net.config:
-        return set()
-    text = {*net.get_decoder().modules(), net.get_output_embeddings()}
-    return {module for module in net.modules() if text.isdisjoint(module.modules())}
-
-
-def _is_match(name: str, wanted: str) -> bool:
-    if not is_regex(wanted):
-        return f".{name}".endswith(f".{wanted}")
-    # A job may name the layers as the whole of a composite model has them, of which we load only the text's part.
-    in_whole = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
-    return any(re.fullmatch(wanted, spelling) for spelling in (name, *in_whole))
-
-
-def matching(modules: dict[str, Any], names: list[str], flag: str) -> list[str]:
-    found = []
-    for wanted in names:
-        if not (matches := [name for name in modules if _is_match(name, wanted)]):
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in modules))
-            raise Refusal(f"--{flag}: the model has no such layer as {wanted}. Choose from: {known}.")
-        found += matches
-    return found
 
 
 def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
@@ -64,19 +25,8 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     with suppress(Refusal):  # before peft, which imports it if it is installed
         import_bitsandbytes("functional", "--adapter")
     peft, head = require("peft", "hf", "--adapter"), net.get_output_embeddings()
-    is_legacy = getattr(o, "legacy_layers", False)
-    left_out = {head} if is_legacy else {head, *towers(net)}
-    linear = {name: m for name, m in net.named_modules() if is_linear(m) or (is_legacy and isinstance(m, nn.Linear))}
-    linear = {name: module for name, module in linear.items() if module not in left_out}
-    usual = {name.rpartition(".")[2] for name in linear} - ({"out_proj"} if net.config.model_type in _MAMBAS else set())
-    targets = o.lora_target_modules or sorted(usual)
-    adapted = matching(linear, targets, "lora_target_modules")
-    has_fused_experts = any(p.dim() > 2 for p in net.parameters())
-    unfit = [name for name, _ in net.named_modules() if name not in linear]
-    has_namesakes = has_fused_experts or any(_is_match(name, wanted) for name in unfit for wanted in targets)
-    if any(map(is_regex, targets)) or (has_namesakes and not is_legacy):
-        targets = sorted(set(adapted))  # whole names, or peft would take those too
-    n_parameters = o.lora_r * sum(sum(linear[name].weight.shape) for name in adapted)
+    adapted, targets = choose(net, o)
+    n_parameters = o.lora_r * sum(sum(layer.weight.shape) for layer in adapted.values())
     if 4 * n_parameters > memory.capacity(torch.device("cpu")):  # where they are drawn
         raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
     others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
@@ -90,7 +40,7 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
         lora_alpha=o.lora_alpha,
         lora_dropout=o.lora_dropout,
         target_modules=targets,
-        fan_in_fan_out=is_transposed(linear[adapted[0]]),
+        fan_in_fan_out=is_transposed(next(iter(adapted.values()))),
         task_type="CAUSAL_LM",
     )
     try:

@@ -19,6 +19,8 @@ from . import merged
 
 Tensors = dict[str, Tensor]
 
+_ROPE_FIELDS = "rope_parameters", "rope_theta", "rope_scaling"
+
 
 class Base:
     def __init__(self, o: Namespace) -> None:
@@ -57,13 +59,12 @@ class Base:
             return None
         config = _read_config(self.folder, o)
         known = {*config.to_dict(), *config.get_text_config().to_dict()}
-        known |= {"rope_theta", "rope_scaling"} if "rope_parameters" in known else set()
+        known |= set(_ROPE_FIELDS) if "rope_parameters" in known else set()
         if unknown := o.model_config.keys() - known:
             raise Refusal(f"--model_config: the base has no {min(unknown)}. Choose from: {', '.join(sorted(known))}.")
         try:
-            return type(config).from_dict(
-                _change(json.loads((self.folder / "config.json").read_bytes()), o.model_config)
-            )
+            stored = json.loads((self.folder / "config.json").read_bytes())
+            return type(config).from_dict(_change(stored, o.model_config))
         except Exception as error:  # each type checks its own
             raise Refusal(f"--model_config does not fit the base: {hub.first_line(error)} Change it.") from None
 
@@ -103,14 +104,26 @@ def fit_context(o: Namespace, eval_too: bool) -> None:
 
 def _change(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     """In place. A composite model has its language model's fields in text_config."""
+    text = config.get("text_config") or config
     for name, value in fields.items():
-        text = config.get("text_config") or config
-        parts = [part for part in (config, text) if name in part] or [text]
-        for part in parts:
+        if name in _ROPE_FIELDS and text.get("rope_parameters"):
+            text["rope_parameters"] = _changed_rope(text["rope_parameters"], name, value)
+            continue
+        for part in [part for part in (config, text) if name in part] or [text]:
             part[name] = value
-        if name == "rope_theta" and "rope_parameters" in text:
-            text["rope_parameters"]["rope_theta"] = text.pop(name)
     return config
+
+
+def _changed_rope(rope: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    """Newer configs keep the frequencies and their scaling in one field. Changing one must not reset the other."""
+    if any(isinstance(part, dict) for part in rope.values()):
+        if name != "rope_parameters":
+            raise ValueError(f"it has a RoPE for each kind of layer, so give rope_parameters, now {json.dumps(rope)}.")
+        return rope | value
+    if name == "rope_theta":
+        return rope | {name: value}
+    frequencies = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    return frequencies | (value or {"rope_type": "default"})
 
 
 def _has_rounded_constants(net: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import math
 from argparse import Namespace
 from collections.abc import Iterator
@@ -22,12 +23,15 @@ from .packing import Rows, pack_in_order, pack_tightly
 from .samples import keep_usable, tokenized
 from .targets import Pieces, Sample
 
+log = logging.getLogger("samebits")
+
 __getattr__ = kept_in_reader1("encode", "usable", folder="finetune")
 
 
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
     splits: dict[str, list[Pieces]] = {"train": []}
     files = {}
+    _warn_of_idle_eot_tokens(tokenizer)
     for entry in _entries(o):
         found = read_entry(entry, o.encoding, o)
         is_all_held_out = any(found.values()) and not found.get("train")
@@ -61,6 +65,15 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
     samples = {split: [sample for chat in chats for sample in chat] for split, chats in splits.items()}
     is_split = any(len(chat) > 1 for chats in splits.values() for chat in chats)
     return Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
+
+
+def _warn_of_idle_eot_tokens(tokenizer: BaseTokenizer) -> None:
+    named = tokenizer.about.get("eot_tokens") if tokenizer.about["chats"] else None
+    if named and tokenizer.template.end not in named:
+        log.warning(
+            f"the template ends an answer with {tokenizer.template.end}, so that is trained, and --eot_tokens only "
+            "stop generation. To train another end, give a template that writes it, by --chat_template_jinja"
+        )
 
 
 def _entries(o: Namespace) -> list[dict[str, Any]]:

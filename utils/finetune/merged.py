@@ -105,7 +105,7 @@ def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
 def add_stops(net: Any, folder: Path, stops: tuple[int, ...]) -> None:
     """As JSON, since transformers refuses to save many a generation config that it has loaded."""
     own = template.stops_of(folder)
-    if missing := [token for token in stops if token not in own]:
+    if missing := [token for token in dict.fromkeys(stops) if token not in own]:
         path = folder / "generation_config.json"
         if not path.exists():
             path.write_text(net.generation_config.to_json_string())

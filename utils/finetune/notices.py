@@ -35,19 +35,17 @@ def report(model: nn.Module, tokenizer: Tokenizer, o: Namespace) -> None:
 def _report_forward(model: Pretrained, o: Namespace) -> None:
     found = model.architecture
     if not found.has_plain_head:
-        log.info("the model's logits are more than its output layer's, so its own forward computes them")
+        log.info("the model changes the logits of its output layer, as by a cap, so its own forward computes them")
     if found.extra_loss:
         log.info(f"the model adds a term to its loss, which is optimised, and logged apart as {found.extra_loss}")
-    elif (
-        hasattr(config := model.net.config.get_text_config(), "output_router_logits")
-        and not config.output_router_logits
-    ):
+    elif not getattr(model.net.config.get_text_config(), "output_router_logits", True):
         log.info("as in transformers, the routers' loss is off; --model_config='{output_router_logits: true}' adds it")
     if o.sample_packing and not found.takes_packed_rows:
         log.info("the model cannot keep packed samples apart, so it reads them one at a time")
     elif o.datasets and o.tgt_len > found.short_length:
         log.info(
-            f"the model encodes over {found.short_length} positions otherwise, so such chats are read one at a time"
+            f"the model rescales all positions of an input with over {found.short_length} tokens, "
+            "so the chats in a row of that length are read one at a time"
         )
 
 

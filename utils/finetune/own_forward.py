@@ -1,8 +1,11 @@
-"""The model's own forward, for one that alters its logits or adds to its loss."""
+"""The model's own forward: for one that alters its logits or adds to its loss, and for generation."""
 
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .architecture import body_of, without_cross_entropy
@@ -38,3 +41,27 @@ def logits_at(
         output = net(tokens, use_cache=False, **arguments)
     logits = output.logits.flatten(0, 1)
     return logits if has_picked else logits.index_select(0, places), output.loss if with_extra_loss else None
+
+
+def reader(net: Any, context: int, short_length: float, device: torch.device) -> Callable[[list[int]], Tensor]:
+    """More tokens -> the next one's log-probabilities. When the context is full, its last half is read anew."""
+    text: list[int] = []
+    cache = None
+    takes = inspect.signature(net.forward).parameters
+    key = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), None)
+    settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+
+    def read(ids: list[int]) -> Tensor:
+        nonlocal text, cache
+        if len(text) <= short_length < len(text) + len(ids):  # all positions change
+            cache = None
+        text += ids
+        if len(text) > context:
+            text = text[-(context // 2) :]
+            cache = None
+        unread = torch.tensor([text if cache is None else ids], device=device)
+        output = net(unread, **settings, **({key: cache} if key else {}))
+        cache = output.get(key)
+        return output.logits[0, -1].float().log_softmax(-1)
+
+    return read

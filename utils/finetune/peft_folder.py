@@ -6,15 +6,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import hub, ownership
+from ..config.flags import FLAGS
 from ..config.parse import defaults, recorded
 from ..errors import Refusal
 from ..run import checkpoint
 from ..text.tokenizers import BaseTokenizer
 from . import template
+from .layer_choice import MERGE_IT, spellings
 
 # Settings under which the update is not (alpha / r) B A on the base as it is stored.
 _VARIANTS = (
@@ -22,7 +25,9 @@ _VARIANTS = (
     *("target_parameters", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
 )
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # values of init_lora_weights
-MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as --base_model"
+# Options that say how the model is used, and that peft has no place for. Our exports keep them beside its files.
+_SETTINGS_FILE = "samebits.json"
+_SETTINGS = "model_config", "chat_template", "eot_tokens", "parse_special_tokens"
 
 
 def read(folder: Path) -> checkpoint.Saved:
@@ -32,8 +37,8 @@ def read(folder: Path) -> checkpoint.Saved:
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         _check_is_plain(config, folder)
-        weights = _read_weights(folder)
-        options = recorded(Namespace(**defaults() | _options(config, list(weights))))
+        weights = _without_untrained(_read_weights(folder))
+        options = recorded(Namespace(**defaults() | _options(config, list(weights)) | _read_settings(folder)))
     except Refusal:
         raise
     except Exception as error:  # json, safetensors and torch each have their own
@@ -57,6 +62,26 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
     safe, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
     stored = checkpoint.load(pickled) if pickled.exists() and not safe.exists() else load(safe.read_bytes())
     return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+
+
+def _without_untrained(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A layer whose B is still zero adds nothing. peft adapts vision towers too, which text never trains."""
+    is_trained = {name.partition(".lora_")[0]: bool(B.any()) for name, B in weights.items() if ".lora_B." in name}
+    if not any(is_trained.values()):
+        return weights
+    return {name: x for name, x in weights.items() if is_trained.get(name.partition(".lora_")[0], True)}
+
+
+def write_settings(folder: Path, o: Namespace, tokenizer: BaseTokenizer) -> None:
+    settings = {name: getattr(o, name, None) for name in _SETTINGS}
+    settings["chat_template"] = "tokenizer_default" if tokenizer.about["chats"] else None  # the export has it
+    (folder / _SETTINGS_FILE).write_text(json.dumps({name: value for name, value in settings.items() if value}) + "\n")
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / _SETTINGS_FILE
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    return {name: FLAGS[name].kind(settings[name]) for name in _SETTINGS if name in settings}
 
 
 def _options(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -84,6 +109,27 @@ def _read_tokenizer(folder: Path) -> dict[str, Any] | None:
     for place in places:
         if (place / "tokenizer_config.json").exists():
             own = template.load(Namespace(base_model=place, trust_remote_code=False), place)
-            about = template.summarise(own) | {"chats": False, "added": []}
+            about = template.summarise(own) | {"chats": False, "added": [], "stops": template.stops_of(place)}
             return BaseTokenizer(json.dumps(about).encode()).state_dict()
     return None
+
+
+def fitted(weights: dict[str, Tensor], net: nn.Module, trained: list[str]) -> dict[str, Tensor]:
+    """An adapter's weights, under the names of the model's trained tensors."""
+    ours = {spelling: name for name in trained for spelling in spellings(name)}
+    weights = {ours.get(name, name): tensor for name, tensor in weights.items()}
+
+    # peft saves a tied tensor under each of its names, and may have trained them apart. Keep the first name.
+    first_names: dict[Tensor, str] = {}
+    for name, p in net.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(p, name)
+        if first == name or not weights.keys() & {first, name}:
+            continue
+        both = [weights.pop(key, p.detach()).float().cpu() for key in (first, name)]
+        if not torch.equal(*both):
+            raise Refusal(f"the adapter has trained {first} and {name} apart, which the base ties. {MERGE_IT}.")
+        weights[first] = both[0]
+
+    if unknown := weights.keys() - trained:
+        raise Refusal(f"the adapter has {min(unknown)}, which cannot be trained on this base. {MERGE_IT}.")
+    return weights

@@ -1,6 +1,5 @@
 """A pretrained transformers model, with or without a LoRA adapter, as a LanguageModel."""
 
-import inspect
 import logging
 from argparse import Namespace
 from collections.abc import Callable
@@ -18,12 +17,12 @@ from ..model.vocabulary import Logits, send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import BaseTokenizer, Tokenizer
-from . import adapters, merged, own_forward
+from . import adapters, merged, own_forward, peft_folder
 from .architecture import Architecture, body_of, examine
 from .base import Base, context_of, load_folder
 from .frozen import FrozenLinear
+from .layer_choice import is_linear, is_transposed, towers
 from .packing import samples_in
-from .peft_folder import MERGE_IT
 
 log = logging.getLogger("samebits")
 
@@ -63,8 +62,9 @@ class Pretrained(LanguageModel):
             raise Refusal(f"--gradient_checkpointing: {o.base_model} does not offer it. Leave it out.")
         if o.gradient_checkpointing:
             net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        for module in () if getattr(o, "legacy_layers", False) else adapters.towers(net):
-            module.requires_grad_(False)  # or weight decay would wear it down
+        if not getattr(o, "legacy_layers", False):
+            for module in towers(net):
+                module.requires_grad_(False)  # or weight decay would wear it down
         self.lora = adapters.inject(net, o, has_new_tokens) if o.adapter else None
         self.adapted = adapters.layers(net)
         self.exact: dict[str, Tensor] = {}  # for ReLoRA: the float32 weights behind the coarser live ones
@@ -82,11 +82,11 @@ class Pretrained(LanguageModel):
 
     def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
         """Replace the frozen linear layers, one at a time, so that the whole model is never on the device."""
-        for name in [name for name, module in self.net.named_modules() if adapters.is_linear(module)]:
+        for name in [name for name, module in self.net.named_modules() if is_linear(module)]:
             old = self.net.get_submodule(name)
             owner = name.removesuffix(".base_layer")
             if not old.weight.requires_grad and old is not self.net.get_output_embeddings():
-                weight = old.weight.T if adapters.is_transposed(old) else old.weight
+                weight = old.weight.T if is_transposed(old) else old.weight
                 self.net.set_submodule(name, FrozenLinear(weight, old.bias, form, self.device))
                 if self.merges and owner in self.adapted:
                     self.exact[owner] = old.weight.detach().to(exact_on, torch.float32, copy=True)
@@ -167,27 +167,8 @@ class Pretrained(LanguageModel):
         return self.vocabulary.loss(logits, targets.flatten()[where])
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
-        """As TransformerXL's, but as far back as the model can see. When that is full, its last half is read anew."""
-        text: list[int] = []
-        cache = None
-        takes = inspect.signature(self.net.forward).parameters
-        key = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), None)
-        settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
-
-        def read(ids: list[int]) -> Tensor:
-            nonlocal text, cache
-            if len(text) <= self.architecture.short_length < len(text) + len(ids):  # all positions change
-                cache = None
-            text += ids
-            if len(text) > self.context:
-                text = text[-(self.context // 2) :]
-                cache = None
-            unread = torch.tensor([text if cache is None else ids], device=self.device)
-            output = self.net(unread, **settings, **({key: cache} if key else {}))
-            cache = output.get(key)
-            return output.logits[0, -1].float().log_softmax(-1)
-
-        return read
+        """As TransformerXL's, but as far back as the model can see."""
+        return own_forward.reader(self.net, self.context, self.architecture.short_length, self.device)
 
     def exact_weight(self, name: str) -> Tensor:
         return self.exact[name] if name in self.exact else self.adapted[name].base_layer.weight.detach()
@@ -212,7 +193,7 @@ class Pretrained(LanguageModel):
     def expect(self, saved: dict[str, Any]) -> None:
         """Before loading a checkpoint: it must be of this base, and its merges stay even if ReLoRA is now off."""
         if saved.get("is_adapter"):  # which has no hash of its base
-            self._tie(saved["model"])
+            saved["model"] = peft_folder.fitted(saved["model"], self.net, list(self.state_dict()))
         else:
             self.base.check(saved.get("base"))
             self._add_unsaved_adapters(saved["model"])
@@ -229,18 +210,6 @@ class Pretrained(LanguageModel):
             log.warning("the checkpoint lacks one of the two adapters of each layer's experts, so those start anew")
             weights |= lost
 
-    def _tie(self, weights: dict[str, Tensor]) -> None:
-        """peft saves a tied tensor under each of its names, and may have trained them apart. Keep the first."""
-        first_names: dict[Tensor, str] = {}
-        for name, p in self.net.named_parameters(remove_duplicate=False):
-            first = first_names.setdefault(p, name)
-            if first == name or not weights.keys() & {first, name}:
-                continue
-            both = [weights.pop(key, p.detach()).float().cpu() for key in (first, name)]
-            if not torch.equal(*both):
-                raise Refusal(f"the adapter has trained {first} and {name} apart, which the base ties. {MERGE_IT}.")
-            weights[first] = both[0]
-
     def load_state_dict(self, weights: dict[str, Tensor], strict: bool) -> None:  # type: ignore[override]
         own = self.state_dict()
         for name, weight in weights.items():
@@ -252,6 +221,7 @@ class Pretrained(LanguageModel):
         self.write_merged(folder, tokenizer)
         if self.lora and not self.merges:  # after a merge, the adapter no longer fits the base
             self.write_adapter(folder / "adapter")
+            peft_folder.write_settings(folder / "adapter", self.base.options, tokenizer)
 
     def write_adapter(self, folder: Path) -> None:
         adapters.write(self.net, self.lora, folder)
@@ -259,7 +229,9 @@ class Pretrained(LanguageModel):
     def write_merged(self, folder: Path, tokenizer: BaseTokenizer) -> None:
         changed = {name: tensor for name, tensor in self.state_dict().items() if ".lora_" not in name}
         has_new_eos = "eos_token" in (self.base.options.special_tokens or {})  # which then ends each document
-        stops = tokenizer.stops or ((tokenizer.separator,) if has_new_eos else ())
+        stops = (*tokenizer.stops, *tokenizer.about.get("stops", ()))
+        if has_new_eos:
+            stops += (tokenizer.separator,)
         self.base.write_with(changed, adapters.updates(self.net), folder, stops)
         merged.update_tokenizer(tokenizer, folder, self.base.options)
 

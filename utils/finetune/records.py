@@ -15,6 +15,7 @@ _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
 _ROLES |= dict.fromkeys(("function", "ipython", "observation"), "tool")
 _REASONING = "reasoning_content", "thinking", "reasoning"
 _SWITCHES = "weight", "train", "training", "loss"  # of a message: whether to train on it
+_TEXT_TYPES = "text", "input_text", "output_text"
 _LINKS = "tool_call_id", "name"  # of a tool's result. Most templates go by the order instead.
 
 # Fields that change what a record means, in a way that is not offered.
@@ -134,7 +135,8 @@ class RecordReader:
         turn = message(role, self._content(fields, where, may_lack=bool(parts))) | parts
         is_trained = self._is_trained(fields, role, where)
         for name, value in fields.items():
-            if name in self.words or (role == "tool" and name in _LINKS):
+            is_wanted = name in self.words or (role == "tool" and name in _LINKS)
+            if is_wanted and name not in turn:  # `content`, say, may be taken from another field
                 turn[name] = value
             else:
                 self.unused[f"a message's {name}"] += 1
@@ -147,10 +149,18 @@ class RecordReader:
         name = field_of(fields, named, usual, where, "message_field_content")
         if not isinstance(fields[name], list):
             return _take_text(fields, name, where)
-        parts = fields.pop(name)  # OpenAI's
-        if not all(isinstance(part, dict) and "text" in part for part in parts):
+        return "".join(self._part(part, where) for part in fields.pop(name))
+
+    def _part(self, record: Any, where: str) -> str:
+        """Of a content that is a list, as OpenAI's may be."""
+        fields = self._fields(record, f"{where}: a part of its content")
+        if fields.pop("type", "text") not in _TEXT_TYPES or "text" not in fields:
             raise Refusal(f"{where}: a part of its content is no text. Mend or remove the record.")
-        return "".join(text_of(part, "text", where) for part in parts)
+        if switches := fields.keys() & _SWITCHES:
+            raise _refusal(where, min(switches), "chooses targets inside a message, which is not offered")
+        text = _take_text(fields, "text", where)
+        self.unused.update(f"a part's {name}" for name in fields)
+        return text
 
     def _reasoning(self, fields: dict[str, Any], where: str) -> dict[str, str]:
         """Under each name that templates look for."""
@@ -178,8 +188,10 @@ class RecordReader:
             value = fields.pop(name)
             if value not in (0, 1):
                 raise _refusal(where, name, f"is {value!r:.20}, and a message is trained on (1) or not (0)")
-            if value and role != "assistant" and not self.train_on_inputs:
+            if role != "assistant" and value and not self.train_on_inputs:
                 raise _refusal(where, name, f"asks to train on a {role} message, which only --train_on_inputs does")
+            if role != "assistant" and not value and self.train_on_inputs:
+                raise _refusal(where, name, f"leaves out a {role} message, and --train_on_inputs trains on all")
             is_trained = is_trained and bool(value)
         return is_trained
 
@@ -188,6 +200,8 @@ class RecordReader:
         if not isinstance(settings, dict) or any(name in _NOT_VARIABLES or name not in self.words for name in settings):
             raise _refusal(where, "chat_template_kwargs", "sets a variable that the chat template does not have")
         settings = dict(settings)
+        if "tools" in settings:
+            settings["tools"] = _functions(settings["tools"], "chat_template_kwargs", where)
         for name in (self.entry.get("field_tools", "tools"), "functions"):
             if tools := _functions(_parsed(fields.pop(name, []), name, where), name, where):
                 settings["tools"] = settings.get("tools", []) + tools

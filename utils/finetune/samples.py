@@ -46,8 +46,8 @@ def tokenized(
     reader = RecordReader(entry, template, train_on_inputs)
     chats = [(where, reader.read(record, where)) for where, record in records]
     if reader.unused:
-        fields = [f"{name} ({n:,} times)" for name, n in reader.unused.items()]
-        log.info(f"{entry['path']}: fields that are not used: {listed(fields)}")
+        fields = [f"{name} ({n:,})" for name, n in reader.unused.items()]
+        log.info(f"{entry['path']}: fields that are not used, and how often: {listed(fields)}")
 
     def encode_one(chat: Chat | str) -> tuple[Pieces, list[str]]:
         if isinstance(chat, str):

@@ -7,7 +7,7 @@ Most templates only append, and then one sample holds all answers. With the othe
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,11 +19,12 @@ from .records import Chat
 from .template import CLOSE, GUARD, OPEN, Messages, Template
 
 _THINK = re.compile("(</?think>)")  # templates look for these in an answer, to tell its reasoning apart
-_MARK = re.compile(r"~~~(\d+)~~~")
+_MARK = re.compile(r"~~~\d+~~~")
 _OTHER_TEMPLATE = "Choose another with --chat_template or --chat_template_jinja"
 
 # What a user is told, each after the number of times that it happened.
 _NAMES = f"name(s) {SPECIAL_NAMES_STAY_TEXT}"
+_EDITED = "chat(s) get their targets from your Template.encode, which is given the messages and no other setting"
 _SPLIT = (
     "chat(s) are split into several samples, because the template changes or drops parts of earlier turns, such as "
     "reasoning, once later ones follow. So each answer is trained after the prompt that it has at inference"
@@ -45,6 +46,7 @@ class Sample(NamedTuple):
 
 
 Pieces = list[Sample]  # of one chat or document
+Span = tuple[int, int]  # of characters
 
 
 def encode_document(text: str, tokenizer: BaseTokenizer, length: int) -> tuple[Pieces, list[str]]:
@@ -59,6 +61,9 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
     """The samples, and notes for the user. Raises ValueError."""
     if not chat.answers:
         return [], []
+    if template.encode != template.unedited_encode:
+        tokens, trained = template.encode(chat.messages)
+        return [Sample(np.array(tokens, np.int32), trained)], [_EDITED]
     turns = _Turns(chat, template)
     whole = turns.render(turns.messages)
     encodings = {whole: template.encoder.encode(whole)}
@@ -66,24 +71,32 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
         return [Sample(np.array(ids, np.int32), np.ones(len(ids), bool))], []
     turns.check_nothing_is_dropped()
 
-    spans: dict[str, list[tuple[int, int]]] = {}  # a sample's text -> where its answers are
+    spans_in: dict[str, dict[int, Span]] = {}  # a sample's text -> message -> where it is
     for i in reversed(chat.answers):
         prompt, answer = turns.split_at(i)
-        text = next((text for text in (*spans, whole) if text.startswith(prompt + answer)), prompt + answer)
-        spans.setdefault(text, []).append((len(prompt), len(prompt) + len(answer)))
+        text = next((text for text in (*spans_in, whole) if text.startswith(prompt + answer)), prompt + answer)
+        spans_in.setdefault(text, {})[i] = len(prompt), len(prompt) + len(answer)
 
     samples = []
-    for text, answers in spans.items():
+    for text, spans in spans_in.items():
         encoding = encodings.get(text) or template.encoder.encode(text)
-        trained = _overlapping(encoding, answers)
-        if train_on_inputs:
-            trained = ~_overlapping(encoding, turns.left_out_in(text))
+        if not train_on_inputs:
+            trained = _overlapping(encoding, spans.values())
+        elif len(spans_in) == 1 and (left_out := turns.left_out_in(text)) is not None:
+            trained = ~_overlapping(encoding, left_out)
+        else:  # the history has answers in another form than the model's own, and inputs that other samples train
+            widened = [(min(start, turns.start_of_inputs(i)), stop) for i, (start, stop) in spans.items()]
+            trained = _overlapping(encoding, widened)
         trained[0] = False  # nothing predicts it
         samples.append(Sample(np.array(encoding.ids, np.int32), trained))
-    return samples, turns.notes + [_NAMES] * whole.count(GUARD) + ([_SPLIT] if len(samples) > 1 else [])
+
+    notes = turns.notes + [_NAMES] * whole.count(GUARD)
+    if len(samples) > 1:
+        notes.append(_SPLIT)
+    return samples, notes
 
 
-def _overlapping(encoding: Any, spans: list[tuple[int, int]]) -> np.ndarray:
+def _overlapping(encoding: Any, spans: Iterable[Span]) -> np.ndarray:
     begins, ends = np.array(encoding.offsets).T
     found = np.zeros(len(begins), bool)
     for start, stop in spans:
@@ -143,10 +156,10 @@ class _Turns:
             answer = text[len(prompt) :]
         else:
             prompt, answer = self._realign(i, prompt, text)
-        through, found, _ = answer.rpartition(end)
-        if found or self.template.end not in answer:  # GLM writes the end only when a reply follows
-            return prompt, (through if found else answer) + end
-        return prompt, answer.rpartition(self.template.end)[0] + self.template.end
+        for token in (end, self.template.end):  # a call may end as an answer does, if it has content too
+            if token in answer:
+                return prompt, answer.rpartition(token)[0] + token
+        return prompt, answer + end  # GLM writes the end only when a reply follows
 
     def _realign(self, i: int, prompt: str, text: str) -> tuple[str, str]:
         """Where the chat with the answer does not begin with the prompt, compare them from the last message on."""
@@ -157,13 +170,17 @@ class _Turns:
         history = prompt.removesuffix(prompt_end)
         if history != text.removesuffix(text_end):
             self.notes.append(_MOVED)
-        shared = re.sub(r"<[^<>\s]*\Z", "", os.path.commonprefix([prompt_end, text_end]))  # not half of a tag
-        if shared != prompt_end:
-            self.notes.append(
-                f"answer(s) are trained as the template renders them, though at inference it opens them otherwise, "
-                f"with {prompt_end[-40:]!r}"
-            )
-        return history + shared, text_end[len(shared) :]
+        if text_end.startswith(prompt_end):
+            return history + prompt_end, text_end.removeprefix(prompt_end)
+
+        self.notes.append(
+            "answer(s) are trained as the template renders them, though its prompt at inference ends differently, "
+            f"with {prompt_end[-40:]!r}"
+        )
+        up_to_content = self.render(self._with_marked(i, OPEN, "")[: i + 1]).partition(OPEN)[0]
+        shared = os.path.commonprefix([prompt_end, text_end, up_to_content[len(text) - len(text_end) :]])
+        shared = re.sub(r"<[^<>\s]*\Z", "", shared)  # not half of a tag
+        return history + shared, text_end.removeprefix(shared)
 
     def _find_in_whole(self, i: int) -> tuple[str, str]:
         parts = re.split(f"[{OPEN}{CLOSE}]", self.render(self._with_marked(i, OPEN, CLOSE)))
@@ -174,8 +191,16 @@ class _Turns:
         through, end, _ = rest.partition(self.template.end)
         return prompt, content + (through + end if end else self.template.end)
 
-    def left_out_in(self, text: str) -> list[tuple[int, int]]:
-        """Where the text has answers that their record says not to train on."""
+    def start_of_inputs(self, i: int) -> int:
+        """Where, in the prompt for message i, the first message since the previous answer begins."""
+        earlier = [j for j in range(i) if self.messages[j]["role"] == "assistant"]
+        if not earlier:
+            return 0
+        marked = self._with_marked(earlier[-1] + 1, OPEN, "")
+        return len(self.render(marked[:i], add_generation_prompt=True).partition(OPEN)[0])
+
+    def left_out_in(self, text: str) -> list[Span] | None:
+        """Where the text has answers that their record says not to train on. None if the template has changed one."""
         others = [i for i, turn in enumerate(self.messages) if turn["role"] == "assistant" and i not in self.answers]
         spans = []
         for i in others:
@@ -183,7 +208,7 @@ class _Turns:
             if text.startswith(prompt + answer):
                 spans.append((len(prompt), len(prompt) + len(answer)))
             elif not prompt.startswith(text):
-                raise ValueError(f"message {i + 1} cannot be left out with --train_on_inputs in this chat template")
+                return None
         return spans
 
     def check_nothing_is_dropped(self) -> None:
@@ -191,21 +216,17 @@ class _Turns:
         marks = _Marks()
         messages = [marks.in_message(turn, i in self.answers) for i, turn in enumerate(self.messages)]
         changes = {"tools": marks.in_functions(self.settings["tools"], "tools")} if "tools" in self.settings else {}
-        unseen = set(range(len(marks.labels)))
-        renderings = [self.render(messages, **changes)]
-        for i in reversed(self.answers):
-            unseen -= {int(number) for text in renderings for number in _MARK.findall(text)}
-            if not unseen:
-                return
-            with suppress(ValueError):
-                renderings = list(self._before_and_with(messages, i, **changes))
-        unseen -= {int(number) for text in renderings for number in _MARK.findall(text)}
+        marks.tick_off(self.render(messages, **changes))
+        for i in reversed(self.answers):  # what the whole lacks may be in the sample of an earlier answer
+            if marks.unseen:
+                with suppress(ValueError):
+                    marks.tick_off(*self._before_and_with(messages, i, **changes))
 
-        dropped = sorted({marks.labels[number] for number in unseen})
+        dropped = sorted(set(marks.unseen.values()))
         if fields := [label for label in dropped if label in ("tools", "tool_calls", "reasoning")]:
             raise ValueError(
-                f"the chat template has no place for its {' and '.join(fields)}. {_OTHER_TEMPLATE}, or name the "
-                "fields in `ignore_fields` beside the path in --datasets"
+                f"the chat template has no place for its {' and '.join(fields)}. {_OTHER_TEMPLATE}, or list those "
+                "fields, by the names that the record has for them, in `ignore_fields` beside the path in --datasets"
             )
         self.notes += [f"chat(s) lose {label}, which the chat template drops. {_OTHER_TEMPLATE}" for label in dropped]
 
@@ -214,11 +235,16 @@ class _Marks:
     """Numbered marks for each part of a chat that a template should show."""
 
     def __init__(self) -> None:
-        self.labels: list[str] = []
+        self.unseen: dict[str, str] = {}  # a mark -> what it is in
 
     def _new(self, label: str) -> str:
-        self.labels.append(label)
-        return f"~~~{len(self.labels) - 1}~~~"
+        mark = f"~~~{len(self.unseen)}~~~"
+        self.unseen[mark] = label
+        return mark
+
+    def tick_off(self, *renderings: str) -> None:
+        for mark in _MARK.findall(" ".join(renderings)):
+            self.unseen.pop(mark, None)
 
     def _in_text(self, text: str, label: str) -> str:
         return _enclosed(text, self._new(label), self._new(label)) if text.strip() else text
@@ -231,7 +257,8 @@ class _Marks:
         """Reasoning counts only in answers to train on: templates leave it out of the history."""
         turn, label = dict(turn), f"text of a {turn['role']} message"
         parts = _THINK.split(turn["content"]) if turn["role"] == "assistant" else [turn["content"]]
-        for i in range(0, len(parts), 2) if is_trained else [-1]:
+        texts = range(0, len(parts), 2)  # the tags are between them
+        for i in texts if is_trained else texts[-1:]:
             is_reasoning = parts[i + 1 : i + 2] == ["</think>"]
             parts[i] = self._in_text(parts[i], "reasoning in <think>" if is_reasoning else label)
         turn["content"] = "".join(parts)

@@ -9,19 +9,16 @@ All of it is described by one plain dict, which checkpoints carry. Those of comm
     added           tokens that the base has never seen
     tool_template   the tokenizer's other template, for chats with tools, or None
     eot_tokens      the tokens that the user has named as ending a turn
-    stops           the ids at which the base's own generation stops
+    stops           the ids at which the model's generation stopped before this run
     parse_special   whether a special token's name in the data is that token
     opens_documents whether each document of a text begins as a prompt does, with BOS
 """
 
 import functools
 import json
-import re
 from argparse import Namespace
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +28,8 @@ from .. import hub
 from ..config.parse import defaults
 from ..errors import Refusal, require
 from ..moved import kept_in_reader1
+from . import turn_end
+from .turn_end import CLOSE, OPEN, any_of, message  # noqa: F401 (the first two are public here)
 
 __getattr__ = kept_in_reader1("mark_answer", folder="finetune")
 
@@ -54,9 +53,7 @@ _ALPACA = (
 )
 TODAY = datetime(2024, 7, 26)  # some templates write the date, which must not change the tokens from day to day
 _DATE_CODES = *"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m", "-H", "-I"
-# Unicode keeps these three for a program's own use. The first two mark an answer while the template renders it.
-# The third is put inside a special token's name in a user's text, so that the name stays text.
-OPEN, CLOSE, GUARD = "\ufdd0", "\ufdd1", "\ufdd2"
+GUARD = "\ufdd2"  # no character. It is put inside a special token's name in a user's text, so that the name stays text.
 
 
 def to_transformers(about: dict[str, Any]) -> Any:
@@ -114,11 +111,15 @@ def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
         raise Refusal(f"the tokenizer of {o.base_model} has no chat template. Add --chat_template=chatml.")
     special = about["special"]
     only_pads = {special.get("pad_token")} - {token for role, token in special.items() if role != "pad_token"}
+    chats = has_chats or bool((o.chat_template or o.chat_template_jinja) and o.generate is not None)
+    stops = [*stops_of(folder), *saved.get("stops", ())]
+    if saved.get("chats") and not chats:  # it goes on with plain text, and must still stop after an answer
+        stops += Template(saved).stops
     return about | {
-        "chats": has_chats or bool((o.chat_template or o.chat_template_jinja) and o.generate is not None),
+        "chats": chats,
         "added": sorted({*saved.get("added", ()), *(tokenizer.get_vocab().keys() - known - only_pads)}),
         "eot_tokens": o.eot_tokens or [],
-        "stops": stops_of(folder),
+        "stops": list(dict.fromkeys(stops)),
         "parse_special": o.parse_special_tokens,
         "opens_documents": o.reader_version != 1,
     }
@@ -141,45 +142,43 @@ def _apply_options(tokenizer: Any, o: Namespace) -> None:
 
 
 class Template:
-    wants_text_arguments = False
-
     def __init__(self, about: dict[str, Any]) -> None:
         self.renderer = to_transformers(about)
         self.tool_template = about.get("tool_template")
         self.source = about["template"] + (self.tool_template or "")
         self.is_alpaca = self.source.endswith(_ALPACA)
         self.parses_special = about.get("parse_special", False)
-        definition = about["tokenizer"]
-        tokens = {token["content"]: token for token in definition["added_tokens"]}
-        special = [name for name, token in tokens.items() if token["special"]]
+        self.wants_text_arguments = False  # whether the template takes a call's arguments only as JSON text
 
-        named = about.get("eot_tokens", [])
+        added = about["tokenizer"]["added_tokens"]
+        special = [token["content"] for token in added if token["special"]]
+        self._set_ends(about, special)
+        reserved = {*special, self.end} & {token["content"] for token in added}
+        self.reserved = any_of(reserved)
+        definition = _guardable(about["tokenizer"], reserved)
+        self.encoder = type(self.renderer.backend_tokenizer).from_str(json.dumps(definition))
+
+    def _set_ends(self, about: dict[str, Any], special: list[str]) -> None:
+        """The tokens that end an answer and a tool call, and the ids at which generation stops."""
+        names = {token["id"]: token["content"] for token in about["tokenizer"]["added_tokens"]}
+        named, earlier_stops = about.get("eot_tokens", []), about.get("stops", [])
         named_ids = [self._id_of(name) for name in named]
-        stops = [name for name, token in tokens.items() if token["id"] in about.get("stops", ())]
-        stops = named or [*stops, about["special"].get("eos_token")]
-        self.end = self._find_end(message("assistant", CLOSE), message("user", OPEN), [*tokens, *named], stops)
+        preferred = named or [*(names.get(stop) for stop in earlier_stops), about["special"].get("eos_token")]
+        self.end = turn_end.of_answer(self.render_own, [*names.values(), *named], preferred)
         if not self.end:
             raise Refusal(
                 "the chat template ends an answer with no token of its own. Name the one that does with --eot_tokens, "
                 "or add --chat_template=chatml."
             )
         self.end_id = self._id_of(self.end)
-        self.call_end = self._find_call_end([*special, *named, self.end], [*stops, self.end]) or self.end
-        self.stops = [self.end_id, self._id_of(self.call_end), *named_ids, *about.get("stops", ())]
 
-        reserved = {*special, self.end} & tokens.keys()
-        self.reserved = _any_of(reserved)
-        # Added tokens are looked for before the normalizer runs, and so while GUARD still hides them.
-        unguard = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
-        changes = {
-            "added_tokens": [
-                token | {"normalized": False} if token["content"] in reserved else token
-                for token in definition["added_tokens"]
-            ],
-            "normalizer": {"type": "Sequence", "normalizers": list(filter(None, [unguard, definition["normalizer"]]))},
-            **dict.fromkeys(("post_processor", "truncation", "padding")),
-        }
-        self.encoder = type(self.renderer.backend_tokenizer).from_str(json.dumps(definition | changes))
+        choices = [*special, *named, self.end], [*preferred, self.end]
+        call_end = turn_end.of_call(self.render_own, *choices)
+        if call_end is None:  # as with DeepSeek's template
+            call_end = turn_end.of_call(self._render_with_text_arguments, *choices)
+            self.wants_text_arguments = call_end is not None
+        self.call_end = call_end or self.end
+        self.stops = [self.end_id, self._id_of(self.call_end), *named_ids, *earlier_stops]
 
     def _id_of(self, name: str) -> int:
         backend = self.renderer.backend_tokenizer
@@ -189,34 +188,8 @@ class Template:
             raise Refusal(f"--eot_tokens: {name!r} is no token of this base. Leave it out, or add it by --add_tokens.")
         return ids[0]
 
-    def _find_end(
-        self, turn: dict[str, Any], reply: dict[str, Any], names: list[str], stops: list[str], **settings: Any
-    ) -> str:
-        """Which of the named tokens ends a turn whose last words are CLOSE, or "". The reply begins with OPEN."""
-        question, pattern = message("user", "a"), _any_of(filter(str.strip, names))
-        at_end = pattern.findall(self.render_own([question, turn], **settings).partition(CLOSE)[2])
-        before_reply = []
-        with suppress(Refusal):  # a template may allow one exchange only
-            following = self.render_own([question, turn, reply], **settings).partition(CLOSE)[2]
-            before_reply = pattern.findall(following.partition(OPEN)[0])
-        # Tokens that follow it either way belong to the turn. Phi-3 adds EOS at a chat's end only, gpt-oss writes
-        # another token there, and in GLM the reply's own opening ends the turn.
-        always = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(at_end, before_reply, strict=False))]
-        choices = *(name for name in always if name in stops), *always[-1:], *at_end, *before_reply
-        return choices[0] if choices else ""
-
-    def _find_call_end(self, names: list[str], stops: list[str]) -> str:
-        """Also finds out whether the template wants a call's arguments as JSON text, as DeepSeek's does."""
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": CLOSE}}}
-        turn = message("assistant", "") | {"tool_calls": [call]}
-        reply = message("tool", OPEN) | {"name": "f", "tool_call_id": call["id"]}
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-        tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": parameters}}]
-        for self.wants_text_arguments in (False, True):
-            with suppress(Refusal):
-                return self._find_end(turn, reply, names, stops, tools=tools)
-        self.wants_text_arguments = False
-        return ""
+    def _render_with_text_arguments(self, messages: Messages, **settings: Any) -> str:
+        return self.render_own(list(map(_with_text_arguments, messages)), **settings)
 
     def render(self, messages: Messages, **settings: Any) -> str:
         source = self.tool_template if settings.get("tools") and self.tool_template else self.renderer.chat_template
@@ -244,14 +217,24 @@ class Template:
         return self.encoder.encode(self.render_own(asked, add_generation_prompt=True)).ids
 
     def encode(self, messages: Messages) -> tuple[list[int], np.ndarray]:
-        """As --reader_version=1 finds the targets. New runs use targets.py."""
+        """As --reader_version=1 finds the targets. New runs use targets.py, unless a script has replaced this."""
         from .reader1 import encode_messages
 
         return encode_messages(self, messages)
 
+    unedited_encode = encode
 
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+def _guardable(definition: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
+    """A tokenizer.json that adds nothing, and reads a reserved name with GUARD in it as text."""
+    # Added tokens that are not normalized are looked for first, and so while GUARD still hides them.
+    added = [
+        token | {"normalized": False} if token["content"] in reserved else token for token in definition["added_tokens"]
+    ]
+    unguard = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
+    normalizer = {"type": "Sequence", "normalizers": list(filter(None, [unguard, definition["normalizer"]]))}
+    turned_off = dict.fromkeys(("post_processor", "truncation", "padding"))
+    return definition | {"added_tokens": added, "normalizer": normalizer} | turned_off
 
 
 @functools.cache
@@ -269,7 +252,3 @@ def _with_text_arguments(turn: dict[str, Any]) -> dict[str, Any]:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     return turn | {"tool_calls": list(map(as_text, turn["tool_calls"]))} if "tool_calls" in turn else turn
-
-
-def message(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}

@@ -58,7 +58,8 @@ def join_workers() -> None:
 def resolve_options() -> Origin | None:
     """Set g.options and g.device. Returns what the run starts from.
 
-    Only two things change g.options after this: the data gives the vocabulary's size, and tuning replaces `auto`.
+    After this, g.options changes only where the data decides (the vocabulary's size, intervals that are given
+    per epoch) and where tuning replaces `auto`.
     """
     vars(g.args).update(defaults() | vars(g.args))
     if not hasattr(g, "workers"):

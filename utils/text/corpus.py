@@ -30,6 +30,8 @@ def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool
     try:
         if o.base_model:
             tokenizer = base_tokenizer(o, tokenizer)
+        elif tokenizer:
+            tokenizer = _parsing_if_asked(tokenizer, o)
         if o.mix:
             from .mix import load_mix
 
@@ -129,6 +131,10 @@ def given_tokenizer(o: Namespace) -> Tokenizer | None:
             f"--vocab_size={o.vocab_size}, but the tokenizer ({o.tokenizer}) has {tokenizer.size} tokens. "
             "Leave it out (--vocab_size=none), or add --bpe or --tokenizer=word."
         )
+    return _parsing_if_asked(tokenizer, o)
+
+
+def _parsing_if_asked(tokenizer: Tokenizer, o: Namespace) -> Tokenizer:
     if getattr(o, "parse_special_tokens", False) and isinstance(tokenizer, HubTokenizer):
         return tokenizer.parsing_special_tokens()
     return tokenizer
