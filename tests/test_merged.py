@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, options, records, saved, summary
+from helpers import ROOT, assert_same_run, options, records, saved, summary
 from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
@@ -261,8 +261,10 @@ def test_an_adapter_or_more_training_on_text_keeps_the_template_the_stop_and_the
 
     text = {"data": ROOT / "data/valid.txt", "tgt_len": 8, "max_steps": 2, "max_eval_steps": 1, "max_new_tokens": 1}
     for source in ("a", "first/adapter"):
+        run(f"straight_{source[0]}", base=text, init_from=source)
         run(f"on_{source[0]}", base=text, init_from=source, stop_at_step=1)
         run.command("--resume", f"--logdir=on_{source[0]}")
+        assert_same_run(tmp_path / f"straight_{source[0]}", tmp_path / f"on_{source[0]}")
         run.command(f"--init_from=on_{source[0]}", f"--export=of_{source[0]}")
         assert stops_of(tmp_path / f"of_{source[0]}") == [0, SPECIAL.index("<|im_end|>")]
 

@@ -81,6 +81,15 @@ def test_inputs_are_trained_once_and_answers_only_in_their_own_form(read):
         read(chat(("user", "a", {"weight": 0}), ("assistant", "b")), train_on_inputs=True)
 
 
+def test_split_chats_beside_documents_resume_exactly(run, job, tmp_path):
+    (tmp_path / "own.jinja").write_text(untagged(TEMPLATES["thinking"]))
+    texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": "It is 2. " * 40}])
+    datasets = json.dumps([{"path": str(job["data"])}, {"path": str(texts), "type": "completion"}])
+    job = job | dict.fromkeys(("data", "dataset", "chat_template"))
+    run.resumes_exactly([5], base=job, datasets=datasets, chat_template_jinja="own.jinja")
+    assert "chat(s) are split" in run.processes[0].out
+
+
 def test_the_samples_of_one_chat_are_held_out_together(read):
     chats = [openai(f"q{i}", "a", "b", "c") for i in range(8)]
     trained = read(*chats, template="thinking", val_set_size=3)
