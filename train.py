@@ -25,7 +25,7 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils.model.build import build_model
     from utils.optim import groups, guard, precision, schedules
     from utils.optim.optimizers import build_optimizer
-    from utils.run import commands, console, evaluation, folder, launch, origin, signals, start, workers
+    from utils.run import advice, commands, console, evaluation, folder, launch, origin, signals, start, workers
     from utils.run.gradients import make_reducer
     from utils.run.metrics import Record
     from utils.run.randomness import keyed
@@ -43,7 +43,7 @@ else:  # installed, as samebits.train
     from .utils.model.build import build_model
     from .utils.optim import groups, guard, precision, schedules
     from .utils.optim.optimizers import build_optimizer
-    from .utils.run import commands, console, evaluation, folder, launch, origin, signals, start, workers
+    from .utils.run import advice, commands, console, evaluation, folder, launch, origin, signals, start, workers
     from .utils.run.gradients import make_reducer
     from .utils.run.metrics import Record
     from .utils.run.randomness import keyed
@@ -120,23 +120,27 @@ def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems
 def train_step() -> Record:
     """Batch, forward, backward, guard, update. Returns the step's line for metrics.jsonl."""
     state, o = g.state, g.options
+    step = state.step + 1
     start.check_still_set_up()
     # One batch, until --increase_batch_on_plateau makes a step read several consecutive segments of each row.
     batches = [g.corpus.train_batch(o, state.cursor + i) for i in range(state.plateau.segments)]
     loss, norm, mems = forward_backward(batches)
 
     overflow = math.isfinite(loss) and not math.isfinite(norm) and state.loss_scale.can_fall(o)
-    spike = not overflow and state.guard.is_spike(o, norm)
+    left_out = step in (o.skip_steps or ())
+    spike = not (overflow or left_out) and state.guard.is_spike(o, norm)
     if spike and o.spike_action == "stop":
-        raise guard.SpikeError(f"step {state.step + 1} is a spike, and was not taken: {state.guard.explain(o, norm)}")
+        raise guard.SpikeError(f"step {step} is a spike, and was not taken: {state.guard.explain(o, norm)}")
 
     lr = schedules.learning_rate(o, *start.progress())
     lr = state.plateau.scale(o, lr) * schedules.relora_factor(o, state.step)
     groups.set_rate(state.optimizer, lr, o)
-    if overflow:
-        g.logger.info(f"step {state.step + 1} skipped: float16 overflowed at loss scale {state.loss_scale.value:g}")
+    if left_out:
+        g.logger.info(f"step {step} skipped, as --skip_steps says")
+    elif overflow:
+        g.logger.info(f"step {step} skipped: float16 overflowed at loss scale {state.loss_scale.value:g}")
     elif spike:
-        g.logger.warning(f"step {state.step + 1} skipped: {state.guard.explain(o, norm)}")
+        g.logger.warning(f"step {step} skipped: {state.guard.explain(o, norm)}{advice.how_to_inspect(step)}")
     else:
         if 0 < o.clip < norm:
             g.reducer.multiply(o.clip / norm)
@@ -146,13 +150,15 @@ def train_step() -> Record:
 
     # Whether or not the weights moved, the run moves on.
     state.loss_scale.update(o, overflow)
-    if not overflow:
+    if left_out:
+        state.guard.streak.clear()
+    elif not overflow:
         state.guard.record(o, norm)
     state.mems = mems if math.isfinite(loss) else {}
     state.step += 1
     state.cursor += len(batches)
     state.tokens += sum(batch.n_targets for batch in batches)
-    skipped = overflow or spike
+    skipped = left_out or overflow or spike
     record = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": lr, "grad_norm": norm, "skipped": skipped}
     return record | g.reducer.extra_losses
 
@@ -269,7 +275,8 @@ def main(argv: list[str] | None = None) -> int:
         with signals.handled(signals.leave):
             g.args = parse_args(argv)
             logging_setup()
-            command = commands.chosen(g.args, start.Makers(make_data, make_state)) or train
+            makers, loop = start.Makers(make_data, make_state), commands.Loop(setup, main_loop, train)
+            command = commands.chosen(g.args, makers, loop) or train
             code = command() or 0
     except errors.Refusal as error:
         log.error(error)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["ema", "relora", "tuning"]
+__all__ = ["ema", "relora", "tuning", "wandb_mirror"]
 
 
 class _Lazy:
@@ -16,8 +16,9 @@ class _Lazy:
 
 if TYPE_CHECKING:
     from .finetune import relora
-    from .run import ema, tuning
+    from .run import ema, tuning, wandb_mirror
 else:
     ema = _Lazy(".run.ema")
     relora = _Lazy(".finetune.relora")
     tuning = _Lazy(".run.tuning")
+    wandb_mirror = _Lazy(".run.wandb_mirror")

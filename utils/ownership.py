@@ -32,7 +32,8 @@ _IN_CHECKPOINT = "state.pt", "adapter", "relora"
 SIGNATURE = "written by samebits"
 _SIGNED = {
     re.compile(r"train(-[0-9]+)?\.log"): rb"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (derived|tokenizer): |\A\Z",
-    re.compile(r"trace(-[0-9]+)?\.json|plot(-[0-9]+)?\.png"): SIGNATURE.encode(),
+    re.compile(r"(trace|inspect)(-[0-9]+)?\.json|plot(-[0-9]+)?\.png"): SIGNATURE.encode(),
+    re.compile(r"tasks(-[0-9]+)?\.json"): rb'\A\{\n "[^\n]*": \{\n  "sample_len": ',
 }
 
 
@@ -87,7 +88,7 @@ def _numbered(path: Path) -> Iterable[Path]:
 
 
 def place_for(path: Path) -> Path:
-    """Where train.log, trace.json or plot.png goes: `path`, or train-2.log and so on if the user has such a file."""
+    """Where train.log, plot.png or the like goes: `path`, or train-2.log and so on if the user has such a file."""
     return next(place for place in _numbered(path) if not os.path.lexists(place) or _is_signed(place))
 
 

@@ -3,18 +3,21 @@
 import difflib
 import json
 import math
+import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from .. import g
+from ..config.flags import names as flag_names
 from ..config.parse import defaults
 from ..errors import Refusal
 from ..run import checkpoint
-from ..run.console import show
+from ..run.console import show, show_table
 from ..run.environment import differences
 from ..run.metrics import Record, read_records
+from ..run.record import first_with_parent
 from ..run.record import read as read_launches
 
 
@@ -50,6 +53,39 @@ def read_run(name: str) -> Run:
     valid = {r["step"]: r["loss"] for r in records if r.get("split") == "valid" and r["loss"] is not None}
     evaluations = {(record["step"], record["split"]): record for record in records if "split" in record}
     return Run(folder, options, steps, valid, evaluations)
+
+
+class Fork(NamedTuple):
+    parent: str
+    step: int  # the last one that the two share
+
+
+def fork_of(run: Run) -> Fork | None:
+    """Where the run went on from another's whole state, if it did."""
+    first = first_with_parent(read_launches(run.folder))
+    if first is None or first["parent"]["weights_only"] or not first["parent"]["path"]:
+        return None
+    return Fork(first["parent"]["path"], first["parent"]["step"])
+
+
+def by_seed(runs: list[Run]) -> list[list[Run]]:
+    """Every run once. Those that have the same code and differ only in their seeds share a list."""
+
+    def setting(run: Run) -> Any:
+        ignored = "seed", *flag_names("Weights & Biases")
+        options = {name: value for name, value in run.options.items() if name not in ignored}
+        return options, run.json("environment.json").get("code")
+
+    groups: list[tuple[Any, list[Run]]] = []
+    for run in runs:
+        own, seed = setting(run), run.options.get("seed")
+        for theirs, group in groups:
+            if theirs == own and all(other.options.get("seed") != seed for other in group):  # a repeat is no sample
+                group.append(run)
+                break
+        else:
+            groups.append((own, [run]))
+    return [group for _, group in groups]
 
 
 def parting(a: Run, b: Run) -> str:
@@ -104,8 +140,17 @@ def _later_edits(run: Run) -> list[str]:
     return lines + [f"{run.folder} was resumed with an edited {name}, of which it has no copy" for name in edited]
 
 
+def _show_forks(runs: list[Run]) -> None:
+    named = {str(run.folder.absolute()): run.folder for run in runs}
+    for run in runs:
+        if fork := fork_of(run):
+            show(f"{run.folder} forks from {named.get(fork.parent, fork.parent)} after step {fork.step}")
+
+
 def compare_two(a: Run, b: Run) -> None:
-    show(f"{a.folder} | {b.folder}\n{parting(a, b)}")
+    show(f"{a.folder} | {b.folder}")
+    _show_forks([a, b])
+    show(parting(a, b))
     prints = [run.json("summary.json").get("fingerprint", "none yet") for run in (a, b)]
     are_equal = prints[0] == prints[1] != "none yet"
     show(f"fingerprints: {' | '.join(prints)}{' (equal)' if are_equal else ''}")
@@ -127,19 +172,37 @@ def _best_step(run: Run) -> int | None:
     return min(steps or run.valid, key=run.valid.__getitem__, default=None)
 
 
+def _differing_options(runs: list[Run]) -> list[str]:
+    names = list({name: None for run in runs for name in run.options})
+    return [name for name in names if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
+
+
 def tabulate(runs: list[Run]) -> None:
     """Best first."""
-    names = list({name: None for run in runs for name in run.options})
-    names = [name for name in names if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
+    names = _differing_options(runs)
     rows = [["run", *names, "steps", "best valid loss", "at step"]]
     bests = [(run, _best_step(run)) for run in runs]
     for run, best in sorted(bests, key=lambda pair: math.inf if pair[1] is None else pair[0].valid[pair[1]]):
         result = ["-", "-"] if best is None else [f"{run.valid[best]:.4f}", str(best)]
         options = [str(run.options.get(name, "-")) for name in names]
         rows.append([str(run.folder), *options, str(max(run.steps, default=0)), *result])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    show_table(rows)
+
+
+def _tabulate_seeds(groups: list[list[Run]]) -> None:
+    """Best first. The standard deviation is the sample's, with n - 1."""
+    names = [name for name in _differing_options([group[0] for group in groups]) if name != "seed"]
+    rows = []
+    for group in groups:
+        losses = [run.valid[best] for run in group if (best := _best_step(run)) is not None]
+        mean = statistics.fmean(losses) if losses else math.inf
+        spread = f"{statistics.stdev(losses):.4f}" if len(losses) > 1 else "-"
+        steps = sorted({max(run.steps, default=0) for run in group})
+        row = [", ".join(str(run.folder) for run in group), *(str(group[0].options.get(name, "-")) for name in names)]
+        row += [", ".join(map(str, steps)), str(len(losses)), f"{mean:.4f}" if losses else "-", spread]
+        rows.append((mean, row))
+    header = ["runs that differ only in seed", *names, "steps", "n", "mean best valid loss", "standard deviation"]
+    show_table([header, *(row for _, row in sorted(rows))])
 
 
 def compare() -> None:
@@ -149,4 +212,9 @@ def compare() -> None:
     if len(runs) == 2:
         compare_two(*runs)
         show("")
+    else:
+        _show_forks(runs)
     tabulate(runs)
+    if len(groups := by_seed(runs)) < len(runs):
+        show("")
+        _tabulate_seeds(groups)

@@ -5,11 +5,13 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .. import g, ownership
 from ..errors import Refusal, require
 from ..files import atomic
 from ..run import checkpoint
-from .compare import Run, read_run
+from .compare import Run, by_seed, fork_of, read_run
 
 log = logging.getLogger("samebits")
 PANELS = {
@@ -20,6 +22,7 @@ PANELS = {
 }
 MARKS: dict[str, dict[str, Any]] = {
     "skipped step": {"marker": "x", "linestyle": "none"},
+    "fork": {"linestyle": "-.", "linewidth": 1.5},
     "resume": {"linestyle": "--", "linewidth": 1},
     "ReLoRA restart": {"linestyle": ":", "linewidth": 1},
 }
@@ -31,22 +34,30 @@ def marks(run: Run) -> dict[str, list[int]]:
     except Refusal:  # the curves are worth drawing all the same
         newest = None
     every = run.options.get("relora_steps")
+    fork = fork_of(run)
+    resumes = newest[1]["resumes"] if newest else []
     return {
         "skipped step": [step for step, record in run.steps.items() if record["skipped"]],
-        "resume": newest[1]["resumes"] if newest else [],
+        "fork": [fork.step] if fork else [],
+        "resume": [step for step in resumes if not fork or step > fork.step],  # the others are its parent's
         "ReLoRA restart": [step for step in run.steps if every and step % every == 0],
     }
 
 
-def draw(run: Run, axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
-    """Returns the run's line for the legend, and the kinds of mark that it has."""
+def _curve(run: Run, key: str) -> dict[int, float]:
+    points = run.valid if key == "valid" else {step: record[key] for step, record in run.steps.items()}
+    return {step: math.nan if value is None else value for step, value in points.items()}
+
+
+def _style(key: str) -> dict[str, Any]:
+    return {"marker": "o", "markersize": 4} if key == "valid" else {"linewidth": 1, "alpha": 0.8}
+
+
+def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
+    """Returns the kinds of mark that the run has."""
     marked = marks(run)
     for key, ax in axes.items():
-        points = run.valid if key == "valid" else {step: record[key] for step, record in run.steps.items()}
-        values = [math.nan if value is None else value for value in points.values()]
-        style = {"marker": "o", "markersize": 4} if key == "valid" else {"linewidth": 1, "alpha": 0.8}
-        (line,) = ax.plot(list(points), values, color=color, **style)
-        for kind in ("resume", "ReLoRA restart"):
+        for kind in ("fork", "resume", "ReLoRA restart"):
             for step in marked[kind]:
                 ax.axvline(step, color=color, alpha=0.6, **MARKS[kind])
         if key in ("loss", "grad_norm"):  # along the top, since a skipped step's value may not be finite
@@ -54,15 +65,44 @@ def draw(run: Run, axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
             ax.plot(
                 skips, [0.97] * len(skips), color=color, transform=ax.get_xaxis_transform(), **MARKS["skipped step"]
             )
-    return line, [kind for kind, steps in marked.items() if steps]
+    return [kind for kind, steps in marked.items() if steps]
+
+
+def draw(run: Run, axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
+    """Returns the run's line for the legend, and the kinds of mark that it has."""
+    for key, ax in axes.items():
+        points = _curve(run, key)
+        (line,) = ax.plot(list(points), list(points.values()), color=color, **_style(key))
+    return line, _draw_marks(run, axes, color)
+
+
+def _draw_band(runs: list[Run], axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
+    """As draw(), for several seeds: their mean and standard deviation, at each step over those that have it."""
+    for key, ax in axes.items():
+        curves = [_curve(run, key) for run in runs]
+        steps = sorted({step for curve in curves for step in curve})
+        values = np.ma.masked_invalid([[curve.get(step, math.nan) for step in steps] for curve in curves])
+        mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
+        (line,) = ax.plot(steps, mean, color=color, **_style(key))
+        ax.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.25, linewidth=0)
+        if key == "valid":  # a band through one point has no width
+            ax.vlines(steps, mean - spread, mean + spread, color=color, alpha=0.5)
+    return line, [kind for run in runs for kind in _draw_marks(run, axes, color)]
+
+
+def _label(runs: list[Run]) -> str:
+    label = str(runs[0].folder).replace("$", r"\$")
+    return label if len(runs) == 1 else f"{label} and {len(runs) - 1} more seed(s): mean ± standard deviation"
 
 
 def plot() -> None:
-    runs = [read_run(name) for name in g.options.plot]
+    groups = by_seed([read_run(name) for name in g.options.plot])
     figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 8), layout="constrained")
     axes = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    drawn = [draw(run, axes, f"C{i}") for i, run in enumerate(runs)]
-    legend = [(line, str(run.folder).replace("$", r"\$")) for run, (line, _) in zip(runs, drawn, strict=True)]
+    drawn = []
+    for i, runs in enumerate(groups):
+        drawn.append(draw(runs[0], axes, f"C{i}") if len(runs) == 1 else _draw_band(runs, axes, f"C{i}"))
+    legend = [(line, _label(runs)) for runs, (line, _) in zip(groups, drawn, strict=True)]
     for kind, style in MARKS.items():
         if any(kind in kinds for _, kinds in drawn):
             legend.append((axes["lr"].plot([], [], color="black", **style)[0], kind))
@@ -70,7 +110,10 @@ def plot() -> None:
         ax.set(title=PANELS[key], xlabel="step" if key in ("lr", "grad_norm") else None)
         ax.grid(alpha=0.25)
     axes["grad_norm"].set_yscale("log")
-    figure.legend(*zip(*legend, strict=True), loc="outside lower center", ncols=min(4, len(legend)), frameon=False)
+    columns = 4 if all(len(runs) == 1 for runs in groups) else 2
+    figure.legend(
+        *zip(*legend, strict=True), loc="outside lower center", ncols=min(columns, len(legend)), frameon=False
+    )
     path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
     ownership.check_outside_runs(path.parent, "--plot")
     try:

@@ -1,4 +1,4 @@
-"""--eval: score a text with a trained model."""
+"""--eval: score a text with a trained model, or run --tasks on it."""
 
 import json
 import logging
@@ -11,13 +11,16 @@ import numpy as np
 import torch
 
 from .. import g, ownership
+from ..config.inheritance import sources_of
 from ..config.parse import recorded
 from ..errors import Failure, Refusal
 from ..files import append_line, atomic
-from ..run import checkpoint, console, evaluation, folder, outputs, start, tuning
+from ..run import checkpoint, console, evaluation, folder, origin, outputs, start, tuning
 from ..run.metrics import Metrics, to_json
+from ..run.origin import Origin
 from ..text.batches import IGNORE
-from .loading import do_without_checkpoint
+from . import tasks
+from .loading import do_without_checkpoint, tokenizer_for
 
 log = logging.getLogger("samebits")
 
@@ -27,15 +30,12 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
     in_its_run = bool(source and g.options.logdir and _lies_in_run(source.path, Path(g.options.logdir)))
     if source is None:
         do_without_checkpoint()
+    task_index = tasks.find_tasks(g.options) if g.options.tasks else None
     with folder.claimed(must_be_unused=not in_its_run):
-        start.load_data(source, again=True, make=makers.data)
-        splits = [split for split in ("valid", "test") if g.corpus.can_score(split)]
-        if not splits:
-            raise Refusal("there is nothing to score: no validation split, or under 2 tokens. Give --valid_data.")
-        start.start_using(source, g.corpus.tokenizer, makers.state)
-        tuning.tune_evaluation()
+        splits = _load(source, makers)
         saved = source.saved if source and "step" in source.saved else g.state.state_dict()
         g.state.step = saved["step"]
+        results = tasks.run_tasks(task_index) if task_index else None  # first, so that a bad task leaves no folder
 
         g.metrics = Metrics(g.logdir if g.workers.is_main and not in_its_run else None)
         if g.workers.is_main and g.logdir:
@@ -52,10 +52,32 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
             if details is not None:
                 write_token_losses(details, Path(g.options.token_losses))
         g.metrics.close()
+        if results and g.logdir:
+            summary["tasks"] = results
+            tasks.write(results, g.logdir)
         if in_its_run:
             _add_to_run(folder.flattened(summary))
         else:
             folder.conclude(summary)
+
+
+def _load(source: Origin | None, makers: start.Makers) -> list[str]:
+    """Set g.state, and return the splits to score. Beside --tasks, a text is scored only if it is asked for."""
+    o = g.options
+    is_inherited = source and source.described and origin.same_data(g.args, source.saved["options"])
+    names_text = bool(sources_of(vars(o))) and not is_inherited
+    if o.tasks and not (names_text or o.token_losses):
+        o.eval_batch_size = 1 if o.eval_batch_size == "auto" else o.eval_batch_size  # tuning measures it on a text
+        start.start_using(source, tokenizer_for(source), makers.state)
+        return []
+
+    start.load_data(source, again=True, make=makers.data)
+    splits = [split for split in ("valid", "test") if g.corpus.can_score(split)]
+    if not splits:
+        raise Refusal("there is nothing to score: no validation split, or under 2 tokens. Give --valid_data.")
+    start.start_using(source, g.corpus.tokenizer, makers.state)
+    tuning.tune_evaluation()
+    return splits
 
 
 def _lies_in_run(path: Path, logdir: Path) -> bool:

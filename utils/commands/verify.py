@@ -17,6 +17,7 @@ from typing import Any
 
 from .. import g
 from ..config import yamlfile
+from ..config.flags import names as flag_names
 from ..config.kinds import is_model_file
 from ..config.parse import Options, recorded
 from ..errors import Failure, Refusal
@@ -48,6 +49,7 @@ def _miniature(o: Namespace, steps: int) -> Options:
 
     changes["max_steps"] = steps
     changes["earlier_options"] = None
+    changes |= dict.fromkeys(flag_names("Weights & Biases"))
     if not o.mix:  # which has no epoch to end
         changes["max_epoch_batches"] = min(o.max_epoch_batches or steps, max(1, steps // 2))
     changes["max_eval_steps"] = 2  # the second segment has memory

@@ -67,9 +67,10 @@ DESCRIBED = {
     "bfloat16": "`--bf16`",
     "warmup_steps=0.1": "`--warmup_ratio=0.1`",
     "chat_template=gemma3": "`--chat_template=tokenizer_default`, with a notice, as for any name that we lack",
+    "use_wandb=false": "`--wandb_project=none`",
     "plugins": "Nothing, for those of Liger, Cut Cross Entropy and kernels. Others are refused",
 }
-REWRITTEN = *_SWITCHES, "plugins", "save_strategy", "eval_strategy"  # by rewrite(), or by MEANS
+REWRITTEN = *_SWITCHES, "plugins", "use_wandb", "save_strategy", "eval_strategy"  # by rewrite(), or by MEANS
 
 # 2. Keys that change nothing that is learnt, and are accepted in one notice
 
@@ -137,8 +138,11 @@ REFUSED = {
     "scoring generated text is not offered; the validation loss is logged": (
         *("do_causal_lm_eval", "eval_causal_lm_metrics", "eval_table_size", "eval_max_new_tokens"),
     ),
-    "this tracker is not offered; each run writes TensorBoard's files and metrics.jsonl": (
-        *("use_wandb", "wandb_*", "use_swanlab", "swanlab_*", "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*"),
+    "wandb gets only metrics and options, and each run has its own id; leave it out": (
+        *("wandb_watch", "wandb_log_model", "wandb_run_id", "wandb_*"),
+    ),
+    "this tracker is not offered; use --wandb_project, TensorBoard or metrics.jsonl": (
+        *("use_swanlab", "swanlab_*", "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*"),
         *("use_comet", "comet_*", "trackio_*"),
     ),
     "hub uploads are not offered; --export writes a folder that you can upload": (
@@ -167,6 +171,12 @@ def rewrite(job: dict[str, Any], problems: list[str], notices: list[str], idle: 
         job["warmup_ratio"] = job.pop("warmup_steps")
     if isinstance(job.get("tokens"), dict) and "special_tokens" not in job:  # as that was once called
         job["special_tokens"] = job.pop("tokens")
+
+    if "use_wandb" in job:
+        if is_off(job.pop("use_wandb")):
+            job = {key: value for key, value in job.items() if not key.startswith("wandb_")} | {"wandb_project": None}
+        elif not job.get("wandb_project"):
+            problems.append("--use_wandb: name the project beside it, with --wandb_project")
 
     if not is_off(plugins := job.pop("plugins", None)):
         names = [path.rpartition(".")[2] for path in re.findall(r"[\w.]+", str(plugins))]

@@ -7,7 +7,7 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, WARMUPS, names
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, REVISITS, WARMUPS, names
 from .kinds import Limited, is_model_file, multiplier, short_number
 from .yamlfile import shown
 
@@ -173,10 +173,25 @@ def _mix_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     ]
 
 
+def _revisit_conflicts(o: Namespace) -> list[tuple[Any, str]]:
+    flag = next((name for name in REVISITS if getattr(o, name)), None)
+    if flag is None:
+        return [(o.at_step is not None, "--at_step belongs to --branch_from, --replay or --inspect: add one of them")]
+    unused = ["load_state_fn"]
+    if not o.branch_from:
+        unused += ["resume", "stop_after_minutes", "profile"]
+    if not (o.branch_from or hasattr(o, "options_until")):  # which sets a stop of its own
+        unused.append("stop_at_step")
+    if o.inspect:
+        unused.append("save_state_fn")
+    given = [f"--{name}" for name in unused if getattr(o, name) is not FLAGS[name].default]
+    return [(given, f"{', '.join(given)} does not go with --{flag}: leave it out. --at_step names the step")]
+
+
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
     o = Namespace(**{name: flag.default for name, flag in FLAGS.items()} | vars(o))  # a script's may lack new flags
-    commands = [f"--{name}" for name in COMMANDS if getattr(o, name) not in (None, False)]
+    commands = [f"--{name}" for name in ("branch_from", *COMMANDS) if getattr(o, name) not in (None, False)]
     warmups = [f"--{name}" for name in WARMUPS if getattr(o, name) is not None]
     cutoffs = o.cutoffs or []
     has_memory = o.eval_mem_len and (o.eval or o.mem_len)
@@ -187,6 +202,8 @@ def conflicts(o: Namespace) -> list[str]:
         (len(commands) > 1, f"{' and '.join(commands)} are separate commands: give one at a time"),
         (o.resume and not o.logdir, "--resume needs --logdir: name the run's folder"),
         (o.init_from and o.load_state_fn, "--init_from and --load_state_fn both give weights: give one of them"),
+        (o.tasks and not o.eval, "--tasks belongs to --eval: add that"),
+        (o.tasks_dir and not o.tasks, "--tasks_dir only says where tasks are: name some with --tasks"),
         (o.token_losses and not o.eval, "--token_losses belongs to --eval: add that"),
         (
             o.token_losses and not o.token_losses.endswith((".npy", ".jsonl")),
@@ -240,6 +257,7 @@ def conflicts(o: Namespace) -> list[str]:
         (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
     ]
+    rules += _revisit_conflicts(o)
     if getattr(o, "mix", None):
         rules += _mix_conflicts(o)
     return [message for broken, message in (*rules, *fine_tuning_conflicts(o)) if broken]
@@ -248,6 +266,8 @@ def conflicts(o: Namespace) -> list[str]:
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
     """What is allowed, but probably not meant."""
     adam = [f"--{name}" for name in ("adam_beta1", "adam_beta2", "adam_epsilon") if getattr(o, name) is not None]
+    wandb = [f"--{name}" for name in names("Weights & Biases") if getattr(o, name, None)]
+    last_skipped = max(getattr(o, "skip_steps", None) or [0])
     idle = workers - math.ceil(o.batch_size / o.micro_batch_size)
     rules = [
         (adam and o.optim in ("sgd", "adagrad"), f"{', '.join(adam)}: no effect, {o.optim} has no Adam moments"),
@@ -257,6 +277,8 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
             warmup_steps > total_steps,
             f"the warm-up ({warmup_steps} steps) outlasts the run ({total_steps}); --warmup_steps shortens it",
         ),
+        (last_skipped > total_steps, f"--skip_steps names step {last_skipped}, and the run has {total_steps}"),
+        (wandb and not o.wandb_project, f"{', '.join(wandb)}: no effect without --wandb_project"),
         (o.zero_init and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=muon"),
         (o.adapter and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=adamw"),
         (o.model_revision and os.path.isdir(o.base_model), "--model_revision has no effect on a folder"),

@@ -34,6 +34,7 @@ from .kinds import (
     size,
     size_or_zero,
     special_tokens,
+    step_set,
     string,
     switch,
     switch_or_auto,
@@ -198,6 +199,7 @@ GROUPS = {
         Flag("spike_threshold", or_auto(amount), None, "a gradient norm this large is a spike; or auto (default: off)"),
         Flag("spike_action", choice("skip", "stop"), "skip", "skip the update, or save and stop"),
         Flag("spike_limit", count, 10, "save and stop after this many spikes in a row"),
+        Flag("skip_steps", step_set, None, "these steps read their batch and make no update: 7,9 or 100-120"),
         Flag("loss_watchdog_threshold", positive, None, "save and stop if the training loss stays above this"),
         Flag("loss_watchdog_patience", count, 3, "for this many steps in a row"),
         Flag("reduce_lr_on_plateau", natural, 0, "lower the learning rate at a plateau, this many times at most"),
@@ -241,6 +243,10 @@ GROUPS = {
         Flag("init_from", path, None,
              "take weights, shape and tokenizer from a run, a checkpoint, a weights file or a peft adapter"),
         Flag("load_state_fn", path, None, "go on from this state file, with the options given now", Rule.LAUNCH),
+        Flag("branch_from", path, None,
+             "start a new run from this one's state after --at_step, with its options", Rule.LAUNCH),
+        Flag("at_step", natural, None,
+             "for --branch_from, --replay and --inspect; it needs no checkpoint", Rule.LAUNCH),
         Flag("save_state_fn", path, None, "also write the last state to this file", Rule.LAUNCH),
         Flag("earlier_options", _earlier_options, None,
              "what resumes have changed, as config.yaml has it: '[{until_step: 20, lr: 0.01}]'"),
@@ -258,6 +264,12 @@ GROUPS = {
         Flag("max_eval_steps", natural, 0, "segments of each row that an evaluation reads; 0 for all"),
         Flag("check_model", switch, True, "before step 1, check the model's shapes and that it sees no later token"),
         Flag("profile", switch, False, "write a torch profiler trace of a few steps to the run's folder", Rule.LAUNCH),
+    ],
+    "Weights & Biases": [
+        Flag("wandb_project", string, None, "also log metrics and options to this project"),
+        Flag("wandb_entity", string, None, "the project's user or team (default: wandb's own setting)"),
+        Flag("wandb_name", string, None, "the run's name there (default: its folder's)"),
+        Flag("wandb_mode", choice("online", "offline"), None, "online or offline (default: wandb's own setting)"),
     ],
     "Fine-tuning": [
         Flag("base_model", path, None,
@@ -308,6 +320,8 @@ GROUPS = {
         Flag("top_p", positive, 1.0, "draw from the likeliest tokens that hold this much probability"),
         Flag("token_losses", path, None,
              "with --eval: write each validation token's loss to this .npy or .jsonl file", Rule.LAUNCH),
+        Flag("tasks", list_of(string), None, "with --eval: run these tasks of lm-evaluation-harness", Rule.LAUNCH),
+        Flag("tasks_dir", path, None, "a folder with task files of your own", Rule.LAUNCH),
     ],
     "Instead of training": [
         Flag("prepare", switch, False, "build the token cache and print the corpus's statistics", Rule.LAUNCH),
@@ -317,6 +331,8 @@ GROUPS = {
         Flag("merge_lora", switch, False,
              "export the model of --logdir, or --init_from, to the folder merged in it", Rule.LAUNCH),
         Flag("verify_resume", switch, False, "check that this code and these options resume bit for bit", Rule.LAUNCH),
+        Flag("replay", path, None, "compute this run again, and find the first step that differs", Rule.LAUNCH),
+        Flag("inspect", path, None, "show the rows, gradients and update of this run's --at_step", Rule.LAUNCH),
         Flag("compare", list_of(path), None, "RUN RUN...: where runs part, and how they differ", Rule.LAUNCH),
         Flag("plot", list_of(path), None,
              "RUN...: draw the runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
@@ -339,9 +355,11 @@ ONE_LAUNCH = ruled_by(Rule.LAUNCH)
 SHAPE = ruled_by(Rule.SHAPE)
 LAYOUT = ruled_by(Rule.LAYOUT)
 COMMANDS = names("Instead of training")
+REVISITS = "branch_from", "replay", "inspect"  # each names a run, and computes some of its steps again
 # The options whose earlier values a run remembers: those that may change, but for places, saving and printing.
 _NOT_STRETCHED = {
     *(name for name in names("Data") if name != "mix"),
+    *names("Weights & Biases"),
     *("datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
     *("save_interval", "saves_per_epoch", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
     "gradient_accumulation_steps",  # it acts through micro_batch_size
@@ -358,4 +376,4 @@ ALTERNATIVES = (
     *(("fp16", "bf16"), ("tokenizer", "bpe"), ("chat_template", "chat_template_jinja")),
 )
 # Unsetting one of these also drops the options with its prefix that an earlier source gave.
-FEATURES = {"adapter": "lora_", "relora_steps": "relora_"}
+FEATURES = {"adapter": "lora_", "relora_steps": "relora_", "wandb_project": "wandb_"}

@@ -208,6 +208,21 @@ def list_of(kind: Kind) -> Kind:
     return convert
 
 
+def step_set(value: Any) -> list[int] | None:
+    """Numbers, and ranges that include both ends."""
+    steps: set[int] = set()
+    for item in list_of(str)(value):
+        first, dash, last = item.partition("-")
+        try:
+            span = range(count(first), count(last if dash else first) + 1)
+        except ValueError:
+            span = range(0)
+        steps.update(span[: MAX_ITEMS + 1])
+        if not span or len(steps) > MAX_ITEMS:
+            raise ValueError(f"at most {MAX_ITEMS:,} steps, from 1 on, such as 7,9 or 100-120")
+    return sorted(steps) or None
+
+
 def name_set(value: Any) -> list[str]:
     return sorted(set(list_of(string)(value)))
 

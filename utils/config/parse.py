@@ -149,15 +149,20 @@ def _repeated_data(words: list[str]) -> list[str]:
     return [f"{flag} is given more than once, and only the last is used. {remedies[flag]}" for flag in repeated]
 
 
+def without_overridden_stretches(flags: Options, options: Options) -> Options:
+    """A run's options, in which each of the flags will hold throughout, whatever its resumes have changed."""
+    if not options.get("earlier_options"):
+        return dict(options)
+    overridden = set(merge(flags))
+    if flags.get("mix") and weights.shares(flags["mix"]) == weights.shares(options.get("mix")):  # only new paths
+        options = stretches.with_paths_of(flags["mix"], options)
+        overridden.remove("mix")
+    return options | {"earlier_options": stretches.without(options["earlier_options"], overridden) or None}
+
+
 def _under(flags: Options, keys: Options) -> Options:
     """A run's config.yaml also says how the run began and what was changed on the way. Flags override that too."""
-    keys = dict(keys)
-    if keys.get("earlier_options"):
-        overridden = set(merge(flags))
-        if flags.get("mix") and weights.shares(flags["mix"]) == weights.shares(keys.get("mix")):  # only new paths
-            keys = stretches.with_paths_of(flags["mix"], keys)
-            overridden.remove("mix")
-        keys["earlier_options"] = stretches.without(keys["earlier_options"], overridden) or None
+    keys = without_overridden_stretches(flags, keys)
     if flags.keys() & {"export", "merge_lora"}:  # the precision of training must not round the export
         keys = {name: value for name, value in keys.items() if name not in ("fp16", "bf16")}
     names_other_weights = flags.keys() & {"init_from", "load_state_fn", "eval", "generate", "export", "merge_lora"}

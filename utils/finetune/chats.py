@@ -31,6 +31,7 @@ __getattr__ = kept_in_reader1("encode", "usable", folder="finetune")
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
     splits: dict[str, list[Pieces]] = {"train": []}
     files = {}
+    record_of: dict[int, str] = {}  # where each sample comes from, by its id()
     _warn_of_idle_eot_tokens(tokenizer)
     for entry in _entries(o):
         found = read_entry(entry, o.encoding, o)
@@ -42,6 +43,8 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
                 split = "valid" if "held" in entry else split
                 key, chats = tokenized(records, entry, tokenizer, o)
                 files[f"{split}: {Path(entry['path']).name}"] = key
+                for (where, _), pieces in zip(records, chats, strict=True):
+                    record_of |= dict.fromkeys(map(id, pieces), where)
                 splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o.tgt_len))
 
     train = splits["train"]
@@ -64,7 +67,9 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
         splits |= {"valid": [train[i] for i in sorted(held)]} if held else {}
     samples = {split: [sample for chat in chats for sample in chat] for split, chats in splits.items()}
     is_split = any(len(chat) > 1 for chats in splits.values() for chat in chats)
-    return Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
+    data = Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
+    data.records = [record_of[id(sample)] for sample in samples["train"]]
+    return data
 
 
 def _warn_of_idle_eot_tokens(tokenizer: BaseTokenizer) -> None:
@@ -93,6 +98,7 @@ class Chats:
         unit: str = "chats",
     ):
         self.unit = unit  # what to call the samples
+        self.records: list[str] = []  # for each training sample, its file and line
         self.tokenizer, self.splits, self.files = tokenizer, splits, files
         self.lengths = np.array([sample.places for sample in splits["train"]], np.int64)
         longest_first = sorted(self.lengths.tolist(), reverse=True)

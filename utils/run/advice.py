@@ -1,4 +1,4 @@
-"""The commands that a launch prints for going on: after a pause, and after it has diverged."""
+"""The commands that a launch prints: for going on after a pause or a divergence, and for looking into a spike."""
 
 import itertools
 import json
@@ -31,6 +31,12 @@ def command(*flags: str) -> str:
     if g.options.trust_remote_code:
         flags = *flags, "--trust_remote_code"
     return shlex.join([*script, *flags])
+
+
+def how_to_inspect(step: int) -> str:
+    """To follow a message about a spike. Steps that a script takes by hand have no folder to look them up in."""
+    logdir = getattr(g, "logdir", None)
+    return f"\n  To see its batch: {command(f'--inspect={logdir}', f'--at_step={step}')}" if logdir else ""
 
 
 def diagnosis(logdir: Path) -> str:

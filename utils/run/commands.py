@@ -1,18 +1,31 @@
 """Which command the options ask for, instead of training. Each is in commands/, and is imported when it is chosen."""
 
 import functools
-import inspect
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from inspect import signature
+from typing import Any, NamedTuple
 
 from .. import g
+from ..config.flags import REVISITS
 from ..errors import Refusal
 from . import evaluation, folder, start
 
+
+class Loop(NamedTuple):
+    """train.py's own functions. Commands that compute steps again are handed them, so that edits there hold."""
+
+    setup: Callable[[], None]
+    main_loop: Callable[..., list[float]]
+    train: Callable[[], None]
+
+
 _BY_FLAG = {
+    "branch_from": "branch",
+    "replay": "replay",
+    "inspect": "inspect",
     "prepare": "prepare",
     "eval": "score",
     "generate": "generate",
@@ -24,6 +37,9 @@ _BY_FLAG = {
 }
 # Each function that this module offers from commands/ -> its file there.
 _FILES = {
+    "branch": "branch",
+    "replay": "replay",
+    "inspect": "inspection",
     "prepare": "prepare",
     "score": "score",
     "write_token_losses": "score",
@@ -43,15 +59,19 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"..commands.{_FILES[name]}", __package__), name)
 
 
-def chosen(args: Namespace, makers: start.Makers = start.UNEDITED) -> Callable[[], int | None] | None:
-    flag = next((flag for flag in _BY_FLAG if getattr(args, flag) not in (None, False)), None)
+def chosen(
+    args: Namespace, makers: start.Makers = start.UNEDITED, loop: Loop | None = None
+) -> Callable[[], int | None] | None:
+    flag = next((flag for flag in _BY_FLAG if getattr(args, flag, None) not in (None, False)), None)
     if flag is None:
         return None
-    if flag not in ("prepare", "eval") and g.workers.size > 1:
+    if flag not in ("prepare", "eval", *REVISITS) and g.workers.size > 1:
         raise Refusal(f"--{flag} runs in one process. Start it with python, not torchrun.")
-    start.resolve_options()  # refuses two commands at once, among the rest
     command = getattr(sys.modules[__name__], _BY_FLAG[flag])
-    return functools.partial(command, makers) if "makers" in inspect.signature(command).parameters else command
+    if flag in REVISITS:  # these check their options themselves, against the run's
+        return functools.partial(command, loop)
+    start.resolve_options()  # refuses two commands at once, among the rest
+    return functools.partial(command, makers) if "makers" in signature(command).parameters else command
 
 
 def final_evaluation() -> None:

@@ -29,6 +29,12 @@ def show(text: str, end: str = "\n", stream: TextIO | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def show_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 class Handler(logging.Handler):
     """Lines wait in memory until there is a train.log, so that a refused run leaves no folder behind."""
 

@@ -40,11 +40,11 @@ def observing() -> Iterator[None]:
             yield
 
 
-def score(batch: Batch, mems: Mems, accuracy: bool) -> tuple[Tensor, Mems]:
+def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False) -> tuple[Tensor, Mems]:
     """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
     model = g.state.model
     complete_interface(model)  # a script may have put in a model of its own
-    h, mems = model.states_to_score(batch, mems, g.options.eval_mem_len)
+    h, mems = model.states_to_score(batch, mems, g.options.mem_len if as_in_training else g.options.eval_mem_len)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
     scores = torch.zeros(3, batch.targets.numel(), device=g.device)
     for where in real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .. import g
 from ..errors import Failure
+from ..lazy import wandb_mirror
 from ..optim.guard import SpikeError
 from . import advice, beginning, checkpoint, code, console, folder, origin, signals, start
 from .beginning import Kind
@@ -41,6 +42,14 @@ def _is_too_high(loss: float) -> bool:
     return threshold is not None and not loss <= threshold  # true for nan, too
 
 
+def note_loss(step: int, loss: float, follows_save: bool) -> None:
+    """In the state's health. A step that --skip_steps leaves out does not alarm the watchdog."""
+    health, o = g.state.health, g.options
+    health.observe(step, loss, o.vocab_size, follows_save)
+    is_alarming = _is_too_high(loss) and step not in (o.skip_steps or ())
+    health.too_high = health.too_high + 1 if is_alarming else 0
+
+
 class Launch:
     def __init__(self, logdir: Path, source: Origin | None, by_script: bool = False) -> None:
         state, is_main = g.state, g.workers.is_main
@@ -52,6 +61,8 @@ class Launch:
         self.save_is_due = False
         self.started = self.saved_at = time.monotonic()
         self._n_modules = 0  # when the imports were last looked through
+        if earlier := getattr(g, "launch", None):
+            earlier.end_mirror()
         last_summary = origin.read_summary(logdir)
         kind = beginning.open_launch(logdir, source, by_script)
         self._last_speed = 0.0  # for a launch that takes no step
@@ -63,6 +74,7 @@ class Launch:
         g.summary = {}
         g.metrics = Metrics(logdir if is_main else None)
         g.metrics.rewind(state.step, state.evaluated)
+        self.mirror = wandb_mirror.Mirror(logdir, g.options) if g.options.wandb_project and is_main else None
         self.saver = Saver(logdir, g.metrics, g.options.keep)
         if kind is Kind.UNSAVED:
             self.save()
@@ -150,9 +162,7 @@ class Launch:
     def _watch_health(self, step: int, loss: float) -> None:
         health = g.state.health
         had_diverged = health.has_diverged
-        follows_save = self.saved is not None and self.saved[0] == step - 1
-        health.observe(step, loss, g.options.vocab_size, follows_save)
-        health.too_high = health.too_high + 1 if _is_too_high(loss) else 0
+        note_loss(step, loss, follows_save=self.saved is not None and self.saved[0] == step - 1)
         if health.has_diverged and not had_diverged:
             self.saver.wait()
             log.warning(advice.diagnosis(self.logdir))
@@ -206,12 +216,19 @@ class Launch:
         if g.state.health.has_diverged:
             return f"{spike}; {advice.diagnosis(self.logdir)}"
         remedy = "--loss_watchdog_threshold=none" if by_watchdog else g.state.guard.remedy(g.options)
-        return f"{spike}. To go on: {resume_command(remedy)}"
+        is_untaken = g.options.spike_action == "stop" and not by_watchdog
+        look = advice.how_to_inspect(g.state.step + 1 if is_untaken else g.state.step)
+        return f"{spike}{look}\n  To go on: {resume_command(remedy)}"
 
     def conclude(self) -> None:
         """Write summary.json and say the fingerprint, if the run got as far as having one."""
+        self.end_mirror()
         if self.outcome:
             folder.conclude(g.summary | self.outcome | self.scores)
+
+    def end_mirror(self) -> None:
+        if self.mirror:
+            self.mirror.close(self.outcome)
 
     def close(self) -> None:
         self.progress.bar.close()
@@ -240,6 +257,9 @@ def _say_how_to_go_on(launch: Launch) -> None:
 @contextmanager
 def running(source: Origin | None, by_script: bool = False) -> Iterator[Launch]:
     """However the loop ends by its own decision, the state is on the disk before this returns or raises."""
+    if hasattr(g.args, "revisit") and g.args.revisit.checker:  # another folder's steps are being computed again
+        yield g.args.revisit.checker
+        return
     with ExitStack() as stack:
         stack.enter_context(folder.claimed())
         stack.enter_context(signals.deferred())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import hub
 from ..config import inheritance
-from ..config.flags import LAYOUT, SHAPE
+from ..config.flags import LAYOUT, REVISITS, SHAPE
 from ..config.inheritance import OF_BASE, VIA_EXPORT, Use, pass_on  # noqa: F401 (the first two are public here)
 from ..config.parse import Options
 from ..errors import Refusal
@@ -31,6 +31,15 @@ class Origin(NamedTuple):
         return self.saved if "resolved" in self.saved else None
 
 
+class Revisit(NamedTuple):
+    """What a command puts into args.revisit, so that setup() builds a past step of another folder's run."""
+
+    folder: Path
+    source: Origin | None
+    launch: Saved | None = None  # the options and data of the launch to repeat. A branch has its own.
+    checker: Any = None  # stands in for the Launch, so that the loop writes nothing
+
+
 def only_uses_model(args: Namespace) -> bool:
     return bool(args.eval or args.export or args.generate is not None or args.merge_lora)
 
@@ -44,6 +53,8 @@ def find(args: Namespace) -> Origin | None:
         return Origin(path, saved, not using, damaged)
     if launches := _launches(args):
         return _start_of(Path(args.logdir).expanduser(), launches)
+    if hasattr(args, "revisit"):
+        return args.revisit.source
     try:
         if args.load_state_fn:
             path = Path(args.load_state_fn).expanduser()
@@ -97,6 +108,8 @@ def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
 
     The last launch may have been killed before it saved. Then the record is newer than the checkpoint.
     """
+    if hasattr(args, "revisit") and args.revisit.launch:
+        return args.revisit.launch
     saved = source.saved if source and source.continues else None
     launches = _launches(args) if is_resumed(args, source) else []
     if not launches:
@@ -116,7 +129,9 @@ def run_so_far(args: Namespace, source: Origin | None) -> Saved | None:
 
 def name_of(args: Namespace, source: Origin | None) -> Path:
     """For messages about what run_so_far() has given."""
-    return source.path if source else Path(args.logdir) / RECORD
+    if source:
+        return source.path
+    return (args.revisit.folder if hasattr(args, "revisit") else Path(args.logdir)) / RECORD
 
 
 def read_summary(logdir: Path) -> dict[str, Any]:
@@ -184,6 +199,10 @@ def weights_at(path: Path) -> Origin:
 def inherited_options(args: Namespace, given: Options) -> Options:
     """The saved options that the command line builds on. --load_state_fn brings none."""
     origin = find(Namespace(**{**vars(args), "load_state_fn": None}))
+    if any(getattr(args, name, None) for name in REVISITS) and not is_resumed(args, origin):
+        from ..commands import history
+
+        return history.inherited_options(args, given)
     if before := run_so_far(args, origin):
         return pass_on(before, Use.RESUME, given, name_of(args, origin)).options
     if _resumes(args) and (options := record.last_options(Path(args.logdir).expanduser())):

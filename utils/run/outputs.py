@@ -7,9 +7,10 @@ from pathlib import Path
 
 from .. import ownership
 from ..config.kinds import is_model_file
-from ..errors import Refusal
+from ..errors import Failure, Refusal
+from ..files import write_text
 from ..text import sources
-from . import checkpoint, code
+from . import checkpoint, code, console
 
 FILE_FLAGS = "save_state_fn", "token_losses"
 
@@ -23,6 +24,21 @@ def check_named(o: Namespace) -> None:
             ownership.check_outside_runs(path, what)
             check_spares_inputs(path, what, o)
             ownership.check_writable(path, what)
+
+
+def check_report(path: Path, flag: str) -> None:
+    """For a file that a command writes to --logdir under a name of its own."""
+    ownership.check_outside_runs(path.parent, flag)
+    ownership.check_writable(path, f"{flag}: {path}")
+
+
+def write_report(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, text + "\n")
+    except OSError as error:
+        raise Failure(f"{path} cannot be written: {error.strerror}. Name another folder with --logdir.") from None
+    console.log.info(f"wrote {path}")
 
 
 def check_spares_inputs(path: Path, what: str, o: Namespace) -> None:

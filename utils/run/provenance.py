@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import secrets
 import sys
 import time
 from pathlib import Path
@@ -27,8 +28,9 @@ _UNRECORDED = "# The record begins at step {}. This repeats the run only if it h
 
 def write_given_options(folder: Path) -> None:
     """config.yaml as soon as the folder is claimed, because tokenizing and tuning may take hours."""
-    state_file = g.args.load_state_fn and os.path.abspath(g.args.load_state_fn)
-    write_text(folder / "config.yaml", _config_text(recorded(g.args) | {"load_state_fn": state_file or None}, {}))
+    parent: Options = {name: getattr(g.args, name, None) for name in record.OF_PARENT}
+    parent |= {name: os.path.abspath(parent[name]) for name in ("load_state_fn", "branch_from") if parent[name]}
+    write_text(folder / "config.yaml", _config_text(recorded(g.args) | parent, {}))
 
 
 def write_without_record(folder: Path, fresh: bool) -> None:
@@ -50,6 +52,8 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
     edited, code_folder = _keep_code(folder, launches, fresh)
     entry = {
         "step": state.step,
+        "evaluated": state.evaluated,
+        "id": record.run_id(launches) or secrets.token_hex(8),
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "changed": _changed(previous, options),
         "workers": g.workers.size,
@@ -152,17 +156,23 @@ def _write_environment(folder: Path, fresh: bool) -> None:
         write_text(folder / "environment.json", json.dumps(described, indent=1) + "\n")
 
 
-def _keep_code(folder: Path, launches: list[record.Entry], fresh: bool) -> tuple[list[str], str | None]:
-    """code/ has the files of the run's first step, and code-edits/N those that launch N found changed.
-
-    Returns the names of the files that have changed since the last launch, and where this one has put its copies.
-    """
+def code_copies(folder: Path, launches: list[record.Entry]) -> list[Path]:
+    """The folders that together hold the code of the last of these launches. Of each file, the last copy holds."""
     copies = [folder / "code"]
     for entry in launches:
         if entry["code_folder"] == "code":
             del copies[1:]
         elif entry["code_folder"]:
             copies.append(folder / entry["code_folder"])
+    return copies
+
+
+def _keep_code(folder: Path, launches: list[record.Entry], fresh: bool) -> tuple[list[str], str | None]:
+    """code/ has the files of the run's first step, and code-edits/N those that launch N found changed.
+
+    Returns the names of the files that have changed since the last launch, and where this one has put its copies.
+    """
+    copies = code_copies(folder, launches)
     has_code = copies[0].exists()
     edited = code.unlike_copies(copies, _users_code(folder)) if has_code else {}
     if has_code and not edited:

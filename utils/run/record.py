@@ -14,6 +14,7 @@ from ..ownership import RECORD, is_run
 from . import checkpoint
 
 Entry = dict[str, Any]
+OF_PARENT = "load_state_fn", "branch_from", "at_step"  # config.yaml has these until the run has a state of its own
 _FIELDS = {"step": int, "options": dict, "derived": dict, "data": dict, "code_folder": str | None}
 
 
@@ -45,6 +46,10 @@ def _parse(line: bytes, where: str) -> Entry:
 def first_with_parent(launches: list[Entry]) -> Entry | None:
     """The launch that wrote start-state.pt. Any before it died without taking a step."""
     return next((launch for launch in launches if launch.get("parent")), None)
+
+
+def run_id(launches: list[Entry]) -> str | None:
+    return next((launch["id"] for launch in launches if launch.get("id")), None)
 
 
 def has_steps(logdir: Path) -> bool:
@@ -85,6 +90,6 @@ def options_in_config(logdir: Path) -> Options:
         return {}
     keys = yamlfile.read_config(str(path))
     problems: list[str] = []
-    options = convert(_of_the_run(keys) | {"load_state_fn": keys.get("load_state_fn")}, problems)
+    options = convert(_of_the_run(keys) | {name: keys.get(name) for name in OF_PARENT}, problems)
     refuse([f"{path}: {problem}" for problem in problems])
     return options

@@ -99,6 +99,9 @@ def report_changed_options(saved: dict[str, Any]) -> None:
         old = saved["resolved"].get(name, new)
         if old != new and name not in (*SHAPE, "bpe", "earlier_options"):
             log.info(f"changed: {name} {old} → {new}")
+    added = set(g.options.skip_steps or ()) - set(saved["options"].get("skip_steps") or ())
+    if added and min(added) <= g.state.step:
+        log.warning(f"--skip_steps: step {min(added)} is taken already. To leave it out, go back with --branch_from")
 
 
 def report_changes(saved: dict[str, Any]) -> None:

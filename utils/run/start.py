@@ -65,6 +65,8 @@ def resolve_options() -> Origin | None:
     if not hasattr(g, "workers"):
         join_workers()
     source = origin.find(g.args)
+    if g.args.branch_from and not (hasattr(g.args, "revisit") or origin.is_resumed(g.args, source)):
+        raise Refusal("--branch_from is a command: call train.main([...]) with it, in place of main_loop() or setup()")
     if not (source and source.continues) and not origin.only_uses_model(g.args):
         source = _assigned_state() or source
 

@@ -64,6 +64,7 @@ class Corpus:
     tokenizer: Tokenizer
     splits: dict[str, Split]
     files: dict[str, str]  # name -> sha256
+    made_from: Any = None  # the Selection of files and the options, by which places.py finds each token's file
 
     def batches_per_epoch(self, o: Namespace) -> int:
         found = len(self.splits["train"].tokens) if "train" in self.splits else 0

@@ -4,6 +4,7 @@ tokenizer-<key>.json     a learnt vocabulary; the key covers the text, the kind 
 tokens-<key>/            <split>.bin and splits.json; the key covers the text and the tokenizer
 ids-<key>.bin            the token ids of a file of records
 files-<key>.json         see survey.py
+places-<key>.npy         see places.py
 """
 
 import hashlib

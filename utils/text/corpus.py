@@ -94,7 +94,7 @@ def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict
     if n := sum(split.special_names for split in splits.values()):
         log.warning(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
     names = {f"{split}: {s.name}": files.hashes[s] for split, found in files.sources.items() for s in found}
-    return Corpus(tokenizer, splits, names)
+    return Corpus(tokenizer, splits, names, made_from=(files, o))
 
 
 def staging_of(files: Selection, o: Namespace, to_score: bool) -> tuple[str, Stage]:

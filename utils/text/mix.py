@@ -121,6 +121,10 @@ class Mix:
         self._stretches: dict[str, list[_Stretch]] = {}  # by the options that they follow from
         self.tokenizer = self._heaviest.tokenizer
 
+    @property
+    def sources(self) -> "list[Corpus | Chats]":
+        return [source.data for source in self._sources.values()]
+
     def _plan(self, o: Namespace) -> list[_Stretch]:
         """--earlier_options has the weights from before each change, which held until that round ended."""
         changes = [entry for entry in o.earlier_options or () if "mix" in entry]

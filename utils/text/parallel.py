@@ -37,9 +37,11 @@ def work(chunk: Span, last: bool) -> Any:
     return task(chunk.read(), last)
 
 
-def map_chunks(function: Callable[[bytes, bool], T], text: Span, title: str) -> Iterator[T]:
+def map_chunks(
+    function: Callable[[bytes, bool], T], text: Span, title: str, chunks: list[Span] | None = None
+) -> Iterator[T]:
     """function(a chunk's bytes, whether it is the last). The chunks do not depend on the number of cores."""
-    chunks = list(text.chunks())
+    chunks = chunks or list(text.chunks())
     lasts = [chunk.stop == text.stop for chunk in chunks]
     pool = None
     if min(cores(), len(chunks) // 2) > 1:

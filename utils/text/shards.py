@@ -90,6 +90,19 @@ class Shards:
 
 def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Selection, dict[str, Split]]:
     """The files, with their hashes, and the splits."""
+    shards, hashes = _all_checked(files, vocab_size, o)
+    files = without_copies(files._replace(hashes=hashes), cache_folder(o.cache_dir))
+    return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
+
+
+def count_ids(files: Selection, vocab_size: int, o: Namespace) -> list[int]:
+    """Of each training file."""
+    shards, _ = _all_checked(files, vocab_size, o)
+    return [shards[source].layout.count for source in files.sources["train"]]
+
+
+def _all_checked(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[Source, _Shard], dict[Source, str]]:
+    """Each file's ids, and its hash."""
     cache, code = cache_folder(o.cache_dir), code_key(__package__, "shards")
     shards, hashes = {}, {}
     with progress_bar("checking ids", sum(source.path.stat().st_size for source in files.files)) as bar:
@@ -102,8 +115,7 @@ def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Select
                 (hashes[source],) = hashes_of([source], cache)
                 copy = _extracted(source, key_of(hashes[source], code, o.encoding, o.text_field), cache, o)
                 shards[source] = _checked(source, copy, "uint32", vocab_size, cache, code, bar)
-    files = without_copies(files._replace(hashes=hashes), cache)
-    return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
+    return shards, hashes
 
 
 def _joined(shards: list[_Shard]) -> Split:

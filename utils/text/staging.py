@@ -7,7 +7,7 @@ read a range. The byte 0xFF, which UTF-8 never uses, stands between documents.
 import logging
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -71,7 +71,7 @@ def _reader(o: Namespace) -> Callable[[Path, str | None, str], Iterator[str | No
     return read_documents
 
 
-def write_split(out: BinaryIO, sources: list[Source], o: Namespace, bar: tqdm) -> None:
+def write_split(out: BinaryIO, sources: Iterable[Source], o: Namespace, bar: tqdm) -> None:
     separator = b"" if o.dataset in UNSEPARATED else SEPARATOR
     start = out.tell()
     for source in sources:

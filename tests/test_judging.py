@@ -1,0 +1,145 @@
+"""Judging runs: groups of seeds, and lm-evaluation-harness."""
+
+import json
+import math
+import shutil
+import statistics
+
+import pytest
+import yaml
+from helpers import LLAMA, ROOT, records, summary
+from tiny_base import write_jsonl
+
+from utils.commands import compare, plot
+
+TEXT = " ".join((ROOT / "data/train.txt").read_text().split())
+
+
+def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tmp_path):
+    for seed in (1, 2, 3):
+        run(f"s{seed}", seed=seed)
+    run("faster", seed=4, lr=0.02)
+    shutil.copytree(tmp_path / "s1", tmp_path / "again")
+    run("edited", seed=5)
+    environment = json.loads((tmp_path / "edited/environment.json").read_text())
+    environment["code"]["train.py"] = "another"
+    (tmp_path / "edited/environment.json").write_text(json.dumps(environment))
+
+    names = "s1", "faster", "s2", "again", "edited", "s3"
+    table = run.command("--compare", *names).out.partition("runs that differ only in seed")[2].splitlines()[1:]
+    losses = [summary(tmp_path / f"s{seed}")["valid_loss"] for seed in (1, 2, 3)]
+    (row,) = (row for row in table if row.startswith("s1, s2, s3 "))
+    assert row.split()[-3:] == ["3", f"{statistics.mean(losses):.4f}", f"{statistics.stdev(losses):.4f}"]
+    assert len(table) == 4 and "only in seed" not in run.command("--compare", "s1", "again", "faster").out
+
+    from matplotlib.figure import Figure
+
+    axes = {"loss": Figure().subplots()}
+    plot._draw_band([compare.read_run(str(tmp_path / f"s{seed}")) for seed in (1, 2, 3)], axes, "C0")
+    last = [records(tmp_path / f"s{seed}")[-1]["loss"] for seed in (1, 2, 3)]
+    edges = {y for x, y in axes["loss"].collections[0].get_paths()[0].vertices if x == 12}
+    assert sorted(edges) == pytest.approx([statistics.mean(last) + sign * statistics.stdev(last) for sign in (-1, 1)])
+
+    run.command("--branch_from=s1", "--at_step=4", "--logdir=branch")
+    marks = plot.marks(compare.read_run(str(tmp_path / "branch")))
+    assert (marks["fork"], marks["resume"]) == ([4], [])
+    run.command("--plot", *names, "branch")
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+@pytest.fixture
+def tasks(tmp_path, monkeypatch):
+    """One task of each kind, with its data on the disk."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+    (tmp_path / "tasks").mkdir()
+    documents = [
+        {"text": TEXT[i : i + 7 * n], "question": TEXT[i : i + n], "choices": [TEXT[i + n : i + n + 9], "the", "z q"]}
+        for i, n in zip(range(0, 700, 100), (0, 3, 10, 40, 90, 150, 200), strict=True)
+    ]
+    documents[0]["text"] = "a"
+    write_jsonl(tmp_path / "tasks/data.jsonl", documents)
+    common = {"dataset_path": "json", "test_split": "test"}
+    common["dataset_kwargs"] = {"data_files": {"test": str(tmp_path / "tasks/data.jsonl")}}
+    kinds = {
+        "choose": ("multiple_choice", "{{question}}", 0, ["acc", "acc_norm"]),
+        "roll": ("loglikelihood_rolling", "", "{{text}}", ["bits_per_byte"]),
+        "write": ("generate_until", "Q: {{question}}", "{{choices[0]}}", ["exact_match"]),
+    }
+    for name, (kind, text, target, metrics) in kinds.items():
+        task = common | {"task": name, "output_type": kind, "doc_to_text": text, "doc_to_target": target}
+        task["metric_list"] = [{"metric": metric} for metric in metrics]
+        task |= {"doc_to_choice": "{{choices}}"} if name == "choose" else {}
+        task |= {"generation_kwargs": {"until": ["t "], "max_gen_toks": 6}} if name == "write" else {}
+        (tmp_path / f"tasks/{name}.yaml").write_text(yaml.safe_dump(task))
+    return "--tasks=choose,roll,write", "--tasks_dir=tasks"
+
+
+# Each answer of ours is noted, and then the harness runs its own back end on the export.
+BESIDE_HF = """
+import json, lm_eval.evaluator, lm_eval.loggers.utils
+lm_eval.evaluator.add_env_info = lambda results: None
+evaluate = lm_eval.evaluator.simple_evaluate
+
+def both(ours, **settings):
+    settings["log_samples"] = True
+    found = [evaluate(ours, **settings), evaluate("hf", "pretrained=export,dtype=float32", device="cpu", **settings)]
+    answers = [{task: [doc["filtered_resps"] for doc in docs] for task, docs in side["samples"].items()} for side in found]
+    json.dump([*answers, found[1]["results"]], open("answers.json", "w"))
+    return found[0]
+
+lm_eval.evaluator.simple_evaluate = both
+"""
+
+
+@pytest.mark.parametrize("kind", ["llama", "lora"])
+def test_a_transformers_model_scores_as_its_export_does_in_the_hf_back_end(run, tmp_path, job, tasks, kind):
+    run("a", base=job if kind == "lora" else LLAMA | {"bpe": True, "vocab_size": 300, "ema": 0.5, "max_positions": 32})
+    run.command("--init_from=a", "--export=export")
+    run.command("--init_from=a", "--eval", *tasks, "--logdir=judged", edit=BESIDE_HF)
+    ours, theirs, results = json.loads((tmp_path / "answers.json").read_text())
+    assert ours["write"] == theirs["write"] and any(text for (text,) in ours["write"])
+    assert sum(ours["roll"], []) == pytest.approx(sum(theirs["roll"], []), rel=1e-5)
+    for a, b in zip(sum(ours["choose"], []), sum(theirs["choose"], []), strict=True):
+        assert a == [pytest.approx(b[0], rel=1e-5), b[1]]
+
+    written = json.loads((tmp_path / "judged/tasks.json").read_text())
+    assert written == summary(tmp_path / "judged")["tasks"] and "valid_loss" not in summary(tmp_path / "judged")
+    for task, metric in (("choose", "acc"), ("choose", "acc_norm"), ("roll", "bits_per_byte")):
+        assert written[task][metric] == pytest.approx(results[task][f"{metric},none"], rel=1e-5)
+
+
+def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, tmp_path, tasks):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    run("a", data="data", init_std=0.3)
+    shutil.rmtree(tmp_path / "data")
+    write_jsonl(tmp_path / "tasks/data.jsonl", [{"text": TEXT[:300], "question": "The", "choices": ["a", "b"]}])
+    (tmp_path / "text.txt").write_text("\n" + TEXT[:300])  # what a text without context follows
+
+    def bits(*more):
+        run.command("--logdir=a", "--eval", *tasks, *more)
+        return json.loads((tmp_path / "a/tasks.json").read_text())["roll"]["bits_per_byte"]
+
+    with_memory = bits("--data=text.txt", "--batch_size=1")
+    scores = json.loads((tmp_path / "a/evaluations.jsonl").read_text())
+    assert with_memory == pytest.approx(scores["valid_loss"] / math.log(2), rel=1e-6)
+    assert bits("--eval_mem_len=0") != pytest.approx(with_memory, rel=1e-4)
+
+
+def test_a_task_that_cannot_run_is_refused_and_leaves_nothing(run, tmp_path, tasks):
+    run("a")
+    judge = "--init_from=a", "--eval", "--logdir=judged"
+    assert "belongs to --eval" in run.command("--init_from=a", *tasks, code=2).err
+    assert "is not a folder" in run.command(*judge, "--tasks=roll", "--tasks_dir=nowhere", code=2).err
+    missing = "import sys; sys.modules['lm_eval.tasks'] = None"
+    assert "pip install '.[tasks]'" in run.command(*judge, *tasks, code=2, edit=missing).err
+    only_ours = """
+import lm_eval.tasks
+index = lm_eval.tasks.TaskManager
+lm_eval.tasks.TaskManager = lambda **settings: index(**settings | {"include_defaults": False})
+"""
+    assert "Did you mean roll?" in run.command(*judge, "--tasks=rol", tasks[1], code=2, edit=only_ours).err
+    (tmp_path / "tasks/data.jsonl").unlink()
+    assert "data.jsonl" in run.command(*judge, *tasks, code=2).err
+    assert not (tmp_path / "judged").exists()

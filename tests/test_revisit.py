@@ -1,0 +1,302 @@
+"""Any step of a run can be had again: --replay, --branch_from and --skip_steps."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+from helpers import (
+    GPT,
+    LSTM,
+    ROOT,
+    TINY,
+    assert_equal,
+    assert_same_run,
+    flags,
+    records,
+    saved,
+    saved_steps,
+    summary,
+    wait_for,
+)
+
+import train
+from utils.config.kinds import step_set
+from utils.errors import Refusal
+from utils.run import checkpoint
+
+
+def killed_in(step):
+    return {"code": -9, "edit": f"in_step({step}, lambda: send(9))"}
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def lines_after(logdir, step):
+    lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["step"] > step]
+
+
+def assert_ends_as(branch, parent, fork):
+    assert lines_after(branch, 0) == lines_after(parent, fork) != []
+    assert summary(branch)["fingerprint"] == summary(parent)["fingerprint"]
+    for key in ("guard", "plateau", "tokens", "evaluated"):
+        assert_equal(saved(branch)[key], saved(parent)[key], key)
+
+
+def remove_checkpoints(logdir):
+    for step in saved_steps(logdir)[:-1]:
+        shutil.rmtree(logdir / f"checkpoint-{step}")
+
+
+@pytest.fixture
+def eventful(run, tmp_path):
+    """Killed, resumed from step 8 with another rate and memory, and rotated."""
+    run("a", max_steps=24, save_interval=4, keep=2, eval_interval=5, micro_batch_size=3, **killed_in(10))
+    run.command("--resume", "--logdir=a", "--lr=0.003", "--mem_len=8")
+    assert min(saved_steps(tmp_path / "a")) > 15
+    return tmp_path / "a"
+
+
+def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp_path, eventful):
+    before = contents(eventful)
+    out = run.command("--replay=a").out
+    assert "exact: 24 step(s), 6 evaluation(s) and 2 saved state(s)" in out and "machine: the same" in out
+    assert summary(eventful)["fingerprint"] in out
+    run.command("--replay=a", "--at_step=20", "--save_state_fn=20.pt")
+    assert_equal(train.load_state(tmp_path / "20.pt").model.state_dict(), saved(eventful, 20)["model"])
+
+    assert "step 14 differs: loss" in run.command("--replay=a", code=1, edit="scale_loss({14: 1.000001})").err
+    last_update = "before(train.launch, 'note_loss', lambda step, _: step == 24 and g.state.model.r_w_bias.data.neg_())"
+    assert "step 24 differs: its log is the same" in run.command("--replay=a", code=1, edit=last_update).err
+    scores = (
+        "report = train.evaluation._report; train.evaluation._report = lambda s, loss, *a: report(s, loss + %s, *a)"
+    )
+    for change, finding in (("1", "step 5 differs: in the evaluation on valid"), ("(s == 'test')", "24 differs: in")):
+        assert finding in run.command("--replay=a", code=1, edit=scores % change).err
+    failed = run.command("--replay=a", "--clip=0.001", code=1)
+    assert "step 2 differs" in failed.err and "The run did not have --clip=0.001" in failed.err
+    assert contents(eventful) == before and not (tmp_path / "out").exists()
+
+
+def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_path):
+    source = (ROOT / "docs/examples/lstm.py").read_text()
+    (tmp_path / "m.py").write_text(source)
+    run("a", base=LSTM, model="m.py:LSTM")
+    assert "run only if you name it" in run.command("--replay=a", code=2).err
+    (tmp_path / "m.py").write_text(source + "# tidied\n")
+    out = run.command("--replay=a", "--model=m.py:LSTM").out
+    assert "code: differs from the run's in m.py" in out and "+# tidied" in out
+    (tmp_path / "m.py").write_text(source.replace("nn.Dropout(dropout)", "nn.Dropout(2 * dropout)"))
+    for command in (["--replay=a"], ["--inspect=a", "--at_step=5"], ["--branch_from=a", "--at_step=5", "--logdir=b"]):
+        failed = run.command(*command, "--model=m.py:LSTM", code=1)
+        assert "step 1 differs" in failed.err and "The code differs in m.py" in failed.err
+
+
+@pytest.mark.parametrize("fork", [0, 5, 8, 13, 20])
+def test_an_unchanged_branch_ends_as_its_parent(run, tmp_path, eventful, fork):
+    before = contents(eventful)
+    run.command("--branch_from=a", f"--at_step={fork}", "--logdir=b")
+    assert_ends_as(tmp_path / "b", eventful, fork)
+    parent = json.loads((tmp_path / "b/launches.jsonl").read_text().splitlines()[0])["parent"]
+    assert (parent["path"], parent["step"]) == (str(eventful), fork) and contents(eventful) == before
+
+
+def test_a_changed_branch_is_the_resume_that_might_have_been_and_survives_kills(run, tmp_path, eventful):
+    run("wanted", max_steps=24, eval_interval=5, micro_batch_size=3, stop_at_step=6)
+    run.command("--resume", "--logdir=wanted", "--lr=0.003", "--stop_at_step=8")
+    run.command("--resume", "--logdir=wanted", "--mem_len=8")
+
+    # The rate is the one that the parent gets at step 8. Given here, it holds from the fork.
+    branch = "--branch_from=a", "--at_step=6", "--lr=0.003", "--logdir=b"
+    run.command(*branch, **killed_in(3))  # on the way to the fork
+    run.command("--resume", "--logdir=b", **killed_in(7))
+    shutil.move(eventful, tmp_path / "gone")
+    run.command(*branch, "--resume", **killed_in(15))
+    run.command("--resume", "--logdir=b")
+    assert_ends_as(tmp_path / "b", tmp_path / "wanted", 6)
+
+    run.command("--replay=b")
+    run.command("--config=b/config.yaml", "--logdir=repeat")
+    run.command("--branch_from=b", "--at_step=7", "--logdir=c")
+    assert_same_run(tmp_path / "b", tmp_path / "repeat")
+    assert_ends_as(tmp_path / "c", tmp_path / "b", 7)
+    assert f"go to its parent, {eventful}" in run.command("--branch_from=b", "--at_step=3", code=2).err
+
+
+def test_a_cool_down_branched_from_a_constant_rate_is_the_run_that_planned_it(run, tmp_path):
+    run("a", scheduler="constant", max_steps=30)
+    cool_down = {"scheduler": "wsd", "max_steps": 20, "decay_fraction": 0.25}
+    run("planned", **cool_down)
+    run.command("--branch_from=a", "--at_step=15", "--logdir=b", *flags(**cool_down))
+    assert_ends_as(tmp_path / "b", tmp_path / "planned", 15)
+    assert "b forks from a after step 15" in run.command("--compare", "a", "b").out
+
+
+FEATURES = {
+    "plateaus": {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "ema": 0.5},
+    "auto": {"lr": "auto", "micro_batch_size": "auto", "bpe": True, "vocab_size": 300, "threads": None},
+    "fp16": {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True, "shuffle": 2},
+}
+
+
+@pytest.mark.parametrize("feature", [*FEATURES, "a file", "relora", "init_from"])
+def test_each_kind_of_run_can_be_had_again(run, tmp_path, job, feature):
+    options = TINY | FEATURES.get(feature, {})
+    model = [f"--model={GPT['model']}"] if feature == "a file" else []
+    if feature == "a file":
+        options = GPT
+    if feature == "relora":
+        options = job | {"relora_steps": 3, "relora_warmup_steps": 1}
+    if feature == "init_from":
+        run("weights")
+        options |= {"init_from": "weights"}
+    run("a", base=options)
+    shutil.rmtree(tmp_path / "weights", ignore_errors=True)
+    remove_checkpoints(tmp_path / "a")
+    run.command("--replay=a", *model, edit="torch.set_num_threads(3)")
+    run.command("--branch_from=a", "--at_step=6", "--logdir=b", *model)
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 6)
+
+
+def test_a_mix_whose_weights_changed_and_whose_files_moved_can_be_had_again(run, tmp_path):
+    for name in ("x", "y"):
+        shutil.copytree(ROOT / "data" / ("git" if name == "x" else "wikiextracted"), tmp_path / "old" / name)
+    run("a", data=None, mix="{old/x: 1, old/y: 1}", shuffle=2, stop_at_step=5, max_steps=14)
+    run.command("--resume", "--logdir=a", "--mix={old/x: 5, old/y: 1}")
+    remove_checkpoints(tmp_path / "a")
+    (tmp_path / "old").rename(tmp_path / "new")
+    moved = "--mix={new/x: 5, new/y: 1}"
+    run.command("--replay=a", moved)
+    for fork in (3, 9):
+        run.command("--branch_from=a", f"--at_step={fork}", f"--logdir=b{fork}", moved)
+        assert_ends_as(tmp_path / f"b{fork}", tmp_path / "a", fork)
+
+
+def test_stops_of_the_guard_and_an_evaluation_that_a_signal_put_off_are_replayed(run, tmp_path):
+    spikes = "scale_loss({3: 1e4, 4: 1e4, 5: 1e4})\n"
+    run("a", code=1, edit=spikes, spike_threshold=100, spike_limit=2, eval_interval=8)
+    run.command("--resume", "--logdir=a", code=1, edit=spikes)
+    signal = "before(train.evaluation, 'score', lambda *_: send(15))"
+    run.command("--resume", "--logdir=a", code=143, edit=signal)
+    run.command("--resume", "--logdir=a", "--eval_mem_len=2")
+    assert "exact: 12 step(s), 3 evaluation(s)" in run.command("--replay=a", edit=spikes).out
+
+
+def test_a_run_of_several_workers_needs_as_many_or_exact_reduce(run, tmp_path):
+    run("exact", workers=2, exact_reduce=True, micro_batch_size=1)
+    assert "machine: the same" in run.command("--replay=exact").out
+
+    run("a", workers=2, micro_batch_size=1, stop_at_step=4)
+    run("a", workers=2, base={}, resume=True, lr=0.003)
+    remove_checkpoints(tmp_path / "a")
+    failed = run.command("--replay=a", code=1)
+    assert "--exact_reduce" in failed.err and "torchrun --nproc_per_node=2" in failed.err
+    run(None, workers=2, base={}, replay="a")
+    run("b", workers=2, base={}, branch_from="a", at_step=7)
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 7)
+
+
+def test_a_live_run_is_only_read_and_a_damaged_checkpoint_is_passed_over(run, tmp_path):
+    waits = "import helpers; in_step(10, lambda: helpers.wait_for(lambda: os.path.exists('go')))"
+    live = run.start(flags(**TINY, logdir="a", save_interval=4), edit=waits)
+    wait_for(
+        lambda: (tmp_path / "a/checkpoint-8").exists() and (tmp_path / "a/metrics.jsonl").read_text().count("\n") > 8
+    )
+    (tmp_path / "a/checkpoint-8/state.pt").write_bytes(b"PK")
+    assert "exact: 9 step(s)" in run.command("--replay=a").out
+    out = run.command("--branch_from=a", "--logdir=b").out
+    assert "passing over it" in out and "computing steps 5 to 9 of a again, from a/checkpoint-4" in out
+    (tmp_path / "go").touch()
+    live.wait()
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 9)
+    assert saved_steps(tmp_path / "a") == [4, 8, 12]
+
+
+def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_path):
+    run("a", stop_at_step=5, reader_version=1)
+    run.command("--resume", "--logdir=a", "--lr=0.003", "--save_interval=4")
+    (tmp_path / "a/launches.jsonl").unlink()
+    for path in tmp_path.glob("a/checkpoint-*/state.pt"):  # as the first release wrote them
+        state = checkpoint.snapshot(checkpoint.read(path))
+        del state["checksum"], state["options"]["earlier_options"], state["resolved"]["earlier_options"]
+        checkpoint.write(state, path)
+    assert "exact: 12 step(s)" in run.command("--replay=a").out
+    shutil.rmtree(tmp_path / "a/checkpoint-5")
+    out = run.command("--replay=a").out
+    assert "only the steps after a/checkpoint-8 are checked" in out and "exact: 4 step(s)" in out
+    assert "older than launches.jsonl" in run.command("--branch_from=a", "--at_step=3", code=1).err
+    run.command("--branch_from=a", "--at_step=10", "--logdir=b")
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 10)
+
+
+def test_what_cannot_be_had_is_refused_with_its_cause_and_leaves_nothing(run, tmp_path):
+    run("a", save_interval=6)
+    run("other", max_steps=2)
+    before = contents(tmp_path / "a")
+    for command, cause in {
+        "--branch_from=a --at_step=13": "has only come to step 12",
+        "--branch_from=a --at_step=3 --logdir=a": "its parent's folder",
+        "--branch_from=a --at_step=3 --logdir=a --resume": "its parent's folder",
+        "--branch_from=a --at_step=3 --logdir=other --resume": "starts another",
+        "--branch_from=a --at_step=3 --seed=2": "--seed cannot change",
+        "--branch_from=a --at_step=3 --eta_min=5": "is above --lr",
+        "--branch_from=a --at_step=3 --skip_steps=3": "Give --at_step=2",
+        f"--branch_from=a --at_step=3 --data={ROOT / 'README.md'}": "the data has changed",
+        "--branch_from=a --init_from=a": "both give weights",
+        "--branch_from=a --eval": "separate commands",
+        "--branch_from=a/checkpoint-6": "with --at_step=6",
+        "--replay=nowhere": "does not exist",
+        "--replay=a --stop_at_step=0": "--at_step names the step",
+        "--replay=a --at_step=0": "has logged no step",
+        "--inspect=a --at_step=0": "steps count from 1",
+        "--inspect=a --at_step=13": "has only come to step 12",
+        "--inspect=a --at_step=3 --logdir=a/checkpoint-6": "belongs to the run",
+        "--at_step=3": "belongs to --branch_from",
+    }.items():
+        assert cause in run.command(*command.split(), code=2).err, command
+    assert contents(tmp_path / "a") == before and not (tmp_path / "out").exists()
+    from_python = "g.args = train.parse_args(['--branch_from=a']); train.main_loop()"
+    assert "--branch_from is a command" in run.command(code=1, edit=from_python).err
+
+
+def test_skipped_steps_read_their_batch_make_no_update_and_resume_exactly(run, tmp_path):
+    run.resumes_exactly([6, 7], skip_steps="7,9-10", save_interval=1, keep=0, ema=0.5)
+    a = tmp_path / "straight"
+    assert [record["step"] for record in records(a) if record["skipped"]] == [7, 9, 10]
+    for key in ("model", "extra"):
+        assert_equal(saved(a, 8)[key], saved(a, 10)[key])
+    assert_equal(saved(a, 8)["optimizer"]["state"], saved(a, 10)["optimizer"]["state"])
+    assert saved(a, 10)["cursor"] == 10 and len(saved(a)["guard"]["recent"]) == 9
+
+    run("plain", ema=0.5)
+    run.command("--branch_from=plain", "--skip_steps=7,9,10", "--logdir=b")
+    assert_ends_as(tmp_path / "b", a, 6)
+    assert "step 3 is taken already" in run.command("--resume", "--logdir=plain", "--skip_steps=3").out
+
+
+def test_skipped_steps_stop_neither_the_guard_nor_the_watchdog(run, tmp_path):
+    spikes = "scale_loss({4: 2, 5: 2, 6: 2})"
+    watchful = {"spike_threshold": 100, "spike_action": "stop", "loss_watchdog_threshold": 8}
+    run("a", edit=spikes.replace("2}", "1e3}"), skip_steps="4-6", **watchful)
+    run("b", code=1, spike_threshold=0, spike_limit=1)
+    run.command("--resume", "--logdir=b", "--skip_steps=2-12")
+    assert summary(tmp_path / "a")["status"] == summary(tmp_path / "b")["status"] == "finished"
+
+
+def test_the_guards_messages_give_a_command_that_shows_the_step(run):
+    spike = "scale_loss({7: 1e4})"
+    skipped = run("a", edit=spike, spike_threshold=100).out
+    stopped = run("b", edit=spike, spike_threshold=100, spike_action="stop", code=1).err
+    for message in (skipped, stopped):
+        command = shlex.split(message.partition("To see its batch: ")[2].splitlines()[0])
+        assert "The rows of step 7" in run.command(*command[2:], edit=spike).out
+
+
+def test_steps_are_numbers_and_ranges():
+    assert step_set("9, 7,8-10") == step_set([7, 8, "9-10"]) == step_set("[7, 8, 9, 10]") == [7, 8, 9, 10]
+    for bad in ("0", "5-3", "-2", "3-", "x", "1.5", "1-1000000000000", "1-3000,4000-7000"):
+        with pytest.raises(Refusal, match="such as 7,9 or 100-120"):
+            train.parse_args([f"--skip_steps={bad}"])

@@ -1,0 +1,162 @@
+"""Any of our models, as lm-evaluation-harness calls one. It follows the conventions of the harness's `hf` back end."""
+
+import copy
+import itertools
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from .. import g
+from ..errors import Refusal
+from ..model import sampling
+from ..run import evaluation
+from ..text.batches import IGNORE, Batch
+from ..text.tokenizers import BaseTokenizer, HubTokenizer
+
+log = logging.getLogger("samebits")
+
+_Score = tuple[float, bool]  # a continuation's log-probability, and whether greedy decoding gives it
+
+
+class _Row(NamedTuple):
+    request: int
+    ids: list[int]
+    n_scored: int  # the last so many
+
+
+class Harnessed(TemplateLM):
+    def __init__(self) -> None:
+        super().__init__()
+        model, o, tokenizer = g.state.model, g.options, g.state.tokenizer
+        self._separator = self._prefix = tokenizer.separator
+        self._backend = None
+        self._stops = set(tokenizer.stops)
+        if isinstance(tokenizer, BaseTokenizer):  # in a task, as in transformers, a special token's name is that token
+            self._backend = copy.deepcopy(tokenizer.model)
+            self._backend.encode_special_tokens = False
+            if bos := tokenizer.about["special"].get("bos_token"):
+                self._prefix = self._backend.token_to_id(bos)
+            self._stops.update(tokenizer.about.get("stops", ()))
+        if tokenizer.decode([self._separator]) != "\n":
+            self._stops.add(self._separator)
+
+        # A model with memory reads any length, in segments. Another sees a window.
+        self._window = None
+        if model.states(torch.tensor([[self._prefix]]), None, o.eval_mem_len)[1] is None:
+            self._window = model.context or o.max_positions or o.eval_tgt_len
+            log.info(f"the model sees {self._window:,} tokens at a time")
+        else:
+            log.info(f"the model reads each text whole, in segments of {o.eval_tgt_len:,} tokens, with its memory")
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._separator
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What a text without context follows."""
+        return self._prefix
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if self._backend is None:
+            return g.state.tokenizer.encode_prompt(string)
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self._backend.id_to_token(self._prefix))
+        return self._backend.encode(string, add_special_tokens=add_special_tokens).ids
+
+    def _decode(self, ids: list[int]) -> str:
+        tokenizer = g.state.tokenizer
+        if isinstance(tokenizer, HubTokenizer):
+            return tokenizer.model.decode(ids, skip_special_tokens=True)
+        return tokenizer.decode(ids)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[_Score]:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+        pairs: list[Any] = [(None, [self._prefix], self.tok_encode(request.args[0])) for request in requests]
+        return [log_prob for log_prob, _ in self._loglikelihood_tokens(pairs)]
+
+    def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[_Score]:
+        """Each request is its text, its context's tokens and its continuation's."""
+        rows = [row for i, (_, *tokens) in enumerate(requests) for row in self._rows(i, *tokens)]
+        rows.sort(key=lambda row: -len(row.ids))  # so that a batch has little padding
+        scores = [(0.0, True)] * len(requests)
+        with tqdm(total=len(rows), desc="scoring", disable=None, leave=False, delay=1) as bar:
+            for batch in self._batches(rows):
+                for row, (log_prob, is_greedy) in zip(batch, self._score(batch), strict=True):
+                    so_far, was_greedy = scores[row.request]
+                    scores[row.request] = so_far + log_prob, was_greedy and is_greedy
+                bar.update(len(batch))
+        return scores
+
+    def _rows(self, request: int, context: list[int], continuation: list[int]) -> Iterator[_Row]:
+        """A continuation that outgrows the window is scored in parts, each after as much of the text as fits."""
+        context = context or [self._prefix]
+        window = self._window or len(context) + len(continuation)
+        for start in range(0, len(continuation), window):
+            stop = min(start + window, len(continuation))
+            yield _Row(request, (context + continuation[:stop])[-(window + 1) :], stop - start)
+
+    def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        """A pass has no more tokens than one of an evaluation, unless a single row does."""
+        o, start = g.options, 0
+        while start < len(rows):
+            length = len(rows[start].ids) if self._window else o.eval_tgt_len
+            size = max(1, o.eval_batch_size * o.eval_tgt_len // length)
+            yield rows[start : start + size]
+            start += size
+
+    def _score(self, rows: list[_Row]) -> list[_Score]:
+        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True, padding_value=self._separator)
+        targets = torch.full_like(ids[:, 1:], IGNORE)
+        for i, row in enumerate(rows):
+            end = len(row.ids) - 1
+            targets[i, end - row.n_scored : end] = torch.tensor(row.ids[-row.n_scored :])
+
+        length = self._window or g.options.eval_tgt_len
+        totals, mems = torch.zeros(3, len(rows), dtype=torch.float64), None
+        for inputs, segment_targets in zip(ids[:, :-1].split(length, 1), targets.split(length, 1), strict=True):
+            scores, mems = evaluation.score(Batch(inputs, segment_targets, first=mems is None), mems, accuracy=True)
+            totals += scores.double().sum(-1)
+        losses, hits, _ = totals.tolist()
+        return [(-loss, n == row.n_scored) for row, loss, n in zip(rows, losses, hits, strict=True)]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        shown = tqdm(requests, "generating", disable=None, leave=False, delay=1)
+        return [self._generate(g.options.seed + i, *request.args) for i, request in enumerate(shown)]
+
+    def _generate(self, seed: int, context: str, given: dict[str, Any]) -> str:
+        settings = dict(normalize_gen_kwargs(given))
+        until, length = [end for end in settings.pop("until") if end], settings.pop("max_gen_toks")
+        o = self._sampling_options(settings, seed)
+        prompt = self.tok_encode(context) or [self._prefix]
+        if self._window and self._window > length:
+            prompt = prompt[length - self._window :]
+
+        ids: list[int] = []
+        tokens = sampling.generate(g.state.model, prompt, length, o)
+        for token in itertools.takewhile(lambda token: token not in self._stops, tokens):
+            ids.append(token)
+            if any(end in self._decode(ids) for end in until):
+                break
+        text = self._decode(ids)
+        for end in until:
+            text = text.partition(end)[0]
+        return text
+
+    def _sampling_options(self, settings: dict[str, Any], seed: int) -> Namespace:
+        samples = settings.pop("do_sample")
+        chosen = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+        if unknown := settings.keys() - chosen.keys():
+            raise Refusal(f"--tasks: generation with {min(unknown)} is not offered. Take it out of the task's file.")
+        chosen |= settings if samples else {"temperature": 0}
+        window = {"eval_tgt_len": self._window} if self._window else {}
+        return Namespace(**vars(g.options) | chosen | window | {"seed": seed})

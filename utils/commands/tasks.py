@@ -1,0 +1,78 @@
+"""--eval --tasks: EleutherAI's lm-evaluation-harness, on the model in g.state."""
+
+import difflib
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from .. import g, ownership
+from ..errors import Refusal, located, require
+from ..run import evaluation, outputs
+from ..run.console import show_table
+from ..run.metrics import to_json
+
+log = logging.getLogger("samebits")
+
+Results = dict[str, dict[str, float | None]]  # task -> metric -> value
+
+
+def find_tasks(o: Namespace) -> Any:
+    """The harness's index of tasks, which has all of --tasks. Its own take seconds to index, so those come second."""
+    if g.workers.size > 1:
+        raise Refusal("--tasks runs in one process. Start it with python, not torchrun.")
+    if o.tasks_dir and not Path(o.tasks_dir).is_dir():
+        raise Refusal(f"--tasks_dir={o.tasks_dir} is not a folder. Name the folder that has the tasks' .yaml files.")
+    index = require("lm_eval.tasks", "tasks", "--tasks").TaskManager
+    manager = index(include_path=o.tasks_dir, include_defaults=False)
+    if not set(o.tasks) <= set(manager.all_subtasks):
+        manager = index(include_path=o.tasks_dir)
+    for name in o.tasks:
+        if name not in manager.all_tasks:
+            nearest = difflib.get_close_matches(name, manager.all_tasks, n=3)
+            guess = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
+            raise Refusal(
+                f"--tasks: there is no task {name}. {guess}`lm-eval ls tasks` lists the harness's. One of your own "
+                "needs a valid .yaml file in --tasks_dir, with that name as its `task`."
+            )
+    return manager
+
+
+def run_tasks(manager: Any) -> Results:
+    from lm_eval.evaluator import simple_evaluate
+
+    from .harness import Harnessed
+
+    with evaluation.observing():
+        model = Harnessed()
+        try:
+            found = simple_evaluate(model, tasks=list(g.options.tasks), task_manager=manager, log_samples=False)
+        except Refusal:
+            raise
+        except Exception as error:  # a task's file, its data and its code each have their own
+            raise Refusal(f"--tasks: the harness fails with {located(error)}. Check the task and its data.") from None
+
+    results = {task: _metrics(values) for task, values in found["results"].items()}
+    _show(results)
+    return results
+
+
+def write(results: Results, logdir: Path) -> None:
+    outputs.write_report(ownership.place_for(logdir / "tasks.json"), to_json(results, indent=1))
+
+
+def _metrics(values: dict[str, Any]) -> dict[str, float | None]:
+    """The harness writes "metric,filter", and calls no filter "none". ownership.py knows the file by its first key."""
+    numbers = {name.removesuffix(",none"): value for name, value in values.items() if not isinstance(value, str | dict)}
+    return {"sample_len": None} | numbers
+
+
+def _show(results: Results) -> None:
+    rows = [["task", "metric", "value", "standard error"]]
+    for task, metrics in results.items():
+        for name, value in metrics.items():
+            metric, comma, filter_ = name.partition(",")
+            if name != "sample_len" and not metric.endswith("_stderr") and value is not None:
+                error = metrics.get(f"{metric}_stderr{comma}{filter_}")
+                rows.append([task, name, f"{value:.4f}", "-" if error is None else f"{error:.4f}"])
+    show_table(rows)

@@ -1,0 +1,94 @@
+"""--wandb_project: a second process follows metrics.jsonl, and passes it on to Weights & Biases.
+
+wandb is never imported here. So it cannot block a step, catch a signal, or draw from the run's random generators.
+"""
+
+import atexit
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..config.parse import recorded
+from . import record
+
+log = logging.getLogger("samebits")
+
+_SECONDS_TO_FINISH = 30
+
+
+class Mirror:
+    """Made once the launch is in the record, and metrics.jsonl is cut back to its step."""
+
+    def __init__(self, logdir: Path, o: Namespace) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("wandb_sender.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                errors="replace",
+                start_new_session=True,  # a signal that ends the run must let it send the last steps
+            )
+        except OSError as error:
+            log.warning(f"wandb cannot be started, and training goes on without it: {error}")
+            return
+        self._listener = threading.Thread(target=_relay, args=(self._process,), daemon=True)
+        self._listener.start()
+        self._send(_task(logdir, o))
+        atexit.register(self.close)
+
+    def _send(self, message: dict[str, Any], last: bool = False) -> None:
+        assert self._process and self._process.stdin
+        with suppress(OSError):  # it has died, and _relay() says so
+            print(json.dumps(message), file=self._process.stdin, flush=True)
+        if last:
+            with suppress(OSError):
+                self._process.stdin.close()
+
+    def close(self, outcome: dict[str, Any] | None = None) -> None:
+        if self._process:
+            self._send(outcome or {}, last=True)
+            self._listener.join(_SECONDS_TO_FINISH)
+            if self._listener.is_alive():
+                log.warning(f"wandb has not finished, and goes on in the background as process {self._process.pid}")
+            self._process = None
+
+
+def _task(logdir: Path, o: Namespace) -> dict[str, Any]:
+    *earlier, _ = launches = record.read(logdir)
+    metrics = logdir.absolute() / "metrics.jsonl"
+    place = "wandb_project", "wandb_entity"
+    was_mirrored = earlier and all(earlier[-1]["options"].get(name) == getattr(o, name) for name in place)
+    settings = {
+        "project": o.wandb_project,
+        "entity": o.wandb_entity,
+        "name": o.wandb_name or logdir.absolute().name,
+        "mode": o.wandb_mode,
+        "id": record.run_id(launches),
+        "dir": os.environ.get("WANDB_DIR") or str(logdir.absolute() / "runs"),
+        "config": recorded(o),
+    }
+    return {"settings": settings, "metrics": str(metrics), "offset": metrics.stat().st_size if was_mirrored else 0}
+
+
+def _relay(process: subprocess.Popen[str]) -> None:
+    """Each line of the sender is a notice. If it fails, the last one says why."""
+    assert process.stdout
+    cause = "its process was ended"
+    for line in process.stdout:
+        kind, _, text = line.rstrip().partition(": ")
+        if kind == "notice":
+            log.info(text)
+        elif kind == "failure":
+            cause = text
+    if process.wait():
+        log.warning(f"wandb has failed, which changes nothing in the run: {cause}")

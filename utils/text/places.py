@@ -1,0 +1,116 @@
+"""Which file each token of a training batch comes from.
+
+The data makes the batch a second time, with each token replaced by the number of its place. So this holds for any
+order of the data, an edited one too.
+"""
+
+import functools
+import itertools
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from . import shards, staging
+from .batches import Corpus
+from .cache import cache_folder, cached_file
+from .parallel import map_chunks
+from .sources import Source
+from .staging import Span
+from .survey import key_of
+from .tokenizers import Tokenizer
+
+
+class Place(NamedTuple):
+    file: str
+    record: str = ""  # for a chat: its line or row
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.record}" if self.record else self.file
+
+
+class _FileNumbers:
+    """In place of a split's tokens: for each, the number of its file, counted on from `first`."""
+
+    def __init__(self, length: int, starts: list[int], first: int) -> None:
+        self._length, self._starts, self._first = length, np.array(starts), first
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, at: Any) -> np.ndarray:
+        at = np.arange(*at.indices(self._length)) if isinstance(at, slice) else at
+        return self._first + np.searchsorted(self._starts, at, "right") - 1
+
+
+def places_of_targets(data: Any, o: Namespace, numbers: list[int]) -> tuple[list[Tensor], list[Place]]:
+    """For each of these batches, [rows, T] indices into the places. A Data of the user's own has no places."""
+    places: list[Place] = []
+    originals = []
+    try:
+        for part in getattr(data, "sources", [data]):  # a mix has several
+            if getattr(part, "made_from", None):
+                originals.append((part.splits, part.splits["train"]))
+                part.splits["train"] = _numbered_text(part, places)
+            elif getattr(part, "records", None):
+                originals.append((part.splits, part.splits["train"]))
+                part.splits["train"] = _numbered_chats(part, places)
+        return [data.train_batch(o, number).targets for number in numbers], places
+    finally:
+        for splits, original in originals:
+            splits["train"] = original
+
+
+def _numbered_text(corpus: Corpus, places: list[Place]) -> Any:
+    assert corpus.made_from
+    selection, o = corpus.made_from
+    split, sources = corpus.splits["train"], selection.sources["train"]
+    if len(sources) == 1:
+        starts = [0]
+    elif selection.are_ids:
+        starts = [0, *itertools.accumulate(shards.count_ids(selection, corpus.tokenizer.size, o)[:-1])]
+    else:
+        key = key_of(split.digest, corpus.files)
+        write = functools.partial(_write_first_tokens, sources, corpus.tokenizer, o)
+        starts = np.load(cached_file(cache_folder(o.cache_dir), key, f"places-{key}.npy", write)).tolist()
+    numbers: Any = _FileNumbers(len(split.tokens), starts, first=len(places))
+    places += [Place(str(source.path)) for source in sources]
+    return split._replace(tokens=numbers)
+
+
+def _numbered_chats(chats: Any, places: list[Place]) -> list[Any]:
+    numbered = []
+    for sample, where in zip(chats.splits["train"], chats.records, strict=True):
+        numbered.append(sample._replace(ids=np.broadcast_to(len(places), sample.ids.shape)))
+        file, _, record = where.rpartition(", ")
+        places.append(Place(file, record))
+    return numbered
+
+
+def _write_first_tokens(sources: list[Source], tokenizer: Tokenizer, o: Namespace, out: BinaryIO) -> None:
+    """The position of each file's first token. The cache has none, so the text is read and tokenized once more."""
+    first_bytes: list[int] = []
+    path = Path(out.name).with_name("text")
+    with open(path, "wb") as staged, staging.progress_bar("reading", None) as bar:
+
+        def noting_first_bytes() -> Iterator[Source]:
+            for source in sources:
+                first_bytes.append(staged.tell())
+                yield source
+
+        staging.write_split(staged, noting_first_bytes(), o, bar)
+        text = Span(path, 0, staged.tell())
+
+    # A tokenizer may notice where its input is cut, so the cuts are those of the first time, and those between files.
+    cuts = sorted({*(chunk.start for chunk in text.chunks()), *first_bytes, text.stop})
+    pieces = [Span(path, start, stop) for start, stop in itertools.pairwise(cuts)]
+    counts = map_chunks(functools.partial(_count_tokens, tokenizer), text, "finding the files' tokens", pieces)
+    token_at = dict(zip(cuts, itertools.accumulate(counts, initial=len(tokenizer.opening)), strict=True))
+    np.save(out, [0, *(token_at[byte] for byte in first_bytes[1:])])
+
+
+def _count_tokens(tokenizer: Tokenizer, text: bytes, last: bool) -> int:
+    return len(tokenizer.encode_staged(text, last))
