@@ -22,7 +22,7 @@ Later sources win: defaults, a checkpoint's options (on resume), `--config`, fla
 | Exit code | Meaning |
 |---|---|
 | 0 | Finished or paused |
-| 1 | Failed while running, diverged, or stopped by the spike guard or the loss watchdog |
+| 1 | Failed while running, diverged, stopped by the spike guard or the loss watchdog, or not replayed exactly |
 | 2 | Refused: bad options, input or checkpoint. Nothing was changed |
 | 128 + N | Saved after signal N |
 
@@ -72,7 +72,7 @@ def _limits() -> str:
         "N in `--device=cuda:N`": f"at most {checks.MAX_CUDA_INDEX}",
         "A path": f"{kinds.MAX_TEXT:,} bytes, and {kinds.MAX_FILE_NAME} for each name in it",
         "A text": f"{kinds.MAX_TEXT:,} characters; the prompt of `--generate` {yamlfile.MAX_CHARACTERS:,}",
-        "A comma-separated list": f"{kinds.MAX_ITEMS:,} items",
+        "A comma-separated list, or `--skip_steps` with its ranges written out": f"{kinds.MAX_ITEMS:,} items",
         "YAML, in a file or a flag, with its aliases written out": (
             f"{yamlfile.MAX_VALUES:,} keys and values, {yamlfile.MAX_CHARACTERS:,} characters, "
             f"{yamlfile.MAX_DEPTH} levels of nesting"

@@ -49,7 +49,7 @@ LLAMA = ANY | {"model": "llama", "n_layer": 2, "d_model": 16, "n_head": 2, "drop
 # Forks share one hash seed, so Runner.interpreter is there too.
 server = multiprocessing.get_context("forkserver")
 server.set_forkserver_preload(
-    ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama", "bitsandbytes"]
+    ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama", "bitsandbytes", "warm"]
 )
 
 

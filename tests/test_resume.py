@@ -275,9 +275,9 @@ def test_clipping_bounds_the_update(run, tmp_path):
 
 def test_compiled_runs_resume_exactly_from_a_cold_cache_without_recompiling(run):
     edit = """
-import tempfile
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=".")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("second-cache" if os.path.exists("broken") else "first-cache")
 torch._inductor.config.compile_threads = 1
+torch._inductor.config.cpp.vec_isa_ok = True  # spares a trial compilation for each instruction set
 torch._dynamo.config.error_on_recompile = True
 """
     run.resumes_exactly([1], edit="import torch._inductor.config\n" + edit, compile=True, max_steps=16, eval_interval=4)

@@ -95,13 +95,15 @@ def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_pa
         assert "step 1 differs" in failed.err and "The code differs in m.py" in failed.err
 
 
-@pytest.mark.parametrize("fork", [0, 5, 8, 13, 20])
-def test_an_unchanged_branch_ends_as_its_parent(run, tmp_path, eventful, fork):
+def test_an_unchanged_branch_ends_as_its_parent(run, tmp_path, eventful):
     before = contents(eventful)
-    run.command("--branch_from=a", f"--at_step={fork}", "--logdir=b")
-    assert_ends_as(tmp_path / "b", eventful, fork)
-    parent = json.loads((tmp_path / "b/launches.jsonl").read_text().splitlines()[0])["parent"]
-    assert (parent["path"], parent["step"]) == (str(eventful), fork) and contents(eventful) == before
+    for fork in (0, 5, 8, 20):  # the start, an evaluation, the change of options, a checkpoint
+        branch = tmp_path / f"b{fork}"
+        run.command("--branch_from=a", f"--at_step={fork}", f"--logdir={branch}")
+        assert_ends_as(branch, eventful, fork)
+        parent = json.loads((branch / "launches.jsonl").read_text().splitlines()[0])["parent"]
+        assert (parent["path"], parent["step"]) == (str(eventful), fork)
+    assert contents(eventful) == before
 
 
 def test_a_changed_branch_is_the_resume_that_might_have_been_and_survives_kills(run, tmp_path, eventful):

@@ -43,7 +43,7 @@ class Differences:
         machine = list(self._machine)
         if self._needed_workers:
             machine.append(f"workers {self._needed_workers} → {g.workers.size}")
-        edited = listed(sorted(self._edits)) if self._compared_code else "unknown, as the run has no code/"
+        edited = listed(sorted(self._edits), most=5) if self._compared_code else "unknown, as the run has no code/"
         return {"code": edited, "machine": ", ".join(machine), "options": " ".join(self._options)}
 
     def report(self) -> list[str]:
@@ -66,8 +66,8 @@ class Differences:
     def causes(self, step: int) -> str:
         """Why that step may differ, each with its remedy."""
         found, folder, causes = self._findings(), self._history.folder, []
-        if not self._history.knows_options_of(step):
-            causes.append("The run is older than launches.jsonl, and no checkpoint has the options of that step")
+        if not self._history.is_recorded(step):
+            causes.append("The run is older than launches.jsonl, so the options or weights of that step are a guess")
         if found["options"]:
             causes.append(f"The run did not have {found['options']}")
         if self._needed_workers:

@@ -35,9 +35,10 @@ class History:
         self.folder = folder = Path(name)
         _check_is_run(folder)
         self._entries = record.read(folder)
+        self._start_entry = record.first_with_parent(self._entries)  # of the launch that wrote start-state.pt
         self.launches = [self._launch(number) for number in range(len(self._entries))]
         self._unrecorded: set[int] = set()  # the steps from which a launch with unknown options went on
-        is_whole = self._entries and (self._entries[0]["step"] == 0 or record.first_with_parent(self._entries))
+        is_whole = self._start_entry or (self._entries and self._entries[0]["step"] == 0)
         if not is_whole:
             self._add_launches_before_record()
         if not self.launches:
@@ -67,7 +68,11 @@ class History:
         """The launch that took the next step. One that fell back on an older checkpoint replaced the earlier ones."""
         return next((launch for launch in reversed(self.launches) if launch.step <= step), self.launches[0])
 
-    def knows_options_of(self, step: int) -> bool:
+    def is_recorded(self, step: int) -> bool:
+        """False only for a run of the first release, which kept neither its changes nor its first weights."""
+        has_lost_weights = self.launch_after(0).saved["options"]["init_from"] and not self._start_entry
+        if step == 1 and has_lost_weights:
+            return False
         beginnings = {0, *self._unrecorded, *(launch.step for launch in self.launches)}
         return max(began for began in beginnings if began < max(1, step)) not in self._unrecorded
 
@@ -95,13 +100,13 @@ class History:
     def beginning(self) -> Origin | None:
         """What the run began with, or else its oldest checkpoint. None stands for new weights from the seed."""
         try:
-            if first := record.first_with_parent(self._entries):
+            if self._start_entry:
                 path = self.folder / ownership.START
-                return Origin(path, checkpoint.read(path), not first["parent"]["weights_only"])
+                return Origin(path, checkpoint.read(path), not self._start_entry["parent"]["weights_only"])
             first_logged = min((step for step, split in self.logged if split == "train"), default=1)
             if first_logged > 1:
                 raise Refusal(f"{self.folder} began at step {first_logged - 1}, with a state that it has not kept")
-            weights = self.launch_after(0).saved["options"]["init_from"]  # of which the first release kept no copy
+            weights = self.launch_after(0).saved["options"]["init_from"]
             return origin.weights_at(Path(weights)) if weights else None
         except Refusal as error:
             if oldest := next(self.checkpoints(), None):
@@ -133,8 +138,7 @@ class History:
             raise Refusal(f"{flag}: {self.folder} has only come to step {self.last_step}. Give a lower --at_step.")
         if any(at <= step for at in checkpoint.in_folder(self.folder)) or step >= self.first_step:
             return
-        first = record.first_with_parent(self._entries)
-        parent = first and first["parent"]["path"]
+        parent = self._start_entry and self._start_entry["parent"]["path"]
         remedy = f"Give a later step, or go to its parent, {parent}" if parent else "Give a later step"
         raise Refusal(f"{flag}: the earliest state of {self.folder} is that after step {self.first_step}. {remedy}.")
 

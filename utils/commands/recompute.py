@@ -13,6 +13,7 @@ from ..config import stretches
 from ..config.flags import STRETCHED
 from ..config.parse import Options, recorded
 from ..optim.guard import SpikeError
+from ..ownership import START
 from ..run import checkpoint, start
 from ..run.commands import Loop
 from ..run.origin import Origin, Revisit
@@ -61,7 +62,9 @@ class Recomputation:
         self.history, self.checker = history, Checker(history)
         self.differences = Differences(history, overrides or {})
         self._loop, self._args, self._overrides = loop, g.args, overrides or {}
-        self._source = source.path.parent if source and source.path.name == "state.pt" else "the start"
+        self._source = "its start"
+        if source and source.continues and source.path.name != START:
+            self._source = str(source.path.parent)
         self._set_up(source)
 
     def _set_up(self, source: Origin | None) -> None:

@@ -35,7 +35,7 @@ def replay(loop: Loop) -> None:
         except Differs as error:
             # A run of the first release is checked as far as its checkpoints tell its options.
             source = next(history.checkpoints(error.step, end - 1), None)
-            if history.knows_options_of(error.step) or source is None:
+            if history.is_recorded(error.step) or source is None:
                 raise
             log.warning(f"{error} So only the steps after {source.path.parent} are checked")
 

@@ -1,0 +1,11 @@
+"""Imported last by the server that the tests' runs are forked from, to do once what each run would do alike."""
+
+import gc
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from utils.imports import user_modules
+
+get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
+user_modules()
+gc.freeze()  # or a fork's collections would go through, and so copy, all the modules' objects
