@@ -85,7 +85,8 @@ evaluate = lm_eval.evaluator.simple_evaluate
 def both(ours, **settings):
     settings["log_samples"] = True
     found = [evaluate(ours, **settings), evaluate("hf", "pretrained=export,dtype=float32", device="cpu", **settings)]
-    answers = [{task: [doc["filtered_resps"] for doc in docs] for task, docs in side["samples"].items()} for side in found]
+    samples = [side["samples"] for side in found]
+    answers = [{task: [doc["filtered_resps"] for doc in side[task]] for task in side} for side in samples]
     json.dump([*answers, found[1]["results"]], open("answers.json", "w"))
     return found[0]
 
@@ -111,14 +112,15 @@ def test_a_transformers_model_scores_as_its_export_does_in_the_hf_back_end(run, 
 
 
 def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, tmp_path, tasks):
-    shutil.copytree(ROOT / "data", tmp_path / "data")
-    run("a", data="data", init_std=0.3)
-    shutil.rmtree(tmp_path / "data")
+    shutil.copytree(ROOT / "data", tmp_path / "gone")
+    run("a", data="gone", init_std=0.3)
+    (tmp_path / "gone").rename(tmp_path / "data")
+    shutil.copy(ROOT / "docs/examples/tasks/my_text.yaml", tmp_path / "tasks")
     write_jsonl(tmp_path / "tasks/data.jsonl", [{"text": TEXT[:300], "question": "The", "choices": ["a", "b"]}])
     (tmp_path / "text.txt").write_text("\n" + TEXT[:300])  # what a text without context follows
 
     def bits(*more):
-        run.command("--logdir=a", "--eval", *tasks, *more)
+        run.command("--logdir=a", "--eval", f"{tasks[0]},my_text", tasks[1], *more)
         return json.loads((tmp_path / "a/tasks.json").read_text())["roll"]["bits_per_byte"]
 
     with_memory = bits("--data=text.txt", "--batch_size=1")
@@ -143,3 +145,15 @@ lm_eval.tasks.TaskManager = lambda **settings: index(**settings | {"include_defa
     (tmp_path / "tasks/data.jsonl").unlink()
     assert "data.jsonl" in run.command(*judge, *tasks, code=2).err
     assert not (tmp_path / "judged").exists()
+
+
+def test_a_librarys_forked_workers_end_quietly(run):
+    edit = """
+def fork(*_):
+    if (child := os.fork()) == 0:
+        send(15)
+        os._exit(0)
+    os._exit(os.WTERMSIG(os.waitpid(child, 0)[1]))
+before(train, "make_data", fork)
+"""
+    assert "Traceback" not in run("a", edit=edit, code=15).err

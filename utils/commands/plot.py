@@ -36,12 +36,12 @@ def marks(run: Run) -> dict[str, list[int]]:
     every = run.options.get("relora_steps")
     fork = fork_of(run)
     resumes = newest[1]["resumes"] if newest else []
-    return {
+    marked = {
         "skipped step": [step for step, record in run.steps.items() if record["skipped"]],
-        "fork": [fork.step] if fork else [],
         "resume": [step for step in resumes if not fork or step > fork.step],  # the others are its parent's
         "ReLoRA restart": [step for step in run.steps if every and step % every == 0],
     }
+    return marked | {"fork": [fork.step]} if fork else marked
 
 
 def _curve(run: Run, key: str) -> dict[int, float]:
@@ -58,7 +58,7 @@ def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
     marked = marks(run)
     for key, ax in axes.items():
         for kind in ("fork", "resume", "ReLoRA restart"):
-            for step in marked[kind]:
+            for step in marked.get(kind, ()):
                 ax.axvline(step, color=color, alpha=0.6, **MARKS[kind])
         if key in ("loss", "grad_norm"):  # along the top, since a skipped step's value may not be finite
             skips = marked["skipped step"]

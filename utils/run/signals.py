@@ -33,6 +33,15 @@ def leave(number: int, frame: Any) -> None:
     raise Interrupted(number)
 
 
+def _restore_default_in_child() -> None:
+    """A library's process pool ends its workers with SIGTERM, and each would answer with a traceback."""
+    if signal.getsignal(signal.SIGTERM) is leave:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_restore_default_in_child)
+
+
 def note(number: int, frame: Any) -> None:
     if number == signal.SIGINT and number in received:
         os._exit(128 + number)  # checkpoints are atomic, so this loses only the steps since the last one
