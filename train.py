@@ -151,7 +151,7 @@ def train_step() -> Record:
     # Whether or not the weights moved, the run moves on.
     state.loss_scale.update(o, overflow)
     if left_out:
-        state.guard.streak.clear()
+        state.guard.streak.clear()  # or the spikes before it would stop the run
     elif not overflow:
         state.guard.record(o, norm)
     state.mems = mems if math.isfinite(loss) else {}

@@ -42,18 +42,20 @@ def test_one_command_names_the_file_behind_a_spike_and_another_goes_past_it(run,
             words.insert(200, "".join(rng.choices(STRAY, k=100)))
         (tmp_path / f"texts/{i}.txt").write_text(" ".join(words), encoding="utf-8")
     settings = {"batch_size": 2, "tgt_len": 128, "optim": "adam", "lr": 0.02, "dropout": 0, "dropatt": 0}
-    run("a", data="texts", max_steps=60, **settings)
+    run("a", data="texts", max_steps=60, skip_steps=60, **settings)
     assert saved_steps(tmp_path / "a") == [60]
+    (tmp_path / "texts").rename(tmp_path / "moved")
 
-    out = run.command("--inspect=a", "--logdir=look").out
+    out = run.command("--inspect=a", "--logdir=look", "--data=moved").out
     worst, step = report(tmp_path / "look")["rows"][0], report(tmp_path / "look")["step"]
-    assert worst["file"] == str(tmp_path / "texts/13.txt") and f"is from {worst['file']}" in out
+    assert worst["file"] == "moved/13.txt" and f"is from {worst['file']}" in out
     assert sum(map(worst["text"].count, STRAY)) > 20 and worst["text"][20:40] in out
     assert all(token["id"] > 127 for token in worst["worst_tokens"])
 
     run.command(*shlex.split(out.partition("To go on without this step: ")[2].splitlines()[0])[2:], "--logdir=b")
     first, second = records(tmp_path / "b")[:2]
     assert first == records(tmp_path / "a")[step - 1] | {"skipped": True} and second != records(tmp_path / "a")[step]
+    assert records(tmp_path / "b")[-1]["skipped"]
 
 
 def test_the_figures_are_the_steps_own_with_dropout_memory_and_a_change_of_options(run, tmp_path):

@@ -40,7 +40,12 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     edges = {y for x, y in axes["loss"].collections[0].get_paths()[0].vertices if x == 12}
     assert sorted(edges) == pytest.approx([statistics.mean(last) + sign * statistics.stdev(last) for sign in (-1, 1)])
 
+    run("paused", seed=6, stop_at_step=6)
     run.command("--branch_from=s1", "--at_step=4", "--logdir=branch")
+    run.command("--branch_from=s2", "--at_step=4", "--logdir=branch2")
+    runs = [compare.read_run(str(tmp_path / name)) for name in ("s1", "branch", "paused", "branch2", "s3")]
+    groups = [[run.folder.name for run in group] for group in compare.by_seed(runs)]
+    assert groups == [["s1", "s3"], ["branch", "branch2"], ["paused"]]
     marks = plot.marks(compare.read_run(str(tmp_path / "branch")))
     assert (marks["fork"], marks["resume"]) == ([4], [])
     run.command("--plot", *names, "branch")
@@ -127,6 +132,8 @@ def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, t
     scores = json.loads((tmp_path / "a/evaluations.jsonl").read_text())
     assert with_memory == pytest.approx(scores["valid_loss"] / math.log(2), rel=1e-6)
     assert bits("--eval_mem_len=0") != pytest.approx(with_memory, rel=1e-4)
+    (tmp_path / "gone").symlink_to("data")
+    assert "valid loss" in run.command("--logdir=a", "--eval", "--tasks=roll", tasks[1], "--valid_data=text.txt").out
 
 
 def test_a_task_that_cannot_run_is_refused_and_leaves_nothing(run, tmp_path, tasks):

@@ -78,6 +78,10 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
         assert finding in run.command("--replay=a", code=1, edit=scores % change).err
     failed = run.command("--replay=a", "--clip=0.001", code=1)
     assert "step 2 differs" in failed.err and "The run did not have --clip=0.001" in failed.err
+    assert "step 1 differs: lr" in run.command("--replay=a", "--lr=0.003", code=1).err  # its rate from step 8 on
+    assert "options: the same" in run.command("--replay=a", "--config=a/config.yaml").out
+    never = "train.evaluation.is_due = lambda: False"
+    assert "step 5 differs: the run evaluated" in run.command("--replay=a", code=1, edit=never).err
     assert contents(eventful) == before and not (tmp_path / "out").exists()
 
 
@@ -113,8 +117,9 @@ def test_a_changed_branch_is_the_resume_that_might_have_been_and_survives_kills(
 
     # The rate is the one that the parent gets at step 8. Given here, it holds from the fork.
     branch = "--branch_from=a", "--at_step=6", "--lr=0.003", "--logdir=b"
-    run.command(*branch, **killed_in(3))  # on the way to the fork
-    run.command("--resume", "--logdir=b", **killed_in(7))
+    run.command("--branch_from=a", "--at_step=6", "--logdir=b", **killed_in(3))  # on the way to the fork
+    run.command("--branch_from=a", "--resume", "--logdir=b", **killed_in(3))
+    run.command("--resume", "--logdir=b", "--lr=0.003", **killed_in(7))
     shutil.move(eventful, tmp_path / "gone")
     run.command(*branch, "--resume", **killed_in(15))
     run.command("--resume", "--logdir=b")
@@ -169,6 +174,8 @@ def test_a_mix_whose_weights_changed_and_whose_files_moved_can_be_had_again(run,
     run("a", data=None, mix="{old/x: 1, old/y: 1}", shuffle=2, stop_at_step=5, max_steps=14)
     run.command("--resume", "--logdir=a", "--mix={old/x: 5, old/y: 1}")
     remove_checkpoints(tmp_path / "a")
+    run.command("--branch_from=a", "--at_step=2", "--logdir=sooner", "--mix={old/x: 5, old/y: 1}")
+    assert records(tmp_path / "sooner")[0] != records(tmp_path / "a")[2]
     (tmp_path / "old").rename(tmp_path / "new")
     moved = "--mix={new/x: 5, new/y: 1}"
     run.command("--replay=a", moved)
@@ -181,6 +188,8 @@ def test_stops_of_the_guard_and_an_evaluation_that_a_signal_put_off_are_replayed
     spikes = "scale_loss({3: 1e4, 4: 1e4, 5: 1e4})\n"
     run("a", code=1, edit=spikes, spike_threshold=100, spike_limit=2, eval_interval=8)
     run.command("--resume", "--logdir=a", code=1, edit=spikes)
+    unseen = "before(train.launch, 'note_loss', lambda step, _: step == 4 and g.state.model.r_w_bias.data.neg_())"
+    assert "step 4 differs: its log" in run.command("--replay=a", "--at_step=4", code=1, edit=spikes + unseen).err
     signal = "before(train.evaluation, 'score', lambda *_: send(15))"
     run.command("--resume", "--logdir=a", code=143, edit=signal)
     run.command("--resume", "--logdir=a", "--eval_mem_len=2")
@@ -226,10 +235,12 @@ def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_pat
         del state["checksum"], state["options"]["earlier_options"], state["resolved"]["earlier_options"]
         checkpoint.write(state, path)
     assert "exact: 12 step(s)" in run.command("--replay=a").out
+    run.command("--branch_from=a", "--at_step=3", "--logdir=early")
+    assert_ends_as(tmp_path / "early", tmp_path / "a", 3)
+
     shutil.rmtree(tmp_path / "a/checkpoint-5")
-    out = run.command("--replay=a").out
-    assert "only the steps after a/checkpoint-8 are checked" in out and "exact: 4 step(s)" in out
-    assert "older than launches.jsonl" in run.command("--branch_from=a", "--at_step=3", code=1).err
+    assert "older than launches.jsonl" in run.command("--replay=a", code=1).err
+    assert "shown without the one before" in run.command("--inspect=a", "--at_step=9").out
     run.command("--branch_from=a", "--at_step=10", "--logdir=b")
     assert_ends_as(tmp_path / "b", tmp_path / "a", 10)
 
@@ -237,6 +248,7 @@ def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_pat
 def test_what_cannot_be_had_is_refused_with_its_cause_and_leaves_nothing(run, tmp_path):
     run("a", save_interval=6)
     run("other", max_steps=2)
+    run.command("--branch_from=other", "--at_step=1", "--logdir=branch")
     before = contents(tmp_path / "a")
     for command, cause in {
         "--branch_from=a --at_step=13": "has only come to step 12",
@@ -250,6 +262,8 @@ def test_what_cannot_be_had_is_refused_with_its_cause_and_leaves_nothing(run, tm
         "--branch_from=a --init_from=a": "both give weights",
         "--branch_from=a --eval": "separate commands",
         "--branch_from=a/checkpoint-6": "with --at_step=6",
+        "--branch_from=a --at_step=1 --logdir=branch --resume": "starts another",
+        "--replay=": "is empty",
         "--replay=nowhere": "does not exist",
         "--replay=a --stop_at_step=0": "--at_step names the step",
         "--replay=a --at_step=0": "has logged no step",
@@ -295,6 +309,25 @@ def test_the_guards_messages_give_a_command_that_shows_the_step(run):
     for message in (skipped, stopped):
         command = shlex.split(message.partition("To see its batch: ")[2].splitlines()[0])
         assert "The rows of step 7" in run.command(*command[2:], edit=spike).out
+    assert "The rows of step 7" in run.command("--inspect=b", edit=spike).out
+
+
+def test_a_given_division_of_the_batch_holds_from_the_fork(run, tmp_path):
+    run("a", gradient_accumulation_steps=2, stop_at_step=8)
+    run.command("--resume", "--logdir=a", "--gradient_accumulation_steps=3")
+    for given, micro in (("--seed=1111", 3), ("--gradient_accumulation_steps=3", 2), ("--micro_batch_size=1", 1)):
+        run.command("--branch_from=a", "--at_step=4", given, f"--logdir=b{micro}", "--stop_at_step=5")
+        assert saved(tmp_path / f"b{micro}")["resolved"]["micro_batch_size"] == micro
+    run.command("--resume", "--logdir=b3")
+    assert_ends_as(tmp_path / "b3", tmp_path / "a", 4)
+    run.command("--replay=a")
+
+
+def test_a_branch_that_diverges_is_sent_back_to_its_fork(run, tmp_path):
+    run("a")
+    ruined = run.command("--branch_from=a", "--at_step=5", "--lr=1e3", "--logdir=b", code=1).err
+    run.command(*shlex.split(ruined.rpartition("To go on: ")[2])[2:])
+    assert_ends_as(tmp_path / "b-from-5", tmp_path / "a", 5)
 
 
 def test_steps_are_numbers_and_ranges():

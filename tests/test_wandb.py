@@ -47,8 +47,9 @@ def launches(logdir):
 
 def test_a_killed_and_resumed_run_is_one_wandb_run_with_the_same_bits(run, tmp_path):
     run("plain", eval_interval=5)
-    run("a", eval_interval=5, stop_at_step=2)
-    run.command("--resume", "--logdir=a", "--wandb_project=p", "--save_interval=7", code=-9, edit=KILLED_AFTER_SAVE)
+    fails = "import sys; sys.executable = 'false'"
+    assert "wandb has failed" in run("a", eval_interval=5, stop_at_step=2, wandb_project="p", edit=fails).out
+    run.command("--resume", "--logdir=a", "--save_interval=7", code=-9, edit=KILLED_AFTER_SAVE)
     wait_for(lambda: any(record.HasField("exit") for launch in launches(tmp_path / "a") for record in launch))
     out = run.command("--resume", "--logdir=a").out
     assert_same_run(tmp_path / "plain", tmp_path / "a")

@@ -26,6 +26,8 @@ def branch(loop: Loop) -> None:
     recompute.check_options(history)
     args.at_step = _step_to_fork_at(args, history)  # for config.yaml, since a live parent goes on
     history.check_has_state(args.at_step, "--branch_from")
+    if lost := [step for step in history.lost_launches if step > args.at_step]:
+        log.warning(f"{history.folder} has not kept what its resume at step {min(lost)} changed, so a branch may part")
     with folder.claimed(must_be_unused=True):
         source = _state_after(args.at_step, history, loop)
         log.info(f"branching from {history.folder} after step {args.at_step}")
@@ -41,9 +43,13 @@ def _check_logdir(args: Namespace) -> None:
     if logdir.resolve() == Path(args.branch_from).resolve():
         raise Refusal(f"a branch is a new run, and {logdir} is its parent's folder. Give another --logdir.")
     first = record.first_with_parent(record.read(logdir))
-    is_branch = first is not None and not first["parent"]["weights_only"]
-    if not (first and is_branch and args.at_step in (None, first["parent"]["step"])):
-        raise Refusal(f"{logdir} already holds a run, and --branch_from starts another. Give another --logdir.")
+    parent = first["parent"] if first else {}
+    has_this_parent = Path(parent.get("path") or logdir).resolve() == Path(args.branch_from).resolve()
+    if not (has_this_parent and args.at_step in (None, parent["step"])):
+        raise Refusal(
+            f"{logdir} already holds a run, and --branch_from starts another. Give another --logdir, or go on with "
+            "that run by --resume alone."
+        )
 
 
 def _step_to_fork_at(args: Namespace, history: History) -> int:

@@ -42,7 +42,7 @@ class _ComparedLog(Metrics):
 
 
 class Checker:
-    """It has what main_loop uses of a Launch."""
+    """It has what main_loop uses of a Launch, and of its `saver`. A loop that uses more must add that here."""
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -80,15 +80,15 @@ class Checker:
         self.bar.update()
 
     def agree_on_events(self) -> launch.Events:
-        """The loop is now where it would save, so this is where a checkpoint's state must be equal."""
-        step = g.state.step
-        if step in self._kept and self.last_record.get("step") == step:
-            self._kept.remove(step)
-            self._compare_state(step)
+        self.compare_state()  # the loop is now where it would save
         return launch.Events(signal=0, time_is_up=False, time_to_save=False, files_wait=False)
 
-    def _compare_state(self, step: int) -> None:
-        """The log shows an update only in the next step's loss, and not all of it."""
+    def compare_state(self) -> None:
+        """With the run's checkpoint, if it has one here. The log shows an update only in the next step's loss."""
+        step = g.state.step
+        if step not in self._kept or self.last_record.get("step") != step:
+            return
+        self._kept.remove(step)
         state = g.state.state_dict()
         then, now = g.workers.on_main(lambda: (self._history.fingerprint_at(step), checkpoint.fingerprint(state)))
         if then is None:  # rotated away meanwhile

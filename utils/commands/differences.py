@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .. import g
 from ..config.parse import Options
-from ..run import code, environment
+from ..run import advice, code, environment
 from ..text.sources import listed
 from .history import History, PastLaunch
 
@@ -15,7 +15,7 @@ _MAX_DIFF = 40  # lines
 class Differences:
     def __init__(self, history: History, overrides: Options) -> None:
         self._history = history
-        self._options = [f"--{name}={value}" for name, value in overrides.items()]
+        self._options = [f"--{name}={advice.as_typed(value)}" for name, value in overrides.items()]
         self._launch = history.launches[0]
         self._machine: dict[str, None] = {}  # a set, in order
         self._edits: dict[str, tuple[Path | None, Path]] = {}  # name -> the run's copy, and the present file
@@ -74,9 +74,11 @@ class Differences:
             n = self._needed_workers
             launcher = f"torchrun --nproc_per_node={n}" if n > 1 else "python"
             causes.append(
-                f"The run had {n} worker(s), and only with --exact_reduce do its bits not depend on that: "
+                f"The run had {n} worker(s) and no --exact_reduce, so its bits depend on that number: "
                 f"start this command with {launcher}"
             )
+            if len({launch.environment.get("workers") for launch in self._history.launches}) > 1:
+                causes.append("That gives only the steps of that launch, since its others had another number")
         if self._machine:
             causes.append(f"The machine is not the run's: {', '.join(self._machine)}")
         if self._edits:

@@ -1,7 +1,6 @@
 """A run's past, as its folder tells it: who took each step with which options, and what came out. It only reads."""
 
 import logging
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -9,10 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import ownership
-from ..config import parse
-from ..config.flags import REVISITS
-from ..config.inheritance import Use, pass_on
-from ..config.parse import Options
 from ..errors import Refusal
 from ..run import checkpoint, code, origin, provenance, record
 from ..run.checkpoint import Damaged, Saved
@@ -37,7 +32,8 @@ class History:
         self._entries = record.read(folder)
         self._start_entry = record.first_with_parent(self._entries)  # of the launch that wrote start-state.pt
         self.launches = [self._launch(number) for number in range(len(self._entries))]
-        self._unrecorded: set[int] = set()  # the steps from which a launch with unknown options went on
+        self.before_record: list[PastLaunch] = []  # those of `launches` that are known from checkpoints only
+        self.lost_launches: set[int] = set()  # the steps from which a launch went on whose options are unknown
         is_whole = self._start_entry or (self._entries and self._entries[0]["step"] == 0)
         if not is_whole:
             self._add_launches_before_record()
@@ -51,30 +47,36 @@ class History:
         return PastLaunch(entry["step"], record.as_saved(entry), entry.get("environment", {}), copies, had_evaluated)
 
     def _add_launches_before_record(self) -> None:
-        """The first release kept no record, but each checkpoint has the options of the launch that wrote it."""
-        known, beginnings = {}, {0}
+        """The first release kept no record, but each checkpoint has its launch's options and the steps of all resumes.
+
+        A lone checkpoint with resumes [10, 20] tells of the launch at step 20, and that those at 0 and 10 are lost.
+        """
+        known: dict[int, PastLaunch] = {}
+        launch_steps = {0}
         for step, folder in checkpoint.in_folder(self.folder).items():
             with suppress(Damaged):
                 saved = checkpoint.read(folder / "state.pt")
-                beginnings.update(saved["resumes"])
+                launch_steps.update(saved["resumes"])
                 if not self.launches or step <= self.launches[0].step:
                     began = max(saved["resumes"], default=0)
                     about = {key: saved[key] for key in ("options", "resolved", "data")} | {"step": began}
                     known[began] = PastLaunch(began, about, code.without(saved["environment"]), [self.folder / "code"])
-        self.launches[:0] = known.values()
-        self._unrecorded = beginnings - {launch.step for launch in self.launches}
+        self.before_record = list(known.values())
+        self.launches = self.before_record + self.launches
+        self.lost_launches = launch_steps - {launch.step for launch in self.launches}
 
     def launch_after(self, step: int) -> PastLaunch:
         """The launch that took the next step. One that fell back on an older checkpoint replaced the earlier ones."""
         return next((launch for launch in reversed(self.launches) if launch.step <= step), self.launches[0])
 
     def is_recorded(self, step: int) -> bool:
-        """False only for a run of the first release, which kept neither its changes nor its first weights."""
+        """Whether the folder tells the options and the weights with which the step was taken. Since the first
+        release, it always does."""
         has_lost_weights = self.launch_after(0).saved["options"]["init_from"] and not self._start_entry
         if step == 1 and has_lost_weights:
             return False
-        beginnings = {0, *self._unrecorded, *(launch.step for launch in self.launches)}
-        return max(began for began in beginnings if began < max(1, step)) not in self._unrecorded
+        launch_steps = {0, *self.lost_launches, *(launch.step for launch in self.launches)}
+        return max(began for began in launch_steps if began < max(1, step)) not in self.lost_launches
 
     @cached_property
     def logged(self) -> dict[tuple[int, str], Record]:
@@ -156,13 +158,3 @@ def _check_is_run(folder: Path) -> None:
     if not ownership.is_run(folder):
         problem = "is not a run's folder" if folder.exists() else "does not exist"
         raise Refusal(f"{folder} {problem}. Name the --logdir of a run.")
-
-
-def inherited_options(args: Namespace, given: Options) -> Options:
-    """The run's latest options, under the rules of a resume. A given option replaces what resumes made of it."""
-    flag = next(name for name in REVISITS if getattr(args, name))
-    if given.get("init_from"):
-        raise Refusal(f"--init_from and --{flag} both give weights: give one of them")
-    history = History(getattr(args, flag))
-    options = pass_on(history.launches[-1].saved, Use.RESUME, given, history.folder).options
-    return parse.without_overridden_stretches(given, options) | {"init_from": None}

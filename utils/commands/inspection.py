@@ -8,28 +8,31 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from .. import g, ownership
+from ..config.flags import DATA
+from ..config.parse import recorded
 from ..errors import Refusal
 from ..optim import guard
 from ..run import advice, origin, outputs
 from ..run.commands import Loop
-from ..run.console import show, show_table
+from ..run.console import show
 from ..run.metrics import Record, to_json
 from ..text.batches import IGNORE
 from ..text.places import Place, places_of_targets
-from . import recompute
+from . import findings, recompute
+from .checking import Differs
 from .history import History
 from .probe import Probe, Scored
+from .recompute import Recomputation
 
 log = logging.getLogger("samebits")
 
-_SHOWN_ROWS = 16
 _SHOWN_TOKENS = 200  # of a row, around its worst
 _WORST_TOKENS = 5
+_PLACES = *DATA, "valid_data", "base_model", "cache_dir"
 
 
 def inspect(loop: Loop) -> None:
@@ -40,10 +43,7 @@ def inspect(loop: Loop) -> None:
     if path:
         g.workers.on_main(lambda: outputs.check_report(path, "--inspect"))
 
-    run = recompute.Recomputation(history, loop, history.nearest_to(step - 2), recompute.given_overrides(history))
-    run.announce(step)
-    run.go_to(step - 2)
-    before = _watch(run, step - 1, Probe(scores_tokens=False)) if g.state.step == step - 2 else None
+    run, before = _reach_step_before(step, history, loop)
     probe = Probe(scores_tokens=True)
     report = _watch(run, step, probe)
     by_worker = g.workers.gather([micro._asdict() for micro in probe.scored])
@@ -51,18 +51,43 @@ def inspect(loop: Loop) -> None:
         return
 
     report |= {"rows": _rows([Scored(**micro) for micros in by_worker for micro in micros]), "before": before}
-    _show(report, history.folder)
+    findings.show_report(report)
+    if step not in (g.options.skip_steps or ()):
+        show(f"To go on without this step: {_command_to_skip(step, args, history)}")
     if path:
         outputs.write_report(path, to_json({"comment": ownership.SIGNATURE} | report, indent=1))
 
 
+def _reach_step_before(step: int, history: History, loop: Loop) -> tuple[Recomputation, Record | None]:
+    """Also returns what that step did, unless the run began with it, or only its checkpoint can be had."""
+    args, overrides = g.args, recompute.given_overrides(history)
+    run = Recomputation(history, loop, history.nearest_to(step - 2), overrides)
+    run.announce(step)
+    if g.state.step == step - 1:
+        return run, None
+    try:
+        run.go_to(step - 2)
+        return run, _watch(run, step - 1, Probe(scores_tokens=False))
+    except Differs as error:
+        if not (kept := next(history.checkpoints(step - 1, step - 1), None)):
+            raise
+        log.warning(f"{error} So step {step} is computed from {kept.path.parent}, and shown without the one before")
+        g.args = args
+        return Recomputation(history, loop, kept, overrides), None
+
+
 def _checked_step(args: Namespace, history: History) -> int:
-    step = _sharpest_rise(history) if args.at_step is None else args.at_step
+    has_stopped = origin.read_summary(history.folder).get("status") == "spike"
+    stops_before_spike = history.launches[-1].saved["resolved"]["spike_action"] == "stop"
+    untaken = history.last_step + 1 if has_stopped and stops_before_spike else None
+    step = args.at_step
+    if step is None:
+        step = untaken or _sharpest_rise(history)
+        cause = "the guard stopped the run" if untaken else "the gradient norm rose the most"
+        log.info(f"no --at_step, so this is step {step}, at which {cause}")
     if step == 0:
         raise Refusal("--inspect: steps count from 1. Give --at_step=1 or a later one.")
-    options = history.launches[-1].saved["resolved"]
-    has_stopped = origin.read_summary(history.folder).get("status") == "spike" and options["spike_action"] == "stop"
-    if not (has_stopped and step == history.last_step + 1):  # the step that the guard did not let the run take
+    if step != untaken:
         history.check_has_state(step, "--inspect")
     history.check_has_state(step - 1, "--inspect")
     return step
@@ -73,20 +98,21 @@ def _sharpest_rise(history: History) -> int:
     recent: deque[float] = deque(maxlen=guard.WINDOW)
     rises = {}
     for (step, split), line in history.logged.items():
-        if split == "train":
-            norm = math.inf if line["grad_norm"] is None else line["grad_norm"]
-            if len(recent) >= guard.ENOUGH and (usual := statistics.median(recent)):
-                rises[step] = norm / usual
-            if math.isfinite(norm):
-                recent.append(norm)
+        if split != "train":
+            continue
+        norm = math.inf if line["grad_norm"] is None else line["grad_norm"]
+        if math.isinf(norm) and line["loss"] is not None and history.launch_after(step - 1).saved["resolved"]["fp16"]:
+            continue  # the loss scale overflowed
+        if len(recent) >= guard.ENOUGH and (usual := statistics.median(recent)):
+            rises[step] = norm / usual
+        if math.isfinite(norm):
+            recent.append(norm)
     if not rises:
         raise Refusal(f"--inspect: {history.folder} has too few steps to choose a spike from. Give --at_step.")
-    step = g.workers.on_main(lambda: max(rises, key=rises.__getitem__))
-    log.info(f"no --at_step, so this is step {step}, at which the gradient norm rose the most")
-    return step
+    return g.workers.on_main(lambda: max(rises, key=rises.__getitem__))
 
 
-def _watch(run: recompute.Recomputation, step: int, probe: Probe) -> Record:
+def _watch(run: Recomputation, step: int, probe: Probe) -> Record:
     @contextmanager
     def watched() -> Iterator[None]:
         if step > run.history.last_step:
@@ -135,39 +161,16 @@ def _token(token: int) -> Record:
 
 def _located(indices: list[int], width: int, worst: int, places: list[Place]) -> Record:
     """A row may span files, or pack chats. Its `file` is that of its worst token."""
-    at_worst = indices[worst - width :][:1]  # from the end, since Batch.shortened() keeps that
-    found = [places[index] for index in dict.fromkeys([*at_worst, *indices]) if 0 <= index < len(places)]
+    indices = indices[-width:]  # Batch.shortened() keeps a row's end
+    worst_first = dict.fromkeys(indices[worst : worst + 1] + indices)
+    found = [places[index] for index in worst_first if 0 <= index < len(places)]
     return {"file": found[0].file if found else None, "sources": list(map(str, found))}
 
 
-def _show(report: Record, folder: Path) -> None:
-    before, rows, step = report["before"], report["rows"], report["step"]
-    show(f"\nThe rows of step {step}, worst first:")
-    for row in rows[:_SHOWN_ROWS]:
-        show(f"\nrow {row['row']}: loss {row['loss']:.4f}, from {'; '.join(row['sources']) or 'an unknown file'}")
-        show(f"  {row['excerpt']!r}")
-        show("  worst tokens: " + ", ".join(f"{_spelt(token)} {token['loss']:.1f}" for token in row["worst_tokens"]))
-    if len(rows) > _SHOWN_ROWS:
-        show(f"\n{len(rows) - _SHOWN_ROWS:,} more rows are in inspect.json, which --logdir=DIR writes")
-
-    show("")
-    table = [["parameter", "gradient norm", "before", "update norm", "before", "weight norm"]]
-    for name, now in report["parameters"].items():
-        then: dict[str, Any] = before["parameters"][name] if before else {}
-        norms = now["grad_norm"], then.get("grad_norm"), now["update_norm"], then.get("update_norm"), now["weight_norm"]
-        table.append([name, *("-" if norm is None else f"{norm:.3g}" for norm in norms)])
-    show_table(table)
-
-    show("")
-    for record in filter(None, (before, report)):
-        line = f"step {record['step']}: loss {record['loss']:.4f}, gradient norm {record['grad_norm']:.4g}"
-        show(f"{line}, skipped" if record["skipped"] else line)
-    if rows and rows[0]["sources"]:
-        show(f"The worst row, with a loss of {rows[0]['loss']:.4f}, is from {rows[0]['sources'][0]}")
-    branch = advice.command(f"--branch_from={folder}", f"--at_step={step - 1}", f"--skip_steps={step}")
-    show(f"To go on without this step: {branch}")
-
-
-def _spelt(token: Record) -> str:
-    """A token that is only a part of a character has no text."""
-    return f"id {token['id']}" if "\ufffd" in token["text"] else repr(token["text"])
+def _command_to_skip(step: int, args: Namespace, history: History) -> str:
+    """It keeps the run's own later skips, and the places of data that has moved."""
+    skipped = [step, *(later for later in args.skip_steps or () if later > step)]
+    flags = [f"--branch_from={args.inspect}", f"--at_step={step - 1}", f"--skip_steps={','.join(map(str, skipped))}"]
+    latest = history.launches[-1].saved["options"]
+    moved = {name: value for name, value in recorded(args).items() if name in _PLACES and value != latest[name]}
+    return advice.command(*flags, *(f"--{name}={advice.as_typed(value)}" for name, value in moved.items()))

@@ -23,7 +23,9 @@ from .history import History, PastLaunch, step_of
 
 log = logging.getLogger("samebits")
 
-_OF_LAUNCH = *STRETCHED, "gradient_accumulation_steps"  # all else, such as where the data lies, is as g.args has it
+# The options that differ from launch to launch. All else, such as where the data lies, is as g.args has it.
+_PER_LAUNCH = *STRETCHED, "gradient_accumulation_steps"
+_NO_FOLDER = {"logdir": None, "resume": False, "stop_at_step": None, "stop_after_minutes": None, "save_state_fn": None}
 
 
 @contextmanager
@@ -67,14 +69,16 @@ class Recomputation:
             self._source = str(source.path.parent)
         self._set_up(source)
 
+    def _options_of(self, launch: PastLaunch) -> Options:
+        past = stretches.with_paths_of(recorded(self._args)["mix"], launch.saved["options"])
+        earlier = stretches.without(past["earlier_options"], set(self._overrides))
+        return {name: past[name] for name in _PER_LAUNCH} | self._overrides | {"earlier_options": earlier or None}
+
     def _set_up(self, source: Origin | None) -> None:
+        """As the launch did that took the step after the source's."""
         self._launch = self.history.launch_after(step_of(source))
-        then = stretches.with_paths_of(recorded(self._args)["mix"], self._launch.saved["options"])
-        options = {name: then[name] for name in _OF_LAUNCH} | self._overrides
-        options["earlier_options"] = stretches.without(then["earlier_options"], set(self._overrides)) or None
-        options |= dict.fromkeys(("logdir", "stop_at_step", "stop_after_minutes", "save_state_fn")) | {"resume": False}
         revisit = Revisit(self.history.folder, source, self._launch.saved, self.checker)
-        g.args = Namespace(**vars(self._args) | options, revisit=revisit)
+        g.args = Namespace(**vars(self._args) | self._options_of(self._launch) | _NO_FOLDER, revisit=revisit)
         self.leave_state()
         with _quietly():
             self._loop.setup()
@@ -124,21 +128,23 @@ class Recomputation:
 
     def _next_launch_before(self, step: int) -> int:
         pauses = [launch.step for launch in self.history.launches]
-        pauses.append(getattr(g.options, "options_until", step))
+        pauses.append(getattr(g.options, "options_until", step))  # see run/plan.py
         return min(pause for pause in (*pauses, step) if pause > g.state.step)
 
     def _take_steps(self, until: int) -> None:
+        """One call of the loop. It may end sooner, where the guard stopped the run."""
         began = g.state.step
         g.options.stop_at_step = until
         following = self.history.launch_after(until)
         # A signal may have cut an evaluation short, so that the next launch did it, with its own options.
-        is_put_off = following.step == until and not following.had_evaluated and self._has_other_options(following)
+        next_evaluates = following.step == until and not following.had_evaluated and self._has_other_options(following)
         with (
             _quietly(),
-            self.checker.without_evaluation_at(until if is_put_off else None),
-            suppress(SpikeError),  # where the guard stopped the run, a resume went on
+            self.checker.without_evaluation_at(until if next_evaluates else None),
+            suppress(SpikeError),
         ):
             self._loop.main_loop(new=False)
+        self.checker.compare_state()
         if g.state.step == began:
             raise Differs(began + 1, "the run took it, and now ends or stops before it")
 
@@ -147,7 +153,10 @@ class Recomputation:
 
 
 def given_overrides(history: History) -> Options:
-    """The options with which g.args departs from the run."""
+    """The given options in which some launch of the run differs."""
     now = recorded(g.args)
-    latest = stretches.with_paths_of(now["mix"], history.launches[-1].saved["options"])
-    return {name: now[name] for name in _OF_LAUNCH if now[name] != latest[name]}
+    past = [stretches.with_paths_of(now["mix"], launch.saved["options"]) for launch in history.launches]
+    names = set(g.args.overridden) & set(_PER_LAUNCH)
+    if "micro_batch_size" in names:
+        names.add("gradient_accumulation_steps")
+    return {name: now[name] for name in sorted(names) if any(options[name] != now[name] for options in past)}

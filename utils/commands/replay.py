@@ -25,19 +25,17 @@ def replay(loop: Loop) -> None:
     if args.logdir:
         log.info("--replay writes nothing, so --logdir has no effect")
 
-    overrides, source = recompute.given_overrides(history), history.beginning
-    while True:
-        g.args = args
-        run = Recomputation(history, loop, source, overrides)
-        try:
-            _compute(run, end)
-            break
-        except Differs as error:
-            # A run of the first release is checked as far as its checkpoints tell its options.
-            source = next(history.checkpoints(error.step, end - 1), None)
-            if history.is_recorded(error.step) or source is None:
-                raise
-            log.warning(f"{error} So only the steps after {source.path.parent} are checked")
+    overrides = recompute.given_overrides(history)
+    run = Recomputation(history, loop, history.beginning, overrides)
+    run.announce(end)
+    try:
+        run.go_to(end)
+        _repeat_final_evaluation(run)
+        if overrides.keys().isdisjoint({"eval_interval", "evals_per_epoch"}):
+            _check_no_evaluation_is_missing(run)
+    finally:
+        for line in run.differences.report():
+            log.info(line)
 
     state = g.state.state_dict()
     if args.save_state_fn:
@@ -50,14 +48,11 @@ def replay(loop: Loop) -> None:
     log.info(f"fingerprint {checkpoint.fingerprint(state)}")
 
 
-def _compute(run: Recomputation, end: int) -> None:
-    run.announce(end)
-    try:
-        run.go_to(end)
-        _repeat_final_evaluation(run)
-    finally:
-        for line in run.differences.report():
-            log.info(line)
+def _check_no_evaluation_is_missing(run: Recomputation) -> None:
+    for step, split in run.history.logged:
+        is_replayed = run.history.first_step < step <= g.state.step
+        if split == "valid" and is_replayed and (step, split) not in run.checker.logs.agreeing:
+            raise run.explained(Differs(step, "the run evaluated after it, and now does not"))
 
 
 def _repeat_final_evaluation(run: Recomputation) -> None:

@@ -30,6 +30,8 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
     in_its_run = bool(source and g.options.logdir and _lies_in_run(source.path, Path(g.options.logdir)))
     if source is None:
         do_without_checkpoint()
+    if g.options.wandb_project:
+        log.info("--wandb_project mirrors only training, so it has no effect here")
     task_index = tasks.find_tasks(g.options) if g.options.tasks else None
     with folder.claimed(must_be_unused=not in_its_run):
         splits = _load(source, makers)
@@ -64,8 +66,11 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
 def _load(source: Origin | None, makers: start.Makers) -> list[str]:
     """Set g.state, and return the splits to score. Beside --tasks, a text is scored only if it is asked for."""
     o = g.options
-    is_inherited = source and source.described and origin.same_data(g.args, source.saved["options"])
-    names_text = bool(sources_of(vars(o))) and not is_inherited
+    trained = source.saved["options"] if source and source.described else None
+    if trained:
+        names_text = not origin.same_data(g.args, trained) or recorded(o)["valid_data"] != trained["valid_data"]
+    else:
+        names_text = bool(sources_of(vars(o)) or o.valid_data)
     if o.tasks and not (names_text or o.token_losses):
         o.eval_batch_size = 1 if o.eval_batch_size == "auto" else o.eval_batch_size  # tuning measures it on a text
         start.start_using(source, tokenizer_for(source), makers.state)

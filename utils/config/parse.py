@@ -13,7 +13,7 @@ from .. import hub
 from ..errors import Refusal
 from ..ownership import START
 from . import kinds, spellings, stretches, weights
-from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH
+from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH, REVISITS
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
 Options = dict[str, Any]
@@ -93,6 +93,7 @@ def read_given(argv: list[str], problems: list[str]) -> Options:
     problems += [unknown(word.lstrip("-"), f"flag {word}") for word in strange]
     if rest and not strange:
         problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
+    problems += [f"--{name} is empty: name a run's folder" for name in REVISITS if getattr(parsed, name, None) == ""]
 
     notices = _repeated_data(words)
     flags = convert(spellings.translate(vars(parsed), problems, notices), problems)
@@ -149,14 +150,25 @@ def _repeated_data(words: list[str]) -> list[str]:
     return [f"{flag} is given more than once, and only the last is used. {remedies[flag]}" for flag in repeated]
 
 
+def overridden_by(flags: Options, options: Options) -> set[str]:
+    """Which of a run's options the flags replace. The same weights on new paths only say where a mix has moved."""
+    overridden = set(merge(flags))
+    if "gradient_accumulation_steps" in flags:
+        overridden.add("micro_batch_size")
+    if flags.get("mix") and options.get("mix"):
+        has_moved = _absolute(flags["mix"]).keys() != _absolute(options["mix"]).keys()
+        if has_moved and weights.shares(flags["mix"]) == weights.shares(options["mix"]):
+            overridden.remove("mix")
+    return overridden
+
+
 def without_overridden_stretches(flags: Options, options: Options) -> Options:
     """A run's options, in which each of the flags will hold throughout, whatever its resumes have changed."""
     if not options.get("earlier_options"):
         return dict(options)
-    overridden = set(merge(flags))
-    if flags.get("mix") and weights.shares(flags["mix"]) == weights.shares(options.get("mix")):  # only new paths
+    overridden = overridden_by(flags, options)
+    if flags.get("mix") and "mix" not in overridden:
         options = stretches.with_paths_of(flags["mix"], options)
-        overridden.remove("mix")
     return options | {"earlier_options": stretches.without(options["earlier_options"], overridden) or None}
 
 

@@ -13,6 +13,7 @@ from ..config.flags import STRETCHED, names
 from ..config.kinds import is_model_file
 from ..config.resolve import default_rate
 from ..ownership import START
+from . import record
 
 _LOWER = 4  # a run that diverged with unchanged options goes on at a rate this many times lower
 
@@ -50,14 +51,15 @@ def diagnosis(logdir: Path) -> str:
 
 def roll_back(logdir: Path) -> str:
     """Name the last healthy checkpoint, with a command that goes on from it in a new folder."""
-    step = g.state.health.checkpoint or 0
+    first = record.first_with_parent(record.read(logdir))
+    step = g.state.health.checkpoint or (first["step"] if first else 0)
     places = logdir / f"checkpoint-{step}", logdir / START
     healthy = next((place for place in places if place.exists()), None)
     flags = [f"--config={logdir / 'config.yaml'}"]
     if healthy:
         flags.append(f"--load_state_fn={healthy}")
     flags += [f"--logdir={_new_logdir(logdir, step)}", "--resume"]
-    flags += [f"--{name}={_as_typed(value)}" for name, value in _safer_options(step).items()]
+    flags += [f"--{name}={as_typed(value)}" for name, value in _safer_options(step).items()]
     found = f"The last healthy checkpoint is {healthy}, and it is kept" if healthy else "No checkpoint is healthy"
     return f"{found}. To go on: {command(*flags)}"
 
@@ -84,7 +86,7 @@ def _safer_options(step: int) -> dict[str, Any]:
     return safer
 
 
-def _as_typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value)

@@ -32,7 +32,10 @@ class Origin(NamedTuple):
 
 
 class Revisit(NamedTuple):
-    """What a command puts into args.revisit, so that setup() builds a past step of another folder's run."""
+    """How a command makes setup() and main_loop() work on a past step of another folder's run.
+
+    It goes into args.revisit. Then find() gives `source`, run_so_far() gives `launch`, and launch.running() `checker`.
+    """
 
     folder: Path
     source: Origin | None
@@ -199,10 +202,12 @@ def weights_at(path: Path) -> Origin:
 def inherited_options(args: Namespace, given: Options) -> Options:
     """The saved options that the command line builds on. --load_state_fn brings none."""
     origin = find(Namespace(**{**vars(args), "load_state_fn": None}))
-    if any(getattr(args, name, None) for name in REVISITS) and not is_resumed(args, origin):
-        from ..commands import history
+    if not is_resumed(args, origin):
+        noted = record.last_options(Path(args.logdir).expanduser()) if _resumes(args) else {}
+        if noted.get("branch_from") or any(getattr(args, name, None) for name in REVISITS):
+            from ..commands import inherit
 
-        return history.inherited_options(args, given)
+            return inherit.options_of_named_run(args, given, noted)
     if before := run_so_far(args, origin):
         return pass_on(before, Use.RESUME, given, name_of(args, origin)).options
     if _resumes(args) and (options := record.last_options(Path(args.logdir).expanduser())):

@@ -25,7 +25,8 @@ def report_source(source: Origin | None) -> None:
     if source:
         for problem in source.damaged.values():
             log.warning(f"{problem}; passing over it")
-        log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
+        if not (source.continues and source.path.is_dir()):  # a branch names its parent itself
+            log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
         if not source.continues and Health(**source.saved.get("health", {})).has_diverged:
             log.warning("the run had diverged by then. --init_from=RUN takes its best checkpoint, or last healthy one")
     if origin.is_resumed(g.args, source) and (g.args.init_from or g.args.load_state_fn):
@@ -127,7 +128,8 @@ def report_run(total: int) -> None:
     derived = {name: value for name, value in recorded(o).items() if value != given[name] and value not in ([], False)}
     log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
     for stretch in stretches.ahead(given, state.step):
-        earlier = ", ".join(f"{name}={value}" for name, value in stretch.items() if name not in STRETCH_END)
+        values = {name: "its default" if value is None else value for name, value in stretch.items()}
+        earlier = ", ".join(f"{name}={value}" for name, value in values.items() if name not in STRETCH_END)
         log.info(f"until step {stretch['until_step']}, the run has its earlier options: {earlier}")
     log.info(g.corpus.describe_epoch(o))
     trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.parse import recorded
+from ..text.survey import key_of
 from . import record
 
 log = logging.getLogger("samebits")
@@ -64,20 +65,23 @@ class Mirror:
 
 
 def _task(logdir: Path, o: Namespace) -> dict[str, Any]:
-    *earlier, _ = launches = record.read(logdir)
-    metrics = logdir.absolute() / "metrics.jsonl"
-    place = "wandb_project", "wandb_entity"
-    was_mirrored = earlier and all(earlier[-1]["options"].get(name) == getattr(o, name) for name in place)
+    logdir = logdir.absolute()
     settings = {
         "project": o.wandb_project,
         "entity": o.wandb_entity,
-        "name": o.wandb_name or logdir.absolute().name,
+        "name": o.wandb_name or os.environ.get("WANDB_NAME") or logdir.name,
         "mode": o.wandb_mode,
-        "id": record.run_id(launches),
-        "dir": os.environ.get("WANDB_DIR") or str(logdir.absolute() / "runs"),
+        "id": record.run_id(record.read(logdir)),
+        "dir": os.environ.get("WANDB_DIR") or str(logdir / "runs"),
         "config": recorded(o),
     }
-    return {"settings": settings, "metrics": str(metrics), "offset": metrics.stat().st_size if was_mirrored else 0}
+    metrics = logdir / "metrics.jsonl"
+    # The sender notes there how many of the file's bytes it has passed on to this project.
+    sent = logdir / "runs" / f"wandb-sent-{key_of(o.wandb_project, o.wandb_entity)[:8]}"
+    offset = 0
+    with suppress(OSError, ValueError):
+        offset = min(int(sent.read_text()), metrics.stat().st_size)
+    return {"settings": settings, "metrics": str(metrics), "offset": offset, "sent": str(sent)}
 
 
 def _relay(process: subprocess.Popen[str]) -> None:

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -18,7 +19,7 @@ def _say(kind: str, text: str) -> None:
         os.write(1, f"{kind}: {' '.join(text.split())}\n".encode(errors="replace"))
 
 
-def _send_new_lines(metrics: BinaryIO, run: Any) -> None:
+def _send_new_lines(metrics: BinaryIO, run: Any, sent: Path) -> None:
     """Under the names that TensorBoard has for them."""
     while (line := metrics.readline()).endswith(b"\n"):
         try:
@@ -29,6 +30,7 @@ def _send_new_lines(metrics: BinaryIO, run: Any) -> None:
         numbers = {name: float("nan") if value is None else value for name, value in record.items()}
         run.log({f"{split}/{name}": float(x) for name, x in numbers.items() if isinstance(x, int | float)}, step=step)
     metrics.seek(-len(line), os.SEEK_CUR)  # to the start of a line that is still being written
+    sent.write_text(str(metrics.tell()))
 
 
 def _mirror() -> None:
@@ -39,16 +41,17 @@ def _mirror() -> None:
 
     import wandb
 
-    os.makedirs(task["settings"]["dir"], exist_ok=True)
+    sent = Path(task["sent"])
+    sent.parent.mkdir(exist_ok=True)
     quiet = wandb.Settings(console="off", silent=True, disable_git=True)
     run = wandb.init(**task["settings"], resume="allow", allow_val_change=True, settings=quiet)
     _say("notice", f"wandb: {os.path.dirname(run.dir) + ' (offline)' if run.offline else run.url}")
     with open(task["metrics"], "rb") as metrics:
         metrics.seek(task["offset"])
         while run_is_live.is_alive():
-            _send_new_lines(metrics, run)
+            _send_new_lines(metrics, run, sent)
             run_is_live.join(_SECONDS_BETWEEN_LOOKS)
-        _send_new_lines(metrics, run)
+        _send_new_lines(metrics, run, sent)
     was_killed = not outcome[0]
     run.summary.update({} if was_killed else json.loads(outcome[0]))
     run.finish(exit_code=int(was_killed))
