@@ -225,6 +225,10 @@ def test_a_live_run_is_only_read_and_a_damaged_checkpoint_is_passed_over(run, tm
     assert_ends_as(tmp_path / "b", tmp_path / "a", 9)
     assert saved_steps(tmp_path / "a") == [4, 8, 12]
 
+    log = tmp_path / "a/metrics.jsonl"
+    log.write_text(log.read_text().replace('{"step": 3,', '{"step": "3",'))
+    assert "for 1 of them, the first being step 3, so those are not checked" in run.command("--replay=a").out
+
 
 def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_path):
     run("a", stop_at_step=5, reader_version=1)

@@ -86,7 +86,12 @@ class History:
             lines = [line for _, line in read_records(path)] if path.exists() else []
         except OSError as error:
             raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-        return {(line["step"], line.get("split", "train")): line for line in lines}
+        logged: dict[tuple[int, str], Record] = {}
+        for line in lines:
+            if isinstance(line["step"], int):
+                place = line["step"], line.get("split", "train")
+                logged[place] = logged.get(place, {}) | line  # an edit may log a second line for a step
+        return logged
 
     @cached_property
     def last_step(self) -> int:

@@ -11,7 +11,7 @@ from .. import g, ownership
 from ..errors import Refusal, require
 from ..files import atomic
 from ..run import checkpoint
-from .compare import Run, by_seed, fork_of, read_run
+from .runs import Run, by_seed, fork_of, read_run
 
 log = logging.getLogger("samebits")
 PANELS = {

@@ -108,9 +108,14 @@ class Recomputation:
         self.differences.note(launch)
 
     def announce(self, step: int) -> None:
-        if step > g.state.step:
-            log.info(
-                f"computing steps {g.state.step + 1} to {step} of {self.history.folder} again, from {self._source}"
+        steps, folder = range(g.state.step + 1, step + 1), self.history.folder
+        if steps:
+            log.info(f"computing steps {steps[0]} to {step} of {folder} again, from {self._source}")
+        taken = (at for at in steps if at <= self.history.last_step)
+        if unlogged := [at for at in taken if (at, "train") not in self.history.logged]:
+            log.warning(
+                f"{folder / 'metrics.jsonl'} has no line in UTF-8 JSON for {len(unlogged):,} of them, the first being "
+                f"step {unlogged[0]}, so those are not checked"
             )
 
     def go_to(self, step: int, watched: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:

@@ -21,7 +21,10 @@ def replay(loop: Loop) -> None:
     end = recompute.last_step(history) if args.at_step is None else args.at_step
     history.check_has_state(end, "--replay")
     if not any(history.first_step < step <= end for step, _ in history.logged):
-        raise Refusal(f"{history.folder} has logged no step up to {end} that can be computed again. Name a later step.")
+        raise Refusal(
+            f"{history.folder} has logged no step up to {end} that can be computed again. Name a later step, or "
+            "restore its metrics.jsonl, which has a line of JSON in UTF-8 for each."
+        )
     if args.logdir:
         log.info("--replay writes nothing, so --logdir has no effect")
 
