@@ -13,6 +13,7 @@ from helpers import (
     assert_equal,
     assert_same_run,
     flags,
+    needs_cuda,
     records,
     saved,
     saved_steps,
@@ -165,6 +166,15 @@ def test_each_kind_of_run_can_be_had_again(run, tmp_path, job, feature):
     remove_checkpoints(tmp_path / "a")
     run.command("--replay=a", *model, edit="torch.set_num_threads(3)")
     run.command("--branch_from=a", "--at_step=6", "--logdir=b", *model)
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 6)
+
+
+@needs_cuda
+def test_a_cuda_run_can_be_had_again(run, tmp_path):
+    run("a", device="cuda", fp16=True)
+    run.command("--replay=a")
+    run.command("--inspect=a", "--at_step=6")
+    run.command("--branch_from=a", "--at_step=6", "--logdir=b")
     assert_ends_as(tmp_path / "b", tmp_path / "a", 6)
 
 
