@@ -101,11 +101,24 @@ def in_step(step, action):
 def send(number):
     os.kill(os.getpid(), number)
 
+def kill_once_saved():
+    if launch := vars(g).get("launch"):  # steps that are only computed again have none, and save nothing
+        launch.saver.wait()
+    send(9)
+
 def scale_loss(factors):
     from utils.model.vocabulary import Vocabulary
     loss = Vocabulary.loss
     Vocabulary.loss = lambda *args: loss(*args) * factors.get(g.state.step + 1, 1)
 """
+
+
+def killed_in(step):
+    """Arguments of a run that dies in this step, with all its earlier checkpoints.
+
+    Those are written in the background, so the kill waits for them. test_faults.py kills during a save.
+    """
+    return {"code": -9, "edit": f"in_step({step}, kill_once_saved)"}
 
 
 class Process:

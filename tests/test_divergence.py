@@ -4,7 +4,7 @@ import math
 import shlex
 
 import pytest
-from helpers import assert_same_training, records, saved_steps, summary
+from helpers import assert_same_training, killed_in, records, saved_steps, summary
 
 from utils.run import origin
 from utils.run.health import Health
@@ -21,7 +21,7 @@ def test_a_ruinous_resume_leaves_the_checkpoint_before_it(run, tmp_path, optim, 
     settings = {"optim": optim, "max_steps": 40, "save_interval": 2}
     run("unbroken", **settings)
     run("a", stop_at_step=20, **settings)
-    run.command("--resume", "--logdir=a", f"--lr={lr}", code=-9, edit="in_step(28, lambda: send(9))")
+    run.command("--resume", "--logdir=a", f"--lr={lr}", **killed_in(28))
     ruined = run.command("--resume", "--logdir=a", code=1)
     assert summary(tmp_path / "a")["status"] == status and saved_steps(tmp_path / "a")[0] == 20
     assert "last healthy checkpoint is a/checkpoint-20" in ruined.err and "--spike_limit" not in ruined.err

@@ -14,7 +14,7 @@ from utils.run import checkpoint
 LOGGED = {"save_interval": 4, "eval_interval": 4}
 KILLS = {
     "before the first save": "in_step(2, lambda: send(9))",
-    "between saves": "in_step(7, lambda: (time.sleep(0.3), send(9)))",
+    "between saves": "in_step(7, kill_once_saved)",
     "in an evaluation": "before(train.evaluation, 'score', lambda *_: g.state.step == 8 and send(9))",
     "with half a file written": """
 def half(value, file):

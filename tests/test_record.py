@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import yaml
-from helpers import GPT, ROOT, TINY, assert_same_run, flags, records, saved, saved_steps, summary
+from helpers import GPT, ROOT, TINY, assert_same_run, flags, killed_in, records, saved, saved_steps, summary
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,10 +17,6 @@ from utils.errors import Refusal
 from utils.run import origin, record
 
 RESUME = "--resume", "--logdir=b"
-
-
-def killed_in(step):
-    return {"code": -9, "edit": f"in_step({step}, lambda: send(9))"}
 
 
 def launches(logdir):

@@ -13,6 +13,7 @@ from helpers import (
     assert_equal,
     assert_same_run,
     flags,
+    killed_in,
     needs_cuda,
     records,
     saved,
@@ -25,10 +26,6 @@ import train
 from utils.config.kinds import step_set
 from utils.errors import Refusal
 from utils.run import checkpoint
-
-
-def killed_in(step):
-    return {"code": -9, "edit": f"in_step({step}, lambda: send(9))"}
 
 
 def contents(folder):
@@ -57,7 +54,7 @@ def eventful(run, tmp_path):
     """Killed, resumed from step 8 with another rate and memory, and rotated."""
     run("a", max_steps=24, save_interval=4, keep=2, eval_interval=5, micro_batch_size=3, **killed_in(10))
     run.command("--resume", "--logdir=a", "--lr=0.003", "--mem_len=8")
-    assert min(saved_steps(tmp_path / "a")) > 15
+    assert saved(tmp_path / "a")["resumes"] == [8] and min(saved_steps(tmp_path / "a")) > 15
     return tmp_path / "a"
 
 

@@ -5,7 +5,7 @@ import os
 import struct
 
 import pytest
-from helpers import assert_same_run, records, summary, wait_for
+from helpers import assert_same_run, killed_in, records, summary, wait_for
 
 import train
 
@@ -49,7 +49,7 @@ def test_a_killed_and_resumed_run_is_one_wandb_run_with_the_same_bits(run, tmp_p
     run("plain", eval_interval=5)
     fails = "import sys; sys.executable = 'false'"
     assert "wandb has failed" in run("a", eval_interval=5, stop_at_step=2, wandb_project="p", edit=fails).out
-    run.command("--resume", "--logdir=a", "--save_interval=7", code=-9, edit=KILLED_AFTER_SAVE)
+    run.command("--resume", "--logdir=a", "--save_interval=7", **killed_in(8))
     wait_for(lambda: any(record.HasField("exit") for launch in launches(tmp_path / "a") for record in launch))
     out = run.command("--resume", "--logdir=a").out
     assert_same_run(tmp_path / "plain", tmp_path / "a")
@@ -68,8 +68,6 @@ def test_a_killed_and_resumed_run_is_one_wandb_run_with_the_same_bits(run, tmp_p
     assert any(update.get("fingerprint") == summary(tmp_path / "a")["fingerprint"] for update in updates)
 
 
-KILLED_AFTER_SAVE = "in_step(8, lambda: (g.launch.saver.wait(), send(9)))"
-
 # Stand-ins for wandb. The first notes each run's id, and then fails.
 FAILING = """
 import types
@@ -78,11 +76,17 @@ def init(id, **_):
     print(id, file=open("ids", "a"))
     return types.SimpleNamespace(dir="x", offline=True, log=lambda *_, **__: 1 / 0)
 """
+HANGING = """
+import os, time
+deadline = time.monotonic() + 240
+while not os.path.exists("released") and time.monotonic() < deadline:
+    time.sleep(0.05)
+"""
 BROKEN = {
     FAILING: "ZeroDivisionError",
     "raise ImportError('none here')": "pip install '.[wandb]'",
     "import os; os.abort()": "its process was ended",
-    "import time; time.sleep(5)": "wandb has not finished",
+    HANGING: "wandb has not finished",
 }
 
 
@@ -94,8 +98,9 @@ def test_no_failure_of_wandb_stops_training_or_changes_a_bit(run, tmp_path, monk
     for number, (source, said) in enumerate(BROKEN.items()):
         (tmp_path / "fake/wandb.py").write_text(source)
         impatient = "from utils.run import wandb_mirror; wandb_mirror._SECONDS_TO_FINISH = 0"
-        assert said in run(str(number), wandb_project="p", edit=impatient if "sleep" in source else "").out
+        assert said in run(str(number), wandb_project="p", edit=impatient if source == HANGING else "").out
         assert_same_run(tmp_path / "plain", tmp_path / str(number))
+    (tmp_path / "released").touch()
 
     (tmp_path / "fake/wandb.py").write_text(FAILING)
     run.command("--replay=0")
