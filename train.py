@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
-    from utils import errors, g
+    from utils import arithmetic, errors, g
     from utils.config import parse, resolve
     from utils.interfaces import Data, Mems
     from utils.lazy import ema, relora
@@ -36,7 +36,7 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils.text.corpus import load_corpus
     from utils.text.tokenizers import Tokenizer
 else:  # installed, as samebits.train
-    from .utils import errors, g
+    from .utils import arithmetic, errors, g
     from .utils.config import parse, resolve
     from .utils.interfaces import Data, Mems
     from .utils.lazy import ema, relora
@@ -74,7 +74,7 @@ def setup() -> None:
     """Leave a whole run in g, new or loaded, so that train_step() can be called. The run has no folder yet."""
     g.origin = start.resolve_options()  # sets g.options and g.device, and finds the checkpoint to start from, if any
     start.load_data(g.origin, again=False, make=make_data)  # sets g.corpus, unless data_setup() has
-    start.check_and_set_up_device(g.origin)
+    start.check_and_set_up_device(g.origin)  # threads, deterministic kernels, and the arithmetic of --portable
 
     def build() -> None:  # sets g.state, and loads the checkpoint into it
         start.build(g.origin, g.corpus.tokenizer, make=make_state)
@@ -272,7 +272,7 @@ def main(argv: list[str] | None = None) -> int:
     log = console.setup(speaks=rank == 0)
     vars(g).pop("state", None)  # only the options say what a command starts from
     try:
-        with signals.handled(signals.leave):
+        with signals.handled(signals.leave), arithmetic.restored():  # --portable ends with this call
             g.args = parse_args(argv)
             logging_setup()
             makers, loop = start.Makers(make_data, make_state), commands.Loop(setup, main_loop, train)

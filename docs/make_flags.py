@@ -18,6 +18,7 @@ Later sources win: defaults, a checkpoint's options (on resume), `--config`, fla
 - `--no_NAME` or `--NAME=false` turns a switch off.
 - Giving one of `--max_steps`, `--max_tokens` and `--epochs` replaces the budget of an earlier source.
 - `--batch_size` = `--micro_batch_size` × `--gradient_accumulation_steps` × workers. What is left out is derived.
+  With `--portable`, the workers count as one.
 
 | Exit code | Meaning |
 |---|---|

@@ -38,6 +38,7 @@ def test_a_default_run_imports_no_feature(tmp_path):
     argv = [sys.executable, "-c", script, *flags(**TINY, eval_interval=4)]
     modules = json.loads(subprocess.check_output(argv, cwd=tmp_path, text=True).splitlines()[-1])
     features = "utils.finetune", "utils.commands", "utils.run.tuning", "utils.run.ema", "utils.optim.muon"
+    features += ("utils.portable",)
     assert "utils.model.xl" in modules
     assert [name for name in modules if name.startswith((*features, "utils.model.user", "transformers"))] == []
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import arithmetic
+
 ALIGNMENT = 8  # the tensor cores' fast kernels, and fused attention, need rows of a multiple of this many elements
 _LARGEST_STACKED = 2**21  # elements. A larger tensor keeps the GPU busy by itself, and its copy would cost memory.
 
@@ -20,7 +22,12 @@ _LINEAR_LAYERS = {"attention.qkv", "attention.position", "attention.out", "ff.up
 
 def is_used(x: Tensor) -> bool:
     """Whether x takes the forms in this file. The tests replace this."""
-    return x.is_cuda
+    return x.is_cuda and not arithmetic.is_portable()
+
+
+def is_like_cpu(x: Tensor) -> bool:
+    """Whether x takes the forms that suit a CPU. They round differently, so with --portable all devices do."""
+    return x.is_cpu or arithmetic.is_portable()
 
 
 def aligned(size: int) -> int:

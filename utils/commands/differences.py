@@ -27,6 +27,8 @@ class Differences:
         self._launch = launch
         then, now = launch.environment, code.without(g.state.about["environment"])
         changes = environment.differences(then, now) if then else {}
+        if g.options.portable:
+            changes = {name: pair for name, pair in changes.items() if name not in environment.HARMLESS_IF_PORTABLE}
         if "workers" in changes:
             workers, _ = changes.pop("workers")
             self._needed_workers = self._needed_workers if g.options.exact_reduce else workers
@@ -49,7 +51,8 @@ class Differences:
     def report(self) -> list[str]:
         lines = []
         for kind, finding in self._findings().items():
-            lines.append(f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: the same")
+            same = "the same, as far as --portable needs" if kind == "machine" and g.options.portable else "the same"
+            lines.append(f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: {same}")
             if kind == "code":
                 lines += [f"  {line}" for line in self._diff()]
         return lines

@@ -7,7 +7,7 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, REVISITS, WARMUPS, names
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, PORTABLE_VERSION, REVISITS, WARMUPS, names
 from .kinds import Limited, is_model_file, multiplier, short_number
 from .yamlfile import shown
 
@@ -173,6 +173,30 @@ def _mix_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     ]
 
 
+def _portable_conflicts(o: Namespace) -> list[tuple[Any, str]]:
+    by_machine = ("fp16", "bf16", "tf32", "compile", "load_in_8bit", "load_in_4bit")
+    uncovered = [f"--{name}" for name in by_machine if getattr(o, name)]
+    if o.optim == "adamw_8bit":
+        uncovered.append("--optim=adamw_8bit")
+    if o.device == "mps":  # it has no float64
+        uncovered.append("--device=mps")
+    sizes = "batch_size", "micro_batch_size", "eval_batch_size"
+    timed = [f"--{name}=auto" for name in sizes if getattr(o, name) == "auto"]
+    return [
+        (
+            uncovered,
+            f"--portable computes in float32, by rules of its own, and cannot cover {', '.join(uncovered)}: "
+            "turn that off. A new run can also be given --no_portable",
+        ),
+        (timed, f"--portable cannot have {', '.join(timed)}, which is found by timing this machine: give a number"),
+        (
+            (o.portable_version or 0) > PORTABLE_VERSION,
+            f"this release has version {PORTABLE_VERSION} of the portable arithmetic, and not "
+            f"--portable_version={o.portable_version}: upgrade samebits",
+        ),
+    ]
+
+
 def _revisit_conflicts(o: Namespace) -> list[tuple[Any, str]]:
     flag = next((name for name in REVISITS if getattr(o, name)), None)
     if flag is None:
@@ -258,6 +282,8 @@ def conflicts(o: Namespace) -> list[str]:
         (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
     ]
     rules += _revisit_conflicts(o)
+    if o.portable:
+        rules += _portable_conflicts(o)
     if getattr(o, "mix", None):
         rules += _mix_conflicts(o)
     return [message for broken, message in (*rules, *fine_tuning_conflicts(o)) if broken]
@@ -279,6 +305,10 @@ def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) ->
         ),
         (last_skipped > total_steps, f"--skip_steps names step {last_skipped}, and the run has {total_steps}"),
         (wandb and not o.wandb_project, f"{', '.join(wandb)}: no effect without --wandb_project"),
+        (
+            getattr(o, "portable_version", None) and not o.portable,
+            "--portable_version has no effect without --portable",
+        ),
         (o.zero_init and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=muon"),
         (o.adapter and "lamb" in o.optim, "LAMB barely moves a matrix that starts at zero; try --optim=adamw"),
         (o.model_revision and os.path.isdir(o.base_model), "--model_revision has no effect on a folder"),

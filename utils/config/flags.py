@@ -74,6 +74,7 @@ DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "pla
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
 TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
 READER_VERSION = 2  # raise it when the same files come to give other tokens, and keep the old way for old runs
+PORTABLE_VERSION = 1  # raise it when a rule in portable/ comes to give other bits, and keep the old one for old runs
 # Where an entry of --earlier_options ends. A mix counts in batches, of which a step has several after a plateau.
 STRETCH_END = "until_step", "until_batch"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
@@ -224,6 +225,12 @@ GROUPS = {
         Flag("fused_attention", switch, True, "on CUDA, fuse relative_attention (off once that is edited)"),
         Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
         Flag("local", switch, False, "be one process, whatever the environment says", Rule.LAUNCH),
+    ],
+    "Other machines": [
+        Flag("portable", switch, False,
+             "slower float32 arithmetic, with the same bits on other machines; implies --exact_reduce", Rule.LAYOUT),
+        Flag("portable_version", count, None,
+             f"the version of --portable's arithmetic (default {PORTABLE_VERSION})", Rule.LAYOUT),
     ],
     "Length": [
         Flag("max_steps", count, None, "end after this many steps (with no budget given: 1500, or an epoch of chats)"),

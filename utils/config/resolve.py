@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from .checks import beyond_limits, conflicts, family, misplaced
-from .flags import BUDGETS, FLAGS, PER_EPOCH, READER_VERSION, SHAPE
+from .flags import BUDGETS, FLAGS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION, SHAPE
 from .inheritance import Use, pass_on
 from .parse import Options, convert, defaults, refuse
 
@@ -60,7 +60,10 @@ def resolve(
             o.epochs = 1.0
         else:
             o.max_steps = 1500
-    problems += divide_batch(o, workers)
+    if o.portable:
+        o.exact_reduce = True
+        fill(o, portable_version=PORTABLE_VERSION)
+    problems += divide_batch(o, 1 if o.portable else workers)  # the bits depend on the size of a micro-batch
     fill(o, reader_version=READER_VERSION)
     if o.mix:
         fill(o, shuffle=_mixing_interval(o))

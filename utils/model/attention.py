@@ -112,7 +112,7 @@ class Attention(nn.Module):
             else:
                 biased = q.contiguous() + biases[:, :, None, None]  # [2, H, B, T, d]
                 qk, qr = (biased * c.d_head**-0.5).to(v.dtype).unbind()
-                attend = in_blocks if x.is_cpu and x.size(1) > BLOCK else relative_attention
+                attend = in_blocks if gpu.is_like_cpu(x) and x.size(1) > BLOCK else relative_attention
                 y = attend(qk, qr, k, v, r[:, -k.size(2) - 1 :], at.mask, p)
         else:
             if c.attn_type == ROTARY:

@@ -5,11 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import gpu
+
 LEVELS = 2**16  # each element gets 16 random bits, so on the CPU p is rounded to a multiple of 1/65536
 
 
 def use_bulk_bits(x: Tensor) -> bool:
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return gpu.is_like_cpu(x) and not torch.compiler.is_compiling()
 
 
 def keep_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
@@ -19,7 +21,7 @@ def keep_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
     bits = generator.random_raw(like.numel() // 4 + 1).view(np.uint16)[: like.numel()]
     dropped = min(round(p * LEVELS), LEVELS - 1)
     mask = torch.from_numpy((bits >= dropped).view(np.uint8))
-    return mask.view(like.shape), LEVELS / (LEVELS - dropped)
+    return mask.view(like.shape).to(like.device), LEVELS / (LEVELS - dropped)
 
 
 def dropout(x: Tensor, p: float, training: bool) -> Tensor:

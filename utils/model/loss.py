@@ -33,7 +33,7 @@ def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
-    return max(1, LOGITS["cpu" if like.is_cpu else "gpu"] // vocab_size // 128) * 128
+    return max(1, LOGITS["cpu" if gpu.is_like_cpu(like) else "gpu"] // vocab_size // 128) * 128
 
 
 class ChunkedLoss(torch.autograd.Function):

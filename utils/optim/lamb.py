@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import gpu
+from ..arithmetic import power
 from .base import Group, Optimizer
 
 
@@ -51,12 +52,12 @@ class Lamb(Optimizer):
         # direction = m / (sqrt(v) + eps) + decay * weights, built in one buffer
         direction = torch._foreach_sqrt(v)
         if self.apex:
-            torch._foreach_div_(direction, (1 - beta2 ** group["step"]) ** 0.5)
+            torch._foreach_div_(direction, power(1 - power(beta2, group["step"]), 0.5))
         torch._foreach_add_(direction, group["eps"])
         torch._foreach_reciprocal_(direction)
         torch._foreach_mul_(direction, m)
         if self.apex:
-            torch._foreach_div_(direction, 1 - beta1 ** group["step"])
+            torch._foreach_div_(direction, 1 - power(beta1, group["step"]))
         if decay:
             torch._foreach_add_(direction, params, alpha=decay)
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ..arithmetic import is_portable, power
 from .base import Group, Optimizer
 
 SOFTMAX_RATE = 0.2  # the softmax's weights, and other matrices that AdamW takes, learn at this part of the rate
@@ -17,7 +18,7 @@ SOFTMAX_RATE = 0.2  # the softmax's weights, and other matrices that AdamW takes
 
 def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
     """Push the singular values of each matrix in x [N, rows ≤ columns, columns] toward 1, by Newton-Schulz."""
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+    if x.is_cuda and not is_portable() and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(steps):
@@ -92,15 +93,16 @@ class Muon(Optimizer):
         x = torch.stack(torch._foreach_lerp(grads, m, group["momentum"]))  # Nesterov
         x = orthogonalise(x.mT).mT if rows > columns else orthogonalise(x)
         self.decay(params, [group["lr"]] * len(params), group)
-        torch._foreach_add_(params, x.float().unbind(), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+        torch._foreach_add_(params, x.float().unbind(), alpha=-group["lr"] * power(max(1, rows / columns), 0.5))
 
     def _adamw(self, params: list[Tensor], rates: list[float], group: Group) -> None:
         beta1, beta2 = group["betas"]
         m, v = self.update_moments(params, self.grads(params), group)
-        root = torch._foreach_sqrt(torch._foreach_div(v, 1 - beta2 ** group["step"]))
+        root = torch._foreach_sqrt(torch._foreach_div(v, 1 - power(beta2, group["step"])))
         torch._foreach_add_(root, group["eps"])
         self.decay(params, rates, group)
-        torch._foreach_addcdiv_(params, m, root, [-lr / (1 - beta1 ** group["step"]) for lr in rates])
+        bias_correction = 1 - power(beta1, group["step"])
+        torch._foreach_addcdiv_(params, m, root, [-lr / bias_correction for lr in rates])
 
     def decay(self, params: list[Tensor], rates: list[float], group: Group | None = None) -> None:
         if decay := (group or self.param_groups[0])["weight_decay"]:

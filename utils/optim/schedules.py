@@ -3,6 +3,8 @@
 import math
 from argparse import Namespace
 
+from .. import arithmetic
+
 
 def progress(
     o: Namespace, step: int, batches: int, batches_per_epoch: int, tokens: int | None = None
@@ -76,4 +78,4 @@ def relora_factor(o: Namespace, step: int) -> float:
 
 def half_cosine(t: float) -> float:
     """From 1 at t = 0 to 0 at t = 1."""
-    return (1 + math.cos(math.pi * t)) / 2
+    return (1 + arithmetic.cos(math.pi * t)) / 2

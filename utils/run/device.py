@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from .. import arithmetic
 from ..errors import Refusal
 
 log = logging.getLogger("samebits")
@@ -95,6 +96,7 @@ def configure(o: Namespace, device: torch.device) -> None:
         torch.backends.cudnn.benchmark = False
     elif device.type == "cpu":
         keep_freed_memory()
+    arithmetic.use(portable=getattr(o, "portable", False))  # a script's own Namespace may lack it
 
 
 def keep_freed_memory() -> None:

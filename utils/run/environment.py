@@ -15,6 +15,8 @@ from ..imports import ROOT
 from . import code
 from .checkpoint import leaves
 
+HARMLESS_IF_PORTABLE = {"hardware", "threads", "workers", "versions.python"}  # of describe()
+
 
 def source_files() -> list[Path]:
     return code.own_files()

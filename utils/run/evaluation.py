@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import g
+from .. import arithmetic, g
 from ..interfaces import Mems
 from ..lazy import ema
 from ..model import sampling
@@ -80,7 +80,7 @@ def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = Non
                 totals[:, rows] += scores.double().sum(-1)
                 if details is not None:
                     details.append((rows.start, batch.targets[rows], scores[0]))
-    loss, top1, top5 = (sum(workers.sum(by_row)) / n_targets for by_row in totals.tolist())
+    loss, top1, top5 = (arithmetic.total(workers.sum(by_row)) / n_targets for by_row in totals.tolist())
     return _report(split, loss, n_targets, {"top1": top1, "top5": top5} if accuracy else {})
 
 
@@ -96,7 +96,7 @@ def _evaluate_parts(split: str, parts: dict[str, float], accuracy: bool, details
             details += [(number * g.options.batch_size + row, *rest) for row, *rest in own_details or ()]
 
     def mean(name: str) -> float:
-        return sum(weight * records[part][name] for part, weight in parts.items() if weight)
+        return arithmetic.total(weight * records[part][name] for part, weight in parts.items() if weight)
 
     n_targets = sum(record["targets"] for record in records.values())
     accuracies = {name: mean(name) for name in ("top1", "top5") if accuracy}
@@ -105,7 +105,7 @@ def _evaluate_parts(split: str, parts: dict[str, float], accuracy: bool, details
 
 def _report(split: str, loss: float, n_targets: int, accuracies: dict[str, float]) -> Record:
     record = {"step": g.state.step, "split": split, "loss": loss, "targets": n_targets}
-    record["perplexity"] = math.inf if loss > 700 else math.exp(loss)
+    record["perplexity"] = math.inf if loss > 700 else arithmetic.exp(loss)
     line = f"step {g.state.step} | {split} loss {loss:.4f} | perplexity {record['perplexity']:.5g}"
     if size := g.corpus.bytes_per_token(split):
         record["bits_per_byte"] = loss / math.log(2) / size

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import g
+from .. import arithmetic, g
 from ..config.resolve import default_rate
 from ..files import write_text
 from .gradients import make_reducer
@@ -26,10 +26,16 @@ PLAIN = {"scheduler": "constant", "warmup_steps": 0, "warmup_tokens": None, "eta
 PLAIN |= {"spike_threshold": None, "spike_action": "skip", "options_until": None, "warmup_ratio": None}
 
 
+def _rates(first: float, last: float) -> list[float]:
+    if arithmetic.is_portable():  # NumPy's powers depend on the machine
+        return [first * arithmetic.power(last / first, i / (STEPS - 1)) for i in range(STEPS)]
+    return np.geomspace(first, last, STEPS).tolist()
+
+
 def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list[Record]:
     """The rate and loss of each step. Workers see the same losses, so they stop together and choose alike."""
     o, level = g.options, log.level
-    rates = np.geomspace(default_rate(o) / BELOW, default_rate(o) * ABOVE, STEPS).tolist()
+    rates = _rates(default_rate(o) / BELOW, default_rate(o) * ABOVE)
     curve: list[Record] = []
     g.options = Namespace(**vars(o) | PLAIN | {"lr": rates[0]})
     log.setLevel(logging.ERROR)
@@ -50,9 +56,11 @@ def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list
 def lowest_point(curve: list[Record]) -> float | None:
     """The first rate at which the smoothed loss is near its lowest, unless it never fell by more than its noise."""
     losses = [point["loss"] for point in curve if math.isfinite(point["loss"])]
-    if len(losses) <= 2 * WINDOW + 1:
+    width = 2 * WINDOW + 1
+    if len(losses) <= width:
         return None
-    smooth = np.convolve(losses, np.ones(2 * WINDOW + 1) / (2 * WINDOW + 1), "valid")
+    # fmean sums exactly, so that every machine chooses alike.
+    smooth = np.array([statistics.fmean(losses[i : i + width]) for i in range(len(losses) - width + 1)])
     noise = statistics.median(np.abs(np.diff(losses)))
     first = int((smooth <= smooth.min() + noise / 2).argmax())
     return curve[WINDOW + first]["lr"] if smooth[0] - smooth.min() > 2 * noise else None

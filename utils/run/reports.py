@@ -111,6 +111,10 @@ def report_changes(saved: dict[str, Any]) -> None:
     was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
     now = g.state.about["environment"] | {"micro_batch_size": o.micro_batch_size}
     changes = environment.differences(code.without(was), code.without(now))
+    if o.portable:
+        for name in sorted(changes.keys() & environment.HARMLESS_IF_PORTABLE):
+            old, new = changes.pop(name)
+            log.info(f"changed: {name} {old} → {new}, which --portable makes harmless")
     if o.exact_reduce and "workers" in changes:
         log.info("changed: workers {} → {}, which --exact_reduce makes harmless".format(*changes.pop("workers")))
     named = [f"{name} {old} → {new}" for name, (old, new) in changes.items()]
@@ -138,6 +142,11 @@ def report_run(total: int) -> None:
         f"({state.about['environment']['hardware']}); memory in use: {memory.peak(g.device) / 1e9:.2f} "
         f"of {memory.capacity(g.device) / 1e9:.1f} GB"
     )
+    if o.portable:
+        log.info(
+            f"--portable: version {o.portable_version} of the arithmetic, in micro-batches of {o.micro_batch_size} "
+            "row(s) on any number of workers. It covers torch, and not NumPy or Python's math in code of your own"
+        )
     for line in groups.describe(state.optimizer, o):
         log.info(line)
     if o.base_model:

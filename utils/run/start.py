@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import g, hub
+from .. import arithmetic, g, hub
 from ..config.flags import FLAGS, TUNABLE, names
 from ..config.inheritance import sources_of
 from ..config.parse import defaults, recorded
@@ -105,6 +105,8 @@ def check_still_set_up() -> None:
     """Before steps on what setup() has left: a script may have replaced a part that the others still refer to."""
     if g.reducer.state is not g.state:
         raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
+    if getattr(g.options, "portable", False):  # a script's own Namespace may lack it
+        arithmetic.check_portable()
     if g.state.step == getattr(g.options, "options_until", None):
         raise Refusal(options_change_here())
     if g.state.model is not g.reducer.built_for and set(g.state.model.parameters()).isdisjoint(g.reducer.params):
@@ -215,6 +217,8 @@ def _restore(source: Origin | None) -> None:
 def build(source: Origin | None, tokenizer: Tokenizer, make: MakeState = new_state) -> None:
     """Set g.state: new, or from the source."""
     g.state = unless_patched(make)(g.options, g.device, g.workers, tokenizer)
+    if arithmetic.is_portable():
+        arithmetic.check_portable()  # a model's file may have turned on the flushing of subnormal numbers
     _restore(source)
 
 
@@ -301,6 +305,7 @@ def given_options(resumed: bool) -> dict[str, Any]:
     o, given = g.options, recorded(g.args)
     given |= {name: getattr(o, name) for name in TUNABLE if given[name] == "auto"}
     given |= {name: recorded(o)[name] for name in ("earlier_options", "init_from")}  # a resume has its run's
+    given["portable_version"] = o.portable_version  # so that config.yaml repeats the run in a later release, too
     if o.mix and given["shuffle"] is None and g.args.batch_size == "auto":  # the tuned size would derive another
         given["shuffle"] = o.shuffle
     has_changed_micro_batch = any("micro_batch_size" in stretch for stretch in o.earlier_options or ())

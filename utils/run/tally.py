@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from .. import arithmetic
 from .workers import Workers
 
 
@@ -34,6 +35,6 @@ class Tally:
                 extra[name].append(value)
 
         def mean(sums: list[float]) -> float:
-            return float(torch.tensor(sum(sums) / n_targets, dtype=torch.float32))
+            return float(torch.tensor(arithmetic.total(sums) / n_targets, dtype=torch.float32))
 
         return mean(losses), {name: mean(sums) for name, sums in extra.items()}, norm
