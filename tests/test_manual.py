@@ -57,7 +57,8 @@ def test_flags_and_links_exist(page):
 def test_the_quick_commands_run(checkout):
     """As a reader meets them: the README's demonstration makes the runs that the other pages use."""
     shown = shell("".join(blocks("README.md", "sh")), checkout)
-    first, second = re.findall(r"^fingerprint (\w+)", shown, re.MULTILINE)
+    first, second, portable = re.findall(r"^fingerprint (\w+)", shown, re.MULTILINE)
+    assert f"# fingerprint {portable}\n" in (ROOT / "README.md").read_text()
     assert first == second and "resuming from" in (checkout["cwd"] / "out/killed/train.log").read_text()
     shell("".join(block for page in PAGES[1:] for block in blocks(page, "sh")), checkout)
     for block in blocks("docs/using.md", "python"):
