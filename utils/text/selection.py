@@ -138,6 +138,7 @@ class _Files:
 
     def __init__(self, o: Namespace, held_elsewhere: Iterable[Path]) -> None:
         self.o, self.cache = o, cache_folder(o.cache_dir)
+        self.code = code_key(__package__, "selection")
         self.skipped = Skipped()
         self.splits = find_sources(o.data, o.valid_data, o.dataset, self.skipped)
         self.held_out = [*held_elsewhere, *self.skipped.paths.get(REPLACED, ())]
@@ -186,7 +187,7 @@ class _Files:
 
     def _look_at(self, files: list[Source], look: Callable[[Source, Reading], Any]) -> list[Any]:
         how = Reading(self.o.encoding, self.o.text_field, self.o.dataset)
-        key = how, look.__name__, code_key(__package__, "selection")
+        key = how, look.__name__, self.code
         return remembered(files, self.cache, key, lambda source: look(source, how)) if files else []
 
     def all(self) -> list[Source]:
