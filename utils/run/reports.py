@@ -112,9 +112,12 @@ def report_changes(saved: dict[str, Any]) -> None:
     now = g.state.about["environment"] | {"micro_batch_size": o.micro_batch_size}
     changes = environment.differences(code.without(was), code.without(now))
     if o.portable:
+        harmless = []
         for name in sorted(changes.keys() & environment.HARMLESS_IF_PORTABLE):
             old, new = changes.pop(name)
-            log.info(f"changed: {name} {old} → {new}, which --portable makes harmless")
+            harmless.append(f"{name} {old} → {new}")
+        if harmless:
+            log.info(f"--portable keeps the bits the same despite: {'; '.join(harmless)}")
     if o.exact_reduce and "workers" in changes:
         log.info("changed: workers {} → {}, which --exact_reduce makes harmless".format(*changes.pop("workers")))
     named = [f"{name} {old} → {new}" for name, (old, new) in changes.items()]
