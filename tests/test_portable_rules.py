@@ -120,6 +120,20 @@ def test_a_negative_power_reaches_the_subnormal_numbers():
     assert found.item() == pytest.approx(1e-310, rel=1e-9, abs=0)
 
 
+@pytest.mark.parametrize("narrow", [torch.uint8, torch.int8, torch.bfloat16, torch.float32])
+def test_a_narrower_operand_is_widened_before_it_is_scaled(narrow):
+    x, y = torch.tensor([0.5, 3], dtype=torch.float64), torch.tensor([100, 1], dtype=narrow)
+
+    def results():
+        found = [x.addcmul(y, y), torch.rsub(y, x, alpha=3)]
+        for factor in (-3, 0.999):
+            found += [x.add(y, alpha=factor), x.clone().sub_(y, alpha=factor)]
+            found += [x.addcmul(y, x, value=factor), x.addcdiv(y, x, value=factor)]
+        return found
+
+    torch.testing.assert_close(portably(results), results(), rtol=1e-14, atol=0)
+
+
 def test_norms_take_any_memory_layout():
     x = torch.rand(2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
     with mode.applied():
@@ -332,6 +346,8 @@ def test_what_has_no_rule_is_refused_by_name_and_place(call, named):
         lambda x: x.index_add(0, torch.tensor([0, 1]), x[:1]),
         lambda x: F.nll_loss(x, torch.tensor([0.5, 1])),
         lambda x: x @ x,
+        lambda x: torch.bmm(x.expand(2, 2, 3), x.T[None]),
+        lambda x: x.scatter(1, torch.tensor([[0, 1]]), x[:1, :1]),
         lambda x: x.long().pow_(0.5),
         lambda x: torch.exp(x, out=x.long()),
         lambda x: x.bernoulli_(1.5),

@@ -15,6 +15,18 @@ def scaled(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
 
 
+def _promoted(x: Any, *others: Number) -> Any:
+    """x in the type of an operation with the others. In its own, such as uint8, a product could overflow."""
+    if isinstance(x, Tensor):
+        for other in others:
+            x = x.to(torch.result_type(x, other))
+    return x
+
+
+def _term(x: Number, factor: float, beside: Number) -> Any:
+    return x if factor == 1 else _promoted(x, beside) * factor
+
+
 def as_tensor(value: Number, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(device).to(dtype)
@@ -23,17 +35,17 @@ def as_tensor(value: Number, dtype: torch.dtype, device: torch.device) -> Tensor
 
 @replaces("add", any_type=True)
 def add(x: Tensor, y: Number, alpha: float = 1, *, out: Tensor | None = None) -> Tensor:
-    return torch.add(x, scaled(y, alpha), out=out)
+    return torch.add(x, _term(y, alpha, beside=x), out=out)
 
 
 @replaces("sub", any_type=True)
 def sub(x: Tensor, y: Number, alpha: float = 1, *, out: Tensor | None = None) -> Tensor:
-    return torch.sub(x, scaled(y, alpha), out=out)
+    return torch.sub(x, _term(y, alpha, beside=x), out=out)
 
 
 @replaces("rsub", any_type=True)
 def rsub(x: Tensor, y: Number, alpha: float = 1) -> Tensor:
-    return y - scaled(x, alpha)
+    return y - _term(x, alpha, beside=y)
 
 
 @replaces("div", any_type=True)
@@ -55,12 +67,12 @@ def reciprocal(x: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 @replaces("addcmul")
 def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1, out: Tensor | None = None) -> Tensor:
-    return torch.add(x, scaled(a, value) * b, out=out)
+    return torch.add(x, scaled(_promoted(a, x, b), value) * b, out=out)
 
 
 @replaces("addcdiv")
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1, out: Tensor | None = None) -> Tensor:
-    return torch.add(x, div(scaled(a, value), b), out=out)
+    return torch.add(x, div(scaled(_promoted(a, x, b), value), b), out=out)
 
 
 @replaces("lerp")

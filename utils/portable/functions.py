@@ -62,7 +62,7 @@ def _two_to_the(n: Tensor) -> Tensor:
 
 @replaces("exp")
 def exp(x: Tensor) -> Tensor:
-    """In float32, softmax needs it to be quick. Its relative error is then 1e-7 * (2 + |x|), and below 1e-38 is 0."""
+    """In float32 it is quick, for softmax: the relative error is 1e-7 * (2 + |x|), and results below 1e-38 are 0."""
     if x.dtype == torch.float32:
         exponent = (x * _LOG2_E).clamp_(-127, 128)
         whole = exponent.floor()

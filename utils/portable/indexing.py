@@ -42,7 +42,10 @@ def _overwritten(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
 
 def _corner(values: Tensor, index: Tensor) -> Tensor:
     """scatter reads only as much of its values as it has indices."""
-    return values[tuple(slice(size) for size in index.shape)]
+    corner = values[tuple(slice(size) for size in index.shape)]
+    if corner.numel() != index.numel():
+        raise RuntimeError(f"the index is {list(index.shape)}, and the values are only {list(values.shape)}")
+    return corner
 
 
 def _slices(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:

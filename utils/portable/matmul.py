@@ -22,7 +22,7 @@ def _shift(x: Tensor, dim: int) -> Tensor:
 def _at_a_time(a: Tensor, b: Tensor) -> int:
     """How much of the first dimension is multiplied at once. It changes no bit."""
     if a.dim() == 2 or not a.is_cpu:
-        return max(len(a), len(b))
+        return max(len(a), len(b))  # all of it: the first dimensions of two matrices are not a batch, and may differ
     (_, M, K), N = a.shape, b.size(2)
     threads = torch.get_num_threads()
     return max(1, _CACHED // (M * K + K * N + M * N) // threads) * threads
@@ -42,7 +42,9 @@ def _rounded_product(a: Tensor, b: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """[..., M, K] @ [..., K, N]."""
     require_float32("a matmul", a, b)
-    if not (a.numel() and b.numel()) or a.size(-1) != b.size(-2):  # zeros, or torch's own error
+    if a.shape[:-2] != b.shape[:-2] or a.size(-1) != b.size(-2):
+        raise RuntimeError(f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    if not (a.numel() and b.numel()):  # empty, or all zeros
         return a @ b
     if a.size(-1) <= _TERMS:
         return _rounded_product(a, b)
@@ -52,6 +54,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @replaces("addmm", "baddbmm")
 def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    require_float32("a matmul", x)
     product = scaled(matmul(a, b), alpha)
     return product.add_(scaled(x, beta)) if beta else product
 

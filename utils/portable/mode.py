@@ -160,13 +160,17 @@ def _with_outputs(function: _Kernel, outputs: list[str]) -> _Kernel:
 
 def _for_each(name: str) -> _Kernel:
     """An operation on lists of tensors, one tensor at a time."""
-    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")  # which also have in-place forms
+    # aten has no maximum_ or minimum_. The clamps do the same, and have in-place forms.
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
     single = _single(getattr(torch.ops.aten, name), name, outputs=[])
 
     def kernel(*args: Any, **kwargs: Any) -> list[Tensor] | None:
-        has_value = name.startswith(("addcmul", "addcdiv")) and len(args) == 4  # by position here, and by name there
-        if has_value and isinstance(args[3], Tensor):
+        # _foreach_addcmul takes its factor as a fourth argument, and addcmul as value=.
+        has_value = name.startswith(("addcmul", "addcdiv")) and len(args) == 4
+        if has_value and isinstance(args[3], Tensor):  # a factor for each tensor
             args = *args[:3], args[3].tolist()
+
+        # An argument that is no list holds for every tensor.
         count = max(len(argument) for argument in args if isinstance(argument, list))
         columns = [argument if isinstance(argument, list) else [argument] * count for argument in args]
         rows = zip(*columns, strict=True)
