@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_run, needs_cuda, records, saved, summary
+from helpers import ANY, ROOT, TINY, assert_same_run, needs_cuda, records, saved, summary
 from portable_cases import CONTROL, RUNS, outcome
 
 from utils.config.flags import OPTIMIZERS
@@ -132,6 +132,44 @@ def test_the_commands_keep_a_runs_arithmetic(run, tmp_path):
         losses[name] = summary(tmp_path / name)["valid_loss"]
     assert losses["kept"] == summary(tmp_path / "a")["valid_loss"] != losses["plain"]
     run.command("--init_from=a", "--export=half", "--bf16")
+
+
+def test_a_merge_keeps_the_runs_arithmetic(run, tmp_path, job):
+    run("a", base=job, portable=True, max_steps=2, lora_r=8)
+    run.command("--init_from=a", "--export=plain", "--no_portable")
+    run.command("--init_from=a", "--export=portable", "--portable")
+    assert "logits are within" in run.command("--logdir=a", "--merge_lora").out
+    plain, portable, kept = (tmp_path / name / "model.safetensors" for name in ("plain", "portable", "a/merged"))
+    assert kept.read_bytes() == portable.read_bytes() != plain.read_bytes()
+
+
+def test_a_model_is_evaluated_whatever_optimizer_trained_it(run):
+    run("a", optim="adamw_8bit", max_steps=1)
+    assert "valid loss" in run.command("--init_from=a", "--eval", "--max_eval_steps=1", "--portable").out
+
+
+WITH_OUTLIERS = """
+import torch
+import torch.nn.functional as F
+
+class Model(torch.nn.Module):
+    def __init__(self, vocab_size, causal):
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(vocab_size, 16), torch.nn.Linear(16, vocab_size)
+        self.causal = causal
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        values = x * torch.where(tokens % 16 == 0, 1e4, 1.0)[..., None]
+        return self.head(F.layer_norm(F.scaled_dot_product_attention(x, x, values, is_causal=self.causal), [16]))
+"""
+
+
+def test_an_outlier_at_a_masked_position_is_no_look_ahead(run, tmp_path):
+    (tmp_path / "mine.py").write_text(WITH_OUTLIERS)
+    mine = ANY | {"model": "mine.py:Model", "portable": True, "max_steps": 1}
+    run("a", base=mine, model_args="{causal: true}")
+    assert "depend on later tokens" in run("b", base=mine, model_args="{causal: false}", code=2).err
 
 
 def test_the_micro_batch_does_not_follow_the_workers(run, tmp_path):

@@ -174,9 +174,13 @@ def _mix_conflicts(o: Namespace) -> list[tuple[Any, str]]:
 
 
 def _portable_conflicts(o: Namespace) -> list[tuple[Any, str]]:
-    by_machine = ("fp16", "bf16", "tf32", "compile", "load_in_8bit", "load_in_4bit")
+    exports = o.export or o.merge_lora
+    trains = not (exports or o.eval or o.generate is not None)
+    by_machine = ["tf32", "compile", "load_in_8bit", "load_in_4bit"]
+    if not exports:  # where these only name the type of the files
+        by_machine = ["fp16", "bf16", *by_machine]
     uncovered = [f"--{name}" for name in by_machine if getattr(o, name)]
-    if o.optim == "adamw_8bit":
+    if trains and o.optim == "adamw_8bit":
         uncovered.append("--optim=adamw_8bit")
     if o.device == "mps":  # it has no float64
         uncovered.append("--device=mps")
@@ -186,7 +190,7 @@ def _portable_conflicts(o: Namespace) -> list[tuple[Any, str]]:
         (
             uncovered,
             f"--portable computes in float32, by rules of its own, and cannot cover {', '.join(uncovered)}: "
-            "turn that off. A new run can also be given --no_portable",
+            "turn that off or, unless this is a resume, give --no_portable",
         ),
         (timed, f"--portable cannot have {', '.join(timed)}, which is found by timing this machine: give a number"),
         (

@@ -96,8 +96,6 @@ def _as_given(saved: Options, use: Use, given: Options) -> Options:
     # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
     left_out = [*names("Device"), "init_from", "earlier_options", "max_eval_steps", "max_new_tokens"]
     left_out += names("Weights & Biases")
-    if given.get("export") or given.get("merge_lora"):  # which may be in half precision
-        left_out += names("Other machines")
     has_trained_source = bool(options["mix"]) and not sources_of(given).isdisjoint(options["mix"])
     if given.keys() & set(DATA) and not (names_same_data(given, options) or has_trained_source):
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .. import arithmetic
 from ..errors import Refusal, located
 from ..interfaces import LanguageModel, Mems, map_mems
 from ..optim.precision import autocast
@@ -136,7 +137,8 @@ def _saved_shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
 
 def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> None:
     # A mixture of experts rounds differently when other tokens are routed differently. That is no look ahead.
-    tolerance = 1e-2 if o.tf32 else 1e-4
+    # Nor is it with --portable, where a large value at a masked position coarsens the rounding of the others.
+    tolerance = 1e-2 if o.tf32 or arithmetic.is_portable() else 1e-4
     of_later_tokens, of_other_rows = _influences(model, o, autocast(o, device))
     if max(of_later_tokens, of_other_rows) > tolerance and (o.fp16 or o.bf16):
         try:
