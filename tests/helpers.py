@@ -34,10 +34,11 @@ TINY = {
     "warmup_steps": 4,
     "max_steps": 12,
     "max_new_tokens": 4,
+    "check_model": False,  # a seventh of a run's time. Tests of a feature or an edit of the model turn it on.
 }
 
-# Without the flags that only Transformer-XL reads.
-ANY = TINY | dict.fromkeys(("n_layer", "d_model", "n_head", "mem_len", "dropout", "dropatt"))
+# Without the flags that only Transformer-XL reads, and with the check before step 1.
+ANY = TINY | dict.fromkeys(("n_layer", "d_model", "n_head", "mem_len", "dropout", "dropatt", "check_model"))
 GPT = ANY | {
     "model": f"{ROOT}/docs/examples/gpt.py:GPT",
     "model_args": "{layers: 2, width: 16, heads: 2, dropout: 0.1}",

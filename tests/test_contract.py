@@ -160,7 +160,7 @@ def test_a_refusal_leaves_nothing_and_can_be_overridden(run, tmp_path):
 
 def test_an_edit_of_transformer_xl_is_checked_too(run):
     edit = "from utils.model import xl\nxl.attention_mask = lambda T, K, *_: torch.zeros(T, K)"
-    assert "depend on later tokens" in run("a", edit=edit, code=2).err
+    assert "depend on later tokens" in run("a", edit=edit, check_model=None, code=2).err
 
 
 def test_what_a_model_returns_in_vain_is_named_once(run, tmp_path):

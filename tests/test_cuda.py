@@ -196,7 +196,7 @@ def test_lamb_equals_the_plain_one(on_cuda, monkeypatch, apex):
     ids=str,
 )
 def test_these_forms_resume_exactly(run, feature):
-    run.resumes_exactly([5], eval_interval=4, edit=AS_ON_CUDA, **feature)
+    run.resumes_exactly([5], eval_interval=4, check_model=True, edit=AS_ON_CUDA, **feature)
 
 
 def test_an_edit_of_relative_attention_is_used(run, tmp_path):

@@ -43,7 +43,8 @@ def edited(tmp_path):
             (tmp_path / name).write_text(source.replace(old, new))
 
         def train(self, logdir, code=0, **changes):
-            argv = [sys.executable, "-B", "-E", "train.py", *flags(**TINY | changes, logdir=logdir, cache_dir="cache")]
+            given = TINY | {"check_model": None} | changes
+            argv = [sys.executable, "-B", "-E", "train.py", *flags(**given, logdir=logdir, cache_dir="cache")]
             done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
             assert done.returncode == code, done.stderr
             return done.stdout + done.stderr

@@ -35,7 +35,7 @@ def test_no_module_hides_one_of_torchs_from_a_script_that_puts_utils_on_its_path
 
 def test_a_default_run_imports_no_feature(tmp_path):
     script = "import json, sys, train; assert train.main(sys.argv[1:]) == 0; print(json.dumps(list(sys.modules)))"
-    argv = [sys.executable, "-c", script, *flags(**TINY, eval_interval=4)]
+    argv = [sys.executable, "-c", script, *flags(**TINY | {"check_model": None}, eval_interval=4)]
     modules = json.loads(subprocess.check_output(argv, cwd=tmp_path, text=True).splitlines()[-1])
     features = "utils.finetune", "utils.commands", "utils.run.tuning", "utils.run.ema", "utils.optim.muon"
     features += ("utils.portable",)
@@ -190,7 +190,7 @@ before(start, "load_corpus", lambda *_: print("my data"))
 
 
 def test_what_a_script_plugged_into_the_release_is_still_used(run, tmp_path):
-    run.resumes_exactly([5], edit=RELEASED_PLUGS)
+    run.resumes_exactly([5], edit=RELEASED_PLUGS, check_model=None)
     state = saved(tmp_path / "broken")
     assert list(state["model"]) == ["table.weight"] and "square_avg" in state["optimizer"]["state"][0]
     assert "my data" in run.processes[0].out
@@ -202,7 +202,7 @@ def test_a_plugged_in_model_with_only_forward_trains_and_pickles_as_its_own_clas
 import pickle, sys
 del Bigram.states
 Bigram.__module__, sys.modules["__main__"].Bigram = "__main__", Bigram
-g.args = train.parse_args({flags(**TINY | {"eval_interval": 0})})
+g.args = train.parse_args({flags(**TINY | {"eval_interval": 0, "check_model": None})})
 assert len(train.main_loop()) == 12
 copied = pickle.loads(pickle.dumps(g.state.model))
 os._exit(7 if type(copied) is Bigram and torch.equal(copied.table.weight, g.state.model.table.weight) else 1)
@@ -212,4 +212,4 @@ os._exit(7 if type(copied) is Bigram and torch.equal(copied.table.weight, g.stat
 
 def test_a_model_with_only_forward_from_make_state_is_refused_before_step_1(run):
     edit = "train.build_model = lambda *_: torch.nn.Linear(2, 2)"
-    assert "Give it as --model=FILE.py:NAME" in run("a", edit=edit, code=2).err
+    assert "Give it as --model=FILE.py:NAME" in run("a", edit=edit, check_model=None, code=2).err

@@ -73,7 +73,7 @@ def test_the_worked_edits_apply_and_resume_exactly(checkout):
             source = (folder / name).read_text()
             assert source.count(old) == 1, old
             (folder / name).write_text(source.replace(old, new))
-    options = " ".join(flags(**TINY, noise=0.01, optim="rmsprop"))
+    options = " ".join(flags(**TINY | {"check_model": True}, noise=0.01, optim="rmsprop"))
     assert "resume is exact" in shell(f"python train.py {options} --verify_resume", checkout)
     shell(f"python train.py {options} --logdir=a", checkout)
     assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss", "z_loss"}

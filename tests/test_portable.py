@@ -60,7 +60,7 @@ def test_other_threads_and_workers_give_the_same_bits(run, tmp_path):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resume_on_other_threads_and_workers_ends_on_the_same_bits(run, tmp_path, name):
-    run("a", base=RUNS[name], portable=True, stop_at_step=1)
+    run("a", base=RUNS[name], portable=True, check_model=True, stop_at_step=1)
     resumed = run("a", base={"model": RUNS[name].get("model")}, resume=True, threads=2, workers=2)
     assert outcome(tmp_path / "a") == EXPECTED[name]
     assert "--portable keeps the bits the same despite: threads 1 → 2; workers 1 → 2\n" in resumed.out

@@ -78,7 +78,7 @@ def fingerprint_of(run, changes):
     "feature", FEATURES, ids=lambda feature: ",".join(f"{k}={v}"[-28:] for k, v in feature.items())
 )
 def test_each_feature_resumes_exactly(run, tmp_path, feature):
-    run.resumes_exactly([5], eval_interval=4, **feature)
+    run.resumes_exactly([5], eval_interval=4, check_model=True, **feature)
     for name, value in feature.items():  # and each of its options has done something
         if value is not None and name not in EITHER:
             without = fingerprint_of(run, {other: feature[other] for other in feature if other != name})
@@ -103,7 +103,7 @@ def test_real_interpreters_with_different_hash_seeds_resume_exactly(run, job, tm
 @pytest.mark.parametrize("feature", [*FEATURES, {"tf32": True}, {"compile": True, "bf16": True}], ids=str)
 def test_each_feature_resumes_exactly_on_cuda(run, feature):
     skip_without_bfloat16(feature)
-    run.resumes_exactly([5], eval_interval=4, device="cuda", **feature)
+    run.resumes_exactly([5], eval_interval=4, check_model=True, device="cuda", **feature)
 
 
 @pytest.mark.parametrize("stops", [[0], [2], [13], [14], [15], [3, 14, 20]], ids=str)
@@ -135,6 +135,7 @@ def test_the_comparison_can_fail(run, tmp_path):
         {"save_minutes": 1e-9},
         {"gradient_checkpointing": True},
         {"profile": True},
+        {"check_model": True},
         {"eval_batch_size": "auto"},
     ],
     ids=str,
@@ -280,4 +281,5 @@ torch._inductor.config.compile_threads = 1
 torch._inductor.config.cpp.vec_isa_ok = True  # spares a trial compilation for each instruction set
 torch._dynamo.config.error_on_recompile = True
 """
-    run.resumes_exactly([1], edit="import torch._inductor.config\n" + edit, compile=True, max_steps=16, eval_interval=4)
+    edit = "import torch._inductor.config\n" + edit
+    run.resumes_exactly([1], edit=edit, compile=True, check_model=True, max_steps=16, eval_interval=4)

@@ -17,7 +17,7 @@ NAMES = "lr", "batch_size", "micro_batch_size", "eval_batch_size"
 )
 def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path, workers, auto):
     tuned = dict.fromkeys(auto, "auto")
-    out = run("tuned", workers=workers, stop_at_step=0, **tuned).out
+    out = run("tuned", workers=workers, stop_at_step=0, check_model=True, **tuned).out
     assert "tuned: " not in run("tuned", workers=workers, resume=True, **tuned).out
     printed = dict(line.split()[1][2:].split("=") for line in out.splitlines() if line.startswith("tuned: "))
     assert set(auto) <= printed.keys()

@@ -9,3 +9,4 @@ from utils.imports import user_modules
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
 user_modules()
 gc.freeze()  # or a fork's collections would go through, and so copy, all the modules' objects
+gc.set_threshold(100_000)  # a run is too short to need many
