@@ -4,7 +4,12 @@
     python train.py --logdir=out/mine --resume
 
 setup() makes the data, the model and the optimizer. main_loop(), train_step() and forward_backward() are the
-algorithm. utils/interfaces.py says what they need of data and models, and docs/changing.md maps the rest.
+algorithm, and utils/interfaces.py says what they need of data and models. docs/changing.md maps the rest.
+
+    the loss        plain_loss in utils/model/loss.py, or logits_loss there for a --model
+    the data order  Corpus.train_batch in utils/text/batches.py
+    the optimizer   build_optimizer in utils/optim/optimizers.py; its learning rate is in schedules.py
+    the model       utils/model/xl.py, or a file of your own with --model=FILE.py:NAME
 """
 
 import gc
@@ -93,16 +98,17 @@ def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems
     state, o = g.state, g.options
     n_targets = sum(batch.n_targets for batch in batches)
     n_micro = math.ceil(o.batch_size / o.micro_batch_size)
-    mine = g.workers.share(o.batch_size, o.micro_batch_size)  # this worker's micro-batches -> their rows
+    my_rows = g.workers.share(o.batch_size, o.micro_batch_size)  # this worker's micro-batches -> their rows
     mems = dict(state.mems)  # micro-batch -> what the model remembers of its rows
     tally = Tally(len(batches) * n_micro, g.device)
 
     g.reducer.start()
     for segment, batch in enumerate(batches):
-        for i, rows in mine.items():
+        for i, rows in my_rows.items():
             micro = batch.rows(rows)
             index = segment * n_micro + i
-            is_last = segment == len(batches) - 1 and i == max(mine)
+            is_last = segment == len(batches) - 1 and i == max(my_rows)
+            # Dropout's masks depend on the step and the micro-batch, not on the worker or on earlier draws.
             with keyed(g.device, o.seed, state.step, index), g.reducer.micro_batch(is_last):
                 with precision.autocast(o, g.device):
                     loss, mems[i], extra = g.reducer.losses(micro, None if batch.first else mems.get(i))
@@ -114,7 +120,9 @@ def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems
 
     mean, extra_means, norm = tally.collect(g.workers, n_targets, grad_norm)
     g.reducer.extra_losses = extra_means  # for the step's record. Scripts rely on there being three results.
-    return mean, norm if math.isfinite(mean) else math.nan, mems
+    if not math.isfinite(mean):  # so that the guard skips the step
+        norm = math.nan
+    return mean, norm, mems
 
 
 def train_step() -> Record:
@@ -127,15 +135,15 @@ def train_step() -> Record:
     loss, norm, mems = forward_backward(batches)
 
     overflow = math.isfinite(loss) and not math.isfinite(norm) and state.loss_scale.can_fall(o)
-    left_out = step in (o.skip_steps or ())
-    spike = not (overflow or left_out) and state.guard.is_spike(o, norm)
+    told_to_skip = step in (o.skip_steps or ())
+    spike = not (overflow or told_to_skip) and state.guard.is_spike(o, norm)
     if spike and o.spike_action == "stop":
         raise guard.SpikeError(f"step {step} is a spike, and was not taken: {state.guard.explain(o, norm)}")
 
     lr = schedules.learning_rate(o, *start.progress())
     lr = state.plateau.scale(o, lr) * schedules.relora_factor(o, state.step)
     groups.set_rate(state.optimizer, lr, o)
-    if left_out:
+    if told_to_skip:
         g.logger.info(f"step {step} skipped, as --skip_steps says")
     elif overflow:
         g.logger.info(f"step {step} skipped: float16 overflowed at loss scale {state.loss_scale.value:g}")
@@ -150,7 +158,7 @@ def train_step() -> Record:
 
     # Whether or not the weights moved, the run moves on.
     state.loss_scale.update(o, overflow)
-    if left_out:
+    if told_to_skip:
         state.guard.streak.clear()  # or the spikes before it would stop the run
     elif not overflow:
         state.guard.record(o, norm)
@@ -158,7 +166,7 @@ def train_step() -> Record:
     state.step += 1
     state.cursor += len(batches)
     state.tokens += sum(batch.n_targets for batch in batches)
-    skipped = left_out or overflow or spike
+    skipped = told_to_skip or overflow or spike
     record = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": lr, "grad_norm": norm, "skipped": skipped}
     return record | g.reducer.extra_losses
 
@@ -217,7 +225,7 @@ def main_loop(new: bool = True) -> list[float]:
                 relora.restart(run.saver)
             if record["skipped"] and len(state.guard.streak) >= o.spike_limit:
                 raise guard.SpikeError(f"{len(state.guard.streak)} spikes in a row, up to step {state.step}")
-    if new and run.options_change:  # only in a repeat of a run that was resumed here with other options
+    if new and run.options_change:  # it repeats a run whose options were changed by a resume at this step
         with run.as_resumed():
             losses += main_loop()
     return losses

@@ -111,4 +111,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    contend(*json.loads(sys.argv[1])) if sys.argv[1:] and sys.argv[1].startswith("[") else main()
+    if sys.argv[1:] and sys.argv[1].startswith("["):  # as Contender starts it
+        contend(*json.loads(sys.argv[1]))
+    else:
+        main()

@@ -25,9 +25,21 @@ from .speed import PEER_PYTHON, has_bfloat16
 
 STEPS = 150
 RUN = [
-    *(f"--data={ROOT / 'data'}", "--tokenizer=word", "--adaptive", "--n_layer=2", "--d_model=64", "--tgt_len=16"),
-    *("--batch_size=4", "--micro_batch_size=2", "--dropout=0.1", "--dropatt=0.1", f"--max_steps={STEPS}"),
-    *("--save_interval=10", "--keep=0", "--eval_interval=50", "--max_new_tokens=0"),
+    f"--data={ROOT / 'data'}",
+    "--tokenizer=word",
+    "--adaptive",
+    "--n_layer=2",
+    "--d_model=64",
+    "--tgt_len=16",
+    "--batch_size=4",
+    "--micro_batch_size=2",
+    "--dropout=0.1",
+    "--dropatt=0.1",
+    f"--max_steps={STEPS}",
+    "--save_interval=10",
+    "--keep=0",
+    "--eval_interval=50",
+    "--max_new_tokens=0",
 ]
 TAIL = 25  # lines of a failure's output
 

@@ -25,8 +25,8 @@ def main(folder: Path) -> None:
     # nanoGPT's GELU is the exact one, which is also the faster one here.
     model = GPT2LMHeadModel(GPT2Config(**shape, **plain, activation_function="gelu", use_cache=False))
     groups = [
-        {"params": [p for p in model.parameters() if (p.dim() > 1) == decayed], "weight_decay": 0.1 * decayed}
-        for decayed in (True, False)
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
 

@@ -17,12 +17,25 @@ from .common import start_run, table, timed
 SMALL = "--n_layer=2", "--d_model=64", "--max_steps=500"
 SWEEPS = {"adam": 0.004, "lamb": 0.02}  # the middle of seven rates, each twice the last
 CHANGES = (
-    *("--token_shift=0", "--no_qk_norm", "--activation=relu", "--no_not_tied", "--attn_type=0"),
-    *("--optim=adamw --lr=0.005", "--zero_init", "--n_layer=6", "--n_layer=6 --zero_init"),
+    "--token_shift=0",
+    "--no_qk_norm",
+    "--activation=relu",
+    "--no_not_tied",
+    "--attn_type=0",
+    "--optim=adamw --lr=0.005",
+    "--zero_init",
+    "--n_layer=6",
+    "--n_layer=6 --zero_init",
 )
 LAPTOP_CHANGES = (
-    *("--seed=2", "--seed=3", "--no_layer_embeddings", "--tokenizer=byte --vocab_size=none", "--adam_beta1=0.9"),
-    *("--eta_min=0 --ema=none", "--max_steps=2500", "--max_steps=2500 --eta_min=0 --ema=none"),
+    "--seed=2",
+    "--seed=3",
+    "--no_layer_embeddings",
+    "--tokenizer=byte --vocab_size=none",
+    "--adam_beta1=0.9",
+    "--eta_min=0 --ema=none",
+    "--max_steps=2500",
+    "--max_steps=2500 --eta_min=0 --ema=none",
 )
 EPOCHS = "--config=sprint --bpe --vocab_size=1024 --batch_size=16 --tgt_len=64 --mem_len=64 --epochs=4"
 ORDERS = "", "--shuffle=4", "--shuffle=16", "--mem_len=0", "--mem_len=0 --shuffle=1"
@@ -60,13 +73,11 @@ def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     rows = []
     for change in ("", *CHANGES, "--max_steps=1850"):
         seeds = 1 if "max_steps" in change else 2
-        runs = [
-            ["--config=sprint", f"--data={c}", f"--seed={i + 1}", *change.split()]
-            for c in corpora
-            for i in range(seeds)
-        ]
-        losses = [loss for loss, _ in pool.map(result, runs)]
-        rows.append([change or "none", *(f"{mean(losses[i : i + seeds]):.3f}" for i in range(0, len(losses), seeds))])
+        row = [change or "none"]
+        for corpus in corpora:
+            runs = [["--config=sprint", f"--data={corpus}", f"--seed={i + 1}", *change.split()] for i in range(seeds)]
+            row.append(f"{mean(loss for loss, _ in pool.map(result, runs)):.3f}")
+        rows.append(row)
     table("Validation loss of --config=sprint, changed.", ["change", *(corpus.name for corpus in corpora)], rows)
 
 

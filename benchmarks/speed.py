@@ -146,7 +146,8 @@ def steady_table(args: argparse.Namespace) -> None:
             began = time.perf_counter()
             train.train_step()
             times.append(time.perf_counter() - began)
-            speeds += [matmul_speed(args.device, torch.float32)] if step % (args.steady_steps // 25) == 0 else []
+            if step % (args.steady_steps // 25) == 0:
+                speeds.append(matmul_speed(args.device, torch.float32))
         cost = median(times) * median(speeds) / 1e9
         rows.append(
             [fifth * len(times), f"{1e3 * median(times):.1f}", f"{cost:.2f}", f"{proc_status('VmRSS') / 1e9:.3f}"]

@@ -16,9 +16,9 @@ from ..interfaces import LanguageModel, Mems, map_mems
 from ..optim.precision import autocast
 from ..run.randomness import keyed
 
-_LENGTH = 16  # of the rows in which a look ahead is sought
+_LENGTH = 16  # of the rows on which causality is checked
 _LONG_ENOUGH = 4096  # to try a model that is meant to take any length
-_ESCAPE = (
+_HOW_TO_SKIP = (
     "Experts with a capacity limit, or that choose their tokens, do this too. If it is intended, add --no_check_model."
 )
 
@@ -33,7 +33,7 @@ def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
 
 
 class _NoDropout(TorchFunctionMode):
-    """In a mixture of experts, dropout's masks shift with the routing of other tokens. That is no look ahead."""
+    """In a mixture of experts, dropout's masks shift with the routing of other tokens, though it is causal."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
@@ -136,8 +136,8 @@ def _saved_shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
 
 
 def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> None:
-    # A mixture of experts rounds differently when other tokens are routed differently. That is no look ahead.
-    # Nor is it with --portable, where a large value at a masked position coarsens the rounding of the others.
+    # A mixture of experts rounds differently when other tokens are routed differently. That does not break causality.
+    # Nor does --portable, where a large value at a masked position coarsens the rounding of the others.
     tolerance = 1e-2 if o.tf32 or arithmetic.is_portable() else 1e-4
     of_later_tokens, of_other_rows = _influences(model, o, autocast(o, device))
     if max(of_later_tokens, of_other_rows) > tolerance and (o.fp16 or o.bf16):
@@ -150,12 +150,12 @@ def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> N
     if of_other_rows > tolerance:
         raise Refusal(
             f"in {mode}, the model's logits for one row depend on other rows, which hold later tokens of the text. "
-            f"Look for a layer that takes [tokens, rows] and lacks batch_first=True, or for BatchNorm. {_ESCAPE}"
+            f"Look for a layer that takes [tokens, rows] and lacks batch_first=True, or for BatchNorm. {_HOW_TO_SKIP}"
         )
     if of_later_tokens > tolerance:
         raise Refusal(
             f"in {mode}, the model's logits depend on later tokens, so it would learn to copy its targets. Give "
-            f"attention a causal mask (is_causal=True), and pad convolutions on the left only. {_ESCAPE}"
+            f"attention a causal mask (is_causal=True), and pad convolutions on the left only. {_HOW_TO_SKIP}"
         )
 
 

@@ -23,7 +23,9 @@ def choose(logits: Tensor, o: Namespace, generator: torch.Generator) -> int:
 
 def generate(model: LanguageModel, prompt: list[int], length: int, o: Namespace) -> Iterator[int]:
     generator = torch.Generator().manual_seed(o.seed)
-    window = o.eval_mem_len if o.same_length else o.eval_tgt_len + (o.eval_mem_len or 0)
+    window = o.eval_mem_len or 0  # the positions that a token sees, as in evaluation
+    if not o.same_length:
+        window += o.eval_tgt_len
     read = model.reader(window)
     ids = prompt
     for _ in range(length):

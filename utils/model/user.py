@@ -62,7 +62,8 @@ class UserModel(LanguageModel):
         mems = map_mems(lambda mem: _carried(mem, len(tokens)), mems)
         for name in output:
             self._warn_once(f"the model's `{name}` is not used: only logits and losses are, and mems if it takes them")
-        return logits, mems if self._has_memory and mem_len != 0 else None
+        keeps_memory = self._has_memory and mem_len != 0
+        return logits, (mems if keeps_memory else None)
 
     def run(self, tokens: Tensor, mems: Mems) -> Any:
         return self.net(tokens, mems=mems) if self._takes_mems else self.net(tokens)

@@ -35,10 +35,10 @@ def from_file(o: Namespace) -> nn.Module:
     if not callable(make := getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise Refusal(f"--model: {file} has no class or function {name}. It has: {', '.join(defined) or 'none'}.")
-    # --init_from passes on an earlier run's arguments, so `null` takes back one that the code has since lost.
-    lost = _not_taken(make, arguments)
-    arguments = {key: value for key, value in arguments.items() if value is not None or key not in lost}
-    if unknown := [key for key in lost if key in arguments]:
+    # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
+    not_taken = _not_taken(make, arguments)
+    arguments = {key: value for key, value in arguments.items() if value is not None or key not in not_taken}
+    if unknown := [key for key in not_taken if key in arguments]:
         raise Refusal(
             f"--model_args: {name}() takes no argument {unknown[0]}. Check the spelling or, if it comes from "
             f"--init_from, take it back with --model_args='{{{unknown[0]}: null}}'."

@@ -94,7 +94,7 @@ def _settings(group: Group) -> dict[str, Any]:
 
 def changed_settings(groups: list[Group], saved_groups: list[Group]) -> list[dict[str, Any]]:
     """For each group, what must not be taken from the saved one: the settings that options or code have changed."""
-    now, then = ([(group.get("match"), len(group["params"])) for group in side] for side in (groups, saved_groups))
+    now, then = _globs_and_sizes(groups), _globs_and_sizes(saved_groups)
     if now != then:
         raise Refusal(
             f"the optimizer's groups have changed, from {_listed(then)} to {_listed(now)}. A resume may change only "
@@ -105,10 +105,14 @@ def changed_settings(groups: list[Group], saved_groups: list[Group]) -> list[dic
         settings = group.get("built_with") or _settings(group)
         if "built_with" in saved:
             own = {key: value for key, value in settings.items() if value != saved["built_with"].get(key)}
-        else:
+        else:  # an older checkpoint does not say which of its settings are state
             own = {key: value for key, value in settings.items() if key in _SET_BY_FLAGS or key not in saved}
         changed.append(own | {"built_with": settings})
     return changed
+
+
+def _globs_and_sizes(groups: list[Group]) -> list[tuple[str | None, int]]:
+    return [(group.get("match"), len(group["params"])) for group in groups]
 
 
 def _listed(groups: list[tuple[str | None, int]]) -> str:

@@ -25,8 +25,10 @@ class Guard:
             return math.inf
         # If one more spike would stop the run, the norms have probably risen to stay.
         # The threshold then follows the skipped steps, and not the applied ones.
-        lasting = len(self.streak) >= max(1, o.spike_limit - 1) and all(map(math.isfinite, self.streak))
-        return FACTOR * statistics.median(self.streak if lasting else self.recent) or math.inf
+        one_more_stops = len(self.streak) >= max(1, o.spike_limit - 1)
+        has_risen = one_more_stops and all(map(math.isfinite, self.streak))
+        typical = statistics.median(self.streak if has_risen else self.recent)
+        return FACTOR * typical if typical else math.inf  # a threshold of 0 would make every step a spike
 
     def is_spike(self, o: Namespace, norm: float) -> bool:
         return not norm < self.threshold(o)  # true for nan, too
@@ -51,5 +53,6 @@ class Guard:
         if o.spike_action == "stop":
             return "--spike_action=skip"
         if all(map(math.isfinite, self.streak)):
-            return f"--spike_threshold={2 * max(self.streak) or 1:.3g}"
+            threshold = 2 * max(self.streak) or 1
+            return f"--spike_threshold={threshold:.3g}"
         return f"--spike_limit={2 * len(self.streak)}"

@@ -46,6 +46,7 @@ def load_optimizer(optimizer: AnyOptimizer, saved: dict[str, Any]) -> None:
     changed = groups.changed_settings(optimizer.param_groups, saved["param_groups"])
     devices = [{k: v.device for k, v in group.items() if torch.is_tensor(v)} for group in optimizer.param_groups]
     optimizer.load_state_dict(saved)
-    for group, settings, on in zip(optimizer.param_groups, changed, devices, strict=True):
+    for group, settings, group_devices in zip(optimizer.param_groups, changed, devices, strict=True):
         group.update(settings)
-        group.update({key: group[key].to(device) for key, device in on.items()})
+        for key, device in group_devices.items():  # torch moves a parameter's state to its device, but not a group's
+            group[key] = group[key].to(device)

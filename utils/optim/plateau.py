@@ -51,4 +51,7 @@ class Plateau:
         return max(lr * self.lr_scale, min(lr, o.eta_min))
 
     def stops(self, o: Namespace) -> bool:
-        return self.exhausted if o.early_stop is True else 0 < o.early_stop <= self.since_best
+        """A bare --early_stop waits for a plateau that has no remedy left. --early_stop=N counts evaluations."""
+        if o.early_stop is True:
+            return self.exhausted
+        return 0 < o.early_stop <= self.since_best

@@ -23,7 +23,7 @@ def progress(
             tokens = batches * full
         total = math.ceil(o.max_tokens / full)
         done = tokens // full
-        if tokens >= o.max_tokens:  # short batches may get there within the last full batch's worth
+        if tokens >= o.max_tokens:  # shortened batches can reach it before `done` reaches `total`
             done = max(done, total)
         budgets.append((done, total))
     if o.epochs is not None:

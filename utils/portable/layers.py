@@ -118,7 +118,9 @@ def nll_loss(
     total_weight = total(weights)
     if reduction == _NONE:
         return losses, total_weight
-    return (total(losses) / total_weight if reduction == _MEAN else total(losses)), total_weight
+    if reduction == _MEAN:
+        return total(losses) / total_weight, total_weight
+    return total(losses), total_weight
 
 
 @replaces("nll_loss_backward", "nll_loss2d_backward")
