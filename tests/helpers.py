@@ -16,6 +16,8 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the reference values and corpora are not in ../shared")
+# A fork cannot use CUDA once its parent has started it, as is_available() does without this.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 # Dropout and memory are on, mem_len differs from tgt_len, and with bytes an epoch is 14 steps.
@@ -49,9 +51,10 @@ LLAMA = ANY | {"model": "llama", "n_layer": 2, "d_model": 16, "n_head": 2, "drop
 # Each run is a fork of a server that has only imported the code: a new process, without the seconds of importing.
 # Forks share one hash seed, so Runner.interpreter is there too.
 server = multiprocessing.get_context("forkserver")
-server.set_forkserver_preload(
-    ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama", "bitsandbytes", "warm"]
-)
+preloaded = ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama"]
+if not torch.cuda.is_available():  # importing it starts CUDA
+    preloaded.append("bitsandbytes")
+server.set_forkserver_preload([*preloaded, "warm"])
 
 
 def skip_without_bfloat16(feature):

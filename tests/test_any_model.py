@@ -8,7 +8,21 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ANY, GPT, LLAMA, LSTM, ROOT, assert_equal, assert_same_run, options, records, saved, summary
+from helpers import (
+    ANY,
+    GPT,
+    LLAMA,
+    LSTM,
+    ROOT,
+    assert_equal,
+    assert_same_run,
+    needs_cuda,
+    options,
+    records,
+    saved,
+    skip_without_bfloat16,
+    summary,
+)
 from safetensors.torch import load_file
 
 import train
@@ -81,6 +95,14 @@ def test_each_model_resumes_exactly_and_learns(run, tmp_path, model, feature):
     run.resumes_exactly([5, 14], base=model, eval_interval=4, max_steps=20, **feature)
     losses = [record["loss"] for record in records(tmp_path / "broken", "valid")]
     assert losses[-1] < losses[0]
+
+
+@needs_cuda
+@each_model
+@pytest.mark.parametrize("feature", [{}, {"bf16": True}, {"fp16": True, "micro_batch_size": 4}], ids=str)
+def test_each_model_resumes_exactly_on_cuda(run, model, feature):
+    skip_without_bfloat16(feature)
+    run.resumes_exactly([5], base=model, device="cuda", eval_interval=4, **feature)
 
 
 @each_model
