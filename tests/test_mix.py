@@ -29,7 +29,7 @@ from utils.text import corpus as corpus_module
 from utils.text.batches import IGNORE, Corpus
 from utils.text.cache import Split
 from utils.text.corpus import load_corpus
-from utils.text.mix import Mix, _deal, _Text
+from utils.text.mix import Mix, _apportion
 from utils.text.shuffle import permuted
 from utils.text.tokenizers import Bytes
 
@@ -44,7 +44,7 @@ def counting(n, start=0):
 def counting_mix(weights, sizes=None, **changes):
     o = options(mix={f"s{i}": weight for i, weight in enumerate(weights)}, **changes)
     sizes = sizes or [100_000] * len(weights)
-    return Mix([_Text(f"s{i}", counting(n, i * STRIDE)) for i, n in enumerate(sizes)], o.mix), o
+    return Mix({f"s{i}": counting(n, i * STRIDE) for i, n in enumerate(sizes)}, o.mix), o
 
 
 def targets(data, o, numbers):
@@ -99,7 +99,7 @@ def test_a_batch_of_a_vast_corpus_is_found_at_once():
 
     data = Corpus(Bytes(), {"train": Split(Positions(), "")}, {})
     o = options(mix={"a": 1, "b": 2}, shuffle=4)
-    for vast in (data, Mix([_Text("a", data), _Text("b", data)], o.mix)):
+    for vast in (data, Mix({"a": data, "b": data}, o.mix)):
         assert_rows_go_on_unless_announced([vast.train_batch(o, 10**12 + i) for i in range(6)])
 
 
@@ -116,11 +116,11 @@ def test_the_tokens_follow_the_weights(weights, rows, start):
 
 
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 7, 600]), min_size=1, max_size=100), st.integers(0, 10**6))
-def test_however_many_sources_there_are_none_is_two_turns_off(weights, turns):
+def test_however_many_sources_there_are_none_is_two_blocks_off(weights, blocks):
     quotas = tuple(enumerate(sorted(weights, reverse=True)))
-    now, then = dict(_deal(turns, quotas)), dict(_deal(turns + 1, quotas))
-    assert all(abs(now[i] - turns * weight / sum(weights)) < 2 for i, weight in quotas)
-    assert sum(now.values()) == turns and sum(abs(then[i] - now[i]) for i in now) == 1
+    now, then = dict(_apportion(blocks, quotas)), dict(_apportion(blocks + 1, quotas))
+    assert all(abs(now[i] - blocks * weight / sum(weights)) < 2 for i, weight in quotas)
+    assert sum(now.values()) == blocks and sum(abs(then[i] - now[i]) for i in now) == 1
 
 
 def test_each_pass_and_each_seed_reads_a_source_in_a_new_order():

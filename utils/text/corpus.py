@@ -33,7 +33,7 @@ def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool
         elif tokenizer:
             tokenizer = _parsing_if_asked(tokenizer, o)
         if o.mix:
-            from .mix import load_mix
+            from .mix_sources import load_mix
 
             return load_mix(o, tokenizer, to_score)
         if o.datasets and isinstance(tokenizer, BaseTokenizer):

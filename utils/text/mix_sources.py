@@ -1,0 +1,114 @@
+"""--mix: load each source as --data would, with one tokenizer for all. The weights play no part in the cache."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..config.weights import paths_by_name
+from ..errors import Refusal
+from .batches import Corpus
+from .cache import cache_folder, learnt_from_all
+from .corpus import corpus_of, given_tokenizer, staging_of
+from .decoding import suffix
+from .mix import Mix
+from .readers import RECORDS, read_records
+from .selection import Selection, is_data_of_run, select, without_copies
+from .sources import all_files
+from .tokenizers import BaseTokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from ..finetune.chats import Chats
+
+log = logging.getLogger("samebits")
+
+_CHAT_FIELDS = "messages", "conversations", "instruction", "completion"
+
+
+def load_mix(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Mix:
+    options = {name: _options_for(path, o) for name, path in paths_by_name(o.mix).items()}
+    if o.text_field and not to_score and not any(own.text_field for own in options.values()):
+        raise Refusal(f"--text_field={o.text_field}: no source of --mix has that field. Check its spelling.")
+    # --eval scores all of a new source, but only the held-out part of one that the run was trained on.
+    score_all = {name: to_score and not is_data_of_run(own) for name, own in options.items()}
+
+    texts = {name: select(own) for name, own in options.items() if own.dataset != "chat"}
+    _refuse_shared_files(options, texts)
+    held_out = tuple(path for files in texts.values() for path in files.held_out)  # by any source
+    for name, files in texts.items():
+        texts[name] = files._replace(held_out=held_out)
+        if not files.are_ids:  # copies among token files are left out later, once those have hashes
+            texts[name] = without_copies(texts[name], cache_folder(o.cache_dir))
+
+    if tokenizer is None:
+        tokenizer = _common_tokenizer(o, [(texts[name], options[name], score_all[name]) for name in texts])
+    sources: dict[str, Corpus | Chats] = {}
+    for name, own in options.items():
+        if name in texts:
+            sources[name] = corpus_of(texts[name], own, tokenizer, score_all[name])
+        else:
+            from ..finetune.chats import load_chats
+
+            assert isinstance(tokenizer, BaseTokenizer)
+            sources[name] = load_chats(own, tokenizer, score_all[name])
+    return Mix(sources, o.mix)
+
+
+def _options_for(path: str, o: Namespace) -> Namespace:
+    """The options of one source. --dataset=chat and --text_field apply only if its records have such a field."""
+    files = all_files(path)
+    if not files:
+        raise Refusal(f"--mix: {path} does not exist, is empty, or matches nothing as a glob. Check the path.")
+    records = sorted((file for file in files if suffix(file) in RECORDS), key=lambda file: file.stat().st_size)
+    largest = records[-3:]  # more than one, since the very largest may be metadata
+
+    def has(field: str) -> bool:
+        return any(_first_record_has(file, field, o.encoding) for file in largest)
+
+    own = Namespace(**vars(o) | {"data": path, "mix": None, "datasets": None})
+    if o.dataset == "chat" and any(map(has, _CHAT_FIELDS)):
+        own.datasets = [{"path": path}]
+    elif o.dataset == "chat":
+        own.dataset = None
+        log.info(f"{path} holds no chats, so it is read as text")
+    if o.text_field and not has(o.text_field):
+        own.text_field = None
+        log.info(f"{path} has no field {o.text_field!r}, so it is read as without --text_field")
+    return own
+
+
+def _first_record_has(path: Path, field: str, encoding: str | None) -> bool:
+    try:
+        _, record = next(read_records(path, encoding, field), ("", None))
+    except Refusal:  # loading the source will say what is wrong with it
+        return False
+    return isinstance(record, dict) and field in record
+
+
+def _common_tokenizer(o: Namespace, texts: list[tuple[Selection, Namespace, bool]]) -> Tokenizer | None:
+    """None if all sources are token ids: each of them then takes its tokenizer from the options."""
+    paths_of_ids = [own.data for files, own, _ in texts if files.are_ids]
+    if len(paths_of_ids) == len(texts):
+        return None
+    ids_are_bytes = o.tokenizer == "byte" and o.vocab_size == 256
+    if paths_of_ids and o.tokenizer in ("byte", "word", "bpe") and not ids_are_bytes:
+        raise Refusal(
+            f"--mix: {paths_of_ids[0]} holds token ids, and the text beside it needs the same tokenizer. "
+            "Name the one that made them, such as --tokenizer=gpt2."
+        )
+    if given := given_tokenizer(o):
+        return given
+    return learnt_from_all(cache_folder(o.cache_dir), [staging_of(*text) for text in texts], o)
+
+
+def _refuse_shared_files(options: dict[str, Namespace], texts: dict[str, Selection]) -> None:
+    owners: dict[Path, str] = {}
+    for name, own in options.items():
+        files = [source.path for source in texts[name].files] if name in texts else all_files(own.data)
+        for file in files:
+            owner = owners.setdefault(file.resolve(), name)
+            if owner != name:
+                raise Refusal(
+                    f"--mix: {file} is a part of both {owner} and {name}, so one could train on what the other "
+                    "holds out. Give each file to one source, with globs if need be."
+                )
