@@ -17,7 +17,7 @@ from ..errors import Failure, Refusal
 from .cache import Split, cache_folder, cached_file
 from .code_key import code_key
 from .decoding import BLOCK, suffix
-from .forms import SHARDS, ids_field
+from .file_types import SHARDS, ids_field
 from .readers import read_records
 from .selection import Selection, without_copies
 from .sources import Source

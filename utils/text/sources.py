@@ -15,9 +15,15 @@ from ..ownership import RUN_MARK, is_marked, written_by_run
 
 log = logging.getLogger("samebits")
 
-SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
-    ("valid", "validation", "val", "dev"), "valid"
-)
+SPLITS = {  # a word in a file's name -> its split
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "valid": "valid",
+    "validation": "valid",
+    "val": "valid",
+    "dev": "valid",
+}
 SPLIT_NAME = re.compile(
     rf"(?P<prefix>.*[._-])?(?P<split>{'|'.join(SPLITS)})(?:[._-]?\d+(?:-of-\d+.*?)?)?"
     r"(?P<suffix>(?:\.(?:txt|text|tokens|raw|jsonl|ndjson|json|parquet|npy))*)(?:\.(?:gz|bz2|xz))?",
@@ -34,7 +40,9 @@ LAYOUTS = {
     },
 }
 ORDER: tuple[str, ...] = "train", "valid", "test"
-RAW_DATASETS = "enwik8", "text8"
+RAW_DATASETS = "enwik8", "text8"  # their bytes are never decoded
+
+# Reasons to skip a file, as the log gives them.
 BROKEN = "broken link(s) or special file(s)"
 REPLACED = "validation file(s) that --valid_data replaces"
 PASSED_OVER = "file(s) or folder(s) passed over, beside files named as splits"
@@ -43,11 +51,11 @@ PASSED_OVER = "file(s) or folder(s) passed over, beside files named as splits"
 class Source(NamedTuple):
     path: Path
     name: str  # relative to --data, so that it survives a move
-    chosen: bool  # named by the user or by its split, and so never skipped as binary
+    chosen: bool  # the user has named it, or it is all of a split. If it cannot be read, it is refused and not skipped.
 
 
 class Skipped(Counter[str]):
-    """How many entries are not read, and which, by the reason."""
+    """reason -> how many files and folders are not read for that reason. `paths` says which."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +69,10 @@ class Skipped(Counter[str]):
         for reason, paths in self.paths.items():
             if paths:
                 log.info(f"skipped {len(paths):,} {reason}: {listed([str(path) for path in paths])}")
+
+
+def flattened(splits: dict[str, list[Source]]) -> list[Source]:
+    return [source for files in splits.values() for source in files]
 
 
 def listed(names: list[str], most: int = 10) -> str:
@@ -96,7 +108,7 @@ def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
             kept.append(entry)
         elif isinstance(skipped, Skipped):
             skipped.add(reason, entry)
-        else:
+        else:  # a plain Counter only counts
             skipped[reason] += 1
     return kept
 
@@ -113,13 +125,19 @@ def walk(entries: list[Path], skipped: Counter[str], seen: set[Path]) -> list[Pa
     return files
 
 
+def files_in(entries: list[Path]) -> list[Path]:
+    """As walk(), for callers that do not report what is skipped."""
+    return walk(entries, Counter(), set())
+
+
 def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
     """The entries that are named as splits, or nothing if they do not look like a set of splits."""
-    families: dict[tuple[str, str], dict[str, list[Path]]] = {}  # ("wiki.", ".tokens") -> split -> entries
+    families: dict[tuple[str, str], dict[str, list[Path]]] = {}  # (prefix, kind) -> split -> entries
     for entry in entries:
         if match := SPLIT_NAME.fullmatch(entry.name):
-            kind = match["suffix"].lower() if match["suffix"].lower() in (".npy", ".txt.raw") else ""
-            family = families.setdefault(((match["prefix"] or "").lower(), kind), {})
+            prefix, ending = (match["prefix"] or "").lower(), match["suffix"].lower()
+            kind = ending if ending in (".npy", ".txt.raw") else ""  # these two are other encodings of the same text
+            family = families.setdefault((prefix, kind), {})
             family.setdefault(SPLITS[match["split"].lower()], []).append(entry)
 
     def convincing(prefix: str, family: dict[str, list[Path]]) -> bool:
@@ -128,15 +146,20 @@ def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
         are_files = all(entry.is_file() for split in family.values() for entry in split)
         return is_set or (are_files and prefix[-1:] in ("", "."))
 
-    def rank(key: tuple[str, str]) -> tuple[bool, bool, bool, int]:  # ids first; ptb.train before ptb.char.train
-        return "train" not in families[key], key[1] != ".npy", (key[1] == ".txt.raw") != raw, len(key[0])
+    def rank(key: tuple[str, str]) -> tuple[bool, bool, bool, int]:
+        """The lowest is read: token ids before text, and ptb.train before ptb.char.train."""
+        prefix, kind = key
+        lacks_train = "train" not in families[key]
+        is_text = kind != ".npy"
+        suits_dataset = (kind == ".txt.raw") == raw
+        return lacks_train, is_text, not suits_dataset, len(prefix)
 
     keys = [key for key in families if convincing(key[0], families[key])]
     return families[min(keys, key=rank)] if keys else {}
 
 
 def _top(data: str) -> Path:
-    """The folder that the user has named, or the part of a glob before its first wildcard. It may be a run's."""
+    """The folder that the user has named, or the part of a glob before its first wildcard."""
     if os.path.exists(data):
         return Path(data)
     return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(data).parts))
@@ -146,7 +169,7 @@ def _folders_between(top: Path, path: Path) -> list[Path]:
     return [folder for folder in path.parents if top in folder.parents]
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_of_a_run(folder: Path) -> bool:
     return is_marked(folder) or (is_marked(folder.parent) and written_by_run(folder))
 
 
@@ -155,7 +178,8 @@ def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path
     path = Path(data)
     if path.is_file():
         return path.parent, [path]
-    if not path.exists() and os.path.isfile(f"{data}.idx") and os.path.isfile(f"{data}.bin"):  # as Megatron names it
+    is_megatron_prefix = os.path.isfile(f"{data}.idx") and os.path.isfile(f"{data}.bin")
+    if is_megatron_prefix and not path.exists():
         return path.parent, [Path(f"{data}.bin")]
     if path.is_dir():
         return path, usable(list(path.iterdir()), skipped)
@@ -164,10 +188,11 @@ def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path
     matches = {Path(match) for match in glob.glob(data, recursive=True)}
     if not matches:
         raise Refusal(f"{flag}={data} does not exist, and matches nothing as a glob. Check the path.")
-    top = _top(data)
-    matches = {match for match in matches if not any(map(_is_ours, _folders_between(top, match)))}
+    top = _top(data)  # a wildcard must not lead into a run's folder, but the user may name one
+    matches = {match for match in matches if not any(map(_is_of_a_run, _folders_between(top, match)))}
     matches = {match for match in matches if matches.isdisjoint(match.parents)}  # a folder brings its files
-    return Path(os.path.commonpath([match.parent for match in matches] or [Path()])), usable(list(matches), skipped)
+    root = Path(os.path.commonpath([match.parent for match in matches])) if matches else Path()
+    return root, usable(list(matches), skipped)
 
 
 def _entries(data: str) -> list[Path]:
@@ -179,13 +204,13 @@ def _entries(data: str) -> list[Path]:
 
 def all_files(data: str) -> list[Path]:
     """All that a path or a glob covers, read or not."""
-    return walk(_entries(data), Counter(), set())
+    return files_in(_entries(data))
 
 
 def mark_would_hide(data: str, folder: Path) -> bool:
-    """Whether some of the files would be left out if this folder were a run's."""
+    """Whether making this folder a run's would hide some of the data. Reading skips the folders of runs."""
     top, entries = _top(data), _entries(data)
-    on_the_way = {above for file in walk(entries, Counter(), set()) for above in _folders_between(top, file)}
+    on_the_way = {above for file in files_in(entries) for above in _folders_between(top, file)}
     if top in entries and top.is_dir():  # as texts/** matches texts
         on_the_way.add(top)
     return any(above.samefile(folder) for above in on_the_way)
@@ -194,9 +219,10 @@ def mark_would_hide(data: str, folder: Path) -> bool:
 def find_sources(
     data: str | None, valid_data: str | None, dataset: str | None, skipped: Skipped | None = None
 ) -> dict[str, list[Source]]:
-    """split -> files, by the names at the top. A corpus without splits has "train" only.
+    """split -> files, by the names directly in --data. A corpus without splits has "train" only.
 
-    What is left out goes to `skipped`, or to the log. Both versions of the reader begin here.
+    What is left out is added to `skipped`, or logged if there is none. Runs with --reader_version=1 rely on this
+    function too, so new names of splits belong in held_out.py.
     """
     if skipped is None:
         skipped = Skipped()
@@ -209,37 +235,48 @@ def find_sources(
         return {"train": [Source(path, path.name, False) for path in sorted(root.glob("*.py"), key=natural)]}
 
     root, entries = locate(data, "--data", skipped)
-    layout = {
-        split: sorted(root.glob(pattern), key=natural) for split, pattern in LAYOUTS.get(dataset or "", {}).items()
-    }
-    if Path(data).is_dir() and layout.get("train"):
-        splits = {split: paths for split, paths in layout.items() if paths}
-    elif Path(data).is_dir() and dataset == "git":
-        raise Refusal(f"--dataset=git reads git_*.txt, and {data} has none. Leave out --dataset to read every file.")
-    elif dataset in RAW_DATASETS and root / dataset in entries:
-        splits = {"train": [root / dataset]}
-    else:
-        splits = {} if Path(data).is_file() else by_name(entries, raw=dataset in RAW_DATASETS)
-        named = {entry for paths in splits.values() for entry in paths}
-        others = [entry for entry in entries if entry not in named]
-        if "train" in splits:
-            for entry in others:
-                skipped.add(PASSED_OVER, entry)
-        else:
-            splits["train"] = others
-
-    def sources(root: Path, entries: list[Path], chosen: bool) -> list[Source]:
-        files = walk(entries, skipped, {root.resolve()})
-        return [Source(path, path.relative_to(root).as_posix(), chosen and [path] == entries) for path in files]
-
+    splits = _entries_by_split(data, dataset, root, entries, skipped)
     chosen = len(splits) > 1 or Path(data).is_file() or dataset in RAW_DATASETS
-    found = {split: sources(root, splits[split], chosen) for split in ORDER if split in splits}
+    found = {split: _sources(root, splits[split], chosen, skipped) for split in ORDER if split in splits}
     if valid_data:
-        own = found.get("valid", [])
-        found["valid"] = sources(*locate(valid_data, "--valid_data", skipped), Path(valid_data).is_file())
+        own_valid = found.get("valid", [])
+        root, entries = locate(valid_data, "--valid_data", skipped)
+        found["valid"] = _sources(root, entries, Path(valid_data).is_file(), skipped)
         held = {source.path.resolve() for source in found["valid"]}
         found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
-        for source in own:
+        for source in own_valid:
             if source.path.resolve() not in held:
                 skipped.add(REPLACED, source.path)
     return found
+
+
+def _entries_by_split(
+    data: str, dataset: str | None, root: Path, entries: list[Path], skipped: Skipped
+) -> dict[str, list[Path]]:
+    if Path(data).is_dir() and dataset in LAYOUTS:
+        layout = {split: sorted(root.glob(pattern), key=natural) for split, pattern in LAYOUTS[dataset].items()}
+        if layout["train"]:
+            return {split: paths for split, paths in layout.items() if paths}
+        if dataset == "git":
+            raise Refusal(
+                f"--dataset=git reads git_*.txt, and {data} has none. Leave out --dataset to read every file."
+            )
+    if dataset in RAW_DATASETS and root / dataset in entries:
+        return {"train": [root / dataset]}
+    if Path(data).is_file():
+        return {"train": entries}
+
+    splits = by_name(entries, raw=dataset in RAW_DATASETS)
+    named = {entry for paths in splits.values() for entry in paths}
+    others = [entry for entry in entries if entry not in named]
+    if "train" not in splits:
+        return splits | {"train": others}
+    for entry in others:
+        skipped.add(PASSED_OVER, entry)
+    return splits
+
+
+def _sources(root: Path, entries: list[Path], chosen: bool, skipped: Skipped) -> list[Source]:
+    """The files in and below the entries. One is `chosen` only if it is the sole entry itself."""
+    files = walk(entries, skipped, {root.resolve()})
+    return [Source(path, path.relative_to(root).as_posix(), chosen and entries == [path]) for path in files]
