@@ -33,7 +33,7 @@ class Batch(NamedTuple):
         return Batch(self.inputs[rows], self.targets[rows], self.first, layout)
 
     def shortened(self, length: int) -> "Batch":
-        """The last `length` tokens of each row. If that cuts any off, the memory no longer adjoins, and is emptied."""
+        """The last `length` tokens of each row. If any are cut off, memory is emptied, as a gap would follow it."""
         if length < 1:
             raise ValueError(f"a batch cannot be shortened to {length} tokens. Keep one at least.")
         if length >= self.inputs.size(1):
@@ -48,11 +48,8 @@ class Batch(NamedTuple):
 
 @lru_cache(16)
 def _epoch_offset(seed: int, epoch: int, spare: int) -> int:
-    """An epoch starts up to `spare` tokens in.
-
-    Clipping a wider draw makes each end of that range likely, so that the text's very first and very last tokens get
-    their turn too.
-    """
+    """How many of the `spare` tokens, which fill no batch, an epoch skips at its start. The others are at its end."""
+    # Clipping a wider draw makes both 0 and `spare` likely, so that no token is always left out.
     draw = np.random.default_rng([seed, epoch]).integers(-spare, 2 * spare + 1)
     return int(np.clip(draw, 0, spare))
 
@@ -64,7 +61,7 @@ class Corpus:
     tokenizer: Tokenizer
     splits: dict[str, Split]
     files: dict[str, str]  # name -> sha256
-    made_from: Any = None  # the Selection of files and the options, by which places.py finds each token's file
+    made_from: Any = None  # (Selection, options), with which places.py finds the file that a token came from
 
     def batches_per_epoch(self, o: Namespace) -> int:
         found = len(self.splits["train"].tokens) if "train" in self.splits else 0
@@ -77,7 +74,7 @@ class Corpus:
         return (found - 1) // (needed - 1)
 
     def left_out(self, o: Namespace) -> int:
-        """The targets that are left over in each epoch: fewer than one batch's."""
+        """How many targets are left over in each epoch, because they do not fill a batch."""
         return (len(self.splits["train"].tokens) - 1) % (o.batch_size * o.tgt_len)
 
     def train_batch(self, o: Namespace, number: int) -> Batch:
@@ -85,7 +82,8 @@ class Corpus:
         per_epoch = self.batches_per_epoch(o)
         epoch, index = divmod(number, per_epoch)
         offset = _epoch_offset(o.seed, epoch, spare=self.left_out(o))
-        segments, first = np.arange(o.batch_size) * per_epoch + index, index == 0
+        segments = np.arange(o.batch_size) * per_epoch + index  # [rows]
+        first = index == 0
         if shuffle := getattr(o, "shuffle", None):  # after so many segments, all rows move to new places
             segments = shuffled_segments(o.batch_size, per_epoch, shuffle, index, o.seed, epoch)
             first = index % shuffle == 0
@@ -109,7 +107,7 @@ class Corpus:
         return torch.from_numpy(np.array(self.splits[split].tokens[at], np.int64))
 
     def read_rows(self, split: str, starts: list[int], length: int) -> Tensor:
-        """As `read` of `length` places from each start, without an index for every token."""
+        """[rows, length]: the tokens from each start on. It is faster than read(), which indexes every token."""
         ids = np.empty((len(starts), length), np.int64)
         for row, start in enumerate(starts):  # one at a time, since a view keeps its shard's file open
             ids[row] = self.splits[split].tokens[start : start + length]
@@ -145,7 +143,7 @@ class Corpus:
     def describe_epoch(self, o: Namespace) -> str:
         line = (
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} x {o.tgt_len} tokens, "
-            f"and leaves out {self.left_out(o):,} tokens, shared between the text's two ends by a seeded offset"
+            f"and leaves out {self.left_out(o):,} tokens, which the seed divides between the text's start and its end"
         )
         shuffle = getattr(o, "shuffle", None)
         if shuffle and shuffle > self.batches_per_epoch(o):

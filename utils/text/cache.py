@@ -1,10 +1,10 @@
-"""Tokenize once. Entries are named by the content and the code that made them, and appear only when whole.
+"""Tokenize once. An entry's name is a hash of the content and the code that made it, and it appears only when whole.
 
 tokenizer-<key>.json     a learnt vocabulary; the key covers the text, the kind and the size
 tokens-<key>/            <split>.bin and splits.json; the key covers the text and the tokenizer
-ids-<key>.bin            the token ids of a file of records
-files-<key>.json         see survey.py
-places-<key>.npy         see places.py
+ids-<key>.bin            the token ids of a file of records (shards.py)
+files-<key>.json         the hashes and types of source files (survey.py)
+places-<key>.npy         the position of each source file's first token (places.py)
 """
 
 import hashlib
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("samebits")
 
 VERSION = 1  # of the entries' layout
-Stage = Callable[[Path], dict[str, Span]]  # writes a corpus's text to this file, and gives each split's part of it
+Stage = Callable[[Path], dict[str, Span]]  # writes a corpus's text to this file, and returns each split's range
 
 
 class Split(NamedTuple):
@@ -47,14 +47,18 @@ class Split(NamedTuple):
     digest: str  # of the tokens
     text_bytes: int | None = None  # the size of the text that they stand for
     unknown: int = 0  # how many are <unk>
-    special_names: int = 0  # how often the text names a special token, and that stays text
+    special_names: int = 0  # how often a special token's name, such as <|endoftext|>, was read as plain text
+
+
+def _default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samebits"
 
 
 def cache_folder(given: str | None) -> Path:
-    folder = Path(given or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samebits")
+    folder = Path(given) if given else _default_folder()
     if not folder.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / RUN_MARK).touch()
+        (folder / RUN_MARK).touch()  # so that a --data around it does not read it
     return folder
 
 
@@ -73,7 +77,7 @@ def read_splits(folder: Path) -> dict[str, Split] | None:
             tokens = np.memmap(folder / f"{name}.bin", dtype, "r", shape=count) if count else np.zeros(0, dtype)
             splits[name] = Split(tokens, **about)
         return splits
-    except (OSError, ValueError):  # absent, or cut short by something else
+    except (OSError, ValueError):  # it is absent or damaged
         return None
 
 
@@ -92,7 +96,8 @@ def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict
             file.write(data)
             digest.update(data)
             count += len(ids)
-            unknown += 0 if tokenizer.unknown is None else int((ids == tokenizer.unknown).sum())
+            if tokenizer.unknown is not None:
+                unknown += int((ids == tokenizer.unknown).sum())
     return {
         "dtype": dtype.str,
         "count": count,
@@ -105,7 +110,7 @@ def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict
 
 @contextmanager
 def _building(folder: Path, text_key: str) -> Iterator[Path]:
-    """Wait until no other process is tokenizing this text. Gives a name for a scratch folder, and removes that."""
+    """Wait until no other process works on this text. Yields a path for a scratch folder, and removes it later."""
     with ExitStack() as stack:
         for attempt in itertools.count():
             try:
@@ -117,13 +122,15 @@ def _building(folder: Path, text_key: str) -> Iterator[Path]:
                 time.sleep(0.1)
         for leftover in folder.glob(f"building-{text_key}*/"):  # of killed builders
             shutil.rmtree(leftover, ignore_errors=True)
-        # Without flock, a stalled builder can be taken for dead. When it wakes, it must not find our half-written text.
+        # The name is random because, on a file system without flock, a stalled process can lose the lock.
+        # When it goes on, it must not use our half-written files.
         work = folder / f"building-{text_key}-{secrets.token_hex(4)}"
         stack.callback(shutil.rmtree, work, ignore_errors=True)
         yield work
 
 
 def cached_file(folder: Path, key: str, name: str, write: Callable[[BinaryIO], None]) -> Path:
+    """The path of the entry `name`, which write() makes if it is not there yet."""
     path = folder / name
     if not path.exists():
         with _building(folder, key) as work:
@@ -135,28 +142,32 @@ def cached_file(folder: Path, key: str, name: str, write: Callable[[BinaryIO], N
     return path
 
 
-def _learn(text: Span, o: Namespace) -> Tokenizer:
-    return {"word": learn_words, "bpe": learn_bpe}[o.tokenizer](text, o.vocab_size)
+def _learn(text: Span, o: Namespace, path: Path) -> Tokenizer:
+    learn = {"word": learn_words, "bpe": learn_bpe}[o.tokenizer]
+    tokenizer = learn(text, o.vocab_size)
+    write_text(path, json.dumps(tokenizer.state_dict()))
+    return tokenizer
 
 
 def learnt_from_all(folder: Path, texts: list[tuple[str, Stage]], o: Namespace) -> Tokenizer:
     """One vocabulary for several corpora, each given as its key and the function that stages it."""
-    key = key_of(VERSION, code_key(__package__, "corpus"), [key for key, _ in texts], o.tokenizer, o.vocab_size)
+    text_keys = [text_key for text_key, _ in texts]
+    key = key_of(VERSION, code_key(__package__, "corpus"), text_keys, o.tokenizer, o.vocab_size)
     learnt = folder / f"tokenizer-{key}.json"
     if tokenizer := read_tokenizer(learnt):
         return tokenizer
     with _building(folder, key) as work:
-        if tokenizer := read_tokenizer(learnt):
+        if tokenizer := read_tokenizer(learnt):  # by the process that we waited for
             return tokenizer
         work.mkdir()
         with open(work / "all", "wb") as joined:
             for _, stage in texts:
-                joined.write(SEPARATOR if joined.tell() else b"")
-                joined.writelines(chunk.read() for chunk in stage(work / "text")["train"].chunks())
+                if joined.tell() > 0:
+                    joined.write(SEPARATOR)
+                train = stage(work / "text")["train"]
+                joined.writelines(chunk.read() for chunk in train.chunks())
             whole = Span(work / "all", 0, joined.tell())
-        tokenizer = _learn(whole, o)
-        write_text(learnt, json.dumps(tokenizer.state_dict()))
-        return tokenizer
+        return _learn(whole, o, learnt)
 
 
 def tokenized(
@@ -177,15 +188,12 @@ def tokenized(
     if found := cached():
         return found
     with _building(folder, text_key) as work:
-        if found := cached():
+        if found := cached():  # by the process that we waited for
             return found
         (work / "tokens").mkdir(parents=True)
         spans = stage(work / "text")
-        tokenizer = tokenizer or read_tokenizer(learnt)
-        if tokenizer is None:
-            tokenizer = _learn(spans["train"], o)
-            write_text(learnt, json.dumps(tokenizer.state_dict()))
-        if not cached():
+        tokenizer = tokenizer or read_tokenizer(learnt) or _learn(spans["train"], o, learnt)
+        if not cached():  # another --vocab_size may have led to the very same tokenizer
             raw = o.dataset in RAW_DATASETS
             about = {name: write_split(work / "tokens" / f"{name}.bin", spans[name], tokenizer, raw) for name in spans}
             write_text(work / "tokens" / "splits.json", json.dumps(about))

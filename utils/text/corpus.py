@@ -26,7 +26,8 @@ __getattr__ = kept_in_reader1("is_ids", "load_ids")
 
 def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Data:
     """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text."""
-    o = Namespace(**dict.fromkeys(("mix", "reader_version", "token_dtype")) | vars(o))  # a script's may lack these
+    newer_flags = {"mix": None, "reader_version": None, "token_dtype": None}  # a script's own Namespace may lack them
+    o = Namespace(**newer_flags | vars(o))
     try:
         if o.base_model:
             tokenizer = base_tokenizer(o, tokenizer)
@@ -48,6 +49,7 @@ def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool
 
 
 def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> BaseTokenizer:
+    """The tokenizer and the chat template of --base_model."""
     from ..finetune import template
 
     about = template.describe(o, saved.about if isinstance(saved, BaseTokenizer) else None)
@@ -63,6 +65,7 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corp
 
 
 def corpus_of(files: Selection, o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
+    """The chosen files' tokens: token files where they lie, and text through the cache."""
     is_all_held_out = files.files and not files.sources["train"]
     if is_all_held_out and not (to_score or o.valid_data):
         raise only_held_out(o.data)
@@ -85,11 +88,12 @@ def holds_out(files: Selection, o: Namespace, to_score: bool) -> bool:
 
 
 def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict[str, Split], to_score: bool) -> Corpus:
+    """The Corpus of these splits. It logs what was held out."""
     if holds_out(files, o, to_score):
         cut_off = [name for name in ("valid", "test") if name in splits and name not in files.sources]
         held = " and ".join(f"{len(splits[name].tokens):,} ({name})" for name in cut_off)
         log.info(f"{o.data or 'the data'} has no validation split, so its last tokens are held out: {held}")
-    elif splits.keys() == {"train"}:
+    elif splits.keys() == {"train"}:  # only with to_score
         splits = {"valid": splits["train"]}
     if n := sum(split.special_names for split in splits.values()):
         log.warning(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
@@ -141,6 +145,7 @@ def _parsing_if_asked(tokenizer: Tokenizer, o: Namespace) -> Tokenizer:
 
 
 def tokenizer_of_ids(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
+    """For token files: the checkpoint's tokenizer, else the one that is named, else one whose text is numbers."""
     if saved:
         return saved
     if o.tokenizer != "byte" and (named := given_tokenizer(o)):  # so that samples are text
@@ -154,8 +159,11 @@ def tokenizer_of_ids(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
 
 
 def hold_out_ids(splits: dict[str, Split]) -> dict[str, Split]:
+    """Make the end of the training ids the validation split, as staging.py does for text."""
     if "train" not in splits:
         return splits
     ids, digest = splits["train"].tokens, splits["train"].digest
     at = len(ids) - min(int(len(ids) * HELD_OUT), MAX_HELD_OUT)
-    return splits | {"train": Split(ids[:at], key_of(digest, at)), "valid": Split(ids[at:], key_of(at, digest))}
+    train = Split(ids[:at], key_of(digest, at))
+    valid = Split(ids[at:], key_of(at, digest))  # in the other order, so that the two digests differ
+    return splits | {"train": train, "valid": valid}

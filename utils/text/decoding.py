@@ -74,23 +74,26 @@ def detect(head: bytes, encoding: str | None) -> str:
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     name = detect(next(read_bytes(path, 4), b""), encoding)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
-    name_it = "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1. If it is no text, remove it."
+    remedy = "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1. If it is no text, remove it."
     offset, is_ascii = 0, True
     try:
         for block in read_bytes(path):
+            is_first = offset == 0
             offset += len(block)
             text = decoder.decode(block)
             is_ascii &= text.isascii()
-            yield text.removeprefix("\ufeff") if offset == len(block) else text
+            yield text.removeprefix("\ufeff") if is_first else text
     except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):  # its object is the block, after any bytes left from the last
+        if isinstance(error, UnicodeDecodeError):  # error.object ends with this block, and error.start is in it
             offset += error.start - len(error.object)
-        raise Refusal(f"{path} is not {name.upper()} text: bad byte at offset {offset}. {name_it}") from None
+        raise Refusal(f"{path} is not {name.upper()} text: bad byte at offset {offset}. {remedy}") from None
     try:
         yield decoder.decode(b"", final=True)
     except UnicodeError:
-        doubt = f" Is it whole? {name_it}" if is_ascii else ""  # nothing before has shown that the encoding is right
-        raise Refusal(f"{path} is cut off in the middle of a character. Download or write it again.{doubt}") from None
+        problem = f"{path} is cut off in the middle of a character. Download or write it again."
+        if is_ascii:  # then this may be the first sign of a wrong encoding
+            problem += f" Is it whole? {remedy}"
+        raise Refusal(problem) from None
 
 
 def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:

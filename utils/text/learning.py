@@ -25,10 +25,11 @@ def learn_words(text: Span, size: int | None) -> Words:
     """Most frequent first, as the adaptive softmax needs."""
     counts = words.add_up(map_chunks(words.count, text, "counting words"))
     counts.update({EOS: 0, UNK: 0})
-    if size is not None:  # <unk> takes the place in the order that its share of the text earns
-        for word in [word for word, _ in counts.most_common() if word not in (EOS, UNK)][size - 2 :]:
+    if size is not None:
+        ranked = [word for word, _ in counts.most_common() if word not in (EOS, UNK)]
+        for word in ranked[size - 2 :]:  # <unk> gets the counts of the words that are dropped, and is ranked by them
             counts[UNK] += counts.pop(word)
-    return Words("\n".join(sorted(counts, key=counts.__getitem__, reverse=True)).encode())
+    return Words("\n".join(word for word, _ in counts.most_common()).encode())
 
 
 def learn_bpe(text: Span, size: int | None) -> Pieces:
@@ -46,12 +47,13 @@ def learn_bpe(text: Span, size: int | None) -> Pieces:
         log.info(f"learning BPE from {BPE_SAMPLE >> 20} MiB, spread evenly over the training text")
     sentences = [part.decode(errors="ignore") for span in spans for part in span.read().split(SEPARATOR)]
 
-    # Each character that the trainer sees takes a place, so hide those there is no room for. It also
-    # passes over sentences that hold its own marks, and fails if nothing is left: hence the "a".
+    # The trainer gives a token to each character that it sees, and fails if they outnumber the vocabulary.
+    # So the rarest become spaces here, and are later encoded as bytes. So do the characters that the trainer
+    # uses as marks, since it skips a sentence that has one. The sentence "a" ensures that it has some input.
     characters = Counter("".join(sentences))
-    room = (size - BPE_RESERVED) * 3 // 4 - 1
-    hidden = [c for c, _ in characters.most_common() if c not in " a"][max(0, room - 1) :]
-    table = dict.fromkeys(map(ord, [*hidden, "▅", Pieces.MARK, "\0"]), " ")
+    ranked = [character for character, _ in characters.most_common() if character not in " a"]
+    n_kept = max(0, (size - BPE_RESERVED) * 3 // 4 - 2)  # a quarter of the vocabulary is left for merges
+    table = dict.fromkeys(map(ord, [*ranked[n_kept:], "▅", Pieces.MARK, "\0"]), " ")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["a", *(sentence.translate(table) for sentence in sentences)]),

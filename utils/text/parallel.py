@@ -1,4 +1,8 @@
-"""Apply a function to each chunk of staged text, in order, on all cores."""
+"""Apply a function to each chunk of staged text, in order, on all cores.
+
+The pool is ProcessPoolExecutor, because multiprocessing.Pool waits for ever if a worker is killed, as for lack of
+memory. But its workers outlive a parent that is killed, so start_worker() makes them follow it.
+"""
 
 import multiprocessing
 import os
@@ -44,9 +48,10 @@ def map_chunks(
     chunks = chunks or list(text.chunks())
     lasts = [chunk.stop == text.stop for chunk in chunks]
     pool = None
-    if min(cores(), len(chunks) // 2) > 1:
+    if cores() > 1 and len(chunks) >= 4:  # fewer would not repay starting the workers
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        pool = ProcessPoolExecutor(min(cores(), len(chunks)), context, start_worker, (function,))
+        n_workers = min(cores(), len(chunks))
+        pool = ProcessPoolExecutor(n_workers, context, initializer=start_worker, initargs=(function,))
     try:
         results = pool.map(work, chunks, lasts) if pool else map(function, map(Span.read, chunks), lasts)
         with progress_bar(title, text.size) as bar:
@@ -55,4 +60,4 @@ def map_chunks(
                 yield result
     finally:
         if pool:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(cancel_futures=True)  # `with pool` would finish all the chunks first, even after Ctrl-C

@@ -1,7 +1,7 @@
-"""Which file each token of a training batch comes from.
+"""For --inspect: which file, or which chat, each token of a training batch comes from.
 
-The data makes the batch a second time, with each token replaced by the number of its place. So this holds for any
-order of the data, an edited one too.
+The batch is made a second time, from a split in which each token is replaced by the number of its file or chat.
+So this works for any order of the data, an edited one too.
 """
 
 import functools
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 class _FileNumbers:
-    """In place of a split's tokens: for each, the number of its file, counted on from `first`."""
+    """Stands in for a split's tokens. It gives the number of each token's file, where the first file has `first`."""
 
     def __init__(self, length: int, starts: list[int], first: int) -> None:
         self._length, self._starts, self._first = length, np.array(starts), first
@@ -53,11 +53,13 @@ def places_of_targets(data: Any, o: Namespace, numbers: list[int]) -> tuple[list
     try:
         for part in getattr(data, "sources", [data]):  # a mix has several
             if getattr(part, "made_from", None):
-                originals.append((part.splits, part.splits["train"]))
-                part.splits["train"] = _numbered_text(part, places)
+                numbered = _numbered_text(part, places)
             elif getattr(part, "records", None):
-                originals.append((part.splits, part.splits["train"]))
-                part.splits["train"] = _numbered_chats(part, places)
+                numbered = _numbered_chats(part, places)
+            else:
+                continue
+            originals.append((part.splits, part.splits["train"]))
+            part.splits["train"] = numbered
         return [data.train_batch(o, number).targets for number in numbers], places
     finally:
         for splits, original in originals:
@@ -65,17 +67,19 @@ def places_of_targets(data: Any, o: Namespace, numbers: list[int]) -> tuple[list
 
 
 def _numbered_text(corpus: Corpus, places: list[Place]) -> Any:
-    assert corpus.made_from
+    """The training split, with numbers of files for tokens. The files are appended to `places`."""
     selection, o = corpus.made_from
     split, sources = corpus.splits["train"], selection.sources["train"]
     if len(sources) == 1:
         starts = [0]
     elif selection.are_ids:
-        starts = [0, *itertools.accumulate(shards.count_ids(selection, corpus.tokenizer.size, o)[:-1])]
+        counts = shards.count_ids(selection, corpus.tokenizer.size, o)
+        starts = list(itertools.accumulate(counts[:-1], initial=0))
     else:
         key = key_of(split.digest, corpus.files)
         write = functools.partial(_write_first_tokens, sources, corpus.tokenizer, o)
-        starts = np.load(cached_file(cache_folder(o.cache_dir), key, f"places-{key}.npy", write)).tolist()
+        path = cached_file(cache_folder(o.cache_dir), key, f"places-{key}.npy", write)
+        starts = np.load(path).tolist()
     numbers: Any = _FileNumbers(len(split.tokens), starts, first=len(places))
     places += [Place(str(source.path)) for source in sources]
     return split._replace(tokens=numbers)
@@ -91,7 +95,7 @@ def _numbered_chats(chats: Any, places: list[Place]) -> list[Any]:
 
 
 def _write_first_tokens(sources: list[Source], tokenizer: Tokenizer, o: Namespace, out: BinaryIO) -> None:
-    """The position of each file's first token. The cache has none, so the text is read and tokenized once more."""
+    """Write the position of each file's first token. To find them, the text is read and tokenized once more."""
     first_bytes: list[int] = []
     path = Path(out.name).with_name("text")
     with open(path, "wb") as staged, staging.progress_bar("reading", None) as bar:
@@ -104,12 +108,14 @@ def _write_first_tokens(sources: list[Source], tokenizer: Tokenizer, o: Namespac
         staging.write_split(staged, noting_first_bytes(), o, bar)
         text = Span(path, 0, staged.tell())
 
-    # A tokenizer may notice where its input is cut, so the cuts are those of the first time, and those between files.
-    cuts = sorted({*(chunk.start for chunk in text.chunks()), *first_bytes, text.stop})
+    # Tokens can depend on where the text is cut, so cut it where the cache did, and also between the files.
+    cache_cuts = [chunk.start for chunk in text.chunks()]
+    cuts = sorted({*cache_cuts, *first_bytes, text.stop})
     pieces = [Span(path, start, stop) for start, stop in itertools.pairwise(cuts)]
     counts = map_chunks(functools.partial(_count_tokens, tokenizer), text, "finding the files' tokens", pieces)
-    token_at = dict(zip(cuts, itertools.accumulate(counts, initial=len(tokenizer.opening)), strict=True))
-    np.save(out, [0, *(token_at[byte] for byte in first_bytes[1:])])
+    tokens_before = itertools.accumulate(counts, initial=len(tokenizer.opening))
+    token_at = dict(zip(cuts, tokens_before, strict=True))
+    np.save(out, [0] + [token_at[byte] for byte in first_bytes[1:]])
 
 
 def _count_tokens(tokenizer: Tokenizer, text: bytes, last: bool) -> int:

@@ -1,6 +1,6 @@
 """Reader version 1, for the runs that began with it. What it reads must never change, or they could not resume.
 
-New runs use selection.py, forms.py and readers.py. Unlike those, this guesses which files are binary, takes CSV,
+New runs use selection.py, file_types.py and readers.py. Unlike those, this guesses which files are binary, takes CSV,
 notebooks and most .json files for plain text, stops at the end of a JSON array, and knows only whole .npy files of ids.
 """
 
@@ -21,7 +21,7 @@ from .code_key import code_key
 from .corpus import assembled, corpus_of, hold_out_ids, holds_out, tokenizer_of_ids
 from .decoding import detect, read_bytes, read_text, suffix
 from .selection import Selection
-from .sources import Source, find_sources
+from .sources import Source, find_sources, flattened
 from .survey import remembered, sha256_of, stamps
 from .tokenizers import Tokenizer
 
@@ -32,13 +32,13 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corp
     sources = find_sources(o.data, o.valid_data, o.dataset)
     if is_ids(sources):
         sources = {split: [files[0]._replace(chosen=True)] for split, files in sources.items() if files}
-    files = [source for split in sources.values() for source in split]
+    files = flattened(sources)
     before = dict(zip(files, stamps(files), strict=True))
     facts = dict(zip(files, survey(files, o.encoding, cache_folder(o.cache_dir)), strict=True))
     if binary := sum(fact["binary"] for fact in facts.values()):
         log.info(f"skipped {binary} binary file(s)")
     sources = {split: [s for s in found if not facts[s]["binary"]] for split, found in sources.items()}
-    hashes = {source: facts[source]["sha256"] for found in sources.values() for source in found}
+    hashes = {source: facts[source]["sha256"] for source in flattened(sources)}
     selection = Selection(sources, hashes, before)
     if not is_ids(sources):
         return corpus_of(selection, o, tokenizer, to_score)
@@ -64,15 +64,17 @@ def examine(source: Source, encoding: str | None) -> dict[str, Any]:
 
 def looks_like_bare_utf16(head: bytes) -> bool:
     """Mostly ASCII, with a zero beside each character."""
-    halves = sorted((head[0::2], head[1::2]), key=lambda half: half.count(0))
-    return len(head) > 3 and 0 not in halves[0] and halves[1].count(0) > len(head) / 4 and halves[0].isascii()
+    low_bytes, high_bytes = sorted((head[0::2], head[1::2]), key=lambda half: half.count(0))
+    is_ascii = 0 not in low_bytes and low_bytes.isascii()
+    return len(head) > 3 and is_ascii and high_bytes.count(0) > len(head) / 4
 
 
 def is_binary(path: Path, encoding: str | None) -> bool:
     if path.suffix.lower() in (".zst", ".zstd"):  # this version does not decompress them
         return True
     head = next(read_bytes(path, 8192), b"")
-    if looks_like_bare_utf16(head) and head.replace(b"\0", b"").decode("latin-1").split() and b"\n" in head:
+    has_words = bool(head.replace(b"\0", b"").decode("latin-1").split())
+    if looks_like_bare_utf16(head) and has_words and b"\n" in head:
         return False
     text = head.decode(detect(head, encoding), "replace")
     controls = len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", text))

@@ -17,8 +17,9 @@ JSON_LINES = ".jsonl", ".ndjson", ".jsonlines"
 TABLES = ".csv", ".tsv"
 COLUMNAR = ".parquet", ".arrow", ".feather"
 RECORDS = ".json", *JSON_LINES, *TABLES, *COLUMNAR
+_ROWS_AT_ONCE = 256  # of Parquet and Arrow, which bounds the memory
 
-Records = Iterator[tuple[str, Any]]  # each with where it is
+Records = Iterator[tuple[str, Any]]  # (where it is, such as "a.jsonl, line 3"; the record)
 
 
 def read_documents(path: Path, encoding: str | None, field: str) -> Iterator[str | None]:
@@ -27,7 +28,9 @@ def read_documents(path: Path, encoding: str | None, field: str) -> Iterator[str
         yield _read_notebook(path, encoding)
     elif holds_records(path, encoding, field):
         for where, record in read_records(path, encoding, field):
-            yield text_of({field: record} if isinstance(record, str) else record, field, where)
+            if isinstance(record, str):
+                record = {field: record}
+            yield text_of(record, field, where)
             yield END
     elif is_wiki(path, encoding):
         yield from read_wiki(path, encoding)
@@ -44,12 +47,14 @@ def holds_records(path: Path, encoding: str | None, field: str) -> bool:
 
 
 def _is_settings(head: str, field: str) -> bool:
-    """One small object with no text or records in it, such as package.json. It is a part of a source tree's text."""
+    """Whether this is one small object without text or records, such as package.json, to be read as plain text."""
     try:
         settings = json.loads(head)
     except (ValueError, RecursionError):
         return False
-    if not isinstance(settings, dict) or is_chat(settings) or settings.keys() & {"input_ids", "error"}:
+    if not isinstance(settings, dict) or is_chat(settings) or "input_ids" in settings:
+        return False
+    if "error" in settings:  # a server's answer to a failed download
         return False
     has_text = json.dumps(field) in head or "\\n" in head
     has_records = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in settings.values())
@@ -57,11 +62,16 @@ def _is_settings(head: str, field: str) -> bool:
 
 
 def begins_as_records(head: str, field: str) -> bool:
-    has_field = re.match(r"(\[\s*)?\{", head) and re.search(re.escape(json.dumps(field)) + r"\s*:", head)
-    return bool(has_field) and (head[0] == "[" or starts_with_record(head))
+    """Whether the text begins like a JSON array or JSON lines, of objects that have the field."""
+    opens_object = re.match(r"(\[\s*)?\{", head)
+    names_field = re.search(re.escape(json.dumps(field)) + r"\s*:", head)
+    if not (opens_object and names_field):
+        return False
+    return head[0] == "[" or starts_with_record(head)
 
 
 def starts_with_record(head: str) -> bool:
+    """Whether the first line may be a whole object, as in JSON lines."""
     first, newline, _ = head.partition("\n")
     return not newline or first.rstrip().endswith("}")
 
@@ -71,7 +81,7 @@ def head_of(path: Path, encoding: str | None) -> str:
 
 
 def read_records(path: Path, encoding: str | None, field: str | None = None) -> Records:
-    """With a `field`, the others may be left out. A file whose name tells no other format is JSON."""
+    """With a `field`, a record's other fields may be left out. A file with an unknown ending is read as JSON."""
     if suffix(path) == ".parquet":
         return read_parquet(path, field)
     if suffix(path) in COLUMNAR:
@@ -82,6 +92,7 @@ def read_records(path: Path, encoding: str | None, field: str | None = None) -> 
 
 
 def text_of(record: Any, field: str, where: str) -> str:
+    """The record's text, cleaned as a file's is. A record that has none is refused."""
     if not isinstance(record, dict):
         raise Refusal(f'{where} is not an object. Write each record as {{"{field}": "..."}}.')
     if field not in record:
@@ -108,13 +119,15 @@ def is_chat(record: Any) -> bool:
 
 
 def is_wiki(path: Path, encoding: str | None) -> bool:
-    return head_of(path, encoding).startswith("<doc " if path.name.startswith("wiki_") else "<doc id=")
+    first_tag = "<doc " if path.name.startswith("wiki_") else "<doc id="
+    return head_of(path, encoding).startswith(first_tag)
 
 
 def read_wiki(path: Path, encoding: str | None) -> Iterator[str | None]:
     for line in read_lines(path, encoding, BLOCK):
         opens = line.startswith("<doc ") and line.rstrip().endswith(">")
-        yield END if opens or line.strip() == "</doc>" else line
+        closes = line.strip() == "</doc>"
+        yield END if opens or closes else line
 
 
 # JSON
@@ -146,34 +159,41 @@ def read_json_lines(path: Path, encoding: str | None) -> Records:
 
 
 def read_array(path: Path, encoding: str | None, only_first: bool = False) -> Records:
-    """Stream the items of each array in the file, and any values outside of one, so that it may be of any size."""
+    """The items of each array in the file, and any values outside of an array.
+
+    json.load() would hold the whole file in memory, and the standard library has no parser that streams. So this
+    steps over the outer brackets and commas itself, and has json parse one item at a time.
+    """
     blocks = read_text(path, encoding)
     decoder = json.JSONDecoder(strict=False)
-    gap = re.compile("[\\s\ufeff]*,?\\s*")
-    text, at, line, in_array = "", 0, 1, False
+    between_items = re.compile("[\\s\ufeff]*,?\\s*")
+    text, at = "", 0  # a part of the file, and how much of it has been parsed
+    line, in_array = 1, False
     while True:
-        start = gap.match(text, at).end()  # type: ignore[union-attr]
+        start = between_items.match(text, at).end()  # type: ignore[union-attr]
         line += text.count("\n", at, start)
-        if text.startswith("]" if in_array else "[", start):
+        bracket = "]" if in_array else "["
+        if text.startswith(bracket, start):
             if in_array and only_first:
                 return
             at, in_array = start + 1, not in_array
             continue
         try:
             record, at = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError):  # cut off by the block's end, or malformed
+        except (ValueError, RecursionError):  # the item goes on in the next block, or is malformed
             text, at = text[start:], 0
             if len(text) > MAX_RECORD:
                 problem = f"the record is not JSON, or exceeds {MAX_RECORD:,} characters"
                 raise Refusal(f"{path}, line {line}: {problem}. Mend it.") from None
-            more = list(itertools.islice(blocks, 1 + len(text) // BLOCK))  # doubling, so that the time stays linear
-            if not more and (text or in_array):
+            # Each try parses the item from its start. Doubling the text keeps the total time linear.
+            more = list(itertools.islice(blocks, 1 + len(text) // BLOCK))
+            if more:
+                text += "".join(more)
+                continue
+            if text or in_array:
                 problem = "the record is not JSON, or the file is cut off there"
                 raise Refusal(f"{path}, line {line}: {problem}. Mend it, or download it again.") from None
-            if not more:
-                return
-            text += "".join(more)
-            continue
+            return
         yield f"{path}, line {line}", record
         line += text.count("\n", start, at)
 
@@ -183,7 +203,9 @@ def _read_notebook(path: Path, encoding: str | None) -> str:
     cells = []
     for where, notebook in read_array(path, encoding):
         try:
-            cells += [text_of({"source": "".join(cell["source"])}, "source", where) for cell in notebook["cells"]]
+            for cell in notebook["cells"]:
+                source = "".join(cell["source"])  # a list of lines, or one string
+                cells.append(text_of({"source": source}, "source", where))
         except (KeyError, TypeError):
             raise Refusal(f"{path} is not a notebook of format 4. Save it again with Jupyter.") from None
     return "\n".join(cell.removesuffix("\n") + "\n" for cell in cells if cell)
@@ -196,16 +218,18 @@ def _read_table(path: Path, encoding: str | None, field: str) -> Records:
     """CSV or TSV, with the columns' names in the first row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     quote_it = 'Put each text in "quotes", and double the quotes inside it, as spreadsheets and pandas do'
-    lines, above = _whole_lines(path, encoding), 1
-    while re.fullmatch(r"[\s,;]+|sep=.\n", header := next(lines, "")):  # empty rows, and a hint for Excel
-        above += 1
+    lines = _whole_lines(path, encoding)
+    header, header_line = next(lines, ""), 1
+    while re.fullmatch(r"[\s,;]+|sep=.\n", header):  # skip empty rows, and the line that tells Excel the delimiter
+        header, header_line = next(lines, ""), header_line + 1
     if not header:
         return
     delimiter, names = _columns(path, header, field)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
+    has_spaces = f"{delimiter} " in header
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=has_spaces, strict=True)
     try:
         for row in rows:
-            where = f"{path}, line {above + rows.line_num}"
+            where = f"{path}, line {header_line + rows.line_num}"
             if delimiter == "\t" and _has_swallowed_rows(row):
                 raise Refusal(f"{where}: a quote seems to have joined several rows into one. {quote_it}.")
             if len(row) == len(names):
@@ -214,12 +238,15 @@ def _read_table(path: Path, encoding: str | None, field: str) -> Records:
                 remedy = quote_it if len(row) > len(names) else "Complete it. If it is the last, the file is cut off"
                 raise Refusal(f"{where} has {len(row)} field(s), and the header has {len(names)}. {remedy}.")
     except csv.Error as error:
-        where = f"{path}, line {above + rows.line_num}"
+        where = f"{path}, line {header_line + rows.line_num}"
         raise Refusal(f"{where} is cut off or wrongly quoted ({error}). {quote_it}.") from None
 
 
 def _has_swallowed_rows(row: list[str]) -> bool:
-    """Many TSV files have no quoting. Then a text that begins with a quote runs on, with a row's tabs for each line."""
+    """Many TSV files do not quote. If a text there begins with ", csv takes the rows up to the next " for one field.
+
+    Such a field shows by holding exactly one row's worth of tabs for each newline.
+    """
     text = "".join(row)
     return "\t" in text and text.count("\t") == text.count("\n") * (len(row) - 1)
 
@@ -233,7 +260,8 @@ def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _columns(path: Path, header: str, field: str) -> tuple[str, list[str]]:
     """The delimiter that makes the field a column, and the columns. Many locales write CSV with semicolons."""
-    for delimiter in "\t,;" if suffix(path) == ".tsv" else ",;\t":
+    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
+    for delimiter in delimiters:
         names = next(csv.reader([header], delimiter=delimiter))
         if field not in names:
             names = [field if name.strip().lower() == field.lower() else name for name in names]
@@ -252,7 +280,8 @@ def read_parquet(path: Path, field: str | None = None) -> Records:
 
     def batches() -> Iterator[Any]:
         with parquet.ParquetFile(path, buffer_size=BLOCK) as file:
-            yield from file.iter_batches(256, columns=[field] if field in file.schema_arrow.names else None)
+            columns = [field] if field in file.schema_arrow.names else None
+            yield from file.iter_batches(_ROWS_AT_ONCE, columns=columns)
 
     return _rows(path, batches(), "Parquet")
 
@@ -274,17 +303,16 @@ def _read_arrow(path: Path, field: str | None) -> Records:
                 raise ValueError("it lacks the mark that ends a stream")
             for batch in stored:
                 batch = batch.select([field]) if field in batch.schema.names else batch
-                yield from (batch.slice(start, 256) for start in range(0, len(batch), 256))
+                yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
 
     return _rows(path, batches(), "Arrow")
 
 
-def _rows(path: Path, batches: Iterator[Any], form: str) -> Records:
+def _rows(path: Path, batches: Iterator[Any], format_name: str) -> Records:
     try:
         records = (record for batch in batches for record in batch.to_pylist())
         for number, record in enumerate(records, 1):
             yield f"{path}, row {number}", record
     except (OSError, ValueError, NotImplementedError) as error:
-        raise Refusal(
-            f"{path} cannot be read as {form}, so it is cut off or damaged ({error}). Download or write it again."
-        ) from None
+        problem = f"{path} cannot be read as {format_name}, so it is cut off or damaged ({error})"
+        raise Refusal(f"{problem}. Download or write it again.") from None

@@ -1,4 +1,4 @@
-"""Token files as one long row of ids. They are checked once, and then mapped where they lie."""
+"""Token files as one long row of ids. They are checked once, and then memory-mapped without a copy."""
 
 import bisect
 import hashlib
@@ -61,22 +61,23 @@ class Shards:
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
             return self._view(self._window[at])
-        places = np.ravel(at)
-        if len(places) and not 0 <= places.min() <= places.max() < len(self):
-            raise IndexError(f"the places of {len(self)} tokens run from 0 to {len(self) - 1}")
-        places = self._window.start + self._window.step * places
-        numbers = np.searchsorted(self._starts, places, "right") - 1  # of each place's shard
-        ids = np.empty(len(places), np.int64)
+        indices = np.ravel(at)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"the indices of {len(self)} tokens run from 0 to {len(self) - 1}")
+        indices = self._window.start + self._window.step * indices
+        numbers = np.searchsorted(self._starts, indices, "right") - 1  # of each index's shard
+        ids = np.empty(len(indices), np.int64)
         changes = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
-        for begin, end in itertools.pairwise([*changes, len(places)]):
+        for begin, end in itertools.pairwise([*changes, len(indices)]):  # each run of indices within one shard
             number = numbers[begin]
-            ids[begin:end] = _mapped(self._shards[number])[places[begin:end] - self._starts[number]]
-        return ids.reshape(np.shape(at))[()]
+            ids[begin:end] = _mapped(self._shards[number])[indices[begin:end] - self._starts[number]]
+        return ids.reshape(np.shape(at))[()]  # [()] makes a scalar of an array without dimensions
 
     def _view(self, window: range) -> "np.ndarray | Shards":
         """Nearly every row of a batch lies in one shard, whose own array is far quicker to read."""
         number = bisect.bisect(self._starts, window.start) - 1
-        if window and window.step == 1 and window.stop <= self._starts[number + 1]:
+        is_in_one_shard = len(window) > 0 and window.step == 1 and window.stop <= self._starts[number + 1]
+        if is_in_one_shard:
             first = self._starts[number]
             return _mapped(self._shards[number])[window.start - first : window.stop - first]
         return Shards(self._shards, window)
@@ -89,14 +90,14 @@ class Shards:
 
 
 def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Selection, dict[str, Split]]:
-    """The files, with their hashes, and the splits."""
+    """Returns `files` with their hashes and without copies of held-out ones, and each split's ids."""
     shards, hashes = _all_checked(files, vocab_size, o)
     files = without_copies(files._replace(hashes=hashes), cache_folder(o.cache_dir))
     return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
 
 
 def count_ids(files: Selection, vocab_size: int, o: Namespace) -> list[int]:
-    """Of each training file."""
+    """How many ids each training file holds."""
     shards, _ = _all_checked(files, vocab_size, o)
     return [shards[source].layout.count for source in files.sources["train"]]
 
@@ -113,7 +114,8 @@ def _all_checked(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[
                 hashes[source] = shards[source].sha256
             else:
                 (hashes[source],) = hashes_of([source], cache)
-                copy = _extracted(source, key_of(hashes[source], code, o.encoding, o.text_field), cache, o)
+                key = key_of(hashes[source], code, o.encoding, o.text_field)
+                copy = _extracted(source, key, cache, o)
                 shards[source] = _checked(source, copy, "uint32", vocab_size, cache, code, bar)
     return shards, hashes
 
@@ -130,12 +132,13 @@ def _joined(shards: list[_Shard]) -> Split:
 def _checked(
     source: Source, path: Path, dtype: str | None, vocab_size: int, cache: Path, code: str, bar: tqdm
 ) -> _Shard:
-    """`path` has the source's ids, of the type `dtype` if it has no header."""
+    """`path` is the source itself, or the copy of its ids. `dtype` is their type, if no header gives it."""
     undeclared = dtype or ("uint16" if vocab_size <= 2**16 else "uint32")
     index = path.with_suffix(".idx")
-    key = code, undeclared, stamps([source._replace(path=index)]) if index.exists() else None
+    index_stamp = stamps([source._replace(path=index)]) if index.exists() else None
+    key = code, undeclared, index_stamp
     mtime = path.stat().st_mtime_ns
-    # A note for each file, so that a kill or a new shard does not make us read the others again.
+    # Each file is remembered apart, so that a kill or a new shard does not make us read the others again.
     (facts,) = remembered([Source(path, "", True)], cache, key, lambda _: _scan(path, undeclared, bar))
     layout = Layout(*facts["layout"])
 
@@ -143,28 +146,31 @@ def _checked(
     give_type = f" It has no header, and was read as {undeclared}. Give the type of its ids with --token_dtype."
     low, high = facts["range"]
     if low < 0 or high >= vocab_size:
+        wrong = low if low < 0 else high
         problem = (
-            f"{source.path} holds the id {low if low < 0 else high}, outside the vocabulary of {vocab_size}. "
+            f"{source.path} holds the id {wrong}, outside the vocabulary of {vocab_size}. "
             "Give the --vocab_size or --tokenizer that it was made with."
         )
         raise Refusal(problem + give_type if is_assumed else problem)
-    even, odd = facts["nonzero"]
-    if is_assumed and even >= 16 and odd == 0:  # the high halves of wider ids
+    nonzero_even, nonzero_odd = facts["nonzero"]
+    if is_assumed and nonzero_even >= 16 and nonzero_odd == 0:  # as when uint32 is read as uint16
         raise Refusal(f"every second id of {source.path} is 0.{give_type}")
     return _Shard(str(path.absolute()), layout, facts["sha256"], mtime)
 
 
 def _scan(path: Path, undeclared: str, bar: tqdm) -> dict[str, Any]:
-    """One pass, through read() rather than a map, which would count the whole file as our memory."""
+    """Hash and check the file in one pass. It uses read(), since a map would add the whole file to our memory use."""
     layout = layout_of(path, undeclared)
-    low, high, nonzero = 0, 0, None
+    low, high = 0, 0
+    nonzero = None  # how many of the first block's ids are not 0, at even and at odd indices
     with open(path, "rb") as file:
         digest = hashlib.sha256(file.read(layout.offset))
         while block := file.read(BLOCK):
             digest.update(block)
             ids = np.frombuffer(block, layout.dtype, len(block) // np.dtype(layout.dtype).itemsize)
             low, high = int(ids.min(initial=low)), int(ids.max(initial=high))
-            nonzero = nonzero or [int(np.count_nonzero(ids[start::2])) for start in (0, 1)]  # of the first block
+            if nonzero is None:
+                nonzero = [int(np.count_nonzero(ids[0::2])), int(np.count_nonzero(ids[1::2]))]
             bar.update(len(block))
     return {"layout": layout, "sha256": digest.hexdigest(), "range": [low, high], "nonzero": nonzero or [0, 0]}
 
@@ -182,7 +188,7 @@ def _extracted(source: Source, key: str, cache: Path, o: Namespace) -> Path:
 
 
 def _ids_of(record: Any, field: str, where: str) -> np.ndarray:
-    """Without padding."""
+    """The record's ids, without the padding that its attention_mask marks."""
     values = record.get(field) if isinstance(record, dict) else None
     if not isinstance(values, list) or set(map(type, values)) - {int}:
         raise Refusal(f"{where} has no list of token ids in {field!r}, as the first record has. Mend or remove it.")
@@ -190,14 +196,14 @@ def _ids_of(record: Any, field: str, where: str) -> np.ndarray:
         wrong = min(values) if min(values) < 0 else max(values)
         raise Refusal(f"{where} holds the id {wrong}, outside any vocabulary. Mend or remove it.")
     ids = np.array(values, np.int64)
-    mask, labels = (record.get(name) for name in ("attention_mask", "labels"))
+    mask, labels = record.get("attention_mask"), record.get("labels")
     is_real = np.ones(len(ids), bool)
     if isinstance(mask, list) and len(mask) == len(ids):
         is_real = np.array(mask, object).astype(bool)
     elif mask is not None:
         raise Refusal(f"{where}: its attention_mask does not have one number for each id. Mend or remove it.")
-    # A single label is of a classification task, and says nothing about the tokens.
-    if isinstance(labels, list) and len(labels) == len(ids) and (np.array(labels, object) != ids)[is_real].any():
+    has_label_per_token = isinstance(labels, list) and len(labels) == len(ids)  # and not one class for the record
+    if has_label_per_token and (np.array(labels, object) != ids)[is_real].any():
         raise Refusal(
             f"{where} has labels that differ from its ids, and here every token is a target. Remove the field, or "
             "give the conversations with --dataset=chat."

@@ -1,4 +1,4 @@
-"""--shuffle: a seeded order that is computed one place at a time, so that no corpus is too large for it."""
+"""--shuffle: a seeded permutation that is computed one index at a time, so that it takes no memory."""
 
 import hashlib
 import math
@@ -16,23 +16,23 @@ def random_words(*key: int | str) -> tuple[int, ...]:
     return struct.unpack("<8Q", hashlib.sha512(ascii(key).encode()).digest())
 
 
-def permuted(place: int, n: int, *key: int | str) -> int:
-    """Where the key's permutation of range(n) takes this place.
+def permuted(index: int, n: int, *key: int | str) -> int:
+    """Element `index` of the permutation of range(n) that the key selects.
 
-    It is a Feistel network on a square that holds n (Black and Rogaway 2002). Each round can be undone, so the
-    whole is a permutation of the square, and repeating it until the result is below n gives one of range(n).
+    It is a Feistel network with cycle walking (Black and Rogaway 2002). Each round can be undone, so the network
+    permutes range(side * side), which contains range(n). Repeating it until the result is below n permutes range(n).
     """
     side = math.isqrt(n - 1) + 1
     round_keys = random_words(*key)[:6]
     while True:
-        left, right = divmod(place, side)
+        left, right = divmod(index, side)
         for round_key in round_keys:
-            mixed = (right + round_key) * 0x9E3779B97F4A7C15 & _64_BITS
-            mixed = (mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 & _64_BITS
+            mixed = ((right + round_key) * 0x9E3779B97F4A7C15) & _64_BITS  # the constants are SplitMix64's
+            mixed = ((mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9) & _64_BITS
             left, right = right, (left + (mixed >> 32)) % side
-        place = left * side + right
-        if place < n:
-            return place
+        index = left * side + right
+        if index < n:
+            return index
 
 
 def shuffled_segments(rows: int, per_row: int, block_size: int, index: int, *key: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The whole corpus as one temporary file of clean UTF-8.
+"""Staging: write the whole corpus to one temporary file of clean UTF-8.
 
 Once its size is known, a part can be held out before any vocabulary is learnt, and workers can each
 read a range. The byte 0xFF, which UTF-8 never uses, stands between documents.
@@ -22,7 +22,7 @@ log = logging.getLogger("samebits")
 SEPARATOR = b"\xff"
 CHUNK = 2**20
 HELD_OUT, MAX_HELD_OUT = 0.05, 2**20  # without a validation split: this part of the corpus, this many bytes at most
-UNSEPARATED = *RAW_DATASETS, "wt103", "wt2", "ptb", "lm1b"  # a benchmark's files are shards, not documents
+UNSEPARATED = *RAW_DATASETS, "wt103", "wt2", "ptb", "lm1b"  # their files are joined with no separator
 
 
 class Span(NamedTuple):
@@ -42,11 +42,15 @@ class Span(NamedTuple):
             return file.read(self.size)
 
     def cut(self, at: int, window: int, lines: bool = False) -> int:
-        """A place at or a little before `at` to cut the text: between words if possible, never in a character."""
+        """Where to cut the text, at most `window` bytes before `at`, and never inside a character.
+
+        It prefers the end of a word to the end of a line, or with `lines` the other way round.
+        """
         start = max(self.start + 1, at - window)
         text = Span(self.path, start, min(at + 1, self.stop)).read()
-        # Before a space that follows a word, every tokenizer of ours cuts too.
-        after_word, after_line, after_character = rb".*\S(?= )", rb".*[\n\xff](?=.)", rb".*(?=[^\x80-\xbf])"
+        after_word = rb".*\S(?= )"  # no token of our own tokenizers spans this point
+        after_line = rb".*[\n\xff](?=.)"
+        after_character = rb".*(?=[^\x80-\xbf])"
         preferred = (after_line, after_word) if lines else (after_word, after_line)
         for pattern in (*preferred, after_character):
             if match := re.match(pattern, text, re.DOTALL):
@@ -56,7 +60,8 @@ class Span(NamedTuple):
     def chunks(self, size: int = CHUNK) -> Iterator["Span"]:
         start = self.start
         while start < self.stop:
-            stop = self.stop if start + size >= self.stop else self.cut(start + size, min(size // 2, 4096))
+            is_last = start + size >= self.stop
+            stop = self.stop if is_last else self.cut(start + size, window=min(size // 2, 4096))
             yield Span(self.path, start, stop)
             start = stop
 
@@ -74,18 +79,20 @@ def _reader(o: Namespace) -> Callable[[Path, str | None, str], Iterator[str | No
 def write_split(out: BinaryIO, sources: Iterable[Source], o: Namespace, bar: tqdm) -> None:
     separator = b"" if o.dataset in UNSEPARATED else SEPARATOR
     start = out.tell()
+    read = _reader(o)
     for source in sources:
         if o.dataset in RAW_DATASETS:
             out.writelines(read_bytes(source.path))
             continue
-        ended, nuls = True, 0
-        for text in _reader(o)(source.path, o.encoding, o.text_field or "text"):
+        is_new_document, nuls = True, 0
+        for text in read(source.path, o.encoding, o.text_field or "text"):
             if text is END:
-                ended = True
+                is_new_document = True
             elif text:
-                out.write(separator if ended and out.tell() > start else b"")
+                if is_new_document and out.tell() > start:
+                    out.write(separator)
                 bar.update(out.write(text.encode()))
-                ended = False
+                is_new_document = False
                 nuls += text.count("\0")
         if nuls:
             log.warning(
@@ -103,16 +110,23 @@ def stage(path: Path, sources: dict[str, list[Source]], o: Namespace, hold_out: 
             write_split(out, files, o, bar)
             spans[split] = Span(path, start, out.tell())
     if hold_out:
-        text = spans["train"]
-        if o.dataset in RAW_DATASETS and "test" not in spans:  # 90/5/5, as published
-            part = text.size // 20
-            spans["test"], text = text._replace(start=text.stop - part), text._replace(stop=text.stop - part)
-            at = text.stop - part
-        else:
-            part = min(max(int(text.size * HELD_OUT), 16), text.size // 4, MAX_HELD_OUT)
-            at = text.cut(text.stop - part, part // 4 + 4, lines=True) if part else text.stop
-        spans["train"], spans["valid"] = text._replace(stop=at), text._replace(start=at)
+        spans |= _cut_into_splits(spans["train"], as_published=o.dataset in RAW_DATASETS and "test" not in spans)
     return spans
+
+
+def _cut_into_splits(text: Span, as_published: bool) -> dict[str, Span]:
+    """`as_published` is the 90/5/5 split of enwik8 and text8. Otherwise only a validation split is cut off."""
+    splits = {}
+    if as_published:
+        size = text.size // 20
+        splits["test"] = text._replace(start=text.stop - size)
+        text = text._replace(stop=text.stop - size)
+        at = text.stop - size
+    else:
+        wanted = max(int(text.size * HELD_OUT), 16)
+        size = min(wanted, text.size // 4, MAX_HELD_OUT)
+        at = text.cut(text.stop - size, window=size // 4 + 4, lines=True) if size else text.stop
+    return splits | {"train": text._replace(stop=at), "valid": text._replace(start=at)}
 
 
 def progress_bar(title: str, total: int | None) -> tqdm:

@@ -1,4 +1,4 @@
-"""What is in each source file, remembered so that a warm start reads none of them."""
+"""Remember facts about the source files, such as their hashes, so that later starts need not read them."""
 
 import hashlib
 import json
@@ -25,12 +25,13 @@ def sha256_of(path: Path) -> str:
 
 
 def stamps(sources: list[Source]) -> list[tuple[int, ...]]:
-    """Any write changes a file's ctime, and unlike mtime it cannot be set back."""
-    return [(s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino) for s in (source.path.stat() for source in sources)]
+    """For each file, numbers that change if it does. Any write changes ctime, which unlike mtime cannot be set back."""
+    stats = [source.path.stat() for source in sources]
+    return [(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size, stat.st_ino) for stat in stats]
 
 
 def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Source], Any]) -> list[Any]:
-    """look(source) for each one, as JSON. It is computed again only if a file or the key has changed."""
+    """[look(source), ...], stored as JSON in the cache. It is computed again only if a file or the key has changed."""
     before = stamps(sources)
     files = [(str(source.path.absolute()), source.chosen) for source in sources]
     note = cache / f"files-{key_of(files, before, key)}.json"
@@ -38,14 +39,20 @@ def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Sou
         return json.loads(note.read_bytes())
     except (OSError, ValueError):
         pass
-    # A write within the same tick of the file system's clock would leave the stamp as it is. Let the tick pass.
-    newest = max((stamp[0] for stamp in before), default=0)
-    tick = 2.0 if newest % 10**9 == 0 else 0.02
-    time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
+    _wait_for_clock_tick(newest_ctime=max((stamp[0] for stamp in before), default=0))
     facts = json.dumps([look(source) for source in sources])
     check_unchanged(sources, before)
     write_text(note, facts)
     return json.loads(facts)
+
+
+def _wait_for_clock_tick(newest_ctime: int) -> None:
+    """A second write within one tick of the file system's clock would not change a stamp, so let that tick end."""
+    counts_whole_seconds = newest_ctime % 10**9 == 0
+    tick = 2.0 if counts_whole_seconds else 0.02
+    remaining = newest_ctime / 1e9 + tick - time.time()
+    if remaining > 0:
+        time.sleep(min(tick, remaining))  # a file server's clock may be far ahead of ours
 
 
 def hashes_of(sources: list[Source], cache: Path) -> list[str]:

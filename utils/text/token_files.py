@@ -82,13 +82,16 @@ def _llmc(path: Path, head: bytes) -> Layout | None:
     magic, version, count = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
     if magic in _LLMC_TYPES and version < 256:
         return Layout(_LLMC_TYPES[magic], _LLMC_HEADER, count)
-    if magic // 10_000 == 2024 and len(head) == _LLMC_HEADER and not any(head[-512:]):  # its magic numbers are dates
+    is_date = magic // 10_000 == 2024  # as all of llm.c's magic numbers are
+    ends_in_zeros = len(head) == _LLMC_HEADER and not any(head[-512:])
+    if is_date and ends_in_zeros:
         raise Refusal(f"{path} is one of llm.c's files, but not of training tokens. Name the shards with a glob.")
     return None
 
 
 def _bare(path: Path, head: bytes, size: int, dtype: np.dtype) -> Layout:
+    """Ids without a header, as nanoGPT writes them."""
     if head.startswith(b"LITPKDS"):
         raise Refusal(f"{path} is in LitGPT's packed format, which is not read. Save its ids with numpy.save.")
-    count = (size + dtype.itemsize - 1) // dtype.itemsize  # so that half an id shows as a cut
+    count = (size + dtype.itemsize - 1) // dtype.itemsize  # rounded up, so that half an id is refused as cut off
     return Layout(dtype.newbyteorder("<").str, 0, count, is_declared=False)

@@ -53,7 +53,7 @@ class Tokenizer:
         return np.concatenate([np.asarray(part, np.int64) for part in parts[1:]])
 
     def count_special_names(self, chunks: Iterable[bytes]) -> int:
-        """How often the text names a special token, which encode() then takes for text."""
+        """How often the text holds a special token's name that encode() reads as plain text."""
         return 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,7 +74,8 @@ class Bytes(Tokenizer):
         return bytes(ids).decode(errors="replace")
 
     def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
-        return np.asarray(self.encode(text.replace(SEPARATOR, b"\n").decode(errors="surrogateescape")))
+        text = text.replace(SEPARATOR, b"\n")
+        return np.asarray(self.encode(text.decode(errors="surrogateescape")))  # so that an edit of encode() applies
 
 
 class Words(Tokenizer):
@@ -119,8 +120,9 @@ class Pieces(Tokenizer):
         self.size, self.unknown = model.get_piece_size(), model.unk_id()
         self.separator = model.eos_id() if model.eos_id() >= 0 else model.encode("\n.")[0]
         self.mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in self.MARK.encode()]
-        # A model that adds nothing to its input, as ours, may be given the text in parts.
-        self.literal = self.unknown not in self.mark and model.encode("a", out_type=str) in (["a"], ["<0x61>"])
+        has_bytes = self.unknown not in self.mark
+        adds_nothing = model.encode("a", out_type=str) in (["a"], ["<0x61>"])  # many models put a space in front
+        self.literal = has_bytes and adds_nothing  # then, as for our own BPE, the text may be encoded in parts
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()
@@ -170,14 +172,14 @@ class HubTokenizer(Tokenizer):
         return sum(len(pattern.findall(chunk)) for chunk in chunks)
 
     def parsing_special_tokens(self) -> "HubTokenizer":
-        """One that reads their names as tokens. It is said in the data, so that checkpoints and exports keep it."""
+        """A copy that reads special tokens' names as tokens. Its tokenizer.json says so, and so a checkpoint does."""
         definition = json.loads(self.data)
         definition["added_tokens"] = [token | {"special": False} for token in definition["added_tokens"]]
         return HubTokenizer(json.dumps(definition).encode())
 
 
 class BaseTokenizer(HubTokenizer):
-    """A pretrained model's own tokenizer. The data is the dict of template.py, as JSON."""
+    """A pretrained model's own tokenizer. The data is the dict from finetune/template.py's describe(), as JSON."""
 
     kind = "pretrained"
 
@@ -185,10 +187,11 @@ class BaseTokenizer(HubTokenizer):
         self.about = json.loads(data)
         super().__init__(json.dumps(self.about["tokenizer"]).encode())
         self.data = data
-        ends = [self.model.token_to_id(token) for role, token in self.about["special"].items() if role == "eos_token"]
+        special = self.about["special"]
+        ends = [self.model.token_to_id(special["eos_token"])] if "eos_token" in special else []
         self.separator = ends[0] if ends else self.separator
         self.stops = tuple(dict.fromkeys([*self.template.stops, *ends])) if self.about["chats"] else ()
-        if self.about.get("opens_documents"):
+        if self.about.get("opens_documents"):  # with the special tokens, such as BOS, that it puts before any text
             prompt = self.model.encode("a")
             self.opening = tuple(prompt.ids[: prompt.special_tokens_mask.index(0)])
         self.model.encode_special_tokens = not self.about.get("parse_special")
@@ -235,8 +238,10 @@ def load_tokenizer(name: str) -> Tokenizer:
     """From a .model file, a tokenizer.json, a folder that holds one of them, or the Hugging Face hub."""
     path = Path(name)
     if path.is_dir():
-        path = next((file for file in (path / "tokenizer.json", *sorted(path.glob("*.model"))) if file.exists()), path)
-    if not path.exists() and path.suffix not in (".model", ".json") and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        files = [path / "tokenizer.json", *sorted(path.glob("*.model"))]
+        path = next((file for file in files if file.exists()), path)
+    may_be_on_hub = path.suffix not in (".model", ".json") and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    if may_be_on_hub and not path.exists():
         hub = require("huggingface_hub", "hf", f"--tokenizer={name} is not byte, word, bpe or a file. A hub name")
         try:
             path = Path(hub.hf_hub_download(name, "tokenizer.json"))

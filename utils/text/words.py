@@ -1,7 +1,7 @@
-"""Counting and looking up words with NumPy. A Python dict spends its time waiting for memory, a word at a time.
+"""Count and look up words with NumPy. A Python dict is slower, as it waits for memory once for each word.
 
-Most words have at most 8 bytes, and are handled as 64-bit numbers, filled up with 0xFF, which UTF-8 never uses.
-The few longer ones take the dict's way. A word is what str.split() makes it.
+Most words have at most 8 bytes. These are handled as 64-bit numbers, padded with 0xFF, which UTF-8 never uses.
+The few longer ones go through a dict. Words are what str.split() would give.
 """
 
 import re
@@ -17,7 +17,7 @@ from .staging import SEPARATOR
 UNK, EOS = "<unk>", "<eos>"
 IS_SPACE = bytes(byte < 128 and chr(byte).isspace() for byte in range(256))
 OTHER_SPACES = "[\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
-FILLING = np.array([2**64 - 256**length for length in range(9)], "<u8")
+FILLING = np.array([2**64 - 256**length for length in range(9)], "<u8")  # a word's length -> its padding
 
 
 class Split(NamedTuple):
@@ -31,32 +31,43 @@ def split(text: bytes) -> Split:
         text = re.sub(OTHER_SPACES, " ", text.decode(errors="replace")).encode()
     text = b" " + text + b" " * 8
     space = np.frombuffer(text.translate(IS_SPACE), bool)
-    starts, stops = (np.flatnonzero(space[1:] != space[:-1]) + 1).reshape(-1, 2).T
-    is_short = stops - starts <= 8
-    eight_bytes_at = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
-    short = eight_bytes_at[starts[is_short]] | FILLING[(stops - starts)[is_short]]
-    starts, sizes = starts[~is_short], (stops - starts)[~is_short] + 1  # each with the space after it
-    at = np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    edges = np.flatnonzero(space[1:] != space[:-1]) + 1  # a word's start, its stop, the next one's start, ...
+    starts, lengths = edges[0::2], edges[1::2] - edges[0::2]
+    is_short = lengths <= 8
+
+    eight_bytes_at = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))  # overlapping: one number for each byte
+    short = eight_bytes_at[starts[is_short]] | FILLING[lengths[is_short]]
+
+    # Gather the bytes of the long words, each with the space after it.
+    sizes = lengths[~is_short] + 1
+    starts_in_result = sizes.cumsum() - sizes
+    at = np.arange(sizes.sum()) + np.repeat(starts[~is_short] - starts_in_result, sizes)
     return Split(is_short, short, np.frombuffer(text, np.uint8)[at].tobytes().decode())
 
 
 def split_staged(text: bytes, last: bool) -> Split:
     """Every line ends in <eos>, an unfinished last one too. A newline separates documents."""
     text = text.replace(SEPARATOR, b"\n")
-    return split((text + b"\n" * (last and not text.endswith(b"\n"))).replace(b"\n", f" {EOS} ".encode()))
+    if last and not text.endswith(b"\n"):
+        text += b"\n"
+    return split(text.replace(b"\n", f" {EOS} ".encode()))
 
 
 def count(text: bytes, last: bool) -> tuple[np.ndarray, np.ndarray, str]:
+    """The distinct short words in sorted order, how often each occurs, and all the long words."""
     words = split_staged(text, last)
-    return *np.unique(words.short, return_counts=True), words.long
+    distinct, counts = np.unique(words.short, return_counts=True)
+    return distinct, counts, words.long
 
 
 def add_up(chunks: Iterable[tuple[np.ndarray, np.ndarray, str]]) -> Counter[str]:
+    """Sum what count() gave for each chunk."""
+
     def merged(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
         words, counts = map(np.concatenate, zip(*parts, strict=True))
         order = words.argsort(kind="stable")  # quick, as each part is sorted
         words = words[order]
-        starts = np.flatnonzero(np.diff(words, prepend=~words[:1]))
+        starts = np.flatnonzero(np.diff(words, prepend=~words[:1]))  # of each run of equal words
         return words[starts], np.add.reduceat(counts[order], starts)
 
     total: Counter[str] = Counter()
@@ -64,7 +75,7 @@ def add_up(chunks: Iterable[tuple[np.ndarray, np.ndarray, str]]) -> Counter[str]
     for words, counts, long in chunks:
         total.update(long.split())
         parts.append((words, counts))
-        if sum(len(words) for words, _ in parts) > 3 * len(parts[0][0]):
+        if sum(len(words) for words, _ in parts) > 3 * len(parts[0][0]):  # merging seldom keeps the time near linear
             parts = [merged(parts)]
     words, counts = merged(parts)
     spelt = (word.rstrip(b"\xff").decode() for word in words.view("V8").tolist())
