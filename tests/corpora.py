@@ -1,8 +1,12 @@
 """Writing a corpus, and reading it in this process."""
 
+import numpy as np
 from helpers import options
 
+from utils.text.batches import Corpus
+from utils.text.cache import Split
 from utils.text.corpus import load_corpus
+from utils.text.tokenizers import Bytes
 
 
 def write(root, files):
@@ -10,6 +14,11 @@ def write(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return root
+
+
+def counting(n, start=0):
+    """A corpus in which each token is its own position."""
+    return Corpus(Bytes(), dict.fromkeys(("train", "valid"), Split(np.arange(start, start + n), "")), {})
 
 
 def load(data, **changes):

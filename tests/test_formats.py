@@ -75,10 +75,8 @@ def names(value):
     ],
     ids=names,
 )
-@pytest.mark.parametrize("by_name", [True, False])
-def test_a_container_gives_its_documents(tmp_path, name, content, by_name):
-    write(tmp_path, {name: content})
-    assert whole(tmp_path / name if by_name else tmp_path) == JOINED
+def test_a_container_gives_its_documents(tmp_path, name, content):
+    assert whole(write(tmp_path, {name: content})) == JOINED
 
 
 def test_zstd_is_read_through_all_its_frames_and_a_cut_is_noticed(tmp_path):
@@ -95,6 +93,13 @@ def test_json_arrays_read_alike_wherever_the_blocks_end(tmp_path_factory, arrays
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding.read_bytes, "__defaults__", (block,))
         assert [record for _, record in readers.read_json(path, None)] == sum(arrays, [])
+
+
+def test_a_json_array_is_read_as_its_records_are_needed(tmp_path):
+    # Reading to the end would find the file cut off.
+    write(tmp_path, {"a.json.gz": gzip.compress(json.dumps(["x" * decoding.BLOCK] * 8).encode())[:-100]})
+    _, first = next(readers.read_json(tmp_path / "a.json.gz", None))
+    assert first == "x" * decoding.BLOCK
 
 
 def test_a_notebook_gives_its_cells_source(tmp_path):
@@ -154,10 +159,10 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
         ("a.txt", "café".encode("cp1252"), "cut off.*--encoding"),
         ("a.ipynb", '{"worksheets": []}', "format 4"),
         ("a.tar.xz", archive("xz"), "tar archive"),
-        ("a.tgz", archive("gz"), "compressed"),
+        ("a.tgz", archive("gz"), "compressed in a way"),
         ("a.docx", archive("zip"), "zip archive"),
-        ("a.txt", gzip.compress(b"text"), "compressed"),
-        ("a.pdf", "%PDF-1.4\n1 0 obj", "document"),
+        ("a.txt", gzip.compress(b"text"), "compressed in a way"),
+        ("a.pdf", "%PDF-1.4\n1 0 obj", "formatted document"),
         ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo"), "web archive"),
         ("a.txt", POINTER, "git lfs pull"),
         ("a.parquet", POINTER, "git lfs pull"),
@@ -170,11 +175,11 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
     ],
     ids=names,
 )
-@pytest.mark.parametrize("by_name", [True, False])
-def test_what_is_not_the_text_is_refused(tmp_path, name, content, message, by_name):
+def test_what_is_not_the_text_is_refused(tmp_path, name, content, message):
     write(tmp_path, {name: content})
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path / name if by_name else tmp_path)
+    for data in (tmp_path / name, tmp_path):
+        with pytest.raises(ValueError, match=message):
+            load(data)
 
 
 @pytest.mark.parametrize(

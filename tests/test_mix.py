@@ -7,10 +7,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from corpora import write
+from corpora import counting, write
 from helpers import (
     ROOT,
     TINY,
+    Runner,
     assert_same_run,
     assert_same_training,
     board,
@@ -23,8 +24,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_base import CHATS, write_jsonl
 
+import train
 from utils.commands.compare import _best_step, read_run
 from utils.config.parse import recorded
+from utils.config.resolve import resolve
 from utils.text import corpus as corpus_module
 from utils.text.batches import IGNORE, Corpus
 from utils.text.cache import Split
@@ -34,11 +37,6 @@ from utils.text.shuffle import permuted
 from utils.text.tokenizers import Bytes
 
 STRIDE = 10**7  # in a counting mix, source i has the tokens from i * STRIDE
-
-
-def counting(n, start=0):
-    """A corpus in which each token is its own position."""
-    return Corpus(Bytes(), dict.fromkeys(("train", "valid"), Split(np.arange(start, start + n), "")), {})
 
 
 def counting_mix(weights, sizes=None, **changes):
@@ -168,11 +166,20 @@ def test_after_a_change_of_weights_each_source_goes_on_where_it_was():
     assert len(set(targets(after, of_after, range(100)).flatten().tolist())) == 1600
 
 
-@pytest.fixture
-def mixed(tmp_path):
-    """The options of a run on two sources. With bytes, `code` has no validation split."""
-    write(tmp_path, {"my-code/a.py": (ROOT / "globals.py").read_text()})
-    return TINY | {"data": None, "mix": f"{{{ROOT / 'data'}: 3, my-code: 1}}", "shuffle": 3, "eval_interval": 4}
+def two_sources(folder):
+    """The options of a run on two sources, of which my-code has no validation split."""
+    write(folder, {"my-code/a.py": (ROOT / "globals.py").read_text()})
+    mix = f"{{{ROOT / 'data'}: 3, {folder / 'my-code'}: 1}}"
+    return TINY | {"data": None, "mix": mix, "shuffle": 3, "eval_interval": 4, "max_steps": 10}
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    """The folder and the options of a run on a mix that never stopped. Tests only read it."""
+    folder = tmp_path_factory.mktemp("mix")
+    base = two_sources(folder) | {"exact_reduce": True, "micro_batch_size": 3}
+    Runner(folder)("straight", base=base)
+    return folder / "straight", base
 
 
 def test_sources_of_each_kind_share_a_tokenizer_and_a_new_weight_tokenizes_nothing(tmp_path, monkeypatch):
@@ -229,21 +236,19 @@ def test_refusals(tmp_path, monkeypatch, changes, message):
 
 
 def test_a_path_keeps_its_spelling_in_a_config_and_a_second_data_flag_is_reported(tmp_path, said):
-    import train
-
     write(tmp_path, {"job.yaml": "mix:\n  -my-books/2024: 1e-3\n  no: 2\n"})
     assert train.parse_args([f"--config={tmp_path}/job.yaml"]).mix == {"-my-books/2024": 0.001, "no": 2}
     assert recorded(train.parse_args([f"--config={tmp_path}/job.yaml", "--data=a", "--data", "b"]))["mix"] is None
     assert "--data is given more than once" in said.text and "--mix" in said.text
 
 
-def test_a_mix_resumes_exactly_and_logs_each_source_once(run, mixed, tmp_path):
-    run.resumes_exactly([4, 7], base=mixed, max_steps=10)
+def test_a_mix_resumes_exactly_and_logs_each_source_once(run, straight, tmp_path):
+    logdir, base = straight
     killed = "before(train.launch.Launch, 'save', lambda _: g.state.step == 8 and send(9))"  # just after it evaluated
-    run("killed", base=mixed, max_steps=10, edit=killed, code=-9, save_interval=4)
+    run("killed", base=base, edit=killed, code=-9, save_interval=4)
     run.command("--resume", "--logdir=killed", "--stop_at_step=10")
     run.command("--resume", "--logdir=killed")
-    assert_same_run(tmp_path / "straight", tmp_path / "killed")
+    assert_same_run(logdir, tmp_path / "killed")
 
     whole, a, b = (records(tmp_path / "killed", split) for split in ("valid", "valid/data", "valid/my-code"))
     assert [record["step"] for record in a] == [step for step, _ in board(tmp_path / "killed", "valid/data/loss")]
@@ -254,31 +259,35 @@ def test_a_mix_resumes_exactly_and_logs_each_source_once(run, mixed, tmp_path):
     assert whole[0]["bits_per_byte"] == pytest.approx(whole[0]["loss"] / np.log(2))
 
 
-def test_eval_scores_what_a_source_held_out_and_all_of_a_new_one(run, mixed, tmp_path):
-    run("a", base=mixed, max_steps=2)
-    (whole,), (first,), (code,) = (records(tmp_path / "a", f"valid{part}") for part in ("", "/data", "/my-code"))
-    run.command("--eval", "--init_from=a", "--logdir=same", "--token_losses=losses.npy")
+def test_eval_scores_what_a_source_held_out_and_all_of_a_new_one(run, straight, tmp_path):
+    logdir, _ = straight
+    whole, first, code = (records(logdir, split)[-1] for split in ("valid", "valid/data", "valid/my-code"))
+    evaluate = "--eval", f"--init_from={logdir}/checkpoint-10"
+    run.command(*evaluate, "--logdir=same", "--token_losses=losses.npy")
     losses = np.load(tmp_path / "losses.npy")
     assert summary(tmp_path / "same")["valid_loss"] == pytest.approx(whole["loss"])
     assert losses[: first["targets"]].mean() == pytest.approx(first["loss"]) and len(losses) == whole["targets"]
 
-    write(tmp_path, {"new.txt": "x" * 99, "copy.py": (tmp_path / "my-code/a.py").read_text()})
-    out = run.command("--eval", "--init_from=a", "--logdir=other", "--mix={my-code: 1, new.txt: 1, copy.py: 0}").out
+    my_code = logdir.parent / "my-code"
+    write(tmp_path, {"new.txt": "x" * 99, "copy.py": (my_code / "a.py").read_text()})
+    out = run.command(*evaluate, "--logdir=other", f"--mix={{{my_code}: 1, new.txt: 1, copy.py: 0}}").out
     scored = {part["split"]: part["targets"] for part in summary(tmp_path / "other")["valid_parts"]}
     assert scored["valid/my-code"] == code["targets"] and scored["valid/new.txt"] == 98
     assert "was trained on copy.py" in out
 
 
-def test_a_tuned_batch_size_keeps_the_shuffle_that_it_began_with(run, mixed, tmp_path):
+def test_a_tuned_batch_size_keeps_the_shuffle_that_it_began_with(run, tmp_path):
     one_row = "from utils.run import tuning; tuning.WORTHWHILE = 1e9"
-    run("a", base=mixed, shuffle=None, batch_size="auto", max_steps=5, edit=one_row)
-    run.command("--config=a/config.yaml", "--logdir=again")
-    assert_same_run(tmp_path / "a", tmp_path / "again")
+    run("a", base=two_sources(tmp_path), shuffle=None, batch_size="auto", max_steps=1, max_new_tokens=0, edit=one_row)
+    again = resolve(train.parse_args([f"--config={tmp_path}/a/config.yaml"]), workers=1)
+    assert saved(tmp_path / "a")["resolved"]["shuffle"] == 4
+    assert (again.batch_size, again.shuffle) == (1, 4)  # and not 2, the default for one row
 
 
-def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, mixed, tmp_path):
+def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, tmp_path):
     # With no rate, the second evaluation is a plateau, and then steps read two batches.
-    base = mixed | {"lr": 0, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "max_steps": 10}
+    plateau = {"lr": 0, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1}
+    base = two_sources(tmp_path) | plateau | {"max_new_tokens": 0}
     run("a", base=base, stop_at_step=6)
     assert saved(tmp_path / "a")["cursor"] > 6
     (tmp_path / "moved").mkdir()
@@ -302,12 +311,11 @@ def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, mixe
     assert "sources have changed" in error
 
 
-def test_a_mix_gives_the_same_bits_on_two_workers(run, mixed, tmp_path):
-    base = mixed | {"exact_reduce": True, "micro_batch_size": 2, "max_steps": 5}
-    run("one", base=base)
+def test_a_mix_gives_the_same_bits_on_two_workers(run, straight, tmp_path):
+    logdir, base = straight
     run("two", base=base, workers=2)
-    assert_same_training(tmp_path / "one", tmp_path / "two")
-    assert records(tmp_path / "one", "valid/data") == records(tmp_path / "two", "valid/data")
+    assert_same_training(logdir, tmp_path / "two")
+    assert records(logdir, "valid/data") == records(tmp_path / "two", "valid/data") != []
 
 
 def test_chats_mix_with_text_by_their_targets(run, job, tmp_path):
@@ -316,9 +324,10 @@ def test_chats_mix_with_text_by_their_targets(run, job, tmp_path):
     base = job | {"data": None, "mix": f"{{{tmp_path}/chats.jsonl: 1, {tmp_path}/text.txt: 3}}", "max_steps": 4}
     o = options(**base)
     data = load_corpus(o)
-    counts = (targets(data, o, range(500)) != IGNORE).sum(-1)
+    rows = targets(data, o, range(500)).flatten(0, 1)
+    counts = (rows != IGNORE).sum(-1)
     assert counts[counts == o.tgt_len].sum() / counts.sum() == pytest.approx(0.75, abs=0.01)
-    chat_rows = [tuple(row) for row in targets(data, o, range(500)).flatten(0, 1).tolist() if IGNORE in row]
+    chat_rows = [tuple(row) for row in rows.tolist() if IGNORE in row]
     assert len(set(chat_rows)) > len(load_corpus(options(**job)).plan)  # each pass packs them anew
-    run.resumes_exactly([2], base=base)
+    run.resumes_exactly([2], base=base, max_new_tokens=0)
     assert records(tmp_path / "broken", "valid/chats.jsonl") and records(tmp_path / "broken", "valid/text.txt")

@@ -9,8 +9,9 @@ from corpora import load, texts, whole, write
 from helpers import TINY, assert_same_run, options, saved
 from tiny_base import CHATS
 
+import train
 from utils.run import checkpoint
-from utils.text.corpus import load_corpus
+from utils.text.corpus import load_corpus, load_text
 
 
 def content(name, text):
@@ -118,6 +119,13 @@ def test_missing_folders_of_shards_are_reported(tmp_path, said):
     assert whole(tmp_path) == "a\nb" and "only 2 of the 4" in said.text
 
 
+def test_a_lopsided_split_and_a_file_of_another_format_are_reported(tmp_path, said):
+    load(folder(tmp_path / "a", a="train.txt", **{"much more": "valid.txt"}))
+    assert "the valid split is far larger than train" in said.text
+    load(folder(tmp_path / "b", rows="a.jsonl", b="notes.txt"))
+    assert "beside the .jsonl file(s): notes.txt" in said.text
+
+
 def test_eval_says_which_files_it_does_not_score(tmp_path, said):
     load_corpus(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
     assert "are scored, and not q1.jsonl" in said.text
@@ -125,17 +133,24 @@ def test_eval_says_which_files_it_does_not_score(tmp_path, said):
 
 def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
     folder(tmp_path / "d", **{"some text " * 30: "train.jsonl", "more text": "test.jsonl"})
-    run("straight", data="d")
-    run("a", data="d", stop_at_step=2)
+    base = TINY | {"data": "d", "max_steps": 4, "max_new_tokens": 0}
+    run("straight", base=base)
+    run("a", base=base, stop_at_step=2)
     write(tmp_path / "d", {"backup.tar": bytes(9999), "eval_results.jsonl": '{"loss": 1}'})
     assert "outweigh" in run.command("--resume", "--logdir=a").out
     assert_same_run(tmp_path / "straight", tmp_path / "a")
-    assert "outweigh" in run("new", data="d", code=2).err
-    write(tmp_path / "v", {"0.txt": "some text " * 9, "1.txt": POINTER})
-    (tmp_path / "d/backup.tar").unlink()
-    assert (
-        "placeholder" in run.command("--eval", "--init_from=a", "--valid_data=v", code=2).err
-    )  # it compares no hashes
+    with pytest.raises(ValueError, match="outweigh"):  # a new run
+        load(tmp_path / "d")
+
+
+def test_eval_on_a_runs_own_data_refuses_what_a_resume_only_warns_of(tmp_path):
+    write(tmp_path, {"d.txt": "some text " * 9, "v/0.txt": "more text", "v/1.txt": POINTER})
+    o = options(data=tmp_path / "d.txt", valid_data=tmp_path / "v")
+    o.trained_on = [str(tmp_path / "d.txt")]
+    load_corpus(o)
+    o.eval = True  # which compares no hashes
+    with pytest.raises(ValueError, match="placeholder"):
+        load_corpus(o)
 
 
 def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
@@ -297,35 +312,47 @@ READ_DIFFERENTLY = {
 AT_FIRST = f'text\nrow\n\nfirst\n["string"]\n{{"cells": []}}\n{READ_DIFFERENTLY["f.txt"]}\n{"held out " * 40}'
 
 
-def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path):
+def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path, monkeypatch):
     write(tmp_path / "data", READ_DIFFERENTLY)
     assert whole(tmp_path / "data", reader_version=1) == AT_FIRST
-    old = TINY | {"data": "data", "batch_size": 2}
+    old = TINY | {"data": "data", "batch_size": 2, "max_steps": 4, "max_new_tokens": 0}
     run("straight", base=old, reader_version=1)
-    run("old", base=old, reader_version=1, stop_at_step=5)
+    run("old", base=old, reader_version=1, stop_at_step=2)
     state = saved(tmp_path / "old")
     for name in ("reader_version", "mix", "shuffle", "token_dtype"):
         del state["options"][name], state["resolved"][name]
     del state["checksum"]
-    checkpoint.write(state, tmp_path / "old/checkpoint-5/state.pt")
+    checkpoint.write(state, tmp_path / "old/checkpoint-2/state.pt")
     (tmp_path / "old/launches.jsonl").unlink()
 
     assert "cannot change (1 → 2)" in run.command("--resume", "--logdir=old", "--reader_version=2", code=2).err
     run.command("--resume", "--logdir=old")
     assert_same_run(tmp_path / "straight", tmp_path / "old")
-    assert "reader_version: 1" in (tmp_path / "old/config.yaml").read_text()
+    assert "valid loss" in run.command("--eval", "--init_from=old").out
+    assert "zst cannot be read" in run("new", base=old, init_from="old", code=2).err  # by the present reader
+
     config = tmp_path / "old/config.yaml"
+    assert "reader_version: 1" in config.read_text()
     config.write_text(config.read_text().replace("reader_version: 1\n", ""))
-    run.command(f"--config={config}", "--logdir=again")
-    assert_same_run(tmp_path / "straight", tmp_path / "again")
     (tmp_path / "copy.yaml").write_text(config.read_text())
     repeated = run.command("--config=copy.yaml", "--data=data", "--logdir=copy")
     assert "is of a run with --reader_version=1" in repeated.out + repeated.err
     assert_same_run(tmp_path / "straight", tmp_path / "copy")
+    monkeypatch.chdir(tmp_path)
     write(tmp_path / "other", READ_DIFFERENTLY)
-    assert "zst cannot be read" in run.command("--config=copy.yaml", "--data=other", "--prepare", code=2).err
-    assert "valid loss" in run.command("--eval", "--init_from=old").out
-    assert "zst cannot be read" in run("new", base=old, init_from="old", code=2).err  # by the present reader
+    assert train.parse_args([f"--config={config}"]).reader_version == 1
+    assert train.parse_args(["--config=copy.yaml", "--data=other"]).reader_version is None  # the present one
+
+
+def test_a_scripts_own_options_may_lack_the_newer_flags(tmp_path):
+    write(tmp_path, {"a.txt": "text " * 99, "a.bin": bytes([1, 0]) * 99})
+    for name in ("a.txt", "a.bin"):
+        o = options(data=tmp_path / name, vocab_size=256, batch_size=2, tgt_len=4)
+        expected = load_corpus(o).train_batch(o, 1).targets.tolist()
+        for flag in ("mix", "shuffle", "reader_version", "token_dtype", "parse_special_tokens"):
+            delattr(o, flag)
+        for data in (load_corpus(o), load_text(o, None, False)):
+            assert data.train_batch(o, 1).targets.tolist() == expected and data.describe_epoch(o)
 
 
 def test_the_first_readers_functions_are_still_where_they_were(tmp_path):

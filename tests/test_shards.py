@@ -1,5 +1,6 @@
 """Token files: every layout gives the same ids, in place, and a damaged one is refused."""
 
+import itertools
 import json
 import resource
 import struct
@@ -7,9 +8,7 @@ import struct
 import numpy as np
 import pytest
 from corpora import load, write
-from helpers import SHARED, TINY, needs_shared, options, records
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import SHARED, needs_shared, options
 
 from utils.errors import Failure
 from utils.text import shards
@@ -129,19 +128,18 @@ def test_refusals(tmp_path, files, message):
         ids_of(write(tmp_path, files))
 
 
-@given(st.lists(st.integers(0, 9), min_size=2, max_size=5), st.data())
-def test_shards_read_as_the_joined_array(tmp_path_factory, sizes, data):
-    whole = np.arange(sum(sizes) + 2)
-    parts = np.split(whole, np.cumsum([1, *sizes]))
+def test_shards_read_as_the_joined_array(tmp_path):
+    whole = np.arange(20)
+    parts = np.split(whole, [1, 1, 2, 9, 12, 12, 19])  # some are empty, and some have one id
     files = {f"train_{i}.npy": npy(part) for i, part in enumerate(parts)} | {"val.npy": npy([98])}
-    corpus = load(write(tmp_path_factory.mktemp("shards"), files), vocab_size=99)
+    corpus = load(write(tmp_path, files), vocab_size=99)
     tokens = corpus.splits["train"].tokens
-    start = data.draw(st.integers(0, len(whole) - 1))
-    at = np.array(data.draw(st.lists(st.integers(0, len(whole) - start - 1), min_size=6, max_size=6))).reshape(2, 3)
-    assert tokens[start:][at].tolist() == whole[start:][at].tolist() and tokens[:start].tolist() == list(range(start))
-    length = len(whole) - start
-    rows = corpus.read_rows("train", list(range(start + 1)), length)  # within a shard, or over several
-    assert rows.tolist() == [list(range(first, first + length)) for first in range(start + 1)]
+    random = np.random.default_rng(0)
+    for start, stop in itertools.combinations(range(21), 2):  # within a shard, or over several
+        at = random.integers(0, stop - start, (2, 3))
+        assert tokens[start:stop][at].tolist() == whole[start:stop][at].tolist()
+        assert corpus.read_rows("train", [start], stop - start).tolist() == [whole[start:stop].tolist()]
+    assert tokens[:0].tolist() == []
 
 
 def test_more_shards_than_may_be_open(tmp_path, monkeypatch):
@@ -180,13 +178,21 @@ def test_the_tokenizer_that_made_the_ids_gives_their_text(job, tmp_path):
         load(tmp_path)
 
 
-def test_shuffled_shards_resume_exactly_and_train_as_one_file(run, tmp_path):
+def test_shuffled_shards_give_the_batches_of_one_file(tmp_path):
+    sharded = load(write(tmp_path / "shards", LAYOUTS["llmc"]), vocab_size=300)
+    one = load(write(tmp_path / "one", {"train.npy": npy(TRAIN), "valid.npy": npy(VALID)}), vocab_size=300)
+    o = options(batch_size=6, tgt_len=16, shuffle=4)
+    for number in range(12):  # two epochs
+        assert sharded.train_batch(o, number).targets.tolist() == one.train_batch(o, number).targets.tolist()
+
+
+def test_shuffled_shards_with_a_tokenizer_json_resume_exactly(run, tmp_path):
+    library = pytest.importorskip("tokenizers")
+    words = library.models.WordLevel({f"w{i}": i for i in range(300)}, "w0")
+    library.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
     write(tmp_path / "shards", LAYOUTS["llmc"])
-    write(tmp_path / "one", {"train.npy": npy(TRAIN), "valid.npy": npy(VALID)})
-    base = TINY | {"vocab_size": 300, "shuffle": 4}  # an epoch is 6 steps
-    run.resumes_exactly([3, 7], base=base, data="shards")
-    run("whole", base=base, data="one")
-    assert records(tmp_path / "whole") == records(tmp_path / "straight")
+    # An epoch is 6 steps, so the stop is in the second one, between two shuffles.
+    run.resumes_exactly([7], data="shards", tokenizer="tokenizer.json", shuffle=4, max_steps=11)
 
 
 @needs_shared

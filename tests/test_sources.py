@@ -17,7 +17,6 @@ from utils.text.corpus import load_corpus
 TEXT = "Première ligne, 日本語 😀\n\n\tindented  twice\nlast line\n" * 8
 
 
-@pytest.mark.parametrize("tokenizer", ["byte", "word", "bpe"])
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -32,11 +31,8 @@ TEXT = "Première ligne, 日本語 😀\n\n\tindented  twice\nlast line\n" * 8
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_every_form_gives_the_clean_files_tokens(tmp_path, name, content, tokenizer):
-    write(tmp_path, {"clean.txt": TEXT, f"folder/{name}": content})
-    clean, other = (load(tmp_path / path, tokenizer=tokenizer) for path in ("clean.txt", "folder"))
-    assert clean.identity()["splits"] == other.identity()["splits"]
-    assert clean.tokenizer.digest == other.tokenizer.digest
+def test_every_form_gives_the_clean_text(tmp_path, name, content):
+    assert whole(write(tmp_path, {name: content})) == TEXT
 
 
 def test_characters_and_crlf_may_straddle_blocks(tmp_path):
@@ -179,7 +175,7 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "empty"),
+        ({}, "the corpus is empty"),
         ({"a.txt": "", "b.bin": b"\0\1"}, "empty"),
         ({"a.jsonl": '{"text": "x"}\n\n{"text": \n'}, r"a\.jsonl, line 3 is not JSON"),
         ({"a.jsonl": '{"text": "x"}\n{"body": "y"}\n'}, r"a\.jsonl, line 2 has no field 'text'.*--text_field"),

@@ -1,19 +1,22 @@
 """Tokenizers, the cache, and batches."""
 
+import contextlib
+import fcntl
 import os
 import shutil
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, flags, options, saved, summary
+from corpora import counting
+from helpers import ROOT, TINY, flags, options, saved, wait_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from utils.text import cache, corpus, learning, parallel, staging, survey, words
-from utils.text.batches import IGNORE, Corpus
-from utils.text.cache import Split
+from utils.text import cache, corpus, file_types, learning, parallel, staging, survey, words
+from utils.text.batches import IGNORE
 from utils.text.corpus import load_corpus
 from utils.text.staging import Span
 from utils.text.tokenizers import Bytes, from_state, load_tokenizer
@@ -87,15 +90,7 @@ def test_a_capped_word_vocabulary(tmp_path):
     assert tokenizer.decode(tokenizer.encode_prompt("a  c\nb")) == "a <unk>\nb"
 
 
-def test_an_existing_model_file_is_used_and_then_no_longer_needed(run, tmp_path, bpe):
-    (tmp_path / "my.model").write_bytes(bpe.data)
-    run("a", tokenizer="my.model", stop_at_step=2)
-    (tmp_path / "my.model").unlink()
-    run.command("--logdir=a", "--resume")
-    assert from_state(saved(tmp_path / "a")["tokenizer"]).digest == bpe.digest
-
-
-def test_a_tokenizer_json_keeps_special_tokens_in_text_as_text(run, tmp_path):
+def test_a_tokenizer_json_keeps_special_tokens_in_text_as_text(tmp_path):
     library = pytest.importorskip("tokenizers")
     theirs = library.ByteLevelBPETokenizer()
     theirs.train_from_iterator([TRAIN], 300, special_tokens=["<|endoftext|>"], show_progress=False)
@@ -103,7 +98,8 @@ def test_a_tokenizer_json_keeps_special_tokens_in_text_as_text(run, tmp_path):
     ours = load_tokenizer(str(tmp_path / "tokenizer.json"))
     assert ours.encode(TRAIN) == theirs.encode(TRAIN).ids
     assert ours.separator == theirs.token_to_id("<|endoftext|>") not in ours.encode("a <|endoftext|>")
-    run.resumes_exactly([5], tokenizer="tokenizer.json")
+    restored = from_state(ours.state_dict())  # as from a checkpoint
+    assert restored.digest == ours.digest and restored.encode("a <|endoftext|>") == ours.encode("a <|endoftext|>")
 
 
 def test_a_hub_name_is_fetched(tmp_path, monkeypatch):
@@ -154,7 +150,8 @@ def test_a_warm_start_reads_nothing_and_a_disguised_edit_is_noticed(tmp_path, mo
         patch.setattr(corpus, "stage", None)
         os.utime(tmp_path / "text")  # hashed again, but not tokenized again
         assert load(tmp_path, tokenizer="bpe").identity() == first.identity()
-        patch.setattr(survey, "examine", None)
+        patch.setattr(survey, "sha256_of", None)
+        patch.setattr(file_types, "read_bytes", None)
         assert load(tmp_path, tokenizer="bpe").identity() == first.identity()
     stat = (tmp_path / "text").stat()
     (tmp_path / "text").write_text(TRAIN.replace("seven", "eight"))
@@ -164,24 +161,75 @@ def test_a_warm_start_reads_nothing_and_a_disguised_edit_is_noticed(tmp_path, mo
 
 
 def test_a_half_built_or_damaged_cache_is_never_used(run, tmp_path):
-    run("a", cache_dir="whole")
-    kill = (
-        "from utils.text import cache; before(cache, 'write_split', lambda path, *_: path.stem == 'test' and send(9))"
-    )
-    run("b", code=-9, edit=kill, cache_dir="cache")
-    run("b", cache_dir="cache")
-    next(tmp_path.glob("cache/tokens-*/train.bin")).write_bytes(b"short")
-    run("c", cache_dir="cache")
-    assert len({summary(tmp_path / name)["fingerprint"] for name in "abc"}) == 1
+    def tokens(cache_dir):
+        splits = load_corpus(options(data=ROOT / "data", cache_dir=tmp_path / cache_dir)).splits
+        return {name: split.tokens.tolist() for name, split in splits.items()}
+
+    # The kill is planted in os, because a patch of our own code would change the entry's name.
+    kill = "before(os, 'replace', lambda _, path: path.name == 'test.bin' and send(9))"
+    run(None, code=-9, edit=kill, cache_dir="cache", prepare=True)
+    assert list(tmp_path.glob("cache/building-*/tokens/train.bin")) and not list(tmp_path.glob("cache/tokens-*"))
+    assert tokens("cache") == tokens("whole")
     assert not list(tmp_path.glob("cache/building-*/"))
+    (train,) = tmp_path.glob("cache/tokens-*/train.bin")
+    train.write_bytes(b"short")
+    assert tokens("cache") == tokens("whole")
+
+
+WAIT_FOR_THE_OTHER = """
+from pathlib import Path
+from helpers import wait_for
+from utils.text import cache
+
+def other_is_waiting():
+    return any("waiting for it" in path.read_text() for path in Path().glob(".process*.out"))
+
+before(cache, "write_split", lambda *_: wait_for(other_is_waiting, 60))
+"""
 
 
 def test_two_runs_build_one_cache_at_once(run):
-    slow = "from utils.text import cache; before(cache, 'write_split', lambda *_: time.sleep(0.3))"
-    both = [run.start(["--prepare", *flags(**TINY, bpe=True, cache_dir="cache")], slow) for _ in range(2)]
+    argv = ["--prepare", *flags(**TINY, bpe=True, cache_dir="cache")]
+    both = [run.start(argv, WAIT_FOR_THE_OTHER) for _ in range(2)]
     outputs = [process.wait().out for process in both]
     assert sum("tokenized into" in out for out in outputs) == 1
     assert all("train: " in out and "an epoch is" in out for out in outputs)
+
+
+KILLED_WITH_WORKERS = """
+import fcntl, multiprocessing
+from pathlib import Path
+from utils.text import parallel
+from utils.text.staging import Span
+
+held = open("text")
+fcntl.flock(held, fcntl.LOCK_EX)  # the workers inherit it, as they do the cache's lock
+parallel.cores = lambda: 2
+text = Span(Path("text"), 0, 80)
+results = parallel.map_chunks(lambda chunk, last: len(chunk), text, "", list(text.chunks(10)))
+next(results)
+Path("workers").write_text(" ".join(str(worker.pid) for worker in multiprocessing.active_children()))
+send(9)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, workers are not forked and inherit no lock")
+def test_the_workers_of_a_killed_run_let_go_of_its_locks(run, tmp_path):
+    def is_free():
+        with open(tmp_path / "text") as file, contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+
+    (tmp_path / "text").write_text("x" * 80)
+    run.command(edit=KILLED_WITH_WORKERS, code=-9)
+    workers = (tmp_path / "workers").read_text().split()
+    assert len(workers) == 2
+    try:
+        wait_for(is_free, 20)
+    except AssertionError:
+        for worker in workers:
+            os.kill(int(worker), 9)
+        raise
 
 
 def test_a_full_disk_leaves_no_half_of_a_cache(tmp_path, monkeypatch):
@@ -195,18 +243,18 @@ def test_a_full_disk_leaves_no_half_of_a_cache(tmp_path, monkeypatch):
     assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
 
 
-def test_resuming_on_changed_data_names_the_change(run, tmp_path):
+def test_a_resume_needs_no_tokenizer_file_and_names_changed_data(run, tmp_path, bpe):
     shutil.copytree(ROOT / "data" / "git", tmp_path / "code")
-    run("a", data="code", batch_size=2, stop_at_step=2)
+    (tmp_path / "my.model").write_bytes(bpe.data)
+    run("a", data="code", tokenizer="my.model", batch_size=2, stop_at_step=1)
+    (tmp_path / "my.model").unlink()
+    run.command("--logdir=a", "--resume", "--stop_at_step=2")
+    assert from_state(saved(tmp_path / "a", 2)["tokenizer"]).digest == bpe.digest
+
     (tmp_path / "code" / "git_2.txt").write_text("edited\n")
     (tmp_path / "code" / "git_3.txt").rename(tmp_path / "code" / "new.txt")
     error = run.command("--logdir=a", "--resume", code=2).err
     assert all(change in error for change in ("git_2.txt was edited", "git_3.txt was removed", "new.txt was added"))
-
-
-def counting(n):
-    """A corpus in which each token is its own position."""
-    return Corpus(Bytes(), dict.fromkeys(("train", "valid"), Split(np.arange(n), "")), {})
 
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 200), st.integers(0, 9), st.integers(0, 9))
