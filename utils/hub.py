@@ -13,8 +13,8 @@ from .errors import Refusal, require
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
 
-# On CUDA, transformers would download kernels and run them. It reads this whenever it loads a model, so it holds
-# whoever imports transformers, and whenever: peft, a user's model file, or a script before it imports train.py.
+# On CUDA, transformers would download kernels and run them. It reads this variable each time that it loads a model,
+# so setting it here works even if a script has imported transformers already.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
@@ -28,7 +28,7 @@ def import_transformers(purpose: str = "--base_model") -> ModuleType:
 
 @functools.cache
 def import_bitsandbytes(part: str, purpose: str) -> ModuleType:
-    """With `kernels` hidden. On a CPU with AVX-512 BF16, the import would download a kernel that we never call."""
+    """With the `kernels` package hidden, or a CPU with AVX-512 BF16 would download a kernel that we never call."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would advise installing that
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]  # importing it now fails
@@ -51,7 +51,10 @@ def check_name(path: Path | str, what: str) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS)), [])
+    for pattern in WEIGHTS:
+        if files := sorted(folder.glob(pattern)):
+            return files
+    return []
 
 
 def is_adapter(folder: Path) -> bool:
@@ -69,21 +72,8 @@ def download(o: Namespace) -> tuple[Path, str | None]:
     folder, revision = Path(o.base_model), o.model_revision
     check_name(folder, "--base_model")
     if not folder.is_dir():
-        snapshot = require("huggingface_hub", "hf", "--base_model").snapshot_download
-        if not sys.stderr.isatty():
-            require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
-        try:
-            for weights in WEIGHTS:
-                wanted = {"allow_patterns": [*SMALL_FILES, weights], "ignore_patterns": ["*/*"]}
-                folder = Path(snapshot(o.base_model, revision=revision, **wanted))
-                revision = folder.name
-                if weight_files(folder):
-                    break
-        except Exception as error:  # the hub, the network and the disk each have their own
-            raise Refusal(
-                f"--base_model={o.base_model} is no folder, and the hub says: {first_line(error)} "
-                "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
-            ) from None
+        folder = _fetch(o.base_model, revision)
+        revision = folder.name
     if is_adapter(folder) and not weight_files(folder):
         raise Refusal(f"--base_model={o.base_model} is a peft adapter. Give --init_from={folder} in its place.")
     if not ((folder / "config.json").exists() and weight_files(folder)):
@@ -94,12 +84,32 @@ def download(o: Namespace) -> tuple[Path, str | None]:
     return folder, revision
 
 
+def _fetch(name: str, revision: str | None) -> Path:
+    """A model's folder in the hub's cache, named after its commit. Pickled weights only if it has no others."""
+    snapshot = require("huggingface_hub", "hf", "--base_model").snapshot_download
+    if not sys.stderr.isatty():
+        require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
+    try:
+        for weights in WEIGHTS:
+            wanted = [*SMALL_FILES, weights]
+            folder = Path(snapshot(name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
+            revision = folder.name
+            if weight_files(folder):
+                break
+    except Exception as error:  # the hub, the network and the disk each raise their own kinds
+        raise Refusal(
+            f"--base_model={name} is no folder, and the hub says: {first_line(error)} "
+            "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
+        ) from None
+    return folder
+
+
 def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def unreadable(o: Namespace, error: Exception) -> Refusal:
-    remedy = (
-        "If you trust its code, add --trust_remote_code" if "trust_remote_code" in str(error) else "Check its files"
-    )
+    """The refusal for a base model whose files transformers fails to load."""
+    needs_its_code = "trust_remote_code" in str(error)
+    remedy = "If you trust its code, add --trust_remote_code" if needs_its_code else "Check its files"
     return Refusal(f"--base_model={o.base_model} cannot be loaded: {first_line(error)} {remedy}.")

@@ -10,30 +10,32 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..config.kinds import is_regex
 from ..errors import Refusal, require
 from ..hub import first_line, import_bitsandbytes
 from ..run import memory
-from .layer_choice import choose, is_linear, is_transposed, matching  # noqa: F401 (is_linear is public here)
+from .architecture import towers
 
 log = logging.getLogger("samebits")
 
+MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as --base_model"
+
+_MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
+
 
 def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
-    """Add the adapter and freeze the rest. Returns peft's description of it."""
-    with suppress(Refusal):  # before peft, which imports it if it is installed
+    """Add the adapter and freeze the rest. Returns its LoraConfig."""
+    with suppress(Refusal):  # or peft would import it, and that may download a kernel
         import_bitsandbytes("functional", "--adapter")
-    peft, head = require("peft", "hf", "--adapter"), net.get_output_embeddings()
+    peft = require("peft", "hf", "--adapter")
+    choose = _choose_legacy_layers if getattr(o, "legacy_layers", False) else _choose_layers
     adapted, targets = choose(net, o)
     n_parameters = o.lora_r * sum(sum(layer.weight.shape) for layer in adapted.values())
-    if 4 * n_parameters > memory.capacity(torch.device("cpu")):  # where they are drawn
+    if 4 * n_parameters > memory.capacity(torch.device("cpu")):  # they are initialised on the CPU
         raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
-    others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
-    whole = {id(others[name].weight) for name in matching(others, o.lora_modules_to_save or [], "lora_modules_to_save")}
-    if has_new_tokens:
-        log.info("the tokenizer has new tokens, so the embedding and the output layer are trained whole")
-        whole |= {id(net.get_input_embeddings().weight), id(head.weight)}
+    whole = _modules_to_train_whole(net, o, adapted, has_new_tokens)
 
     config = peft.LoraConfig(
         r=o.lora_r,
@@ -48,12 +50,17 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     except ValueError as error:
         raise Refusal(f"the adapter does not fit: {first_line(error)} Change --lora_target_modules.") from None
     for layer in layers(net).values():
-        layer.lora_A.float(), layer.lora_B.float()
+        layer.lora_A.float()
+        layer.lora_B.float()
         redraw(layer)
-    config.modules_to_save = [name for name, module in others.items() if id(module.weight) in whole] or None
-    for name in config.modules_to_save or ():
-        others[name].requires_grad_()
-    config.target_modules, config.base_model_name_or_path, config.revision = targets, o.base_model, o.model_revision
+    for module in whole.values():
+        module.requires_grad_()
+
+    # These only go into adapter_config.json. Given modules_to_save earlier, peft would train copies of those modules.
+    config.modules_to_save = list(whole) or None
+    config.target_modules = targets
+    config.base_model_name_or_path = o.base_model
+    config.revision = o.model_revision
     return config
 
 
@@ -68,39 +75,131 @@ def factors(layer: Any) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def redraw(layer: Any) -> None:
-    """As peft starts them, but drawn on the CPU, so that a seed gives the same adapter on every device."""
+    """peft's initialisation, but drawn on the CPU, so that a seed gives the same adapter on every device."""
     A, B = factors(layer)
-    A.copy_(torch.nn.init.kaiming_uniform_(torch.empty(A.shape), a=math.sqrt(5)))
+    A.copy_(nn.init.kaiming_uniform_(torch.empty(A.shape), a=math.sqrt(5)))
     B.zero_()
 
 
 @torch.no_grad()
 def update(layer: Any) -> Tensor:
-    """(alpha / r) B A, laid out as the layer's weight is. On the CPU, where TF32 cannot round it."""
+    """(alpha / r) B A, laid out as the layer's weight is.
+
+    On a CPU, peft's get_delta_weight gives the same bits. But it multiplies on the adapter's device, where --tf32
+    would round each ReLoRA merge, and where an export would hold the updates of all layers at once.
+    """
     A, B = factors(layer)
     product = layer.scaling["default"] * (B.cpu() @ A.cpu())
     return product.T if layer.fan_in_fan_out else product
 
 
 def updates(net: Any) -> dict[str, Tensor]:
-    """By the names of the base's parameters."""
+    """The name of each adapted weight in the base -> its update."""
     found = {}
     for name, layer in layers(net).items():
         if hasattr(layer, "parameter_name"):  # fused experts, with --legacy_layers
-            found[plain_name(f"{name}.{layer.parameter_name}")] = layer.get_delta_weight("default").detach().cpu()
+            weight_name = plain_name(f"{name}.{layer.parameter_name}")
+            found[weight_name] = layer.get_delta_weight("default").detach().cpu()
         else:
             found[f"{name}.weight"] = update(layer)
     return found
 
 
 def plain_name(name: str) -> str:
-    """Without the levels that peft adds. Fused experts have one adapter inside another, which must stay apart."""
+    """A parameter's name without the .base_layer and .default that peft adds.
+
+    Fused experts have one adapter inside another. The inner one keeps .base_layer, or both would have one name.
+    """
     return re.sub(r"\.base_layer(?!\.lora_)", "", name).replace(".default.", ".")
 
 
 def write(net: Any, config: Any, folder: Path) -> None:
-    """As PeftModel.from_pretrained reads it."""
+    """Save the adapter for PeftModel.from_pretrained."""
     config.save_pretrained(folder)
-    trained = ((name, p) for name, p in net.named_parameters(remove_duplicate=False) if p.requires_grad)
-    tensors = {f"base_model.model.{plain_name(name)}": p.detach().to("cpu", copy=True) for name, p in trained}
+    tensors = {
+        f"base_model.model.{plain_name(name)}": p.detach().to("cpu", copy=True)
+        for name, p in net.named_parameters(remove_duplicate=False)
+        if p.requires_grad
+    }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+# Which layers get an adapter
+
+
+def is_transposed(module: Any) -> bool:
+    """GPT-2's linear layers keep their weights as [in, out]."""
+    return type(module).__name__ == "Conv1D"
+
+
+def is_linear(module: Any) -> bool:
+    """Not so for a router that derives from nn.Linear, and also returns the experts that it chose."""
+    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
+    return is_plain or is_transposed(module)
+
+
+def aliases(name: str) -> tuple[str, ...]:
+    """A layer's name, and those that it may have in a vision-language model of which only the text part is loaded."""
+    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+
+
+def matching(modules: dict[str, Any], names: list[str], flag: str, remedy: str = "") -> list[str]:
+    """The full names of the modules that a flag asks for. Each of its names must match at least one."""
+    found = []
+    for wanted in names:
+        matches = [name for name in modules if _is_match(name, wanted)]
+        if not matches:
+            known = ", ".join(_short_names(modules))
+            raise Refusal(f"--{flag}: the model has no such layer as {wanted}. Choose from: {known}.{remedy}")
+        found += matches
+    return found
+
+
+def _is_match(name: str, wanted: str) -> bool:
+    if is_regex(wanted):
+        return any(re.fullmatch(wanted, alias) for alias in aliases(name))
+    return f".{name}".endswith(f".{wanted}") or wanted in aliases(name)
+
+
+def _short_names(modules: dict[str, Any]) -> list[str]:
+    """Such as q_proj, each once."""
+    return list(dict.fromkeys(name.rpartition(".")[2] for name in modules))
+
+
+def _choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
+    """The linear layers to adapt, by name, and the target_modules that make peft adapt just those."""
+    left_out = {net.get_output_embeddings(), *towers(net)}
+    linear = {name: m for name, m in net.named_modules() if is_linear(m) and m not in left_out}
+    # Mamba's blocks read the weights of these layers without calling them, and so would bypass an adapter.
+    bypassed = {"dt_proj", "out_proj"} if net.config.model_type in _MAMBAS else {"dt_proj"}
+    targets = o.lora_target_modules or sorted(set(_short_names(linear)) - bypassed)
+    remedy = f" If it is an adapter that names this layer: {MERGE_IT}." if getattr(o, "init_from", None) else ""
+    chosen = {name: linear[name] for name in matching(linear, targets, "lora_target_modules", remedy)}
+
+    # Given short names, peft also adapts vision towers and fused experts. Full names prevent that.
+    endings = tuple(f".{target}" for target in targets)
+    matched_by_peft = {name for name, _ in net.named_modules() if f".{name}".endswith(endings)}
+    has_fused_experts = any(p.dim() > 2 for p in net.parameters())
+    needs_full_names = has_fused_experts or matched_by_peft != chosen.keys()
+    return chosen, sorted(chosen) if needs_full_names else targets
+
+
+def _choose_legacy_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
+    """--legacy_layers: peft gets the short names, and adapts whatever they match."""
+    head = net.get_output_embeddings()
+    linear = {name: m for name, m in net.named_modules() if isinstance(m, nn.Linear) or is_transposed(m)}
+    linear = {name: m for name, m in linear.items() if m is not head}
+    targets = o.lora_target_modules or sorted(_short_names(linear))
+    chosen = {name: linear[name] for name in matching(linear, targets, "lora_target_modules")}
+    return chosen, sorted(chosen) if any(map(is_regex, targets)) else targets
+
+
+def _modules_to_train_whole(net: Any, o: Namespace, adapted: dict[str, Any], has_new_tokens: bool) -> dict[str, Any]:
+    """Those of --lora_modules_to_save, and any that share a weight with them."""
+    others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
+    wanted = [others[name] for name in matching(others, o.lora_modules_to_save or [], "lora_modules_to_save")]
+    if has_new_tokens:
+        log.info("the tokenizer has new tokens, so the embedding and the output layer are trained whole")
+        wanted += [net.get_input_embeddings(), net.get_output_embeddings()]
+    weights = {id(module.weight) for module in wanted}
+    return {name: m for name, m in others.items() if id(m.weight) in weights}

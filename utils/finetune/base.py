@@ -26,9 +26,8 @@ class Base:
     def __init__(self, o: Namespace) -> None:
         self.options = o
         self.folder, _ = hub.download(o)
-        files = [
-            Source(path, path.name, True) for path in (self.folder / "config.json", *hub.weight_files(self.folder))
-        ]
+        paths = [self.folder / "config.json", *hub.weight_files(self.folder)]
+        files = [Source(path, path.name, True) for path in paths]
         hashes = [facts["sha256"] for facts in survey(files, None, cache_folder(o.cache_dir))]
         self.digest = hashlib.sha256("".join(hashes).encode()).hexdigest()
 
@@ -40,36 +39,38 @@ class Base:
             )
 
     def load(self) -> Any:
-        """On the CPU, in the type that it is stored in, with a row for each of the tokenizer's tokens."""
+        """On the CPU, in the dtype that it is stored in. New tokens get the mean of the other embeddings."""
         o = self.options
         net = load_folder(self.folder, o, "auto", self._config_with_changes())
         if not (o.fp16 or o.bf16) and _has_rounded_constants(net):
             del net
             net = load_folder(self.folder, o, torch.float32, self._config_with_changes())
-        if o.vocab_size > (known := len(net.get_input_embeddings().weight)):
+        known = len(net.get_input_embeddings().weight)
+        if o.vocab_size > known:
             net.resize_token_embeddings(o.vocab_size, mean_resizing=False)
             for table in (net.get_input_embeddings().weight.data, net.get_output_embeddings().weight.data):
                 table[known:] = table[:known].mean(0)
         return net
 
     def _config_with_changes(self) -> Any:
-        """After --model_config, or None without it."""
+        """The base's config with --model_config applied, or None without that flag."""
         o = self.options
         if not getattr(o, "model_config", None):
             return None
         config = _read_config(self.folder, o)
         known = {*config.to_dict(), *config.get_text_config().to_dict()}
-        known |= set(_ROPE_FIELDS) if "rope_parameters" in known else set()
+        if "rope_parameters" in known:
+            known.update(_ROPE_FIELDS)
         if unknown := o.model_config.keys() - known:
             raise Refusal(f"--model_config: the base has no {min(unknown)}. Choose from: {', '.join(sorted(known))}.")
         try:
             stored = json.loads((self.folder / "config.json").read_bytes())
             return type(config).from_dict(_change(stored, o.model_config))
-        except Exception as error:  # each type checks its own
+        except Exception as error:  # each config class raises its own kinds
             raise Refusal(f"--model_config does not fit the base: {hub.first_line(error)} Change it.") from None
 
     def write_with(self, changed: Tensors, added: Tensors, folder: Path, stops: tuple[int, ...]) -> None:
-        """A model that plain transformers loads, in float32. Unchanged tensors keep the base's type in the file."""
+        """Write the base for transformers, with `changed` in place of its tensors, and `added` added to them."""
         net = self.load()
         for name, tensor in changed.items():
             net.get_parameter(name).data = tensor.detach().cpu().contiguous()
@@ -83,9 +84,8 @@ class Base:
         size = net.config.get_text_config().vocab_size
         if size != _read_config(self.folder, self.options).get_text_config().vocab_size:
             fields["vocab_size"] = size
-        merged.edit_json(
-            folder / "config.json", lambda config: merged.set_dtype(_change(config, fields), torch.float32)
-        )
+        config_file = folder / "config.json"
+        merged.edit_json(config_file, lambda config: merged.set_dtype(_change(config, fields), torch.float32))
 
 
 def context_of(config: Any) -> int | None:
@@ -93,23 +93,25 @@ def context_of(config: Any) -> int | None:
 
 
 def fit_context(o: Namespace, eval_too: bool) -> None:
-    """A length that was not given is no more than the model reads."""
+    """Lower the default sequence length to the model's context, if that is shorter."""
     with suppress(Refusal):  # loading the model says what is wrong
         context = (o.model_config or {}).get("max_position_embeddings")
         context = context or context_of(_read_config(hub.download(o)[0], o))
         if isinstance(context, int) and 0 < context < o.tgt_len:
             o.tgt_len = context
-            o.eval_tgt_len = context if eval_too else o.eval_tgt_len
+            if eval_too:
+                o.eval_tgt_len = context
 
 
 def _change(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """In place. A composite model has its language model's fields in text_config."""
+    """Set fields of a config.json, in place. A multimodal model has those of its language model in text_config."""
     text = config.get("text_config") or config
     for name, value in fields.items():
         if name in _ROPE_FIELDS and text.get("rope_parameters"):
             text["rope_parameters"] = _changed_rope(text["rope_parameters"], name, value)
             continue
-        for part in [part for part in (config, text) if name in part] or [text]:
+        parts_with_it = [part for part in (config, text) if name in part]
+        for part in parts_with_it or [text]:
             part[name] = value
     return config
 
@@ -127,7 +129,7 @@ def _changed_rope(rope: dict[str, Any], name: str, value: Any) -> dict[str, Any]
 
 
 def _has_rounded_constants(net: Any) -> bool:
-    """Such as Gemma's scale of the embeddings, which is computed in the type that the model is loaded in."""
+    """Whether loading in 16 bits has rounded a buffer that is computed and not stored, as Gemma's embedding scale."""
     stored = net.state_dict()
     halves = torch.float16, torch.bfloat16
     return any(buffer.dtype in halves for name, buffer in net.named_buffers() if name not in stored)
@@ -136,12 +138,13 @@ def _has_rounded_constants(net: Any) -> bool:
 def _read_config(folder: Path, o: Namespace) -> Any:
     try:
         return hub.import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
-    except Exception as error:  # transformers and the model's own code each have their own
+    except Exception as error:  # transformers and the model's own code each raise their own kinds
         raise hub.unreadable(o, error) from None
 
 
 def load_folder(folder: Path, o: Namespace, dtype: str | torch.dtype, config: Any = None) -> Any:
-    transformers, stored = hub.import_transformers(), _read_config(folder, o)
+    transformers = hub.import_transformers()
+    stored = _read_config(folder, o)
     if getattr(stored, "quantization_config", None):
         raise Refusal(f"{o.base_model} is stored quantised. Name the original, and add --load_in_4bit.")
     is_causal = type(stored) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -149,10 +152,12 @@ def load_folder(folder: Path, o: Namespace, dtype: str | torch.dtype, config: An
     loader = transformers.AutoModelForCausalLM
     if sees_images and not (is_causal or stored.is_encoder_decoder):
         loader = transformers.AutoModelForImageTextToText
-    settings = {"dtype": dtype, "trust_remote_code": o.trust_remote_code} | ({"config": config} if config else {})
+    settings = {"dtype": dtype, "trust_remote_code": o.trust_remote_code}
+    if config:
+        settings["config"] = config
     try:
         net, report = loader.from_pretrained(folder, output_loading_info=True, **settings)
-    except Exception as error:  # transformers, safetensors and the model's own code each have their own
+    except Exception as error:  # transformers, safetensors and the model's own code each raise their own kinds
         raise hub.unreadable(o, error) from None
     if missing := sorted(report["missing_keys"]):
         raise Refusal(f"{o.base_model} has no weights for {missing[0]}. Name a whole causal language model.")

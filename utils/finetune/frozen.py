@@ -1,4 +1,4 @@
-"""A linear layer that does not learn, kept in 16, 8 or 4 bits, and expanded for each matmul.
+"""A linear layer that does not learn, kept in 16, 8 or 4 bits, and dequantised (expanded) for each matmul.
 
 The formats are bitsandbytes': int8 with a scale for each row, and NF4 with quantised scales. Its own layers are
 not used, because they compute differently in evaluation, and on some CPUs repack their weights when it begins.
@@ -30,19 +30,19 @@ class Expanded(torch.autograd.Function):
 
 class FrozenLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, form: str | torch.dtype, device: torch.device) -> None:
-        """weight: [out, in]. form: "int8", "nf4", or the type that mixed precision would round it to anyway."""
+        """weight: [out, in]. form: "int8", "nf4", or the dtype that mixed precision would round it to anyway."""
         super().__init__()
         self.form, self.device, self.shape = form, device, weight.shape
         self.bias = None if bias is None else bias.detach().to(device, torch.float32)
         self.store(weight)
 
     def store(self, weight: Tensor) -> None:
-        """Replace the codes and their scales. Nothing else holds a copy of either."""
+        """Quantise a weight, in place of the one that the layer had."""
         weight = weight.detach().to(self.device, torch.float32, copy=True).contiguous()
         if self.form == "int8":
             self.codes, self.scales, _ = functional().int8_vectorwise_quant(weight.half())
         elif self.form == "nf4":
-            # With AVX-512, bitsandbytes 0.50 expands by the wrong scales if a block spans two rows.
+            # With AVX-512, bitsandbytes 0.50 dequantises with the wrong scales if a block spans two rows.
             if weight.size(1) % NF4_BLOCK:
                 weight = weight.view(1, -1)
             self.codes, self.scales = functional().quantize_4bit(weight, quant_type="nf4", compress_statistics=True)

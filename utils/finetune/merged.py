@@ -1,4 +1,4 @@
-"""A tuned model for transformers: the base's own files, with our changes and nothing else."""
+"""Exporting a fine-tuned model for transformers: the base's own files, with our changes and nothing else."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ _LEFT_OUT = "*.index.json", "options.json", "adapter_config.json", "trainer_stat
 
 
 def edit_json(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
-    """If the file is there. One that does not change keeps its bytes."""
+    """Apply `change` to a JSON file, if it exists. The file is rewritten only if its content changes."""
     if path.exists():
         content = json.loads(path.read_bytes())
         change(content)
@@ -36,9 +36,11 @@ def _write_json(path: Path, content: Any) -> None:
 
 
 def copy_files(base: Path, folder: Path) -> None:
+    """All that an export needs of the base but its weights."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in {file for pattern in _COPIED for file in base.glob(pattern)}:
-        if file.is_file() and not file.name.startswith(".") and not any(map(file.match, _LEFT_OUT)):
+        is_left_out = file.name.startswith(".") or any(map(file.match, _LEFT_OUT))
+        if file.is_file() and not is_left_out:
             shutil.copyfile(file, folder / file.name)
     for file in base.glob(f"{_MORE_TEMPLATES}/*.jinja"):
         (folder / _MORE_TEMPLATES).mkdir(exist_ok=True)
@@ -47,10 +49,10 @@ def copy_files(base: Path, folder: Path) -> None:
 
 def write_weights(net: Any, base: Path, folder: Path) -> None:
     """The base's shards, under the same names. A tensor that was not loaded, or has not changed, keeps its bytes."""
-    from transformers.core_model_loading import revert_weight_conversion  # it renames and fuses some as it loads
+    from transformers.core_model_loading import revert_weight_conversion
 
-    ours = revert_weight_conversion(net, net.state_dict())
-    unplaced = {tensor.data_ptr(): name for name, tensor in ours.items()}  # tied tensors count as one
+    ours = revert_weight_conversion(net, net.state_dict())  # loading has renamed or fused some tensors
+    unwritten = {tensor.data_ptr(): name for name, tensor in ours.items()}  # tied tensors count as one
     prefix = f"{net.base_model_prefix}."  # which transformers adds or drops as it needs
     weight_map: dict[str, str] = {}
     size = 0
@@ -60,16 +62,16 @@ def write_weights(net: Any, base: Path, folder: Path) -> None:
             name = next((name for name in (key, prefix + key, key.removeprefix(prefix)) if name in ours), None)
             if name is None:
                 continue
-            unplaced.pop(ours[name].data_ptr(), None)
+            unwritten.pop(ours[name].data_ptr(), None)
             if not torch.equal(ours[name], stored.to(ours[name].dtype)):
                 tensors[key] = ours[name].clone(memory_format=torch.contiguous_format)
         file = Path(shard.name.removeprefix("pytorch_")).with_suffix(".safetensors").name
         save_file(tensors, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
-    if unplaced:
+    if unwritten:
         raise Refusal(
-            f"the files of {base} have no place for {min(unplaced.values())}. Load the base and save it again with "
+            f"the files of {base} have no place for {min(unwritten.values())}. Load the base and save it again with "
             "transformers, and give that as --base_model."
         )
     if not (folder / "model.safetensors").exists():
@@ -78,12 +80,14 @@ def write_weights(net: Any, base: Path, folder: Path) -> None:
 
 
 def _shards(base: Path) -> list[Path]:
-    """Those that transformers reads."""
+    """The weight files that transformers reads. A folder may hold others too."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (base / name).exists():
             return [base / name]
-        if (index := base / f"{name}.index.json").exists():
-            return [base / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        index = base / f"{name}.index.json"
+        if index.exists():
+            files = json.loads(index.read_bytes())["weight_map"].values()
+            return [base / file for file in sorted(set(files))]
     return hub.weight_files(base)
 
 
@@ -91,21 +95,24 @@ def _read_shard(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
         return load_file(path)
     stored = torch.load(path, map_location="cpu", weights_only=True)
-    return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in stored.items()}  # untied
+    # Copies, because safetensors refuses tied weights.
+    return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in stored.items()}
 
 
 def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
-    """The type that transformers loads the model in. Each part of a composite model may name its own."""
+    """Set the dtype that transformers loads the model in. Each part of a multimodal model may name its own."""
     name = str(dtype).removeprefix("torch.")
     config.setdefault("torch_dtype" if "torch_dtype" in config else "dtype", name)
-    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+    sub_configs = [value for value in config.values() if isinstance(value, dict)]
+    for part in (config, *sub_configs):
         part.update({key: name for key in ("dtype", "torch_dtype") if key in part})
 
 
 def add_stops(net: Any, folder: Path, stops: tuple[int, ...]) -> None:
-    """As JSON, since transformers refuses to save many a generation config that it has loaded."""
+    """Add ids to eos_token_id. It edits the JSON, since transformers refuses to save some configs that it loads."""
     own = template.stops_of(folder)
-    if missing := [token for token in dict.fromkeys(stops) if token not in own]:
+    missing = [token for token in dict.fromkeys(stops) if token not in own]
+    if missing:
         path = folder / "generation_config.json"
         if not path.exists():
             path.write_text(net.generation_config.to_json_string())
@@ -113,8 +120,9 @@ def add_stops(net: Any, folder: Path, stops: tuple[int, ...]) -> None:
 
 
 def update_tokenizer(tokenizer: BaseTokenizer, folder: Path, o: Namespace) -> None:
-    """The folder has the base's files. Of those, change only what the run has changed."""
-    ours, theirs = tokenizer.about, template.summarise(template.load(o, folder))
+    """In the copies of the base's tokenizer files, change only what the run has changed."""
+    ours = tokenizer.about
+    theirs = template.summarise(template.load(o, folder))
     settings = folder / "tokenizer_config.json"
     if not settings.exists():
         _write_json(settings, {})
@@ -123,8 +131,9 @@ def update_tokenizer(tokenizer: BaseTokenizer, folder: Path, o: Namespace) -> No
         _write_json(folder / "tokenizer.json", ours["tokenizer"])
         added = ours["tokenizer"]["added_tokens"]
         by_id = {str(token["id"]): {key: value for key, value in token.items() if key != "id"} for token in added}
+        by_name = {token["content"]: token["id"] for token in added}
         edit_json(settings, lambda config: config.get("added_tokens_decoder", {}).update(by_id))
-        edit_json(folder / "added_tokens.json", lambda ids: ids.update({t["content"]: t["id"] for t in added}))
+        edit_json(folder / "added_tokens.json", lambda ids: ids.update(by_name))
 
     roles = {role: token for role, token in ours["special"].items() if theirs["special"].get(role) != token}
     for file in (settings, folder / "special_tokens_map.json"):

@@ -1,4 +1,4 @@
-"""A LoRA adapter as peft saves it, ours or another's, as what --init_from starts from."""
+"""--init_from=ADAPTER: reading a folder with a LoRA adapter that peft or --export has saved."""
 
 import json
 import math
@@ -17,31 +17,42 @@ from ..errors import Refusal
 from ..run import checkpoint
 from ..text.tokenizers import BaseTokenizer
 from . import template
-from .layer_choice import MERGE_IT, spellings
+from .adapters import MERGE_IT, aliases
 
 # Settings under which the update is not (alpha / r) B A on the base as it is stored.
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication"),
-    *("target_parameters", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
 )
-_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # values of init_lora_weights
+# Values of init_lora_weights that leave the base's weights alone. PiSSA and others change them.
+_PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
 # Options that say how the model is used, and that peft has no place for. Our exports keep them beside its files.
 _SETTINGS_FILE = "samebits.json"
 _SETTINGS = "model_config", "chat_template", "eot_tokens", "parse_special_tokens"
 
 
 def read(folder: Path) -> checkpoint.Saved:
-    """As an export is read: options, weights and, if it has one of its own, the tokenizer."""
+    """The adapter in the form of a checkpoint: options, weights and, if it has one of its own, the tokenizer."""
     if (folder.parent / "state.pt").exists():
         raise Refusal(f"{folder} fits only the base as ReLoRA had merged it by then. Give --init_from={folder.parent}.")
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         _check_is_plain(config, folder)
         weights = _without_untrained(_read_weights(folder))
-        options = recorded(Namespace(**defaults() | _options(config, list(weights)) | _read_settings(folder)))
+        given = _options(config, list(weights)) | _read_settings(folder)
+        options = recorded(Namespace(**defaults() | given))
     except Refusal:
         raise
-    except Exception as error:  # json, safetensors and torch each have their own
+    except Exception as error:  # json, safetensors and torch each raise their own kinds
         raise Refusal(
             f"{folder} is not a whole adapter ({hub.first_line(error)}). Save or download it again."
         ) from None
@@ -51,31 +62,40 @@ def read(folder: Path) -> checkpoint.Saved:
 
 def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
     unusual = [name for name in _VARIANTS if config.get(name)]
-    unusual += ["peft_type"] if config.get("peft_type") != "LORA" else []
-    unusual += ["bias"] if config.get("bias", "none") != "none" else []
-    unusual += ["init_lora_weights"] if config.get("init_lora_weights", True) not in _KEEP_THE_BASE else []
+    if config.get("peft_type") != "LORA":
+        unusual.append("peft_type")
+    if config.get("bias", "none") != "none":
+        unusual.append("bias")
+    if config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
+        unusual.append("init_lora_weights")
     if unusual:
         raise Refusal(f"{folder} is no plain LoRA adapter: it has {unusual[0]}={config.get(unusual[0])}. {MERGE_IT}.")
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     safe, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
-    stored = checkpoint.load(pickled) if pickled.exists() and not safe.exists() else load(safe.read_bytes())
+    is_pickled = pickled.exists() and not safe.exists()
+    stored = checkpoint.load(pickled) if is_pickled else load(safe.read_bytes())
     return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
 
 
+def _layer_of(name: str) -> str:
+    return name.partition(".lora_")[0]
+
+
 def _without_untrained(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A layer whose B is still zero adds nothing. peft adapts vision towers too, which text never trains."""
-    is_trained = {name.partition(".lora_")[0]: bool(B.any()) for name, B in weights.items() if ".lora_B." in name}
+    """Drop the layers whose B is still zero, such as those of a vision tower after training on text."""
+    is_trained = {_layer_of(name): bool(B.any()) for name, B in weights.items() if ".lora_B." in name}
     if not any(is_trained.values()):
         return weights
-    return {name: x for name, x in weights.items() if is_trained.get(name.partition(".lora_")[0], True)}
+    return {name: x for name, x in weights.items() if is_trained.get(_layer_of(name), True)}
 
 
 def write_settings(folder: Path, o: Namespace, tokenizer: BaseTokenizer) -> None:
     settings = {name: getattr(o, name, None) for name in _SETTINGS}
-    settings["chat_template"] = "tokenizer_default" if tokenizer.about["chats"] else None  # the export has it
-    (folder / _SETTINGS_FILE).write_text(json.dumps({name: value for name, value in settings.items() if value}) + "\n")
+    settings["chat_template"] = "tokenizer_default" if tokenizer.about["chats"] else None  # as exported
+    given = {name: value for name, value in settings.items() if value}
+    (folder / _SETTINGS_FILE).write_text(json.dumps(given) + "\n")
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -85,26 +105,28 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
 
 def _options(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """The layers are taken from the weights, since peft has many ways to choose them."""
-    adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    """adapter_config.json as our options. The layers come from the weights' names: peft has many ways to pick them."""
+    adapted = {_layer_of(name) for name in names if ".lora_" in name}
     whole = {name.rpartition(".")[0] for name in names if ".lora_" not in name}
     short = {name.rpartition(".")[2] for name in adapted}
     asked = config["target_modules"]
     is_in_every_layer = config.get("layers_to_transform") is None and not config.get("exclude_modules")
     is_by_short_names = isinstance(asked, list) and short <= set(asked) and is_in_every_layer
+    # rsLoRA scales the update by alpha / sqrt(r), which is plain LoRA with a larger alpha.
+    alpha_factor = math.sqrt(config["r"]) if config.get("use_rslora") else 1.0
     return {
         "base_model": config.get("base_model_name_or_path") or "unnamed",
         "model_revision": config.get("revision"),
         "adapter": "lora",
         "lora_r": int(config["r"]),
-        "lora_alpha": config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1.0),
+        "lora_alpha": config["lora_alpha"] * alpha_factor,
         "lora_target_modules": sorted(short if is_by_short_names else adapted),
         "lora_modules_to_save": sorted(whole) or None,
     }
 
 
 def _read_tokenizer(folder: Path) -> dict[str, Any] | None:
-    """Our exports keep it in the folder above."""
+    """The tokenizer in the adapter's folder or, for one of our exports, in the folder above."""
     places = [folder, folder.parent] if ownership.is_marked(folder.parent) else [folder]
     for place in places:
         if (place / "tokenizer_config.json").exists():
@@ -114,16 +136,17 @@ def _read_tokenizer(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def fitted(weights: dict[str, Tensor], net: nn.Module, trained: list[str]) -> dict[str, Tensor]:
+def renamed_for(weights: dict[str, Tensor], net: nn.Module, trained: list[str]) -> dict[str, Tensor]:
     """An adapter's weights, under the names of the model's trained tensors."""
-    ours = {spelling: name for name in trained for spelling in spellings(name)}
+    ours = {alias: name for name in trained for alias in aliases(name)}
     weights = {ours.get(name, name): tensor for name, tensor in weights.items()}
 
     # peft saves a tied tensor under each of its names, and may have trained them apart. Keep the first name.
     first_names: dict[Tensor, str] = {}
     for name, p in net.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(p, name)
-        if first == name or not weights.keys() & {first, name}:
+        is_in_adapter = first in weights or name in weights
+        if first == name or not is_in_adapter:
             continue
         both = [weights.pop(key, p.detach()).float().cpu() for key in (first, name)]
         if not torch.equal(*both):

@@ -1,5 +1,6 @@
 """A pretrained transformers model, with or without a LoRA adapter, as a LanguageModel."""
 
+import inspect
 import logging
 from argparse import Namespace
 from collections.abc import Callable
@@ -17,25 +18,24 @@ from ..model.vocabulary import Logits, send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import BaseTokenizer, Tokenizer
-from . import adapters, merged, own_forward, peft_folder
-from .architecture import Architecture, body_of, examine
+from . import adapters, merged, peft_folder
+from .architecture import Architecture, body_of, examine, logits_at, towers
 from .base import Base, context_of, load_folder
 from .frozen import FrozenLinear
-from .layer_choice import is_linear, is_transposed, towers
 from .packing import samples_in
 
 log = logging.getLogger("samebits")
 
 
 class Head(Logits):
-    """The model's output layer, with the methods of Vocabulary."""
+    """Turns hidden states into losses through the model's output layer, without holding all the logits."""
 
     def __init__(self, linear: nn.Linear, autograd: bool) -> None:
         self.linear = linear
         self.autograd = autograd
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
-        if is_hooked(self.linear):  # linear_loss only reads the layer's weights
+        if is_hooked(self.linear):  # linear_loss reads the layer's weights, so no hook would fire
             return super().loss(self.linear(h), targets)
         return linear_loss(h, self.linear.weight, self.linear.bias, send(targets, h.device), self.autograd)
 
@@ -53,24 +53,26 @@ class Pretrained(LanguageModel):
         self.base = Base(o)
         self.base_digest = self.base.digest
         self.device = device
-        self.merges = bool(o.relora_steps)
+        self.merges = bool(o.relora_steps)  # whether adapters are merged into the base, which must then be saved too
         net = self.net = self.base.load()
         self.context = context_of(net.config) or o.tgt_len
         if max(o.tgt_len, o.eval_tgt_len) > self.context and o.generate is None:
             raise Refusal(f"{o.base_model} reads {self.context} tokens at most. Lower --sequence_len to that.")
-        if o.gradient_checkpointing and not net.supports_gradient_checkpointing:
-            raise Refusal(f"--gradient_checkpointing: {o.base_model} does not offer it. Leave it out.")
         if o.gradient_checkpointing:
+            if not net.supports_gradient_checkpointing:
+                raise Refusal(f"--gradient_checkpointing: {o.base_model} does not offer it. Leave it out.")
             net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         if not getattr(o, "legacy_layers", False):
             for module in towers(net):
-                module.requires_grad_(False)  # or weight decay would wear it down
+                module.requires_grad_(False)  # text gives it no gradient, but weight decay would shrink it
+
         self.lora = adapters.inject(net, o, has_new_tokens) if o.adapter else None
         self.adapted = adapters.layers(net)
-        self.exact: dict[str, Tensor] = {}  # for ReLoRA: the float32 weights behind the coarser live ones
+        self.exact: dict[str, Tensor] = {}  # for ReLoRA: float32 copies of the quantised or 16-bit weights
         if o.adapter and (form := _frozen_form(o)):
             self.shrink(form, torch.device("cpu") if o.relora_cpu_offload else device)
         net.to(device, torch.float32)
+
         self.check_assumptions(o)
         if self.architecture.has_plain_head and not self.architecture.extra_loss:
             self.vocabulary = Head(net.get_output_embeddings(), o.autograd)
@@ -81,39 +83,42 @@ class Pretrained(LanguageModel):
         return self.net
 
     def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
-        """Replace the frozen linear layers, one at a time, so that the whole model is never on the device."""
-        for name in [name for name, module in self.net.named_modules() if is_linear(module)]:
+        """Quantise the frozen linear layers, one at a time, so that the unquantised model is never on the device."""
+        names = [name for name, module in self.net.named_modules() if adapters.is_linear(module)]
+        for name in names:
             old = self.net.get_submodule(name)
+            if old.weight.requires_grad or old is self.net.get_output_embeddings():
+                continue
+            weight = old.weight.T if adapters.is_transposed(old) else old.weight
+            self.net.set_submodule(name, FrozenLinear(weight, old.bias, form, self.device))
             owner = name.removesuffix(".base_layer")
-            if not old.weight.requires_grad and old is not self.net.get_output_embeddings():
-                weight = old.weight.T if is_transposed(old) else old.weight
-                self.net.set_submodule(name, FrozenLinear(weight, old.bias, form, self.device))
-                if self.merges and owner in self.adapted:
-                    self.exact[owner] = old.weight.detach().to(exact_on, torch.float32, copy=True)
+            if self.merges and owner in self.adapted:
+                self.exact[owner] = old.weight.detach().to(exact_on, torch.float32, copy=True)
 
     def check_assumptions(self, o: Namespace) -> None:
-        """Find out which of our shortcuts give this model's own results."""
+        """Set self.architecture, which says whether the chunked loss and packed rows are right for this model."""
         self.eval()
         tokens = torch.tensor([[1, 2, 3, 4]]).remainder(o.vocab_size).to(self.device)
         try:
             with autocast(o, self.device):
                 self.architecture = examine(self.net, tokens, max(o.tgt_len, o.eval_tgt_len))
-        except Exception as error:  # each model has its own
+        except Exception as error:  # each model raises its own kinds
             raise Refusal(
                 f"{o.base_model} fails on plain text: {located(error)}. Name a causal language model."
             ) from error
 
     def _on_device(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """transformers stops attention where the positions restart. A model that cannot is given none."""
-        has_positions = positions is not None and self.architecture.takes_packed_rows
-        return send(tokens, self.device), send(positions, self.device) if has_positions else None  # type: ignore[arg-type]
+        """transformers stops attention where the positions restart. A model that cannot do so is given none."""
+        if positions is None or not self.architecture.takes_packed_rows:
+            return send(tokens, self.device), None
+        return send(tokens, self.device), send(positions, self.device)
 
     def _samples_apart(self, targets: Tensor, positions: Tensor | None) -> list[tuple[slice, slice]]:
-        """The samples, if each needs a forward pass of its own, because its neighbours or padding would affect it."""
+        """The samples, if neighbours or padding would affect them, so that each needs its own forward pass. Else []."""
         if positions is None:
             return []
         is_packed = bool((positions[:, 1:] == 0).any())
-        is_long = int(positions.max()) >= self.architecture.short_length
+        is_long = int(positions.max()) >= self.architecture.rescales_above
         needs_own_passes = is_long or (is_packed and not self.architecture.takes_packed_rows)
         return samples_in(targets, positions) if needs_own_passes else []
 
@@ -145,37 +150,61 @@ class Pretrained(LanguageModel):
         if not samples:
             return self._loss(tokens, targets, positions, share=1.0), None
         counts = [int((targets[sample] != IGNORE).sum()) for sample in samples]
-        shares = [count / sum(counts) for count in counts]
-        losses = [self._loss(tokens[at], targets[at], None, share) for at, share in zip(samples, shares, strict=True)]
+        losses = [
+            self._loss(tokens[sample], targets[sample], None, share=count / sum(counts))
+            for sample, count in zip(samples, counts, strict=True)
+        ]
         return torch.stack(losses).sum(), None
 
     def _loss(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, share: float) -> Tensor:
-        """Of one pass, which has this share of the micro-batch. Logits are computed only where they count."""
-        where = (targets != IGNORE).flatten().nonzero()[:, 0]
+        """The summed loss of one forward pass, which has this share of the micro-batch's targets."""
+        at_targets = (targets != IGNORE).flatten().nonzero()[:, 0]  # no other token needs logits
         if isinstance(self.vocabulary, Head):
             h, _ = self.states(tokens, None, 0, positions)
-            h = h.flatten(0, 1).index_select(0, send(where, self.device))
-            return self.vocabulary.loss(h, targets.flatten()[where])
+            h = h.flatten(0, 1).index_select(0, send(at_targets, self.device))
+            return self.vocabulary.loss(h, targets.flatten()[at_targets])
 
         name = self.architecture.extra_loss
-        places = _unpadded(targets, positions) if name else where
+        indices = _unpadded(targets, positions) if name else at_targets  # a router's loss covers the prompts too
         inputs = self._on_device(tokens, positions)
-        logits, extra = own_forward.logits_at(self.net, *inputs, send(places, self.device), with_extra_loss=bool(name))
+        logits, extra = logits_at(self.net, *inputs, send(indices, self.device), with_extra_loss=bool(name))
         if name and extra is not None:
             self.add_loss(name, share * extra)
-            logits = logits.index_select(0, send(torch.searchsorted(places, where), self.device))
-        return self.vocabulary.loss(logits, targets.flatten()[where])
+            logits = logits.index_select(0, send(torch.searchsorted(indices, at_targets), self.device))
+        return self.vocabulary.loss(logits, targets.flatten()[at_targets])
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
-        """As TransformerXL's, but as far back as the model can see."""
-        return own_forward.reader(self.net, self.context, self.architecture.short_length, self.device)
+        """Generation with the model's cache, whatever `window` is. A full context is cut to its last half."""
+        text: list[int] = []
+        cache = None
+        accepted = inspect.signature(self.net.forward).parameters
+        cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), None)
+        arguments: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+
+        def read(ids: list[int]) -> Tensor:
+            nonlocal text, cache
+            if len(text) <= self.architecture.rescales_above < len(text) + len(ids):  # all positions change
+                cache = None
+            text += ids
+            if len(text) > self.context:
+                text = text[-(self.context // 2) :]
+                cache = None
+            unread = torch.tensor([text if cache is None else ids], device=self.device)
+            past = {cache_name: cache} if cache_name else {}
+            output = self.net(unread, use_cache=True, **arguments, **past)
+            cache = output.get(cache_name)
+            return output.logits[0, -1].float().log_softmax(-1)
+
+        return read
 
     def exact_weight(self, name: str) -> Tensor:
+        """An adapted layer's own weight, in float32 and without the adapter."""
         return self.exact[name] if name in self.exact else self.adapted[name].base_layer.weight.detach()
 
     def requantise(self) -> None:
         for name, weight in self.exact.items():
-            self.adapted[name].base_layer.store(weight.T if self.adapted[name].fan_in_fan_out else weight)
+            layer = self.adapted[name]
+            layer.base_layer.store(weight.T if layer.fan_in_fan_out else weight)
 
     def merge(self) -> None:
         """Add the adapter to the base, and start a new one. It adds in float32, so no rounding builds up."""
@@ -187,21 +216,25 @@ class Pretrained(LanguageModel):
 
     def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         """What may differ from the base, under the base's names: trained tensors, and those that ReLoRA merges into."""
-        trained = {adapters.plain_name(name): p.detach() for name, p in self.net.named_parameters() if p.requires_grad}
-        return trained | {f"{name}.weight": self.exact_weight(name) for name in self.adapted if self.merges}
+        tensors = {adapters.plain_name(name): p.detach() for name, p in self.net.named_parameters() if p.requires_grad}
+        if self.merges:
+            tensors |= {f"{name}.weight": self.exact_weight(name) for name in self.adapted}
+        return tensors
 
     def expect(self, saved: dict[str, Any]) -> None:
         """Before loading a checkpoint: it must be of this base, and its merges stay even if ReLoRA is now off."""
         if saved.get("is_adapter"):  # which has no hash of its base
-            saved["model"] = peft_folder.fitted(saved["model"], self.net, list(self.state_dict()))
+            saved["model"] = peft_folder.renamed_for(saved["model"], self.net, list(self.state_dict()))
         else:
             self.base.check(saved.get("base"))
             self._add_unsaved_adapters(saved["model"])
-        merges = {name: saved["model"][f"{name}.weight"] for name in self.adapted if f"{name}.weight" in saved["model"]}
-        if merges and not self.merges:
-            coarse = [name for name in merges if isinstance(self.adapted[name].base_layer, FrozenLinear)]
+        weights = saved["model"]
+        merged_into = [name for name in self.adapted if f"{name}.weight" in weights]
+        if merged_into and not self.merges:
             self.merges = True
-            self.exact = {name: merges[name].clone() for name in coarse}
+            for name in merged_into:
+                if isinstance(self.adapted[name].base_layer, FrozenLinear):
+                    self.exact[name] = weights[f"{name}.weight"].clone()
 
     def _add_unsaved_adapters(self, weights: dict[str, Tensor]) -> None:
         """Commit 40c133e saved both adapters of fused experts under one name, so its checkpoints lack the inner one."""
@@ -228,25 +261,27 @@ class Pretrained(LanguageModel):
 
     def write_merged(self, folder: Path, tokenizer: BaseTokenizer) -> None:
         changed = {name: tensor for name, tensor in self.state_dict().items() if ".lora_" not in name}
-        has_new_eos = "eos_token" in (self.base.options.special_tokens or {})  # which then ends each document
         stops = (*tokenizer.stops, *tokenizer.about.get("stops", ()))
-        if has_new_eos:
+        if "eos_token" in (self.base.options.special_tokens or {}):  # a new EOS has ended each document in training
             stops += (tokenizer.separator,)
         self.base.write_with(changed, adapters.updates(self.net), folder, stops)
         merged.update_tokenizer(tokenizer, folder, self.base.options)
 
     @torch.no_grad()
     def logits_here_and_in(self, export: Path, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The second as plain transformers computes them, from the exported weights, in float32."""
+        """This model's logits, and those that plain transformers computes from the export, in float32."""
         exported = load_folder(export, self.base.options, torch.float32)
-        return self.net(tokens.to(self.device), use_cache=False).logits.cpu(), exported(tokens, use_cache=False).logits
+        ours = self.net(tokens.to(self.device), use_cache=False).logits.cpu()
+        return ours, exported(tokens, use_cache=False).logits
 
 
 def _unpadded(targets: Tensor, positions: Tensor | None) -> Tensor:
-    """The places of the flattened batch that are no padding. If all are, it has no weight, and any will do."""
-    places = torch.arange(targets.numel()).view_as(targets)
+    """The indices of the flattened batch that are not padding."""
+    indices = torch.arange(targets.numel()).view_as(targets)
     samples = [] if positions is None else samples_in(targets, positions)
-    return torch.cat([places[sample].flatten() for sample in samples]) if samples else places.flatten()
+    if not samples:  # plain text has no padding, and a micro-batch of nothing but padding has no weight in the step
+        return indices.flatten()
+    return torch.cat([indices[sample].flatten() for sample in samples])
 
 
 def _frozen_form(o: Namespace) -> str | torch.dtype | None:

@@ -9,7 +9,9 @@ BLOCK = 256  # 8-bit AdamW has a scale for each block of this many codes
 
 
 def smallest(values: Tensor, ratio: float) -> Tensor:
-    return values.abs().flatten().argsort(stable=True)[: int(round(ratio * values.numel(), 6))]
+    """The indices of this fraction of the values, smallest in magnitude first."""
+    n = int(round(ratio * values.numel(), 6))  # rounded first, since 0.29 * 100 is 28.999...
+    return values.abs().flatten().argsort(stable=True)[:n]
 
 
 def prune_moments(optimizer: Any, params: list[Tensor], ratio: float) -> None:
@@ -19,8 +21,9 @@ def prune_moments(optimizer: Any, params: list[Tensor], ratio: float) -> None:
             if not (isinstance(moment, Tensor) and moment.shape == p.shape):
                 continue
             flat = moment.view(-1)
-            if moment.dtype == torch.uint8:  # codes for a table's values. Code 0 is not the value 0.
-                table, scales = state[f"qmap{name[-1]}"], state[f"absmax{name[-1]}"]
+            if moment.dtype == torch.uint8:  # 8-bit AdamW stores indices into a table, where index 0 is not zero
+                number = name[-1]  # of state1 or state2
+                table, scales = state[f"qmap{number}"], state[f"absmax{number}"]
                 values = table[flat.long()] * scales.repeat_interleave(BLOCK)[: len(flat)]
                 flat[smallest(values, ratio)] = int(table.abs().argmin())
             else:

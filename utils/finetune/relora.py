@@ -18,7 +18,7 @@ def is_due() -> bool:
 
 
 def restart(saver: Saver) -> None:
-    """The adapter before the merge, and the model after it, become a part of this step's checkpoint."""
+    """Merge, redraw and prune. This step's checkpoint gets the adapter before the merge, and the model after it."""
     state, o = g.state, g.options
     model, tokenizer = state.model, state.tokenizer
     assert isinstance(model, Pretrained) and isinstance(tokenizer, BaseTokenizer)

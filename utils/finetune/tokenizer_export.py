@@ -24,7 +24,7 @@ def end_of_document(tokenizer: Tokenizer) -> int | None:
 
 
 def write(tokenizer: Tokenizer, folder: Path) -> None:
-    """After the model, whose config.json has a say in how the tokenizer loads."""
+    """Call this after saving the model, since AutoTokenizer reads its config.json."""
     transformers = hub.import_transformers("--export")
     backend = _converted(tokenizer)
     end = end_of_document(tokenizer)
@@ -73,7 +73,7 @@ def _from_bytes() -> Any:
 
 def _from_words(tokenizer: Words) -> Any:
     backend = Backend(models.WordLevel({word: i for i, word in enumerate(tokenizer.words)}, unk_token=UNK))
-    also_space = Regex("[\x1c-\x1f]")  # to Python, and not to Unicode
+    also_space = Regex("[\x1c-\x1f]")  # str.split() splits at these, and WhitespaceSplit does not
     backend.normalizer = normalizers.Sequence(
         [normalizers.Replace("\n", f" {EOS} "), normalizers.Replace(also_space, " ")]
     )
@@ -84,23 +84,10 @@ def _from_words(tokenizer: Words) -> Any:
 
 
 def _from_pieces(tokenizer: Pieces) -> Any:
-    """Spaces stay spaces in the vocabulary, so that SentencePiece's mark for them can be text like any other."""
+    """The vocabulary gets real spaces in place of SentencePiece's ▁, so that a ▁ in a text is not read as one."""
     proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.data)  # type: ignore[attr-defined]
-    training, rules = proto.trainer_spec, proto.normalizer_spec
-    scored = [(piece.piece.replace(Pieces.MARK, " "), piece.score) for piece in proto.pieces]
-    if training.model_type == training.UNIGRAM:
-        backend = Backend(models.Unigram(scored, tokenizer.unknown, training.byte_fallback))
-    else:
-        vocab = {piece: i for i, (piece, _) in enumerate(scored)}
-        merged = [piece for piece, _ in sorted(scored, key=lambda pair: -pair[1])]  # the best is merged first
-        merged = [piece for piece in merged if proto.pieces[vocab[piece]].type == proto.SentencePiece.NORMAL]
-        pairs = ((piece[:cut], piece[cut:]) for piece in merged for cut in range(1, len(piece)))
-        merges = [(left, right) for left, right in pairs if left in vocab and right in vocab]
-        unknown = tokenizer.model.id_to_piece(training.unk_id)
-        backend = Backend(
-            models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
-        )
-
+    backend = Backend(_piece_model(proto, tokenizer))
+    rules = proto.normalizer_spec
     steps: list[Any] = []
     undo: list[Any] = [decoders.ByteFallback(), decoders.Fuse()]
     if rules.precompiled_charsmap:
@@ -113,3 +100,20 @@ def _from_pieces(tokenizer: Pieces) -> Any:
     backend.normalizer = normalizers.Sequence(steps)
     backend.decoder = decoders.Sequence(undo)
     return backend
+
+
+def _piece_model(proto: Any, tokenizer: Pieces) -> Any:
+    training = proto.trainer_spec
+    scored = [(piece.piece.replace(Pieces.MARK, " "), piece.score) for piece in proto.pieces]
+    if training.model_type == training.UNIGRAM:
+        return models.Unigram(scored, tokenizer.unknown, training.byte_fallback)
+
+    # SentencePiece's BPE lists no merges. It joins any two pieces that make a third, the highest score first.
+    vocab = {piece: i for i, (piece, _) in enumerate(scored)}
+    merges = []
+    for piece, _ in sorted(scored, key=lambda pair: -pair[1]):
+        if proto.pieces[vocab[piece]].type == proto.SentencePiece.NORMAL:
+            halves = [(piece[:cut], piece[cut:]) for cut in range(1, len(piece))]
+            merges += [(left, right) for left, right in halves if left in vocab and right in vocab]
+    unknown = tokenizer.model.id_to_piece(training.unk_id)
+    return models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)

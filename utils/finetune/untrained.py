@@ -20,7 +20,7 @@ from . import tokenizer_export
 
 log = logging.getLogger("samebits")
 
-# Our flag -> what configs call it. transformers maps each type's own name for the first three to these.
+# Our flag -> the names that configs have for it.
 _FIELDS = {
     "n_layer": ("num_hidden_layers",),
     "d_model": ("hidden_size", "word_embed_proj_dim"),
@@ -32,6 +32,7 @@ _FIELDS = {
     "init_std": ("initializer_range", "init_std"),
     "max_positions": ("max_position_embeddings", "max_seq_len"),
 }
+# Every config knows these by their first name above, through its attribute_map.
 _MAIN = "n_layer", "d_model", "n_head"
 
 
@@ -48,7 +49,8 @@ class Untrained(UserModel):
             return {"logits": net(tokens, use_cache=False).logits}
         output = net(tokens, use_cache=False, output_router_logits=True)
         has_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
-        return {"logits": output.logits, "losses": {"router_loss": router_weight * output.aux_loss} if has_loss else {}}
+        losses = {"router_loss": router_weight * output.aux_loss} if has_loss else {}
+        return {"logits": output.logits, "losses": losses}
 
     def checkpoint_blocks(self) -> None:
         net: Any = self.net
@@ -65,7 +67,7 @@ class Untrained(UserModel):
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Of an export. transformers undoes its own renaming of them, and restores the tied ones."""
+    """The weights of an export. transformers undoes its own renaming of them, and restores the tied ones."""
     loader = hub.import_transformers("This export").AutoModelForCausalLM
     return loader.from_pretrained(folder, trust_remote_code=False, use_safetensors=True).state_dict()
 
@@ -79,24 +81,25 @@ def _build(o: Namespace) -> nn.Module:
             "Give a type such as llama, gpt2 or qwen3, or FILE.py:NAME for your own."
         )
 
-    def make() -> nn.Module:
+    def make(fields: dict[str, Any]) -> nn.Module:
         config = configs[o.model](**fields)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
     try:
         fields = _config_fields(o, configs[o.model]())
         with torch.device("meta"):
-            size = sum(p.numel() for p in make().parameters())
+            size = sum(p.numel() for p in make(fields).parameters())
         if 4 * size > memory.capacity(torch.device("cpu")):
             raise Refusal(f"--model={o.model} has {size:,} parameters, and cannot fit in memory. Lower its sizes.")
-        net = make()
+        net = make(fields)
     except Refusal:
         raise
-    except Exception as error:  # each type has its own
+    except Exception as error:  # each model raises its own kinds
         raise Refusal(
             f"--model={o.model} cannot be built: {located(error)}. Change --model_args or the flags."
         ) from error
-    log.info(f"{o.model}: " + ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None))
+    shown = ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+    log.info(f"{o.model}: {shown}")
     return net
 
 
@@ -118,11 +121,13 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
         raise Refusal(f"--model_args: {o.model} has no {min(unknown)}. Its config has: {', '.join(sorted(known))}.")
 
     values = {flag: getattr(o, flag) for flag in _FIELDS}
-    values |= {flag: given.get(own(_FIELDS[flag][0]), values[flag]) for flag in _MAIN}
-    for flag in _MAIN:  # the model is built once to count its parameters, which a billion layers would never finish
+    for flag in _MAIN:
+        field = own(_FIELDS[flag][0])
+        value = values[flag] = given.get(field, values[flag])
+        # The model is built once to count its parameters, which would never end with a billion layers.
         kind = FLAGS[flag].kind
-        if isinstance(kind, Limited) and isinstance(values[flag], int) and not kind.allows(values[flag]):
-            raise Refusal(f"--model_args: {own(_FIELDS[flag][0])} is {kind.described}, as --{flag} is. Lower it.")
+        if isinstance(kind, Limited) and isinstance(value, int) and not kind.allows(value):
+            raise Refusal(f"--model_args: {field} is {kind.described}, as --{flag} is. Lower it.")
     values["d_head"] = given.get("head_dim") or o.d_head or max(1, values["d_model"] // values["n_head"])
     values["d_inner"] = o.d_inner or 4 * values["d_model"]
 
@@ -130,7 +135,8 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
     fields = {name: None for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in known}
     for flag, names in _FIELDS.items():
         found = [own(name) for name in names if own(name) in known]
-        if not found and flag != "max_positions" and getattr(o, flag) != FLAGS[flag].default:
+        is_given = flag != "max_positions" and getattr(o, flag) != FLAGS[flag].default  # that is filled in if not
+        if is_given and not found:
             raise Refusal(f"--{flag}: {o.model} has no such setting. Leave it out, or set a field in --model_args.")
         fields |= dict.fromkeys(found, values[flag])
     return fields | {"vocab_size": o.vocab_size, "tie_word_embeddings": not o.not_tied} | given
