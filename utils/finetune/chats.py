@@ -1,4 +1,7 @@
-"""Conversations as Data."""
+"""Chats as training data: the splits, and their batches.
+
+files (conversations.py) -> chats (records.py) -> samples (targets.py, samples.py) -> rows (packing.py) -> batches
+"""
 
 import hashlib
 import itertools
@@ -20,8 +23,8 @@ from ..text.staging import HELD_OUT
 from ..text.tokenizers import BaseTokenizer
 from .conversations import read_entry
 from .packing import Rows, pack_in_order, pack_tightly
-from .samples import keep_usable, tokenized
-from .targets import Pieces, Sample
+from .samples import Tokenized, keep_usable, tokenize
+from .targets import Sample
 
 log = logging.getLogger("samebits")
 
@@ -29,47 +32,60 @@ __getattr__ = kept_in_reader1("encode", "usable", folder="finetune")
 
 
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
-    splits: dict[str, list[Pieces]] = {"train": []}
-    files = {}
-    record_of: dict[int, str] = {}  # where each sample comes from, by its id()
     _warn_of_idle_eot_tokens(tokenizer)
-    for entry in _entries(o):
-        found = read_entry(entry, o.encoding, o)
-        is_all_held_out = any(found.values()) and not found.get("train")
-        if is_all_held_out and not (to_score or "held" in entry):
-            raise only_held_out(entry["path"])
-        for split, records in found.items():
-            if records or (split == "train" and not is_all_held_out):
-                split = "valid" if "held" in entry else split
-                key, chats = tokenized(records, entry, tokenizer, o)
-                files[f"{split}: {Path(entry['path']).name}"] = key
-                for (where, _), pieces in zip(records, chats, strict=True):
-                    record_of |= dict.fromkeys(map(id, pieces), where)
-                splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o.tgt_len))
-
-    train = splits["train"]
+    splits, files = _read_splits(o, tokenizer, to_score)
     if "valid" in splits and o.val_set_size:
         raise Refusal(f"--val_set_size={o.val_set_size:g}, but the chats have a validation split. Leave it out.")
     if to_score:
-        splits = splits if len(splits) > 1 else {"train": [], "valid": train}
+        if len(splits) == 1:
+            splits = {"train": [], "valid": splits["train"]}
     elif "valid" not in splits:
-        size = HELD_OUT if o.val_set_size is None else o.val_set_size
-        if size >= 1:
-            n = int(size)
-        elif o.val_set_size:  # a part that was asked for is never empty
-            n = math.ceil(size * len(train))
-        else:
-            n = int(size * len(train))
-        if n >= len(train):
-            raise Refusal(f"--val_set_size={size:g} leaves none of {len(train)} chats to train on. Lower it.")
-        held = set(np.random.default_rng(0).permutation(len(train))[:n].tolist())  # the same ones for every --seed
-        splits["train"] = [chat for i, chat in enumerate(train) if i not in held]
-        splits |= {"valid": [train[i] for i in sorted(held)]} if held else {}
-    samples = {split: [sample for chat in chats for sample in chat] for split, chats in splits.items()}
-    is_split = any(len(chat) > 1 for chats in splits.values() for chat in chats)
+        splits["train"], held_out = _hold_out(splits["train"], o.val_set_size)
+        if held_out:
+            splits["valid"] = held_out
+
+    samples = {split: [sample for _, own in chats for sample in own] for split, chats in splits.items()}
+    is_split = any(len(own) > 1 for chats in splits.values() for _, own in chats)
     data = Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
-    data.records = [record_of[id(sample)] for sample in samples["train"]]
+    data.records = [where for where, own in splits["train"] for _ in own]
     return data
+
+
+def _read_splits(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> tuple[dict[str, Tokenized], dict[str, str]]:
+    """The usable chats of each split, and a hash of each data set's records."""
+    splits: dict[str, Tokenized] = {"train": []}
+    files = {}
+    for entry in _entries(o):
+        is_valid_data = "held" in entry
+        found = read_entry(entry, o.encoding, o)
+        is_all_held_out = any(found.values()) and not found.get("train")
+        if is_all_held_out and not (to_score or is_valid_data):
+            raise only_held_out(entry["path"])
+        for split, records in found.items():
+            is_needed = split == "train" and not is_all_held_out  # keep_usable() refuses it if it is empty
+            if not (records or is_needed):
+                continue
+            if is_valid_data:
+                split = "valid"
+            key, chats = tokenize(records, entry, tokenizer, o)
+            files[f"{split}: {Path(entry['path']).name}"] = key
+            splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o.tgt_len))
+    return splits, files
+
+
+def _hold_out(chats: Tokenized, val_set_size: float | None) -> tuple[Tokenized, Tokenized]:
+    """The chats to train on, and those to validate on. They are the same for every --seed."""
+    size = HELD_OUT if val_set_size is None else val_set_size
+    if size >= 1:
+        n = int(size)
+    elif val_set_size:  # a fraction that the user has asked for holds at least one
+        n = math.ceil(size * len(chats))
+    else:
+        n = int(size * len(chats))
+    if n >= len(chats):
+        raise Refusal(f"--val_set_size={size:g} leaves none of {len(chats)} chats to train on. Lower it.")
+    held = set(np.random.default_rng(0).permutation(len(chats))[:n].tolist())
+    return [chat for i, chat in enumerate(chats) if i not in held], [chats[i] for i in sorted(held)]
 
 
 def _warn_of_idle_eot_tokens(tokenizer: BaseTokenizer) -> None:
@@ -82,10 +98,12 @@ def _warn_of_idle_eot_tokens(tokenizer: BaseTokenizer) -> None:
 
 
 def _entries(o: Namespace) -> list[dict[str, Any]]:
-    """--valid_data is read as the first data set is."""
-    where = "path", "split", "name", "revision", "data_files"
-    how = {key: value for key, value in o.datasets[0].items() if key not in where}
-    return [*o.datasets, {"path": o.valid_data, "held": True, **how}] if o.valid_data else o.datasets
+    """--datasets, and then --valid_data as one more entry, which is read as the first is and has the key `held`."""
+    if not o.valid_data:
+        return o.datasets
+    location_keys = "path", "split", "name", "revision", "data_files"
+    how = {key: value for key, value in o.datasets[0].items() if key not in location_keys}
+    return [*o.datasets, {"path": o.valid_data, "held": True, **how}]
 
 
 class Chats:
@@ -101,24 +119,27 @@ class Chats:
         self.records: list[str] = []  # for each training sample, its file and line
         self.tokenizer, self.splits, self.files = tokenizer, splits, files
         self.lengths = np.array([sample.places for sample in splits["train"]], np.int64)
+        # Rows are packed once. The plan numbers the samples from the longest down, and epoch() says which is which.
         longest_first = sorted(self.lengths.tolist(), reverse=True)
         self.plan = pack_tightly(longest_first, o.tgt_len) if o.sample_packing else unpacked(len(longest_first))
-        self.shuffled: tuple[tuple[int, int] | None, Rows] = None, []
+        self.shuffled: tuple[tuple[int, int] | None, Rows] = None, []  # the last result of epoch(), by its arguments
 
     def batches_per_epoch(self, o: Namespace) -> int:
         return math.ceil(len(self.plan) / o.batch_size)
 
     def epoch(self, seed: int, epoch: int) -> Rows:
-        """The plan's rows in a new order. Samples of one length swap places too, so that a row's company varies."""
+        """The plan's rows in a new order. Samples of equal length are shuffled too, so their neighbours vary."""
         if self.shuffled[0] != (seed, epoch):
             rng = np.random.default_rng([seed, epoch])
-            sample_at = np.lexsort((rng.random(len(self.lengths)), -self.lengths))
-            self.shuffled = (seed, epoch), [sample_at[self.plan[i]].tolist() for i in rng.permutation(len(self.plan))]
+            longest_first = np.lexsort((rng.random(len(self.lengths)), -self.lengths))  # ties in random order
+            rows = [longest_first[self.plan[i]].tolist() for i in rng.permutation(len(self.plan))]
+            self.shuffled = (seed, epoch), rows
         return self.shuffled[1]
 
     def train_batch(self, o: Namespace, number: int) -> Batch:
         epoch, index = divmod(number, self.batches_per_epoch(o))
-        return self.batch(o, "train", self.epoch(o.seed, epoch)[index * o.batch_size : (index + 1) * o.batch_size])
+        start = index * o.batch_size
+        return self.batch(o, "train", self.epoch(o.seed, epoch)[start : start + o.batch_size])
 
     def can_score(self, split: str) -> bool:
         return bool(self.splits.get(split))
@@ -134,7 +155,8 @@ class Chats:
         """Positions restart at each sample, and that is how the model knows where attention must stop."""
         chosen = [[self.splits[split][i] for i in row] for row in rows]
         width = o.tgt_len if o.pad_to_sequence_len else max(sum(sample.places for sample in row) for row in chosen)
-        inputs, targets = (np.full((o.batch_size, width), value) for value in (self.tokenizer.separator, IGNORE))
+        inputs = np.full((o.batch_size, width), self.tokenizer.separator)
+        targets = np.full((o.batch_size, width), IGNORE)
         positions = np.tile(np.arange(width), (o.batch_size, 1))
         for row, samples in enumerate(chosen):
             at = 0
@@ -157,8 +179,11 @@ class Chats:
     def preview(self) -> str:
         sample = self.splits["train"][0]
         runs = itertools.groupby(zip(sample.ids.tolist(), sample.trained, strict=True), key=lambda pair: pair[1])
-        texts = ((self.tokenizer.decode([i for i, _ in run]), trained) for trained, run in runs)
-        return "".join(f"[[{text}]]" if trained else text for text, trained in texts) + "\n([[...]] is trained on)"
+        shown = ""
+        for is_trained, run in runs:
+            text = self.tokenizer.decode([token for token, _ in run])
+            shown += f"[[{text}]]" if is_trained else text
+        return shown + "\n([[...]] is trained on)"
 
     def identity(self) -> dict[str, Any]:
         def digest(samples: list[Sample]) -> str:
@@ -168,19 +193,21 @@ class Chats:
 
     def describe(self) -> list[str]:
         ending = f"; an answer ends with {self.tokenizer.template.end}" if self.tokenizer.about["chats"] else ""
-        return [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}{ending}"] + [
-            f"{name}: {len(samples):,} {self.unit}, {sum(len(s.ids) for s in samples):,} tokens, "
-            f"of which {sum(int(s.trained.sum()) for s in samples):,} are targets"
-            for name, samples in self.splits.items()
-            if samples
-        ]
+        lines = [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}{ending}"]
+        for name, samples in self.splits.items():
+            if not samples:
+                continue
+            tokens = sum(len(sample.ids) for sample in samples)
+            targets = sum(int(sample.trained.sum()) for sample in samples)
+            lines.append(f"{name}: {len(samples):,} {self.unit}, {tokens:,} tokens, of which {targets:,} are targets")
+        return lines
 
     def describe_epoch(self, o: Namespace) -> str:
         full = self.lengths.sum() / (len(self.plan) * o.tgt_len)
+        advice = "" if o.sample_packing else " (--sample_packing fills them)"
         return (
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} rows; its {len(self.plan):,} rows "
-            f"of {o.tgt_len} tokens are {full:.1%} full"
-            + ("" if o.sample_packing else " (--sample_packing fills them)")
+            f"of {o.tgt_len} tokens are {full:.1%} full{advice}"
         )
 
 

@@ -21,12 +21,16 @@ log = logging.getLogger("samebits")
 
 __getattr__ = kept_in_reader1("read_conversations", "messages_of", "FORMATS", "ROLES", folder="finetune")
 
-Records = list[tuple[str, Any]]  # each with where it is
+Records = list[tuple[str, Any]]  # each after its file and line, for messages
+
+_HUB_KEYS = "name", "revision", "data_files"
 
 
 def read_entry(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
     """split -> records. Only a folder with splits of its own, and no `split` asked for, gives several."""
-    return from_files(entry, encoding, o) if _is_local(entry["path"]) else {"train": from_hub(entry)}
+    if _is_local(entry["path"]):
+        return from_files(entry, encoding, o)
+    return {"train": from_hub(entry)}
 
 
 def _is_local(path: str) -> bool:
@@ -38,12 +42,13 @@ def _names_commit(entry: dict[str, Any]) -> bool:
 
 
 def at_commit(entry: dict[str, Any]) -> dict[str, Any]:
-    """The entry, with the commit that it now stands for as its revision, if it is on the hub and the hub answers."""
+    """The entry, with its revision pinned to today's commit if it is on the hub and the hub answers."""
     if _is_local(entry["path"]) or _names_commit(entry):
         return entry
     with suppress(Exception):  # from_hub() then reads the cache, or says what is wrong
         hub = require("huggingface_hub", "hf", "A data set from the hub").HfApi()
-        return entry | {"revision": hub.dataset_info(entry["path"], revision=entry.get("revision"), timeout=10).sha}
+        info = hub.dataset_info(entry["path"], revision=entry.get("revision"), timeout=10)
+        return entry | {"revision": info.sha}
     return entry
 
 
@@ -53,12 +58,18 @@ def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace 
         from .reader1 import FORMATS
 
         return read_chats(entry["path"], encoding, FORMATS)
-    is_held = "held" in entry
-    reading = Namespace(data=entry["path"], dataset="chat", encoding=encoding, valid_data=None, text_field=None)
-    reading.cache_dir = getattr(o, "cache_dir", None)
-    reading.trained_on = getattr(o, "trained_on", ())
-    reading.eval = is_held or getattr(o, "eval", False)
-    valid_data = None if is_held else getattr(o, "valid_data", None)  # which is an entry of its own
+    is_valid_data = "held" in entry
+    reading = Namespace(
+        data=entry["path"],
+        dataset="chat",
+        encoding=encoding,
+        valid_data=None,
+        text_field=None,
+        cache_dir=getattr(o, "cache_dir", None),
+        trained_on=getattr(o, "trained_on", ()),
+        eval=is_valid_data or getattr(o, "eval", False),
+    )
+    valid_data = None if is_valid_data else getattr(o, "valid_data", None)  # other entries must leave its files out
     sources = select(reading, held_elsewhere=all_files(valid_data) if valid_data else ()).sources
     return {
         split: [record for source in files for record in _read(source.path, encoding)]
@@ -68,7 +79,9 @@ def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace 
 
 def _read(path: Path, encoding: str | None) -> Iterable[tuple[str, Any]]:
     records = read_records(path, encoding)
-    return ((where, _without_nulls(row)) for where, row in records) if suffix(path) in COLUMNAR else records
+    if suffix(path) in COLUMNAR:
+        return ((where, _without_nulls(row)) for where, row in records)
+    return records
 
 
 def _without_nulls(value: Any) -> Any:
@@ -79,15 +92,18 @@ def _without_nulls(value: Any) -> Any:
 
 
 def from_files(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
-    if for_the_hub := [key for key in ("name", "revision", "data_files") if key in entry]:
-        raise Refusal(f"datasets: {for_the_hub[0]} is for the hub. For {entry['path']}, let `path` name the files.")
+    for key in _HUB_KEYS:
+        if key in entry:
+            raise Refusal(f"datasets: {key} is for the hub. For {entry['path']}, let `path` name the files.")
     splits = _records_by_split(entry, encoding, o)
     if "split" not in entry:
         return splits
-    splits |= {"validation": splits["valid"]} if "valid" in splits else {}
+    if "valid" in splits:
+        splits["validation"] = splits["valid"]  # the hub's name for it
+    sizes = {name: len(records) for name, records in splits.items()}
     slices = require("datasets", "hf", "A `split`").ReadInstruction
     try:
-        parts = slices.from_spec(entry["split"]).to_absolute({name: len(found) for name, found in splits.items()})
+        parts = slices.from_spec(entry["split"]).to_absolute(sizes)
     except ValueError as error:
         raise Refusal(f"datasets: split {entry['split']!r}: {error} Write it as train[:50%] or train[10:20].") from None
     return {"train": [record for part in parts for record in splits[part.splitname][part.from_ : part.to]]}
@@ -95,10 +111,10 @@ def from_files(entry: dict[str, Any], encoding: str | None, o: Namespace | None 
 
 def from_hub(entry: dict[str, Any]) -> Records:
     datasets = require("datasets", "hf", f"{entry['path']} is no file. A data set from the hub")
-    settings = {key: entry[key] for key in ("name", "revision", "data_files") if key in entry}
+    settings = {key: entry[key] for key in _HUB_KEYS if key in entry}
     try:
         rows = datasets.load_dataset(entry["path"], split=entry.get("split", "train"), **settings)
-    except Exception as error:  # the hub, the network and Arrow each have their own
+    except Exception as error:  # the hub, the network and Arrow each raise their own kinds
         raise Refusal(f"{entry['path']} is no file, and the hub says: {first_line(error)} Check the path.") from None
     if not _names_commit(entry):
         log.warning(f"the hub gave no commit for {entry['path']}, so an edit there would keep this run from resuming")
@@ -106,11 +122,12 @@ def from_hub(entry: dict[str, Any]) -> Records:
 
 
 def field_of(record: Any, given: str | None, usual: tuple[str, ...], where: str, key: str) -> str:
-    """Which of the usual fields a record has, unless the entry names one."""
+    """The field to read: `given`, or else the first usual one that the record has. `key` is how to give one."""
     if not isinstance(record, dict):
         raise Refusal(f"{where} is not an object. Mend or remove it.")
     names = (given,) if given else usual
-    if found := [name for name in names if record.get(name) is not None]:
-        return found[0]
+    for name in names:
+        if record.get(name) is not None:
+            return name
     has = ", ".join(map(str, list(record)[:10])) or "none"
     raise Refusal(f"{where} has no {' or '.join(names)} (it has: {has}). Mend it, or set {key} under `datasets`.")

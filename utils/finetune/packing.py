@@ -11,19 +11,28 @@ Rows = list[list[int]]  # each row's samples
 
 
 def best_fill(waiting: dict[int, list[int]], width: int) -> list[int]:
-    """The lengths for one row: the longest that waits, and those that leave the least room beside it."""
+    """The lengths of one row's samples: the longest that is waiting, and those that best fill the rest of the row.
+
+    `waiting` is length -> samples, longest first. This is subset sum, with each set of sums kept as an int's bits.
+    """
     longest = next(iter(waiting))
     room = width - longest
-    tried, sums = [], [1]  # bit n of sums[i] is set if some of tried[:i] add up to n
+    sums_that_fit = (2 << room) - 1  # bits 0 to room
+    tried = []
+    sums = [1]  # bit n of sums[i] is set if some of tried[:i] add up to n
     for length, samples in waiting.items():
-        for _ in range(min(len(samples) - (length == longest), room // length)):
+        available = len(samples) - 1 if length == longest else len(samples)
+        for _ in range(min(available, room // length)):
             tried.append(length)
-            sums.append((sums[-1] | sums[-1] << length) & (2 << room) - 1)
-        if sums[-1] >> room:
+            sums.append((sums[-1] | (sums[-1] << length)) & sums_that_fit)
+        if sums[-1] >> room:  # the row can be filled exactly
             break
-    row, rest = [longest], sums[-1].bit_length() - 1
-    for length, without in zip(reversed(tried), reversed(sums[:-1]), strict=True):
-        if not without >> rest & 1:
+
+    # Go back from the largest sum. A length is part of it if the lengths before cannot make that sum.
+    row = [longest]
+    rest = sums[-1].bit_length() - 1
+    for length, sums_before in zip(reversed(tried), reversed(sums[:-1]), strict=True):
+        if not (sums_before >> rest) & 1:
             row.append(length)
             rest -= length
     return row
@@ -36,7 +45,8 @@ def pack_tightly(lengths: list[int], width: int) -> Rows:
     rows = []
     while waiting:
         pattern = best_fill(waiting, width)
-        for _ in range(min(len(waiting[length]) // n for length, n in Counter(pattern).items())):
+        repeats = min(len(waiting[length]) // n for length, n in Counter(pattern).items())
+        for _ in range(repeats):
             rows.append([waiting[length].pop() for length in pattern])
         waiting = {length: samples for length, samples in waiting.items() if samples}
     return rows

@@ -12,9 +12,9 @@ from ..errors import Refusal
 from ..text.readers import text_of
 from ..text.tokenizers import BaseTokenizer
 from .conversations import field_of, read_entry
-from .samples import encode_all, keep_usable
-from .targets import Sample
-from .template import CLOSE, OPEN, Messages, Template, message
+from .samples import Tokenized, encode_all, keep_usable
+from .targets import Encoded, Sample
+from .template import CLOSE, OPEN, Messages, Template, marked, message
 
 FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
 ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
@@ -52,17 +52,22 @@ def messages_of(record: Any, entry: dict[str, Any], where: str) -> Messages:
     return messages
 
 
-def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
-    def encode_one(messages: Messages) -> tuple[list[Sample], list[str]]:
+def tokenize(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> Tokenized:
+    def encode_one(messages: Messages) -> Encoded:
         ids, trained = tokenizer.template.encode(messages)
         return [Sample(np.array(ids, np.int32), trained)], []
 
     chats, _ = encode_all(conversations, encode_one, [key, tokenizer.digest, "reader 1"], cache)
-    return [sample for (sample,) in chats]
+    return chats
+
+
+def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
+    return [samples[0] for _, samples in tokenize(conversations, key, tokenizer, cache)]
 
 
 def usable(samples: list[Sample], name: str, length: int) -> list[Sample]:
-    return [sample for (sample,) in keep_usable([[sample] for sample in samples], name, length)]
+    chats = [(name, [sample]) for sample in samples]
+    return [kept[0] for _, kept in keep_usable(chats, name, length)]
 
 
 def encode_messages(template: Template, messages: Messages) -> tuple[list[int], np.ndarray]:
@@ -72,10 +77,11 @@ def encode_messages(template: Template, messages: Messages) -> tuple[list[int], 
     if not answers:
         return [], np.zeros(0, bool)
     try:
-        text, marked = template.render(messages), template.render(list(map(mark_answer, messages)))
+        text = template.render(messages)
+        with_marks = template.render(list(map(mark_answer, messages)))
     except Exception as error:  # a template raises what it likes, as when roles do not alternate
         raise ValueError(f"the chat template rejects it: {error}") from None
-    parts = re.split(f"[{OPEN}{CLOSE}]", marked)
+    parts = re.split(f"[{OPEN}{CLOSE}]", with_marks)
     if "".join(parts) != text or len(parts) != 2 * len(answers) + 1:
         raise ValueError("the chat template rewrites an answer, which --chat_template=chatml would not")
 
@@ -83,9 +89,11 @@ def encode_messages(template: Template, messages: Messages) -> tuple[list[int], 
     encoding = template.encoder.encode(text)
     begins, ends = np.array(encoding.offsets).T
     trained = np.zeros(len(begins), bool)
-    for answer, (start, stop) in zip(answers, np.cumsum(list(map(len, parts[:-1]))).reshape(-1, 2), strict=True):
+    spans = np.cumsum([len(part) for part in parts[:-1]]).reshape(-1, 2)  # the odd parts are the answers
+    for answer, (start, stop) in zip(answers, spans, strict=True):
         indent = answer[: len(answer) - len(answer.lstrip())]
-        start -= len(indent) * text.endswith(indent, 0, start)
+        if text.endswith(indent, 0, start):  # the template has not trimmed it
+            start -= len(indent)
         if ending := re.compile(rf"\s*{re.escape(end)}").match(text, stop):
             stop = ending.end()
         trained |= (begins < stop) & (ends > start)
@@ -101,9 +109,6 @@ def _end_of_answer(template: Template) -> str:
 
 
 def mark_answer(turn: dict[str, str]) -> dict[str, str]:
-    """The marks go inside any white space, which the template may want to trim."""
-    text = turn["content"]
-    start = len(text) - len(text.lstrip())
-    stop = start + len(text.strip())
-    marked = f"{text[:start]}{OPEN}{text[start:stop]}{CLOSE}{text[stop:]}"
-    return message("assistant", marked) if turn["role"] == "assistant" else turn
+    if turn["role"] != "assistant":
+        return turn
+    return message("assistant", marked(turn["content"], OPEN, CLOSE))

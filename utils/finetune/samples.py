@@ -1,4 +1,4 @@
-"""Records -> samples, from the cache or made now, and what the user should know of them."""
+"""Records -> samples: tokenizing them, caching the tokens, and dropping those that cannot be trained on."""
 
 import json
 import logging
@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +23,22 @@ from ..text.survey import key_of
 from ..text.tokenizers import BaseTokenizer
 from .conversations import Records
 from .records import Chat, RecordReader
-from .targets import Pieces, Sample, encode_chat, encode_document
+from .targets import Encoded, Sample, encode_chat, encode_document
 
 log = logging.getLogger("samebits")
 
+Tokenized = list[tuple[str, list[Sample]]]  # for each record, its file and line, and its samples
 
-def tokenized(
-    records: Records, entry: dict[str, Any], tokenizer: BaseTokenizer, o: Namespace
-) -> tuple[str, list[Pieces]]:
-    """A hash of what the records say, and each one's samples."""
+
+def tokenize(records: Records, entry: dict[str, Any], tokenizer: BaseTokenizer, o: Namespace) -> tuple[str, Tokenized]:
+    """A hash of what the records say, and their samples."""
     cache = cache_folder(o.cache_dir)
     if getattr(o, "reader_version", None) == 1:
         from . import reader1
 
         conversations = [(where, reader1.messages_of(record, entry, where)) for where, record in records]
         key = key_of([messages for _, messages in conversations])
-        return key, [[sample] for sample in reader1.encode(conversations, key, tokenizer, cache)]
+        return key, reader1.tokenize(conversations, key, tokenizer, cache)
 
     train_on_inputs = getattr(o, "train_on_inputs", False)
     template = None if entry.get("type") == "completion" else tokenizer.template
@@ -49,62 +50,67 @@ def tokenized(
         fields = [f"{name} ({n:,})" for name, n in reader.unused.items()]
         log.info(f"{entry['path']}: fields that are not used, and how often: {listed(fields)}")
 
-    def encode_one(chat: Chat | str) -> tuple[Pieces, list[str]]:
+    def encode_one(chat: Chat | str) -> Encoded:
         if isinstance(chat, str):
             return encode_document(chat, tokenizer, o.tgt_len)
         return encode_chat(chat, tokenizer.template, o.tgt_len, train_on_inputs)
 
     key = key_of(ascii([chat for _, chat in chats]))  # not as JSON, since Arrow has more types
-    encoded, notes = encode_all(chats, encode_one, [key, tokenizer.digest, o.tgt_len, train_on_inputs], cache)
-    for note, n in notes.items():
-        log.warning(f"{entry['path']}: {n:,} {note}")
-    return key, encoded
+    tokenized, warnings = encode_all(chats, encode_one, [key, tokenizer.digest, o.tgt_len, train_on_inputs], cache)
+    for warning, n in warnings.items():
+        log.warning(f"{entry['path']}: {n:,} {warning}")
+    return key, tokenized
 
 
 def encode_all(
-    chats: Records, encode_one: Callable[[Any], tuple[Pieces, list[str]]], inputs: list[Any], cache: Path
-) -> tuple[list[Pieces], dict[str, int]]:
-    """Each chat's samples, and how often each note was made. `inputs` is all else that they depend on."""
+    chats: Records, encode_one: Callable[[Any], Encoded], inputs: list[Any], cache: Path
+) -> tuple[Tokenized, dict[str, int]]:
+    """The samples, and how often each warning applied. `inputs` and the code make the cache's key."""
     path = cache / f"chats-{key_of(VERSION, code_key(__package__, 'chats', 'reader1'), inputs)}.safetensors"
+    wheres = [where for where, _ in chats]
     with suppress(OSError, safetensors.SafetensorError):
-        return _read(path)
-    encoded = []
-    notes: Counter[str] = Counter()
+        by_chat, counts = _read(path)
+        return list(zip(wheres, by_chat, strict=True)), counts
+
+    by_chat = []
+    counts = Counter()
     for where, chat in tqdm(chats, "tokenizing", unit="chat", disable=None, leave=False, delay=1):
         try:
-            pieces, noted = encode_one(chat)
-        except (ValueError, TypeError, RecursionError) as error:  # tokenizers takes broken Unicode for another type
+            samples, warnings = encode_one(chat)
+        except (ValueError, TypeError, RecursionError) as error:  # tokenizers raises TypeError on broken Unicode
             raise Refusal(f"{where}: {error}. Mend or remove the record.") from None
-        encoded.append(pieces)
-        notes.update(noted)
-    if any(encoded):
-        _write(path, encoded, notes)
-    return encoded, notes
+        by_chat.append(samples)
+        counts.update(warnings)
+    if any(by_chat):
+        _write(path, by_chat, counts)
+    return list(zip(wheres, by_chat, strict=True)), counts
 
 
-def _write(path: Path, chats: list[Pieces], notes: dict[str, int]) -> None:
-    samples = [sample for pieces in chats for sample in pieces]
+def _write(path: Path, by_chat: list[list[Sample]], counts: dict[str, int]) -> None:
+    samples = [sample for own in by_chat for sample in own]
     arrays = {
         "ids": np.concatenate([sample.ids for sample in samples]),
         "trained": np.concatenate([sample.trained for sample in samples]),
         "ends": np.cumsum([len(sample.ids) for sample in samples]),
-        "pieces": np.array([len(pieces) for pieces in chats]),
-        "notes": np.frombuffer(json.dumps(notes).encode(), np.uint8),
+        "pieces": np.array([len(own) for own in by_chat]),  # how many samples each chat has
+        "notes": np.frombuffer(json.dumps(counts).encode(), np.uint8),
     }
     with atomic(path) as file:
         file.write(safetensors.numpy.save(arrays))
 
 
-def _read(path: Path) -> tuple[list[Pieces], dict[str, int]]:
+def _read(path: Path) -> tuple[list[list[Sample]], Counter[str]]:
     arrays = safetensors.numpy.load_file(path)
-    ids, trained = (np.split(arrays[name], arrays["ends"][:-1]) for name in ("ids", "trained"))
-    samples = map(Sample, ids, trained)
-    return [[next(samples) for _ in range(n)] for n in arrays["pieces"]], json.loads(arrays["notes"].tobytes())
+    cuts = arrays["ends"][:-1]
+    samples = map(Sample, np.split(arrays["ids"], cuts), np.split(arrays["trained"], cuts))
+    by_chat = [list(islice(samples, n)) for n in arrays["pieces"]]
+    return by_chat, Counter(json.loads(arrays["notes"].tobytes()))
 
 
-def keep_usable(chats: list[Pieces], name: str, length: int) -> list[Pieces]:
-    answered = [pieces for pieces in chats if pieces and all(sample.trained[1:].any() for sample in pieces)]
-    kept = [pieces for pieces in answered if all(len(sample.ids) <= length for sample in pieces)]
+def keep_usable(chats: Tokenized, name: str, length: int) -> Tokenized:
+    """Those chats whose samples all have a target, and are no longer than `length`."""
+    answered = [(where, own) for where, own in chats if own and all(sample.trained[1:].any() for sample in own)]
+    kept = [(where, own) for where, own in answered if all(len(sample.ids) <= length for sample in own)]
     dropped = (
         f"{len(answered) - len(kept):,} longer than --sequence_len={length} "
         f"and {len(chats) - len(answered):,} with nothing to train on"

@@ -1,6 +1,7 @@
 """A pretrained model's tokenizer and chat template: from messages to text, and the tokens that end a turn.
 
-All of it is described by one plain dict, which checkpoints carry. Those of commit 40c133e have the first five keys:
+One plain dict, `about`, describes all of it, and checkpoints carry that. Those of commit 40c133e have only the first
+five keys:
 
     tokenizer       the content of tokenizer.json
     special         role -> token, such as eos_token
@@ -16,7 +17,9 @@ All of it is described by one plain dict, which checkpoints carry. Those of comm
 
 import functools
 import json
+import re
 from argparse import Namespace
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -28,8 +31,6 @@ from .. import hub
 from ..config.parse import defaults
 from ..errors import Refusal, require
 from ..moved import kept_in_reader1
-from . import turn_end
-from .turn_end import CLOSE, OPEN, any_of, message  # noqa: F401 (the first two are public here)
 
 __getattr__ = kept_in_reader1("mark_answer", folder="finetune")
 
@@ -53,7 +54,21 @@ _ALPACA = (
 )
 TODAY = datetime(2024, 7, 26)  # some templates write the date, which must not change the tokens from day to day
 _DATE_CODES = *"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m", "-H", "-I"
-GUARD = "\ufdd2"  # no character. It is put inside a special token's name in a user's text, so that the name stays text.
+
+# Noncharacters, which Unicode keeps for a program's own use.
+OPEN, CLOSE = "\ufdd0", "\ufdd1"  # put around a text, to find it again in what a template renders
+GUARD = "\ufdd2"  # put inside a special token's name in a user's text, so that the name is tokenized as text
+
+
+def message(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def marked(text: str, before: str, after: str) -> str:
+    """The text between two marks. They go inside any white space, which a template may trim."""
+    start = len(text) - len(text.lstrip())
+    stop = start + len(text.strip())
+    return text[:start] + before + text[start:stop] + after + text[stop:]
 
 
 def to_transformers(about: dict[str, Any]) -> Any:
@@ -66,7 +81,8 @@ def load(o: Namespace, folder: Path) -> Any:
     try:
         loader = hub.import_transformers().AutoTokenizer
         tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
-        if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:  # transformers made one up
+        # If the files are missing, transformers makes up an empty tokenizer.
+        if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:
             raise ValueError("it has no tokenizer.")
     except Exception as error:
         raise hub.unreadable(o, error) from None
@@ -74,13 +90,15 @@ def load(o: Namespace, folder: Path) -> Any:
 
 
 def summarise(tokenizer: Any) -> dict[str, Any]:
-    """The keys that a tokenizer of transformers decides."""
-    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    """The part of `about` that comes from a tokenizer of transformers."""
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
+        templates = {"default": templates or None}
     return {
         "tokenizer": json.loads(tokenizer.backend_tokenizer.to_str()),
         "special": {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
-        "template": named.get("default") if named else tokenizer.chat_template or None,
-        "tool_template": named.get("tool_use"),
+        "template": templates.get("default"),
+        "tool_template": templates.get("tool_use"),
     }
 
 
@@ -89,14 +107,15 @@ def stops_of(folder: Path) -> list[int]:
     for name in ("generation_config.json", "config.json"):
         with suppress(OSError, ValueError):  # loading the model says what is wrong with its files
             config = json.loads((folder / name).read_bytes())
-            ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+            text_config = config.get("text_config") or {}
+            ids = config.get("eos_token_id", text_config.get("eos_token_id"))
             return [ids] if isinstance(ids, int) else ids or []
     return []
 
 
 def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """The base's tokenizer, or a checkpoint's, after the options that change it."""
-    o = Namespace(**defaults() | vars(o))  # a script's may lack some
+    """`about` for the base's tokenizer, or for a checkpoint's, after the options that change it."""
+    o = Namespace(**defaults() | vars(o))  # a script's options may lack some
     folder, _ = hub.download(o)
     tokenizer = to_transformers(saved) if saved else load(o, folder)
     saved = saved or {}
@@ -109,15 +128,20 @@ def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
     has_chats = any(entry.get("type") != "completion" for entry in o.datasets or ())
     if has_chats and not about["template"]:
         raise Refusal(f"the tokenizer of {o.base_model} has no chat template. Add --chat_template=chatml.")
+    is_given_template = bool(o.chat_template or o.chat_template_jinja)
+    chats = has_chats or (is_given_template and o.generate is not None)
+
+    # A token that only pads is never learnt, so it is no reason to train the embedding.
     special = about["special"]
     only_pads = {special.get("pad_token")} - {token for role, token in special.items() if role != "pad_token"}
-    chats = has_chats or bool((o.chat_template or o.chat_template_jinja) and o.generate is not None)
+    new_tokens = tokenizer.get_vocab().keys() - known - only_pads
+
     stops = [*stops_of(folder), *saved.get("stops", ())]
-    if saved.get("chats") and not chats:  # it goes on with plain text, and must still stop after an answer
+    if saved.get("chats") and not chats:  # a chat model that now trains on plain text must still stop after an answer
         stops += Template(saved).stops
     return about | {
         "chats": chats,
-        "added": sorted({*saved.get("added", ()), *(tokenizer.get_vocab().keys() - known - only_pads)}),
+        "added": sorted({*saved.get("added", ()), *new_tokens}),
         "eot_tokens": o.eot_tokens or [],
         "stops": list(dict.fromkeys(stops)),
         "parse_special": o.parse_special_tokens,
@@ -154,17 +178,20 @@ class Template:
         special = [token["content"] for token in added if token["special"]]
         self._set_ends(about, special)
         reserved = {*special, self.end} & {token["content"] for token in added}
-        self.reserved = any_of(reserved)
+        self.reserved = _any_of(reserved)
         definition = _guardable(about["tokenizer"], reserved)
         self.encoder = type(self.renderer.backend_tokenizer).from_str(json.dumps(definition))
 
     def _set_ends(self, about: dict[str, Any], special: list[str]) -> None:
         """The tokens that end an answer and a tool call, and the ids at which generation stops."""
-        names = {token["id"]: token["content"] for token in about["tokenizer"]["added_tokens"]}
-        named, earlier_stops = about.get("eot_tokens", []), about.get("stops", [])
-        named_ids = [self._id_of(name) for name in named]
-        preferred = named or [*(names.get(stop) for stop in earlier_stops), about["special"].get("eos_token")]
-        self.end = turn_end.of_answer(self.render_own, [*names.values(), *named], preferred)
+        added = {token["id"]: token["content"] for token in about["tokenizer"]["added_tokens"]}
+        eot_tokens = about.get("eot_tokens", [])
+        eot_ids = [self._id_of(name) for name in eot_tokens]
+        earlier_stops = about.get("stops", [])
+        preferred = eot_tokens or [*map(added.get, earlier_stops), about["special"].get("eos_token")]
+
+        answer, reply = message("assistant", CLOSE), message("user", OPEN)
+        self.end = _end_of_turn(self.render_own, answer, reply, [*added.values(), *eot_tokens], preferred)
         if not self.end:
             raise Refusal(
                 "the chat template ends an answer with no token of its own. Name the one that does with --eot_tokens, "
@@ -172,13 +199,14 @@ class Template:
             )
         self.end_id = self._id_of(self.end)
 
-        choices = [*special, *named, self.end], [*preferred, self.end]
-        call_end = turn_end.of_call(self.render_own, *choices)
+        candidates = [*special, *eot_tokens, self.end]
+        preferred = [*preferred, self.end]
+        call_end = _end_of_call(self.render_own, candidates, preferred)
         if call_end is None:  # as with DeepSeek's template
-            call_end = turn_end.of_call(self._render_with_text_arguments, *choices)
+            call_end = _end_of_call(self._render_with_text_arguments, candidates, preferred)
             self.wants_text_arguments = call_end is not None
         self.call_end = call_end or self.end
-        self.stops = [self.end_id, self._id_of(self.call_end), *named_ids, *earlier_stops]
+        self.stops = [self.end_id, self._id_of(self.call_end), *eot_ids, *earlier_stops]
 
     def _id_of(self, name: str) -> int:
         backend = self.renderer.backend_tokenizer
@@ -192,14 +220,14 @@ class Template:
         return self.render_own(list(map(_with_text_arguments, messages)), **settings)
 
     def render(self, messages: Messages, **settings: Any) -> str:
-        source = self.tool_template if settings.get("tools") and self.tool_template else self.renderer.chat_template
-        source = _with_fixed_date(source)
+        is_for_tools = settings.get("tools") and self.tool_template
+        source = _with_fixed_date(self.tool_template if is_for_tools else self.renderer.chat_template)
         if self.wants_text_arguments:
             messages = list(map(_with_text_arguments, messages))
         return self.renderer.apply_chat_template(messages, tokenize=False, chat_template=source, **settings)
 
     def render_own(self, messages: Messages, **settings: Any) -> str:
-        """For messages that we made up, and to which a template may want a system message added."""
+        """For messages that are not from the data. If the template insists on a system message, one is added."""
         for opening in ([], [message("system", "")]):
             try:
                 return self.render(opening + messages, **settings)
@@ -208,6 +236,7 @@ class Template:
         raise Refusal(f"the chat template fails on a plain chat: {problem}. Add --chat_template=chatml.")
 
     def guarded(self, text: str) -> str:
+        """With GUARD after the first character of each special token's name."""
         if self.parses_special:
             return text
         return self.reserved.sub(lambda name: name[0][0] + GUARD + name[0][1:], text)
@@ -222,17 +251,67 @@ class Template:
 
         return encode_messages(self, messages)
 
-    unedited_encode = encode
+    unedited_encode = encode  # for targets.py to see whether a script has replaced it
+
+
+def _end_of_turn(
+    render: Callable[[Messages], str],
+    turn: dict[str, Any],
+    reply: dict[str, Any],
+    candidates: list[str],
+    preferred: list[str],
+) -> str:
+    """The candidate that ends a made-up turn, or "". The turn's text ends in CLOSE, and the reply's begins in OPEN."""
+    question = message("user", "a")
+    pattern = _any_of(name for name in candidates if name.strip())
+    at_end = pattern.findall(render([question, turn]).partition(CLOSE)[2])
+    before_reply = []
+    with suppress(Refusal):  # a template may allow one exchange only
+        following = render([question, turn, reply]).partition(CLOSE)[2]
+        before_reply = pattern.findall(following.partition(OPEN)[0])
+
+    # Tokens that come whether or not a reply follows belong to the turn. Phi-3's EOS, at a chat's end only, does not.
+    of_turn = []
+    for token, other in zip(at_end, before_reply, strict=False):
+        if token != other:
+            break
+        of_turn.append(token)
+    if of_turn:
+        return next((token for token in of_turn if token in preferred), of_turn[-1])
+    if at_end:  # gpt-oss ends the answer that it is writing with another token than those in the history
+        return at_end[0]
+    return before_reply[0] if before_reply else ""  # in GLM, the reply's own opening ends the turn
+
+
+def _end_of_call(render: Callable[..., str], candidates: list[str], preferred: list[str]) -> str | None:
+    """The same for a turn that calls a tool. None if the template fails on it."""
+    call_id = "a" * 9  # Mistral's templates insist on that length
+    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"x": CLOSE}}}
+    turn = message("assistant", "") | {"tool_calls": [call]}
+    result = message("tool", OPEN) | {"name": "f", "tool_call_id": call_id}
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": parameters}}]
+    try:
+        return _end_of_turn(functools.partial(render, tools=tools), turn, result, candidates, preferred)
+    except Refusal:
+        return None
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the names, and nothing if there are none."""
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _guardable(definition: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
-    """A tokenizer.json that adds nothing, and reads a reserved name with GUARD in it as text."""
-    # Added tokens that are not normalized are looked for first, and so while GUARD still hides them.
+    """A tokenizer.json that adds no BOS or padding, and reads a reserved name with GUARD in it as plain text."""
+    # The normalizer removes GUARD. Tokens with `normalized` off are looked for before that, while it hides them.
     added = [
         token | {"normalized": False} if token["content"] in reserved else token for token in definition["added_tokens"]
     ]
     unguard = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
-    normalizer = {"type": "Sequence", "normalizers": list(filter(None, [unguard, definition["normalizer"]]))}
+    steps = [unguard, definition["normalizer"]] if definition["normalizer"] else [unguard]
+    normalizer = {"type": "Sequence", "normalizers": steps}
     turned_off = dict.fromkeys(("post_processor", "truncation", "padding"))
     return definition | {"added_tokens": added, "normalizer": normalizer} | turned_off
 
@@ -247,8 +326,11 @@ def _with_fixed_date(source: str) -> str:
 
 
 def _with_text_arguments(turn: dict[str, Any]) -> dict[str, Any]:
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+    """The message, with the arguments of its tool calls as JSON text."""
+    if "tool_calls" not in turn:
+        return turn
+    calls = []
+    for call in turn["tool_calls"]:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    return turn | {"tool_calls": list(map(as_text, turn["tool_calls"]))} if "tool_calls" in turn else turn
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return turn | {"tool_calls": calls}
