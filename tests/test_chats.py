@@ -61,7 +61,8 @@ def test_a_template_that_insists_on_a_system_message(load, tmp_path):
 
 
 def test_scoring_a_folder_of_chats_takes_its_test_split(job, tmp_path):
-    write_jsonl(tmp_path / "train.jsonl", CHATS[:5]), write_jsonl(tmp_path / "test.jsonl", CHATS[5:7])
+    write_jsonl(tmp_path / "train.jsonl", CHATS[:5])
+    write_jsonl(tmp_path / "test.jsonl", CHATS[5:7])
     chats = load_corpus(options(**job | {"data": tmp_path}), to_score=True)
     assert len(texts(chats, "test")) == 2 and not chats.can_score("valid")
 
@@ -113,6 +114,13 @@ def test_held_out_chats_are_not_trained_on(load, size, held):
     assert texts(load(val_set_size=size, seed=5)[0], "valid") == texts(chats, "valid")
 
 
+def test_each_sample_knows_its_line_when_others_are_dropped_or_held_out(load):
+    chats, _ = load([sharegpt("unanswered"), *(sharegpt("a", str(line)) for line in range(2, 9))], val_set_size=3)
+    lines = [where.rpartition("line ")[2] for where in chats.records]
+    assert [trained for _, trained in texts(chats)] == [f"{line}<|im_end|>" for line in lines]
+    assert len(lines) == 4
+
+
 def test_overlong_and_unanswered_chats_are_dropped_and_counted(run, job, tmp_path):
     records = [sharegpt("a", "b"), sharegpt("a", "x" * 200), sharegpt("a"), {"messages": []}]
     data = write_jsonl(tmp_path / "mixed.jsonl", records)
@@ -157,6 +165,12 @@ def test_packing_places_each_sample_once_and_whole(pack, lengths):
     rows = pack(lengths, 20)
     assert sorted(sample for row in rows for sample in row) == list(range(len(lengths)))
     assert all(0 < sum(lengths[sample] for sample in row) <= 20 for row in rows)
+
+
+def test_packing_fills_rows_as_far_as_its_order_allows():
+    lengths = [11, 8, 7, 6, 5, 3]  # taking the longest that fits would need three rows
+    assert [[lengths[sample] for sample in row] for row in pack_tightly(lengths, 20)] == [[11, 3, 6], [8, 5, 7]]
+    assert pack_in_order(lengths, 20) == [[0, 1], [2, 3, 4], [5]]
 
 
 @pytest.mark.parametrize("packing", [True, False])

@@ -9,6 +9,7 @@ from helpers import options, records, summary
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import COMPOSITES, PAIRS, make_base, openai, write_jsonl
 
+from utils.errors import Refusal
 from utils.finetune.pretrained import Head
 from utils.model.build import build_model
 from utils.text.batches import IGNORE
@@ -87,6 +88,7 @@ def test_loss_and_gradient_equal_transformers_own(job, tmp_path, kind, template)
 
     batches = [chats.train_batch(o, i) for i in range(chats.batches_per_epoch(o))]
     assert sum(batch.n_targets for batch in batches) == n_targets
+    assert all(batch.inputs.size(1) == 128 for batch in batches)
     loss = sum(model.losses(batch, None).loss for batch in batches) / n_targets
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=2e-5)
@@ -164,9 +166,15 @@ def test_experts_under_qlora_resume_exactly_and_what_is_left_alone_is_printed(ru
     for start in ("not quantised, and so kept in float32: ", "not adapted, and so not trained: "):
         (line,) = (line for line in run.processes[0].out.splitlines() if start in line)
         assert "mlp.experts.gate_up_proj" in line and "shared_expert" not in line
-    assert "has no outptu" in run("typo", base=job, model_config="{outptu: 1}", code=2).err
 
 
-def test_a_model_that_reads_packed_samples_one_at_a_time_resumes_exactly_on_two_workers(run, job, tmp_path):
-    run.resumes_exactly([5], base=make(job, tmp_path, "lfm2", val_set_size=2), workers=2, eval_interval=4)
+def test_a_field_that_the_config_lacks_is_refused(job):
+    with pytest.raises(Refusal, match="has no outptu"):
+        build(job | {"model_config": {"outptu": 1}})
+
+
+def test_relora_on_two_workers_resumes_exactly_with_a_model_that_reads_samples_one_at_a_time(run, job, tmp_path):
+    job = make(job, tmp_path, "lfm2", val_set_size=2, relora_steps=4, relora_warmup_steps=2)
+    run.resumes_exactly([5], base=job, workers=2, eval_interval=4)
     assert "reads them one at a time" in run.processes[0].out
+    assert "step 8: ReLoRA merged" in run.processes[0].out

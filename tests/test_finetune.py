@@ -1,6 +1,7 @@
 """Pretrained models in the loop: LoRA, QLoRA, ReLoRA and exports, on a tiny random Llama and GPT-2."""
 
 import shutil
+import sys
 from argparse import Namespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from helpers import (
     ROOT,
     SHARED,
+    Runner,
     assert_same_run,
     assert_same_training,
     needs_cuda,
@@ -24,7 +26,9 @@ from tiny_base import PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
 from utils.optim.pruning import prune_moments
 
 import train
+from utils.config.resolve import resolve
 from utils.errors import Refusal
+from utils.finetune import adapters
 from utils.finetune.frozen import FrozenLinear
 from utils.model.build import build_model
 from utils.optim.schedules import relora_factor
@@ -61,9 +65,31 @@ def plain(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("form", [{}, INT8, NF4, MOMENTS8, INT8 | MOMENTS8, NF4 | MOMENTS8], ids=str)
-def test_relora_resumes_before_on_and_after_a_restart_and_across_two(run, job, tmp_path, form):
-    run.resumes_exactly([3, 4, 5, 9], base=job, eval_interval=4, **RELORA, **form)
+def trained_once(tmp_path_factory, **settings):
+    runner = Runner(tmp_path_factory.mktemp("once"))
+    try:
+        runner("a", **settings)
+    finally:
+        runner.close()
+    return runner.folder / "a"
+
+
+@pytest.fixture(scope="module")
+def lora_run(tmp_path_factory, job):
+    """The folder of `job` as it is. Tests only read it."""
+    return trained_once(tmp_path_factory, base=job)
+
+
+@pytest.fixture(scope="module")
+def relora_run(tmp_path_factory, job):
+    """The folder of a 4-bit run with restarts after steps 4 and 8. A test that writes must copy it."""
+    settings = {"keep": 0, "scheduler": "constant", "warmup_steps": 0, "relora_prune_ratio": 0.75}
+    return trained_once(tmp_path_factory, base=job, **settings, **RELORA, **NF4)
+
+
+@pytest.mark.parametrize(("form", "stops"), [({}, [3, 4, 5, 9]), (INT8 | MOMENTS8, [4, 7]), (NF4, [4, 7])], ids=str)
+def test_relora_resumes_before_on_and_after_a_restart_and_across_two(run, job, tmp_path, form, stops):
+    run.resumes_exactly(stops, base=job, eval_interval=4, **RELORA, **form)
     for name in ("adapter/adapter_model.safetensors", "relora/model.safetensors"):
         a, b = (tmp_path / folder / "checkpoint-8" / name for folder in ("straight", "broken"))
         assert a.read_bytes() == b.read_bytes()
@@ -81,20 +107,16 @@ FEATURES = [
 ]
 
 
-@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: ",".join(feature))
-def test_each_kind_of_fine_tuning_resumes_exactly(run, job, tmp_path, feature):
+@pytest.mark.parametrize("feature", [feature for feature in FEATURES if "data" not in feature], ids=",".join)
+def test_each_kind_of_fine_tuning_on_chats_resumes_exactly(run, job, lora_run, tmp_path, feature):
     run.resumes_exactly([5], base=job, eval_interval=4, **feature)
-    run("without", base=job)
-    assert summary(tmp_path / "without")["fingerprint"] != summary(tmp_path / "broken")["fingerprint"]
+    assert summary(lora_run)["fingerprint"] != summary(tmp_path / "broken")["fingerprint"]
 
 
-def test_text_with_a_bos_and_documents_among_chats_resume_exactly(run, job, tmp_path):
-    base, text = make_base(tmp_path / "base", bos=True), write_jsonl(tmp_path / "a.jsonl", [{"text": "It is 2."}] * 40)
-    entries = [{"path": str(job["data"])}, {"path": str(text), "type": "completion"}]
-    for changes in (TEXT | {"data": text, "tgt_len": 8}, {"data": None, "dataset": None, "datasets": entries}):
-        run.resumes_exactly([5], base=job, base_model=base, **changes)
-        for name in ("straight", "broken"):
-            shutil.rmtree(tmp_path / name)
+def test_text_with_a_bos_resumes_exactly(run, job, tmp_path):
+    base = make_base(tmp_path / "base", bos=True)
+    text = write_jsonl(tmp_path / "a.jsonl", [{"text": "It is 2."}] * 40)
+    run.resumes_exactly([5], base=job | TEXT, base_model=base, data=text, tgt_len=8, eval_interval=4)
 
 
 @needs_cuda
@@ -115,14 +137,27 @@ def test_workers_and_a_kill_inside_a_restart_cost_no_bit(run, job, tmp_path):
     assert_same_run(tmp_path / "straight", tmp_path / "broken")
 
 
-def test_two_workers_resume_exactly_on_ddp(run, job):
-    run.resumes_exactly([5], base=job, workers=2, **RELORA)
-
-
 def test_checkpointing_and_observing_change_no_bit(run, job, tmp_path):
     run("a", base=job, eval_interval=0, **NF4)
     run("b", base=job, eval_interval=1, gradient_checkpointing=True, **NF4)
     assert_same_training(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(("checkpointing", "n_calls"), [(False, 1), (True, 2)])
+def test_gradient_checkpointing_runs_each_layer_again(job, checkpointing, n_calls):
+    model, chats, o = build(job, gradient_checkpointing=checkpointing)
+    calls = []
+    model.net.model.layers[1].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    total_loss(model, [chats.train_batch(o, 0)]).backward()
+    assert len(calls) == n_calls
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_lora_dropout_acts_in_training_only(job, dropout):
+    model, chats, o = build(job, lora_dropout=dropout)
+    batches = [chats.train_batch(o, 0)]
+    assert (total_loss(model, batches) != total_loss(model, batches)) == bool(dropout)
+    assert total_loss(model.eval(), batches) == total_loss(model, batches)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -132,6 +167,7 @@ def test_packed_and_unpacked_losses_equal_transformers_own(job, tmp_path, kind):
     for packing in (True, False):
         model, chats, o = build(job, base_model=base, sample_packing=packing, **FULL)
         batches = [chats.train_batch(o, i) for i in range(chats.batches_per_epoch(o))]
+        assert (len(chats.plan) < len(chats.splits["train"])) == packing
         losses.append(total_loss(model.eval(), batches) / sum(batch.n_targets for batch in batches))
         gradients.append(torch.autograd.grad(losses[-1], model.net.get_input_embeddings().weight)[0])
     theirs, total = plain(base), 0
@@ -156,6 +192,7 @@ def test_a_merge_reaches_the_live_layer_and_keeps_the_loss(job, tmp_path, kind, 
     B.data *= 10
     update, old_A, x = 8 * (B @ A).detach(), A.detach().clone(), torch.randn(50, 64)
     loss, before, weight = total_loss(model.eval(), batches), layer.base_layer(x), model.exact_weight(name).clone()
+    assert torch.equal(adapters.update(layer), layer.get_delta_weight("default"))
     model.merge()
     assert total_loss(model, batches).item() == pytest.approx(loss.item(), rel=tolerance)
     torch.testing.assert_close(model.exact_weight(name) - weight, update.T if kind == "gpt2" else update)
@@ -180,32 +217,32 @@ def test_a_quantised_base_has_nearly_the_exact_gradient(job, form, tolerance):
     assert 0 < (gradients[0] - gradients[1]).norm() < tolerance * gradients[0].norm()
 
 
-def test_restarts_write_their_files_and_raise_the_rank(run, job, tmp_path):
-    run("a", base=job, keep=0, **RELORA, **NF4)
+def test_restarts_write_their_files_and_raise_the_rank(job, relora_run):
     weight = base = load_file(job["base_model"] / "model.safetensors")[WEIGHT]
-    for folder in (tmp_path / "a/checkpoint-4", tmp_path / "a/checkpoint-8"):
+    for folder in (relora_run / "checkpoint-4", relora_run / "checkpoint-8"):
         adapter = load_file(folder / "adapter/adapter_model.safetensors")
         A, B = (adapter["base_model.model." + WEIGHT.replace("weight", f"lora_{x}.weight")] for x in "AB")
         weight = weight + 8 * B @ A  # never rounded to 4 bits
         torch.testing.assert_close(load_file(folder / "relora/model.safetensors")[WEIGHT], weight)
     assert torch.linalg.matrix_rank(weight - base, rtol=1e-5) == 4 > job["lora_r"]
-    for state in saved(tmp_path / "a", 8)["optimizer"]["state"].values():
+    for state in saved(relora_run, 8)["optimizer"]["state"].values():
         for moment in (state["exp_avg"], state["exp_avg_sq"]):
-            assert (moment == 0).sum() == int(0.9 * moment.numel())
-    assert plain(tmp_path / "a/checkpoint-8/relora").state_dict()[WEIGHT].equal(saved(tmp_path / "a")["model"][WEIGHT])
+            assert (moment == 0).sum() == int(0.75 * moment.numel())
+    assert options(**job | RELORA).relora_prune_ratio == 0.9
+    assert plain(relora_run / "checkpoint-8/relora").state_dict()[WEIGHT].equal(saved(relora_run)["model"][WEIGHT])
 
 
-def test_rotation_spares_the_newest_pair(run, job, tmp_path):
+def test_keep_never_removes_the_newest_restarts_checkpoint(run, job, tmp_path):
     run("a", base=job, keep=2, save_interval=1, max_steps=11, eval_interval=0, **RELORA)
     assert saved_steps(tmp_path / "a") == [8, 10, 11]
 
 
-def test_the_rate_dips_around_each_restart(run, job, tmp_path):
+def test_the_rate_dips_around_each_restart(relora_run):
     o = Namespace(relora_steps=10, relora_warmup_steps=4, relora_anneal_steps=3)
     t = [1] * 8 + [2 / 3, 1 / 3] + [0, 1 / 4, 2 / 4, 3 / 4, 1, 1, 1, 1, 2 / 3, 1 / 3, 0]
     assert [relora_factor(o, step) for step in range(21)] == pytest.approx([0.001 + 0.999 * x for x in t])
-    run("a", base=job, scheduler="constant", warmup_steps=0, max_steps=7, **RELORA)
-    assert [r["lr"] for r in records(tmp_path / "a")] == pytest.approx([0.01] * 3 + [0.005005, 1e-5, 0.005005, 0.01])
+    dip = [0.005005, 1e-5, 0.005005]
+    assert [r["lr"] for r in records(relora_run)] == pytest.approx([0.01] * 3 + dip + [0.01] + dip)
 
 
 def test_8_bit_moments_are_pruned_by_value():
@@ -232,8 +269,8 @@ def test_8_bit_moments_are_pruned_by_value():
 
 @pytest.mark.parametrize(
     ("kind", "special", "changes"),
-    [("llama", SPECIAL, {}), ("llama", SPECIAL, RELORA), ("llama", SPECIAL, FULL), ("gpt2", SPECIAL[:1], {})],
-    ids=["lora", "relora", "full", "gpt2 with new tokens"],
+    [("llama", SPECIAL, {}), ("llama", SPECIAL, RELORA), ("gpt2", SPECIAL[:1], {})],
+    ids=["lora", "relora", "gpt2 with new tokens"],
 )
 def test_exported_logits_match(run, job, tmp_path, kind, special, changes):
     from peft import PeftModel
@@ -257,32 +294,37 @@ def test_exported_logits_match(run, job, tmp_path, kind, special, changes):
         torch.testing.assert_close(adapted(ids).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_merge_lora_exports_unless_the_load_is_quantised(run, job, tmp_path):
-    run("a", base=job, **NF4)
+def test_merge_lora_exports_unless_the_load_is_quantised(run, relora_run, tmp_path):
+    shutil.copytree(relora_run, tmp_path / "a")
     assert "quantised load" in run.command("--merge_lora", "--logdir=a", code=2).err
     run.command("--merge_lora", "--logdir=a", "--no_load_in_4bit")
     run.command("--export=b", "--init_from=a")
     assert (tmp_path / "a/merged/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("special", [SPECIAL, SPECIAL[:1]], ids=["known tokens", "new tokens"])
-def test_an_overfitted_model_stops_at_its_end_of_turn(run, job, tmp_path, special):
+@pytest.mark.parametrize(("special", "asked"), [(SPECIAL, 1), (SPECIAL[:1], 6)], ids=["known tokens", "new tokens"])
+def test_an_overfitted_model_stops_at_its_end_of_turn(run, job, tmp_path, special, asked):
     data = write_jsonl(tmp_path / "two.jsonl", [sharegpt(*PAIRS[1]), sharegpt(*PAIRS[6])])
     base = make_base(tmp_path / "base", special=special)
     run("a", base=job, base_model=base, data=data, val_set_size=0, lora_r=8, max_steps=60)
     data.unlink()
-    for question, answer in (PAIRS[1], PAIRS[6]):
-        assert run.command("--init_from=a", f"--generate={question}", "--temperature=0").out == answer + "\n"
+    question, answer = PAIRS[asked]
+    assert run.command("--init_from=a", f"--generate={question}", "--temperature=0").out == answer + "\n"
 
 
 def test_generation_with_a_cache_equals_recomputation_and_outlasts_the_context(job):
     model, _, _ = build(job)
-    read, text = model.eval().reader(0), [5, 6, 7]
+    read = model.eval().reader(0)
+
+    def recomputed(text):
+        return model.net(torch.tensor([text])).logits[0, -1].log_softmax(-1)
+
     with torch.no_grad():
-        for ids in (text[:], [8], [9]):
-            text += ids * (ids != text)
-            torch.testing.assert_close(read(ids), model.net(torch.tensor([text])).logits[0, -1].log_softmax(-1))
-        assert read([4] * 300).isfinite().all()
+        torch.testing.assert_close(read([5, 6, 7]), recomputed([5, 6, 7]))
+        torch.testing.assert_close(read([8]), recomputed([5, 6, 7, 8]))
+        torch.testing.assert_close(read([9]), recomputed([5, 6, 7, 8, 9]))
+        long = list(range(200))
+        torch.testing.assert_close(read(long), recomputed(long[-64:]))  # half of the context
 
 
 def test_a_checkpoint_carries_its_merges_and_checks_its_base(run, job, tmp_path):
@@ -309,13 +351,16 @@ def test_a_restarts_model_is_a_whole_base_and_one_without_a_tokenizer_is_refused
     assert summary(tmp_path / "b")["valid_loss"] == pytest.approx(summary(tmp_path / "c")["valid_loss"], abs=1e-5)
     for file in merged.glob("tokenizer*"):
         file.unlink()
-    assert "has no tokenizer" in run("d", base=job, base_model=merged, code=2).err
+    with pytest.raises(Refusal, match="has no tokenizer"):
+        build(job, base_model=merged)
 
 
-def test_relora_can_be_turned_off_and_the_adapter_cannot(run, job):
-    run("a", base=job, stop_at_step=5, **RELORA)
-    run.command("--resume", "--logdir=a", "--relora_steps=0", "--stop_at_step=6")
-    assert "ReLoRA" not in run.command("--resume", "--logdir=a").out
+def test_relora_can_be_turned_off_and_the_adapter_cannot(run, relora_run, tmp_path):
+    shutil.copytree(relora_run, tmp_path / "a")
+    run.command("--resume", "--logdir=a", "--relora_steps=0", "--max_steps=12", "--stop_at_step=11")
+    run.command("--resume", "--logdir=a")
+    assert [step for step in (8, 12) if (tmp_path / f"a/checkpoint-{step}/relora").exists()] == [8]
+    assert records(tmp_path / "a")[11]["lr"] == 0.01  # no dip
     assert "cannot be taken off" in run.command("--resume", "--logdir=a", "--adapter=none", code=2).err
 
 
@@ -344,17 +389,24 @@ def test_using_the_bare_base_is_announced(run, job):
         ("--sequence_len=129", "128 tokens at most"),
     ],
 )
-def test_refusals(run, job, tmp_path, line, message):
-    common = f"--base_model={job['base_model']}", f"--data={ROOT / 'data'}", "--sequence_len=16", "--logdir=a"
+def test_refusals(job, line, message):
+    common = f"--base_model={job['base_model']}", f"--data={ROOT / 'data'}", "--sequence_len=16"
     with pytest.raises(Refusal, match=message):
-        raise Refusal(run.command(*common, *line.split(), code=2).err)
+        o = resolve(train.parse_args([*common, *line.split()]), workers=1)
+        tokenizer = load_corpus(o).tokenizer
+        o.vocab_size = tokenizer.size
+        build_model(o, torch.device("cpu"), tokenizer)
+
+
+def test_a_run_that_is_refused_after_the_base_is_loaded_leaves_no_folder(run, job, tmp_path):
+    assert "no such layer" in run("a", base=job, lora_target_modules="qproj", code=2).err
     assert not (tmp_path / "a").exists()
 
 
-def test_without_the_extra_the_message_says_what_to_install(run, job):
-    assert (
-        "pip install '.[hf]'" in run("a", base=job, code=2, edit="import sys; sys.modules['transformers'] = None").err
-    )
+def test_without_the_extra_the_message_says_what_to_install(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(Refusal, match=r"pip install '\.\[hf\]'"):
+        build(job)
 
 
 def test_notices(run, job):

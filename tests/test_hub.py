@@ -1,6 +1,7 @@
 """What a run takes from the Hugging Face hub, and what it must not. The hub here is a mock."""
 
 import importlib
+from argparse import Namespace
 
 import pytest
 from helpers import assert_same_run, saved
@@ -46,6 +47,26 @@ def test_nor_does_bitsandbytes(run, job, tmp_path):
     (tmp_path / "bitsandbytes/__init__.py").write_text(STAND_IN)
     (tmp_path / "bitsandbytes/functional.py").touch()
     run("a", base=job, edit=FRESH_BITSANDBYTES, code=7)
+
+
+@pytest.mark.parametrize(("file", "n_requests"), [("model.safetensors", 1), ("pytorch_model.bin", 2)])
+def test_a_base_comes_from_one_commit_and_is_pickled_only_if_it_must_be(monkeypatch, tmp_path, file, n_requests):
+    import huggingface_hub
+
+    folder = tmp_path / FIRST
+    folder.mkdir()
+    asked = []
+
+    def snapshot_download(name, revision, allow_patterns, ignore_patterns):
+        asked.append((name, revision))
+        for path in (folder / "config.json", folder / file):
+            if any(map(path.match, allow_patterns)):
+                path.touch()
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert hub.download(Namespace(base_model="some/model", model_revision="v2")) == (folder, FIRST)
+    assert asked == [("some/model", "v2"), ("some/model", FIRST)][:n_requests]
 
 
 def hub_with(main):

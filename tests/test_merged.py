@@ -10,12 +10,14 @@ from helpers import ROOT, assert_same_run, options, records, saved, summary
 from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
+import train
 from utils.config.inheritance import upgrade
 from utils.config.parse import read_given
 from utils.errors import Refusal
 from utils.finetune import notices
 from utils.finetune.template import stops_of
 from utils.model.build import build_model, load_weights
+from utils.optim.optimizers import build_optimizer
 from utils.run.origin import weights_at
 from utils.text.corpus import load_corpus
 
@@ -63,9 +65,8 @@ def test_every_other_file_keeps_its_bytes(job, tmp_path):
     exported(job, tmp_path / "out", base_model=base, chat_template=None, **FULL)
     left_out = "model.safetensors", "trainer_state.json", "optimizer.pt"
     theirs = {file.name: file.read_bytes() for file in base.iterdir() if file.name not in left_out}
-    assert {
-        file.name: file.read_bytes() for file in (tmp_path / "out").iterdir() if file.suffix != ".safetensors"
-    } == theirs
+    ours = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir() if file.suffix != ".safetensors"}
+    assert ours == theirs
 
 
 def test_new_tokens_a_template_and_a_stop_are_added_to_the_bases_settings(job, tmp_path):
@@ -159,7 +160,8 @@ def test_a_bfloat16_base_in_another_layout(job, tmp_path, layout):
     (base / "model.safetensors").unlink()
     shutil.copytree(tmp_path / "new", base, dirs_exist_ok=True)
     if layout == "pickled":
-        [file.unlink() for file in base.glob("model*")]
+        for file in base.glob("model*"):
+            file.unlink()
         torch.save(tensors | {"unused": torch.ones(3)}, base / "pytorch_model.bin")
     exported(job, tmp_path / "out", base_model=base, lora_target_modules="q_proj")
     after = weights(tmp_path / "out")
@@ -172,12 +174,12 @@ def test_a_bfloat16_base_in_another_layout(job, tmp_path, layout):
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_an_export_says_how_far_it_is_and_may_be_bfloat16(run, job, tmp_path, pretrained):
     run("a", **{"base": job} if pretrained else {})
-    exact = distance(run.command("--init_from=a", "--export=full").out)
+    (tmp_path / "job.yaml").write_text("bf16: true")  # the precision of training, and not of the export
+    exact = distance(run.command("--config=job.yaml", "--init_from=a", "--export=full").out)
     rounded = distance(run.command("--init_from=a", "--export=half", "--bf16").out)
     assert exact < 1e-4 < rounded < 0.5
-    (tmp_path / "job.yaml").write_text("bf16: true")  # the precision of training
-    assert distance(run.command("--config=job.yaml", "--init_from=a", "--export=unrounded").out) == exact
     full, half = weights(tmp_path / "full"), weights(tmp_path / "half")
+    assert all(tensor.dtype == torch.float32 for tensor in full.values())
     assert all(half[name].dtype == torch.bfloat16 and torch.equal(half[name], full[name].bfloat16()) for name in full)
     assert not pretrained or json.loads((tmp_path / "half/config.json").read_text())["dtype"] == "bfloat16"
 
@@ -206,14 +208,16 @@ def test_an_end_token_that_the_base_has_never_learnt_gets_a_remedy(job, tmp_path
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_weight_decay_names_the_groups_that_spare_gains(run, job, tmp_path, kind):
-    job = job | FULL | {"base_model": make_base(tmp_path / kind, kind), "wd": 0.1, "max_steps": 1}
-    groups = re.search(r"--wd also decays norm gains.*--param_groups='(.*)'", run("a", base=job).out)[1]
-    assert "also decays" not in run("b", base=job, param_groups=groups).out
-    optimizer = saved(tmp_path / "b")["optimizer"]
-    for group in optimizer["param_groups"]:
-        dimensions = {optimizer["state"][i]["exp_avg"].dim() for i in group["params"]}
-        assert dimensions == ({2} if group["weight_decay"] else {1})
+def test_weight_decay_names_the_groups_that_spare_gains(job, tmp_path, said, kind):
+    job = job | FULL | {"base_model": make_base(tmp_path / kind, kind), "wd": 0.1}
+    notices.report(*tuned(job))
+    groups = re.search(r"--wd also decays norm gains.*--param_groups='(.*)'", said.text)[1]
+    said.clear()
+    model, tokenizer, o = tuned(job, param_groups=groups)
+    notices.report(model, tokenizer, o)
+    assert "also decays" not in said.text
+    for group in build_optimizer(model, o).param_groups:
+        assert {p.dim() for p in group["params"]} == ({2} if group["weight_decay"] else {1})
 
 
 # Adapters
@@ -232,17 +236,27 @@ def their_adapter(base, folder, **settings):
     return model
 
 
+def export_adapter(adapter, folder):
+    """--init_from=ADAPTER --export=FOLDER, in this process."""
+    stored = weights_at(adapter).saved
+    names = "base_model", "adapter", "lora_r", "lora_alpha", "lora_target_modules", "lora_modules_to_save"
+    job = {name: stored["options"][name] for name in names}
+    model, tokenizer, _ = tuned(job, data=ROOT / "data", tgt_len=16, init_from=adapter)
+    model.expect(stored)
+    load_weights(model, stored["model"], complete=True)
+    model.export(folder, tokenizer)
+
+
 def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(run, job, tmp_path):
     job = job | {"base_model": make_base(tmp_path / "base", "gpt2", SPECIAL[:1]), "eval_interval": 0}  # tied, and grown
     run("a", base=job)
     run.command("--init_from=a", "--export=out")
     bare = job | dict.fromkeys(("base_model", "adapter", "lora_r", "chat_template")) | {"max_steps": 1, "lr": 0}
-    for i, flag in enumerate([{"base_model": "out/adapter"}, {"init_from": "out/adapter/adapter_model.safetensors"}]):
-        run(f"still{i}", base=bare, **flag)
-        assert summary(tmp_path / f"still{i}")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
+    run("still", base=bare, base_model="out/adapter")
+    assert summary(tmp_path / "still")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
 
     run("straight", base=job, lora_model_dir="out/adapter")
-    run("broken", base=job, lora_model_dir="out/adapter", stop_at_step=4)
+    run("broken", base=job, init_from="out/adapter/adapter_model.safetensors", stop_at_step=4)
     shutil.rmtree(tmp_path / "out")
     run.command("--resume", "--logdir=broken")
     assert records(tmp_path / "straight") == records(tmp_path / "broken") != records(tmp_path / "a")
@@ -265,13 +279,14 @@ def test_an_adapter_or_more_training_on_text_keeps_the_template_the_stop_and_the
         run(f"on_{source[0]}", base=text, init_from=source, stop_at_step=1)
         run.command("--resume", f"--logdir=on_{source[0]}")
         assert_same_run(tmp_path / f"straight_{source[0]}", tmp_path / f"on_{source[0]}")
-        run.command(f"--init_from=on_{source[0]}", f"--export=of_{source[0]}")
+        state = train.load_state(tmp_path / f"on_{source[0]}/checkpoint-2/state.pt")
+        state.model.export(tmp_path / f"of_{source[0]}", state.tokenizer)
         assert stops_of(tmp_path / f"of_{source[0]}") == [0, SPECIAL.index("<|im_end|>")]
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=str)
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
-def test_anothers_adapter_for_a_vision_language_base(run, tmp_path, kind, targets):
+def test_anothers_adapter_for_a_vision_language_base(tmp_path, kind, targets):
     import peft
     from transformers import AutoModelForImageTextToText as Whole
 
@@ -281,7 +296,7 @@ def test_anothers_adapter_for_a_vision_language_base(run, tmp_path, kind, target
         if "lora_B" in name and "language_model" in name:  # as training on text leaves it
             p.data.normal_(std=0.05)
     theirs.save_pretrained(tmp_path / "adapter")
-    run.command("--init_from=adapter", "--export=out")
+    export_adapter(tmp_path / "adapter", tmp_path / "out")
     ours = Whole.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits, atol=1e-4, rtol=0)
 
@@ -299,7 +314,10 @@ def test_anothers_adapter_gives_pefts_logits(run, job, tmp_path, settings):
     from transformers import AutoModelForCausalLM
 
     theirs = their_adapter(job["base_model"], tmp_path / "adapter", **settings)
-    run.command("--init_from=adapter", "--export=out")
+    if "use_rslora" in settings:  # one case is enough for the command line
+        run.command("--init_from=adapter", "--export=out")
+    else:
+        export_adapter(tmp_path / "adapter", tmp_path / "out")
     ours = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits, atol=1e-4, rtol=0)
 
@@ -315,8 +333,10 @@ def test_an_adapter_that_cannot_go_on_is_refused_with_a_remedy(run, job, tmp_pat
         weights_at(tmp_path / "cut")
     with pytest.warns(UserWarning):
         their_adapter(job["base_model"], tmp_path / "head", target_modules=["q_proj", "lm_head"])
-    assert "merge_and_unload" in run.command("--init_from=head", "--export=out", code=2).err
+    with pytest.raises(Refusal, match="merge_and_unload"):
+        export_adapter(tmp_path / "head", tmp_path / "out")
     tied = make_base(tmp_path / "tied", tie_word_embeddings=True)
     with pytest.warns(UserWarning):
         their_adapter(tied, tmp_path / "apart", modules_to_save=["lm_head"])
-    assert "apart, which the base ties" in run.command("--init_from=apart", "--export=out", code=2).err
+    with pytest.raises(Refusal, match="apart, which the base ties"):
+        export_adapter(tmp_path / "apart", tmp_path / "out")

@@ -114,6 +114,19 @@ def test_a_tool_call_and_its_own_end_are_targets(read, record):
     assert TOKENS.index("<|call|>") in read.data.tokenizer.stops
 
 
+def test_a_template_that_takes_a_calls_arguments_only_as_text(read):
+    template = TEMPLATES["tools"].replace("c.function.arguments | tojson", "'' + c.function.arguments")
+    assert read(with_call(), template=template) == read(with_call(), template="tools")
+
+
+def test_a_tokenizers_second_template_is_used_for_chats_with_tools(read, tmp_path):
+    templates = {"default": untagged(TEMPLATES["eos at the end"]), "tool_use": untagged(TEMPLATES["tools"])}
+    base = make_base(tmp_path / "base", special=TOKENS, template=templates)
+    plain, with_tools = read(openai(*"ab"), with_call(), base_model=base)
+    assert plain == headed("a", "b")
+    assert with_tools.startswith('tide;<|user|>When?<|bot|>[[tide({"port": "Brest"})<|call|>]]')
+
+
 def test_parquet_adds_no_argument_to_a_call(read, tmp_path):
     import pyarrow.parquet
 
