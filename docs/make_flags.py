@@ -2,21 +2,28 @@
 
 from collections.abc import Iterable
 
-from utils.config import axolotl, checks, kinds, spellings, yamlfile
+from utils.config import axolotl, checks, kinds, spellings, usage, yamlfile
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
-HEAD = """\
+HEAD = f"""\
 # Flags
 
 <!-- Written by make_flags.py from utils/config. Edit those. -->
 
-Later sources win: defaults, a checkpoint's options (on resume), `--config`, flags. Every flag is also a YAML key.
+`--help` opens with these examples and the flags that most runs need. This page lists all flags by topic.
 
-- `_` and `-` are the same, and there are no abbreviations.
-- Counts take `1.8e9`, lists are comma-separated, and `none` unsets an option.
+```bash
+{usage.EXAMPLES}```
+
+Every flag is also a key in the YAML file of `--config`. Flags override that file, which overrides the options of a
+resumed checkpoint, which override the defaults.
+
+- `_` and `-` are the same, and flags cannot be abbreviated.
+- A count may be written as `1.8e9`. Lists are comma-separated, and `none` unsets an option.
 - `--no_NAME` or `--NAME=false` turns a switch off.
-- Giving one of `--max_steps`, `--max_tokens` and `--epochs` replaces the budget of an earlier source.
+- `--max_steps`, `--max_tokens` and `--epochs` each set the run's length. A flag among them replaces all three in a
+  config or a checkpoint. If several are given together, the first to be reached ends the run.
 - `--batch_size` = `--micro_batch_size` × `--gradient_accumulation_steps` × workers. What is left out is derived.
   With `--portable`, the workers count as one.
 

@@ -1,6 +1,7 @@
 """Every option, once. To add one, add a line: it becomes a flag, a YAML key and a part of every checkpoint.
 
-A default of None is either "off" or is derived in resolve.py, as the help says.
+A line is Flag(name, kind of value, default, help, rule). A default of None means "off", or that resolve.py
+derives the value; the help says which.
 """
 
 import enum
@@ -49,10 +50,10 @@ from .yamlfile import read_inline, shown
 class Rule(enum.Flag):
     """What a later launch does with an option's saved value. inheritance.py applies these rules."""
 
-    FREE = 0  # a resume takes it over, and may change it
-    MODEL = enum.auto()  # --init_from takes it over too
-    LAYOUT = enum.auto()  # the saved state is tied to it, so a resume cannot change it
-    SHAPE = enum.auto()  # the weights are tied to it: a resume and --init_from take it over, and cannot change it
+    FREE = 0  # a resume inherits it, and may change it
+    MODEL = enum.auto()  # --init_from inherits it too
+    LAYOUT = enum.auto()  # the saved state depends on it, so a resume cannot change it
+    SHAPE = enum.auto()  # the weights depend on it: a resume and --init_from inherit it, and cannot change it
     LAUNCH = enum.auto()  # it holds for one launch: config.yaml and checkpoints leave it out
 
 
@@ -72,18 +73,24 @@ class Flag(NamedTuple):
 
 DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "plain", "chat"
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
-TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
-READER_VERSION = 2  # raise it when the same files come to give other tokens, and keep the old way for old runs
-PORTABLE_VERSION = 1  # raise it when a rule in portable/ comes to give other bits, and keep the old one for old runs
-# Where an entry of --earlier_options ends. A mix counts in batches, of which a step has several after a plateau.
-STRETCH_END = "until_step", "until_batch"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
+TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
+
+# If an edit changes the tokens that files give, or the bits that portable/ gives, raise the version,
+# and keep the old code for the runs that have the old number.
+READER_VERSION = 2
+PORTABLE_VERSION = 1
+
+# The keys that say where an entry of --earlier_options ends. --mix needs the batch's number,
+# which runs ahead of the step's once --increase_batch_on_plateau has acted.
+STRETCH_END = "until_step", "until_batch"
 
 
 def _earlier_options(value: Any) -> list[dict[str, Any]] | None:
     """The kind of --earlier_options, which stretches.py explains. It is here because it needs the other flags."""
     entries = read_inline(value)
-    if not (isinstance(entries, list) and all(isinstance(e, dict) and "until_step" in e for e in entries)):
+    is_list = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
+    if not is_list or any("until_step" not in entry for entry in entries):
         raise ValueError("a list such as '[{until_step: 20, lr: 0.01}]'")
     stretches = [{name: _earlier_value(name, item) for name, item in entry.items()} for entry in entries]
     steps = [stretch["until_step"] for stretch in stretches]
@@ -103,38 +110,44 @@ def _earlier_value(name: str, value: Any) -> Any:
         value = FLAGS[name].kind(value)
     except ValueError as error:
         raise ValueError(f"as {name} {error}") from None
-    return json.dumps(value) if isinstance(value, list) else value  # a config has no room for more nesting
+    return json.dumps(value) if isinstance(value, list) else value  # a list here would pass MAX_DEPTH
 
 
 # fmt: off
 GROUPS = {
     "Data": [
-        Flag("data", path, None, "a file, a folder or a glob (default: Python's standard library source)"),
-        Flag("mix", weights, None, "paths and their weights, in place of --data: '{books: 3, code: 1}'"),
-        Flag("valid_data", path, None, "validation text (default: the split in --data, else the end of it)"),
-        Flag("dataset", choice(*DATASETS), None, "a corpus's layout and conventions: " + ", ".join(DATASETS)),
+        Flag("data", path, None, "the training text: a file, a folder or a glob (default: Python's standard library)"),
+        Flag("mix", weights, None,
+             "several data paths, each with its share of the tokens, in place of --data: '{books: 3, code: 1}'"),
+        Flag("valid_data", path, None,
+             "the validation text (default: the validation split in --data, or else its last 5%)"),
+        Flag("dataset", choice(*DATASETS), None, "read --data by these conventions: " + ", ".join(DATASETS)),
         Flag("tokenizer", path, None,
-             "byte (the default), word, bpe, a .model or tokenizer.json file, or a hub name", Rule.SHAPE),
+             "byte (the default), word, bpe, a SentencePiece .model file, a tokenizer.json, or a hub name", Rule.SHAPE),
         Flag("bpe", switch, False, "short for --tokenizer=bpe: train SentencePiece BPE on the corpus"),
         Flag("vocab_size", whole(2), None,
-             "for bpe (default 8192), word (default: all words), and ids without --tokenizer", Rule.SHAPE),
-        Flag("encoding", string, None, "of files without a BOM (default: utf-8)"),
-        Flag("text_field", string, None, "the field or column of records to read (default: text, else input_ids)"),
+             "size of the vocabulary: for bpe (default 8192), word (default: all), or token files", Rule.SHAPE),
+        Flag("encoding", string, None, "encoding of text files that have no byte order mark (default: utf-8)"),
+        Flag("text_field", string, None, "the JSON field or table column to read (default: text, or else input_ids)"),
         Flag("parse_special_tokens", switch, False,
              "read a special token's name in the data, such as <|endoftext|>, as that token", Rule.MODEL | Rule.LAYOUT),
         Flag("token_dtype", choice(*TOKEN_TYPES), None,
-             "of a .bin without a header (default: uint16, or uint32 for over 65,536 tokens)"),
+             "integer type of a .bin file without a header (default: uint16, or uint32 for over 65,536 tokens)"),
         Flag("reader_version", choice(*range(1, READER_VERSION + 1)), None,
-             f"how files are read (default {READER_VERSION}); a run keeps the one that it began with", Rule.LAYOUT),
-        Flag("cache_dir", path, None, "where token files go (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
+             f"version of the rules that turn files into tokens (default {READER_VERSION}; old runs keep theirs)",
+             Rule.LAYOUT),
+        Flag("cache_dir", path, None, "folder for tokenized text (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
     ],
     "Model": [
-        Flag("model", model_name, "xl", "xl, a transformers type such as llama, or FILE.py:NAME", Rule.SHAPE),
-        Flag("model_args", model_args, None, "NAME's arguments or the type's config: '{width: 64}'", Rule.SHAPE),
+        Flag("model", model_name, "xl",
+             "xl for Transformer-XL, a transformers model type such as llama, or your own as FILE.py:NAME", Rule.SHAPE),
+        Flag("model_args", model_args, None,
+             "arguments of your own model, or fields of a transformers config: '{width: 64}'", Rule.SHAPE),
         Flag("max_positions", size, None,
-             "the longest input of a transformers type (default: tgt_len, or eval_tgt_len)", Rule.SHAPE),
-        Flag("n_layer", Limited(count, 2000), 3, "layers", Rule.SHAPE),
-        Flag("n_head", size, 4, "attention heads", Rule.SHAPE),
+             "context length of a transformers model type (default: the larger of --tgt_len and --eval_tgt_len)",
+             Rule.SHAPE),
+        Flag("n_layer", Limited(count, 2000), 3, "number of layers", Rule.SHAPE),
+        Flag("n_head", size, 4, "number of attention heads", Rule.SHAPE),
         Flag("d_head", size, None, "width of a head (default: d_model / n_head)", Rule.SHAPE),
         Flag("d_model", size, 128, "width of the model", Rule.SHAPE),
         Flag("d_embed", size, None, "width of the embedding (default: d_model)", Rule.SHAPE),
@@ -142,98 +155,127 @@ GROUPS = {
         Flag("dropout", fraction, 0.0, "dropout everywhere but on the attention weights", Rule.MODEL),
         Flag("dropatt", fraction, 0.0, "dropout on the attention weights", Rule.MODEL),
         Flag("tgt_len", size, None,
-             "tokens in a segment (default 64; with --base_model 512, or its context)", Rule.MODEL | Rule.LAYOUT),
+             "sequence length: tokens of each row in a step (default 64; with --base_model, up to 512)",
+             Rule.MODEL | Rule.LAYOUT),
         Flag("mem_len", size_or_zero, None,
-             "positions that each layer remembers (default: tgt_len; 0 for attn_type 2)", Rule.MODEL),
-        Flag("pre_lnorm", switch, False, "normalise each branch's input instead of its sum", Rule.SHAPE),
-        Flag("not_tied", switch, False, "give the softmax weights of its own", Rule.SHAPE),
-        Flag("attn_type", choice(0, 2, 4), 0, "positions: 0 relative, 2 absolute (no memory), 4 rotary", Rule.SHAPE),
-        Flag("same_length", switch, False, "let every query see mem_len positions at most", Rule.MODEL),
-        Flag("clamp_len", whole(-1), -1, "treat greater distances as this one, if it is positive", Rule.MODEL),
+             "Transformer-XL's memory: earlier positions to attend to (default: --tgt_len; 0 with --attn_type=2)",
+             Rule.MODEL),
+        Flag("pre_lnorm", switch, False,
+             "pre-norm: apply LayerNorm before each sublayer, not after its residual sum", Rule.SHAPE),
+        Flag("not_tied", switch, False, "do not tie the output layer's weights to the embedding", Rule.SHAPE),
+        Flag("attn_type", choice(0, 2, 4), 0,
+             "position encoding: 0 relative, 2 absolute (no memory), 4 rotary", Rule.SHAPE),
+        Flag("same_length", switch, False, "each token attends to at most the last --mem_len positions", Rule.MODEL),
+        Flag("clamp_len", whole(-1), -1,
+             "if positive, larger distances get the position encoding of this one", Rule.MODEL),
         Flag("adaptive", switch, False,
              "adaptive embedding and softmax, with cutoffs that fit the vocabulary", Rule.MODEL),
-        Flag("cutoffs", list_of(count), None, "the first token of each tail cluster; implies --adaptive", Rule.SHAPE),
-        Flag("div_val", count, 1, "each cluster's embedding is this many times narrower than the last", Rule.SHAPE),
-        Flag("activation", choice("relu", "relu2"), "relu", "relu, or relu2 for its square", Rule.SHAPE),
+        Flag("cutoffs", list_of(count), None,
+             "token ids at which the adaptive softmax's clusters begin; implies --adaptive", Rule.SHAPE),
+        Flag("div_val", count, 1,
+             "with --adaptive, each cluster's embedding is this many times narrower than the one before", Rule.SHAPE),
+        Flag("activation", choice("relu", "relu2"), "relu",
+             "of the feed-forward layer: relu, or relu2 for squared ReLU", Rule.SHAPE),
         Flag("qk_norm", switch, False, "normalise queries and keys", Rule.SHAPE),
         Flag("token_shift", Limited(natural, 1000), 0,
-             "each layer also reads this many previous positions directly", Rule.SHAPE),
+             "each layer adds a learnt mix of this many previous positions to its residual stream", Rule.SHAPE),
         Flag("layer_embeddings", switch, False,
-             "each feed-forward layer has a bias for each token: vocab_size x d_inner more weights", Rule.SHAPE),
+             "add a learnt bias per token to each feed-forward layer: vocab_size x d_inner more weights", Rule.SHAPE),
     ],
     "Initialisation": [
         Flag("init", choice("normal", "uniform"), "normal",
              "distribution of the initial matrices: normal or uniform", Rule.LAYOUT),
         Flag("init_std", multiplier, 0.02, "standard deviation for --init=normal", Rule.LAYOUT),
-        Flag("init_range", multiplier, 0.1, "bound for --init=uniform", Rule.LAYOUT),
-        Flag("proj_init_std", multiplier, 0.01, "standard deviation of the embedding's projections", Rule.LAYOUT),
-        Flag("zero_init", switch, False, "start each branch's output matrix at zero", Rule.LAYOUT),
+        Flag("init_range", multiplier, 0.1, "--init=uniform draws between minus this and this", Rule.LAYOUT),
+        Flag("proj_init_std", multiplier, 0.01,
+             "standard deviation of the projections from the embedding's width to d_model", Rule.LAYOUT),
+        Flag("zero_init", switch, False,
+             "start the output matrices of attention and feed-forward at zero", Rule.LAYOUT),
     ],
     "Batch": [
         Flag("batch_size", or_auto(size), None,
-             "rows in a step over all workers, or auto (default 16; pretrained 4)", Rule.LAYOUT),
-        Flag("micro_batch_size", or_auto(size), None, "rows in a forward pass, or auto (default: a worker's share)"),
-        Flag("gradient_accumulation_steps", or_auto(size), None, "micro-batches per worker and step (default: auto)"),
+             "rows (sequences) in a step, over all workers, or auto (default 16; with --base_model 4)", Rule.LAYOUT),
+        Flag("micro_batch_size", or_auto(size), None,
+             "rows in one forward pass, or auto (default: all of a worker's rows)"),
+        Flag("gradient_accumulation_steps", or_auto(size), None,
+             "micro-batches that each worker computes in a step (default: derived from the two sizes)"),
         Flag("shuffle", size_or_zero, None,
-             "move all rows to new places after this many segments (default: off; a mix: up to 16)", Rule.LAYOUT),
+             "each row jumps to a new place in the text after this many batches (default: off; --mix: up to 16)",
+             Rule.LAYOUT),
     ],
     "Optimizer": [
         Flag("optim", choice(*OPTIMIZERS), None,
              ", ".join(OPTIMIZERS) + " (default: lamb; fine-tuning: adamw)", Rule.LAYOUT),
-        Flag("lr", or_auto(multiplier), None, "peak learning rate, or auto for a range test (default: by optimizer)"),
+        Flag("lr", or_auto(multiplier), None,
+             "peak learning rate, or auto to find one with a range test (default: depends on --optim)"),
         Flag("wd", multiplier, 0.0, "weight decay, of norm gains and biases too; --param_groups can spare them"),
-        Flag("param_groups", param_groups, None, """wd and lr_scale by name: '[{match: "*norm*", wd: 0}]'"""),
+        Flag("param_groups", param_groups, None,
+             """wd and lr_scale for the parameters whose names match a glob: '[{match: "*norm*", wd: 0}]'"""),
         Flag("mom", fraction, None, "momentum of sgd (default 0) and muon (default 0.9)"),
-        Flag("adam_beta1", fraction, None, "decay of the first moment (default 0.9)"),
+        Flag("adam_beta1", fraction, None, "decay of the first moment in Adam and LAMB (default 0.9)"),
         Flag("adam_beta2", fraction, None, "decay of the second moment (default 0.999; muon 0.95)"),
-        Flag("adam_epsilon", divisor, None, "added to the second moment's root (default 1e-8; LAMB 1e-6)"),
+        Flag("adam_epsilon", divisor, None, "added to the square root of the second moment (default 1e-8; LAMB 1e-6)"),
         Flag("clip", amount, 0.25, "clip the global gradient norm to this; 0 for no clipping"),
         Flag("scheduler", choice(*SCHEDULERS), "cosine", ", ".join(SCHEDULERS) + "; wsd is warmup-stable-decay"),
         Flag("warmup_steps", natural, None, "length of the linear warm-up (default 50; one_cycle: 30% of the run)"),
-        Flag("warmup_tokens", natural, None, "the same in tokens"),
-        Flag("warmup_ratio", share, None, "the same as a part of the run, rounded up to whole steps"),
-        Flag("decay_fraction", fraction, None, "the part of the run in which wsd decays (default 0.2)"),
-        Flag("eta_min", multiplier, 0.0, "the learning rate that decay ends at"),
+        Flag("warmup_tokens", natural, None, "length of the warm-up in tokens"),
+        Flag("warmup_ratio", share, None, "length of the warm-up as a fraction of the run, rounded up to whole steps"),
+        Flag("decay_fraction", fraction, None,
+             "the last fraction of the run, in which --scheduler=wsd decays (default 0.2)"),
+        Flag("eta_min", multiplier, 0.0, "the learning rate at the end of the decay"),
         Flag("ema", fraction, None, "evaluate, sample and export a moving average of the weights, with this decay"),
     ],
     "Spikes and plateaus": [
-        Flag("spike_threshold", or_auto(amount), None, "a gradient norm this large is a spike; or auto (default: off)"),
-        Flag("spike_action", choice("skip", "stop"), "skip", "skip the update, or save and stop"),
+        Flag("spike_threshold", or_auto(amount), None,
+             "a step whose gradient norm reaches this is a spike; auto is 4 times the recent median (default: off)"),
+        Flag("spike_action", choice("skip", "stop"), "skip", "at a spike: skip the update, or stop after saving"),
         Flag("spike_limit", count, 10, "save and stop after this many spikes in a row"),
         Flag("skip_steps", step_set, None, "these steps read their batch and make no update: 7,9 or 100-120"),
         Flag("loss_watchdog_threshold", positive, None, "save and stop if the training loss stays above this"),
-        Flag("loss_watchdog_patience", count, 3, "for this many steps in a row"),
+        Flag("loss_watchdog_patience", count, 3,
+             "steps in a row that the loss must be above --loss_watchdog_threshold"),
         Flag("reduce_lr_on_plateau", natural, 0, "lower the learning rate at a plateau, this many times at most"),
-        Flag("increase_batch_on_plateau", natural, 0, "enlarge the batch at a plateau, this many times at most"),
-        Flag("patience", natural, 2, "evaluations without a new best that pass; the next one is a plateau"),
-        Flag("lr_factor", fraction, 0.5, "multiplies the learning rate at a plateau"),
-        Flag("batch_factor", Limited(whole(2), 1000), 2, "multiplies the segments in a step at a plateau"),
-        Flag("early_stop", switch_or_count, False, "end at a plateau with no remedy left; =N: after N bad evaluations"),
+        Flag("increase_batch_on_plateau", natural, 0,
+             "enlarge the batch at a plateau, this many times at most; tried before lowering the rate"),
+        Flag("patience", natural, 2,
+             "a plateau is one more than this many evaluations in a row without a new best loss"),
+        Flag("lr_factor", fraction, 0.5, "--reduce_lr_on_plateau multiplies the learning rate by this"),
+        Flag("batch_factor", Limited(whole(2), 1000), 2,
+             "--increase_batch_on_plateau multiplies the tokens in a step by this"),
+        Flag("early_stop", switch_or_count, False,
+             "end at a plateau, once batch and rate have no change left; =N: after N evaluations with no new best"),
     ],
     "Device": [
         Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else cpu)"),
         Flag("threads", Limited(count, 1024), None, "CPU threads for each worker (default: torch's choice)"),
         Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
-        Flag("bf16", switch_or_auto, False, "mixed precision in bfloat16; =auto: on CUDA only, float16 if need be"),
+        Flag("bf16", switch_or_auto, False,
+             "mixed precision in bfloat16; =auto: only on CUDA, and float16 on a GPU without bfloat16"),
         Flag("tf32", switch, False, "let CUDA use TensorFloat-32 for float32 matmuls"),
         Flag("static_loss_scale", divisor, None, "a fixed loss scale for --fp16"),
-        Flag("dynamic_loss_scale", switch, False, "adapt the loss scale (the default), from the static one if given"),
-        Flag("deterministic", switch, True, "strict deterministic kernels; --no_deterministic trades them for speed"),
+        Flag("dynamic_loss_scale", switch, False,
+             "let the loss scale adapt, starting from --static_loss_scale; without that flag, it always adapts"),
+        Flag("deterministic", switch, True,
+             "use only deterministic kernels; --no_deterministic gives up equal bits on CUDA for speed"),
         Flag("compile", switch, False, "torch.compile the layers"),
         Flag("gradient_checkpointing", switch, False, "recompute each layer in the backward pass, to save memory"),
-        Flag("autograd", switch, False, "use plain_loss in place of the chunked loss (the default once it is edited)"),
-        Flag("fused_attention", switch, True, "on CUDA, fuse relative_attention (off once that is edited)"),
+        Flag("autograd", switch, False,
+             "compute the loss with plain_loss() and autograd, not in chunks (default: on if you edit plain_loss)"),
+        Flag("fused_attention", switch, True,
+             "on CUDA, use a fused kernel for relative attention, unless you edit relative_attention()"),
         Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
-        Flag("local", switch, False, "be one process, whatever the environment says", Rule.LAUNCH),
+        Flag("local", switch, False,
+             "run as a single process, and ignore torchrun's environment variables", Rule.LAUNCH),
     ],
     "Other machines": [
         Flag("portable", switch, False,
              "slower float32 arithmetic, with the same bits on other machines; implies --exact_reduce", Rule.LAYOUT),
         Flag("portable_version", count, None,
-             f"the version of --portable's arithmetic (default {PORTABLE_VERSION})", Rule.LAYOUT),
+             f"version of --portable's arithmetic (default {PORTABLE_VERSION}; old runs keep theirs)", Rule.LAYOUT),
     ],
     "Length": [
-        Flag("max_steps", count, None, "end after this many steps (with no budget given: 1500, or an epoch of chats)"),
+        Flag("max_steps", count, None,
+             "end after this many steps (default, if no other length is given: 1500, or one epoch of chats)"),
         Flag("max_tokens", count, None, "end after this many tokens, rounded up to whole steps"),
         Flag("epochs", Limited(positive, 1e100), None, "end after this many passes over the training data"),
         Flag("max_epoch_batches", count, None, "end each epoch after this many batches", Rule.LAYOUT),
@@ -242,107 +284,125 @@ GROUPS = {
         Flag("stop_after_minutes", amount, None, "save and pause after this long", Rule.LAUNCH),
     ],
     "Run": [
-        Flag("config", path, None, "a YAML file of options, or a preset's name; flags override it", Rule.LAUNCH),
-        Flag("logdir", path, None, "the run's folder (default: a new one in out/)", Rule.LAUNCH),
-        Flag("seed", natural, 1111, "of initialisation, data order, dropout and sampling", Rule.LAYOUT),
+        Flag("config", path, None,
+             "a YAML file of options, or a preset such as laptop or sprint; flags override it", Rule.LAUNCH),
+        Flag("logdir", path, None,
+             "the run's folder, for checkpoints and metrics (default: a new one in out/)", Rule.LAUNCH),
+        Flag("seed", natural, 1111, "seed for initialisation, data order, dropout and sampling", Rule.LAYOUT),
         Flag("resume", switch, False,
-             "go on from the newest good checkpoint in --logdir, or start if there is none", Rule.LAUNCH),
+             "continue from the newest good checkpoint in --logdir, or start if there is none", Rule.LAUNCH),
         Flag("init_from", path, None,
-             "take weights, shape and tokenizer from a run, a checkpoint, a weights file or a peft adapter"),
-        Flag("load_state_fn", path, None, "go on from this state file, with the options given now", Rule.LAUNCH),
+             "take the weights, shape and tokenizer of a run, a checkpoint, a weights file or a peft adapter"),
+        Flag("load_state_fn", path, None,
+             "continue from this state file, with the options given now and not the saved ones", Rule.LAUNCH),
         Flag("branch_from", path, None,
-             "start a new run from this one's state after --at_step, with its options", Rule.LAUNCH),
+             "start a new run from the state that this run had after --at_step, with its options", Rule.LAUNCH),
         Flag("at_step", natural, None,
-             "for --branch_from, --replay and --inspect; it needs no checkpoint", Rule.LAUNCH),
-        Flag("save_state_fn", path, None, "also write the last state to this file", Rule.LAUNCH),
+             "the step for --branch_from, --replay or --inspect; it need not have a checkpoint", Rule.LAUNCH),
+        Flag("save_state_fn", path, None, "also write the final state to this file", Rule.LAUNCH),
         Flag("earlier_options", _earlier_options, None,
-             "what resumes have changed, as config.yaml has it: '[{until_step: 20, lr: 0.01}]'"),
+             "values that held before a resume changed them, as config.yaml records: '[{until_step: 20, lr: 0.01}]'"),
         Flag("save_interval", natural, 0, "steps between checkpoints; 0 for none"),
-        Flag("saves_per_epoch", count, None, "sets --save_interval by the length of an epoch"),
+        Flag("saves_per_epoch", count, None, "checkpoints in each epoch, in place of --save_interval"),
         Flag("save_minutes", amount, 10.0, "minutes between checkpoints; 0 for none"),
-        Flag("keep", natural, 3, "newest checkpoints to keep (two at least) beside the best; 0 keeps all"),
+        Flag("keep", natural, 3,
+             "how many of the newest checkpoints to keep (at least two), besides the best; 0 keeps all"),
         Flag("log_interval", natural, 100, "steps between printed lines; metrics.jsonl has every step"),
         Flag("verbose_log_steps", natural, 0, "also print each of the first N steps"),
         Flag("eval_interval", natural, 500, "steps between evaluations; 0 for the final one only"),
-        Flag("evals_per_epoch", count, None, "sets --eval_interval by the length of an epoch"),
-        Flag("eval_tgt_len", size, None, "tgt_len in evaluation (default: as in training)"),
-        Flag("eval_mem_len", size_or_zero, None, "mem_len in evaluation (default: as in training)"),
-        Flag("eval_batch_size", or_auto(size), None, "rows in an evaluation pass, or auto (default: the micro-batch)"),
-        Flag("max_eval_steps", natural, 0, "segments of each row that an evaluation reads; 0 for all"),
-        Flag("check_model", switch, True, "before step 1, check the model's shapes and that it sees no later token"),
+        Flag("evals_per_epoch", count, None, "evaluations in each epoch, in place of --eval_interval"),
+        Flag("eval_tgt_len", size, None, "--tgt_len in evaluation (default: as in training)"),
+        Flag("eval_mem_len", size_or_zero, None, "--mem_len in evaluation (default: as in training)"),
+        Flag("eval_batch_size", or_auto(size), None,
+             "rows in one forward pass of an evaluation, or auto (default: --micro_batch_size)"),
+        Flag("max_eval_steps", natural, 0, "end each evaluation after this many batches; 0 for all of them"),
+        Flag("check_model", switch, True, "before step 1, check the model's output shapes and that it is causal"),
         Flag("profile", switch, False, "write a torch profiler trace of a few steps to the run's folder", Rule.LAUNCH),
     ],
     "Weights & Biases": [
-        Flag("wandb_project", string, None, "also log metrics and options to this project"),
+        Flag("wandb_project", string, None, "also log metrics and options to this Weights & Biases project"),
         Flag("wandb_entity", string, None, "the project's user or team (default: wandb's own setting)"),
-        Flag("wandb_name", string, None, "the run's name there (default: its folder's)"),
+        Flag("wandb_name", string, None, "the run's name in wandb (default: the name of --logdir)"),
         Flag("wandb_mode", choice("online", "offline"), None, "online or offline (default: wandb's own setting)"),
     ],
     "Fine-tuning": [
         Flag("base_model", path, None,
-             "a causal language model's hub name or folder, in place of Transformer-XL", Rule.MODEL),
-        Flag("model_revision", string, None, "its branch, tag or commit on the hub (default: main)", Rule.MODEL),
+             "fine-tune this pretrained causal language model: a hub name or a folder", Rule.MODEL),
+        Flag("model_revision", string, None,
+             "the base model's branch, tag or commit on the hub (default: main)", Rule.MODEL),
         Flag("model_config", model_args, None,
-             "fields that replace those of its config: '{output_router_logits: true}'", Rule.MODEL),
+             "fields to change in the base model's config: '{output_router_logits: true}'", Rule.MODEL),
         Flag("trust_remote_code", switch, False,
-             "run the Python code that comes with it; never saved with the run", Rule.LAUNCH),
+             "run the Python code that comes with the base model; give it again at each launch", Rule.LAUNCH),
         Flag("adapter", choice("lora", "qlora"), None,
-             "lora, or qlora on a 4-bit base (default: train every weight)", Rule.SHAPE),
+             "train only an adapter on --base_model: lora, or qlora with --load_in_4bit (default: every weight)",
+             Rule.SHAPE),
         Flag("lora_r", size, None, "the adapter's rank (default 8)", Rule.SHAPE),
         Flag("lora_alpha", Limited(positive, 1e30), None,
-             "the update is scaled by lora_alpha / lora_r (default 16)", Rule.SHAPE),
+             "the adapter's output is scaled by lora_alpha / lora_r (default 16)", Rule.SHAPE),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
         Flag("lora_target_modules", layer_names, None,
-             "layers to adapt, or a regular expression (default: all linear ones but the head)", Rule.SHAPE),
-        Flag("lora_modules_to_save", name_set, None, "layers to train whole beside the adapter", Rule.SHAPE),
+             "names of the layers to adapt, or a regular expression (default: all linear layers but the output)",
+             Rule.SHAPE),
+        Flag("lora_modules_to_save", name_set, None, "layers to train in full, besides the adapter", Rule.SHAPE),
         Flag("legacy_layers", switch, False,
-             "also train vision towers and the fused experts that peft picks; set for older runs", Rule.SHAPE),
-        Flag("load_in_8bit", switch, False, "keep the base's linear layers as int8", Rule.MODEL),
-        Flag("load_in_4bit", switch, False, "keep them as NF4", Rule.MODEL),
-        Flag("relora_steps", count, None, "ReLoRA: merge the adapter and start a new one after this many steps"),
-        Flag("relora_warmup_steps", natural, None, "steps in which the rate returns after a restart (default 10)"),
-        Flag("relora_anneal_steps", natural, None, "steps in which it falls before one (default 1)"),
-        Flag("relora_prune_ratio", share, None, "the part of each moment that a restart zeroes (default 0.9)"),
-        Flag("relora_cpu_offload", switch, False, "keep the float32 weights that ReLoRA merges into on the CPU"),
+             "as older runs did, also train vision towers and the fused experts that peft picks; set for those runs",
+             Rule.SHAPE),
+        Flag("load_in_8bit", switch, False, "quantise the base model's linear layers to int8", Rule.MODEL),
+        Flag("load_in_4bit", switch, False, "quantise the base model's linear layers to 4 bits (NF4)", Rule.MODEL),
+        Flag("relora_steps", count, None,
+             "ReLoRA: every this many steps, merge the adapter and restart with a new one"),
+        Flag("relora_warmup_steps", natural, None, "steps of learning-rate warm-up after each restart (default 10)"),
+        Flag("relora_anneal_steps", natural, None, "steps of learning-rate decay before each restart (default 1)"),
+        Flag("relora_prune_ratio", share, None,
+             "the fraction of the optimizer's moments that a restart zeroes, smallest first (default 0.9)"),
+        Flag("relora_cpu_offload", switch, False, "use CPU memory for the float32 weights that ReLoRA merges into"),
     ],
     "Chats": [
-        Flag("datasets", datasets, None, "a list of {path, split, ...}; --data=FILE --dataset=chat is short for one"),
-        Flag("val_set_size", amount, None, "the part of the chats to hold out, or their number (default 0.05)"),
+        Flag("datasets", datasets, None,
+             "chat data as axolotl lists it: '[{path: FILE, split: train}]'; or give --data=FILE --dataset=chat"),
+        Flag("val_set_size", amount, None, "chats to hold out for validation: a fraction, or a number (default 0.05)"),
         Flag("chat_template", choice(*CHAT_TEMPLATES), None,
-             "tokenizer_default, chatml or alpaca (default: the tokenizer's; alpaca for data sets of that type)",
+             "tokenizer_default, chatml or alpaca (default: the tokenizer's, or alpaca for data of that type)",
              Rule.MODEL | Rule.LAYOUT),
-        Flag("chat_template_jinja", jinja, None, "your own template, or a file with it", Rule.MODEL | Rule.LAYOUT),
+        Flag("chat_template_jinja", jinja, None,
+             "your own chat template in Jinja, or a file that holds it", Rule.MODEL | Rule.LAYOUT),
         Flag("eot_tokens", token_list, None,
              "tokens that end a turn (default: found in the template)", Rule.MODEL | Rule.LAYOUT),
         Flag("train_on_inputs", switch, False, "train on every token of a chat, not only on answers", Rule.LAYOUT),
-        Flag("special_tokens", special_tokens, None, "tokens to set, such as '{pad_token: <pad>}'", Rule.LAYOUT),
+        Flag("special_tokens", special_tokens, None,
+             "set the tokenizer's special tokens: '{pad_token: <pad>}'", Rule.LAYOUT),
         Flag("add_tokens", token_list, None, "ordinary tokens to add to the vocabulary", Rule.LAYOUT),
-        Flag("sample_packing", switch, False, "put several chats in a row", Rule.LAYOUT),
-        Flag("pad_to_sequence_len", switch, False, "pad every row to tgt_len, not only to the batch's longest"),
+        Flag("sample_packing", switch, False, "pack several chats into each row", Rule.LAYOUT),
+        Flag("pad_to_sequence_len", switch, False, "pad every row to --tgt_len, not only to the longest in its batch"),
     ],
     "Sampling and scoring": [
-        Flag("max_new_tokens", natural, None, "length of generated text (default 500; a run's samples: 100)"),
-        Flag("temperature", amount, 0.8, "0 always takes the likeliest token"),
-        Flag("top_k", natural, 0, "draw from this many likeliest tokens; 0 for all"),
-        Flag("top_p", positive, 1.0, "draw from the likeliest tokens that hold this much probability"),
+        Flag("max_new_tokens", natural, None,
+             "tokens to generate (default 500 for --generate, and 100 for the samples that training prints)"),
+        Flag("temperature", amount, 0.8, "sampling temperature; 0 always takes the likeliest token"),
+        Flag("top_k", natural, 0, "sample only from this many likeliest tokens; 0 for all"),
+        Flag("top_p", positive, 1.0, "sample only from the likeliest tokens whose probabilities add up to this"),
         Flag("token_losses", path, None,
              "with --eval: write each validation token's loss to this .npy or .jsonl file", Rule.LAUNCH),
         Flag("tasks", list_of(string), None, "with --eval: run these tasks of lm-evaluation-harness", Rule.LAUNCH),
-        Flag("tasks_dir", path, None, "a folder with task files of your own", Rule.LAUNCH),
+        Flag("tasks_dir", path, None, "a folder with your own task files for --tasks", Rule.LAUNCH),
     ],
     "Instead of training": [
-        Flag("prepare", switch, False, "build the token cache and print the corpus's statistics", Rule.LAUNCH),
-        Flag("eval", switch, False, "score --data with the model of --init_from, or of --logdir", Rule.LAUNCH),
-        Flag("generate", long_string, None, "continue this prompt with the model of --init_from", Rule.LAUNCH),
-        Flag("export", path, None, "write the model of --init_from to this folder, as safetensors", Rule.LAUNCH),
+        Flag("prepare", switch, False, "tokenize the data into the cache, and print its statistics", Rule.LAUNCH),
+        Flag("eval", switch, False, "print the loss on --data of the model in --init_from or --logdir", Rule.LAUNCH),
+        Flag("generate", long_string, None, "continue this prompt with the model in --init_from", Rule.LAUNCH),
+        Flag("export", path, None, "write the model in --init_from to this folder, as safetensors", Rule.LAUNCH),
         Flag("merge_lora", switch, False,
-             "export the model of --logdir, or --init_from, to the folder merged in it", Rule.LAUNCH),
+             "merge the adapter of --logdir or --init_from into its base, and write that to merged/ in the run",
+             Rule.LAUNCH),
         Flag("verify_resume", switch, False, "check that this code and these options resume bit for bit", Rule.LAUNCH),
-        Flag("replay", path, None, "compute this run again, and find the first step that differs", Rule.LAUNCH),
-        Flag("inspect", path, None, "show the rows, gradients and update of this run's --at_step", Rule.LAUNCH),
-        Flag("compare", list_of(path), None, "RUN RUN...: where runs part, and how they differ", Rule.LAUNCH),
+        Flag("replay", path, None,
+             "recompute this run, and report the first step, if any, that differs from its record", Rule.LAUNCH),
+        Flag("inspect", path, None, "show the text, gradients and update of this run's step --at_step", Rule.LAUNCH),
+        Flag("compare", list_of(path), None,
+             "show where these runs first differ, and compare their options and results", Rule.LAUNCH),
         Flag("plot", list_of(path), None,
-             "RUN...: draw the runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
+             "draw these runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
     ],
 }
 # fmt: on
@@ -362,25 +422,33 @@ ONE_LAUNCH = ruled_by(Rule.LAUNCH)
 SHAPE = ruled_by(Rule.SHAPE)
 LAYOUT = ruled_by(Rule.LAYOUT)
 COMMANDS = names("Instead of training")
-REVISITS = "branch_from", "replay", "inspect"  # each names a run, and computes some of its steps again
-# The options whose earlier values a run remembers: those that may change, but for places, saving and printing.
-_NOT_STRETCHED = {
-    *(name for name in names("Data") if name != "mix"),
-    *names("Weights & Biases"),
-    *("datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
-    *("save_interval", "saves_per_epoch", "save_minutes", "keep", "log_interval", "verbose_log_steps", "check_model"),
-    "gradient_accumulation_steps",  # it acts through micro_batch_size
-}
-STRETCHED = tuple(name for name in FLAGS if name not in {*ONE_LAUNCH, *SHAPE, *LAYOUT, *_NOT_STRETCHED})
-BUDGETS = "max_steps", "max_tokens", "epochs"
+REVISITS = "branch_from", "replay", "inspect"  # each names a run, and recomputes some of its steps
 TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may be `auto`
-# Giving one of a set replaces whatever an earlier source gave of that set.
+
+# When a resume changes an option, --earlier_options records the old value. STRETCHED are the options that it
+# records: all that a resume may change, except those that only say where files are, or when to save and print.
+_NOT_STRETCHED = (set(names("Data", "Weights & Biases")) - {"mix"}).union(
+    ("datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
+    ("save_interval", "saves_per_epoch", "save_minutes", "keep"),
+    ("log_interval", "verbose_log_steps", "check_model"),
+    ("gradient_accumulation_steps",),  # micro_batch_size is recorded in its place
+)
+_MAY_CHANGE = [name for name in FLAGS if name not in (*ONE_LAUNCH, *SHAPE, *LAYOUT)]
+STRETCHED = tuple(name for name in _MAY_CHANGE if name not in _NOT_STRETCHED)
+
+BUDGETS = "max_steps", "max_tokens", "epochs"
 DATA = "data", "datasets", "mix"
 WARMUPS = "warmup_steps", "warmup_tokens", "warmup_ratio"
 PER_EPOCH = {"saves_per_epoch": "save_interval", "evals_per_epoch": "eval_interval"}
+# Giving one option of a set drops the others that an earlier source gave: --epochs replaces a config's max_steps.
 ALTERNATIVES = (
-    *(BUDGETS, WARMUPS, DATA, *PER_EPOCH.items()),
-    *(("fp16", "bf16"), ("tokenizer", "bpe"), ("chat_template", "chat_template_jinja")),
+    BUDGETS,
+    WARMUPS,
+    DATA,
+    *PER_EPOCH.items(),
+    ("fp16", "bf16"),
+    ("tokenizer", "bpe"),
+    ("chat_template", "chat_template_jinja"),
 )
-# Unsetting one of these also drops the options with its prefix that an earlier source gave.
+# Unsetting one of these drops the options with its prefix too: --adapter=none drops a config's lora_r.
 FEATURES = {"adapter": "lora_", "relora_steps": "relora_", "wandb_project": "wandb_"}

@@ -6,19 +6,27 @@ import glob
 import logging
 import os
 import shlex
+import textwrap
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import hub
 from ..errors import Refusal
 from ..ownership import START
-from . import kinds, spellings, stretches, weights
-from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH, REVISITS
+from . import kinds, spellings, stretches, usage, weights
+from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH, REVISITS, Flag
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
 Options = dict[str, Any]
 SWITCHES = kinds.switch, kinds.switch_or_auto, kinds.switch_or_count
 _MAX_LISTED = 10  # problems in one message
+_DESCRIPTION = f"""\
+Train a language model that resumes bit for bit.
+
+Examples (once installed, `samebits` does what `python train.py` does):
+{textwrap.indent(usage.EXAMPLES, "  ")}
+Each flag is also a key in the YAML of --config. --no_NAME turns a switch off,
+--NAME=none unsets an option, and _ and - are the same."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,24 +43,37 @@ def make_parser() -> Parser:
     """It collects text only. convert() checks the values, so that all problems are reported together."""
     parser = Parser(
         usage="%(prog)s [--data=PATH] [--option=VALUE ...]",
-        description="Train a language model that resumes bit for bit. --no_NAME turns a switch off; _ and - are alike.",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,  # or its line would come before the most used flags
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+    most_used = parser.add_argument_group("Most used (all the others follow, by topic)")
+    for name in usage.MOST_USED:
+        _add_flag(most_used, FLAGS[name])
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            name, text = flag.name, flag.described.replace("%", "%%")
-            if flag.kind in SWITCHES:
-                group.add_argument(f"--{name}", nargs="?", const=True, metavar="on|off", help=text)
-                group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
-            else:
-                words = "+" if name in ("compare", "plot") else None
-                group.add_argument(f"--{name}", nargs=words, metavar="X", help=text)
+            if flag.name not in usage.MOST_USED:
+                _add_flag(group, flag)
     for name in spellings.KNOWN:
         parser.add_argument(f"--{name}", nargs="?", const=True, help=argparse.SUPPRESS)
         parser.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
     return parser
+
+
+def _add_flag(group: argparse._ArgumentGroup, flag: Flag) -> None:
+    name = flag.name
+    text = flag.described.replace("%", "%%")
+    if flag.kind in SWITCHES:
+        group.add_argument(f"--{name}", nargs="?", const=True, metavar="on|off", help=text)
+        group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
+    elif name in ("compare", "plot"):
+        group.add_argument(f"--{name}", nargs="+", metavar="RUN", help=text)
+    else:
+        group.add_argument(f"--{name}", metavar="X", help=text)
 
 
 def unknown(name: str, where: str) -> str:
