@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from utils.config import axolotl, checks, kinds, spellings, usage, yamlfile
+from utils.config import axolotl, kinds, limits, spellings, usage, yamlfile
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
@@ -30,7 +30,7 @@ resumed checkpoint, which override the defaults.
 | Exit code | Meaning |
 |---|---|
 | 0 | Finished or paused |
-| 1 | Failed while running, diverged, stopped by the spike guard or the loss watchdog, or not replayed exactly |
+| 1 | Failed while running, diverged, stopped by the spike guard or loss watchdog, or `--replay` found a difference |
 | 2 | Refused: bad options, input or checkpoint. Nothing was changed |
 | 128 + N | Saved after signal N |
 
@@ -42,14 +42,14 @@ resumed checkpoint, which override the defaults.
 | `wt103_lamb` | NVIDIA's WikiText-103 recipe with LAMB. Not reproduced here |
 | `enwik8_base` | The paper's 41M-parameter enwik8 model. Not reproduced here |
 
-The last three's published results need [their authors' evaluation](using.md#the-published-recipes).
+The published results of the last three need [their authors' evaluation](using.md#the-published-recipes).
 """
 
 _LIMITS = """
 ## Limits
 
-A value beyond its limit is refused at the start, from Python as from the command line. A stored run keeps a number
-that it already has.
+A value beyond its limit is refused at the start, from Python as from the command line. A run that already has
+such a value can still be resumed.
 
 Within the limits, a model, a step or an evaluation that cannot fit in memory is refused before step 1. That check
 counts only the largest tensors, so a run that passes it can still run out of memory.
@@ -60,7 +60,8 @@ counts only the largest tensors, so a run that passes it can still run out of me
 
 
 def section(title: str, header: str, rows: list[tuple[str, str]]) -> str:
-    return f"\n## {title}\n\n| Flag | {header} |\n|---|---|\n" + "".join(f"| `--{a}` | {b} |\n" for a, b in rows)
+    table = "".join(f"| `--{name}` | {text} |\n" for name, text in rows)
+    return f"\n## {title}\n\n| Flag | {header} |\n|---|---|\n{table}"
 
 
 def _limits() -> str:
@@ -73,11 +74,11 @@ def _limits() -> str:
         "Any other whole number": "below 2^63",
         "Any other number": "finite",
         "`--lr` times a group's `lr_scale`; a group's `wd`": kinds.multiplier.described,
-        "A rate times its weight decay, or divided by 1 - `--adam_beta1`": f"at most {short_number(checks.MAX_UPDATE)}",
-        "`--vocab_size` for BPE": f"at most {short_number(checks.MAX_BPE_SIZE)}",
-        "`--max_new_tokens`, except with `--generate`": f"at most {short_number(checks.MAX_SAMPLE)}",
-        "A memory's length, if its batch size is `auto`": f"at most {short_number(checks.MAX_TUNED_MEMORY)}",
-        "N in `--device=cuda:N`": f"at most {checks.MAX_CUDA_INDEX}",
+        "A rate times its weight decay, or divided by 1 - `--adam_beta1`": f"at most {short_number(limits.MAX_UPDATE)}",
+        "`--vocab_size` for BPE": f"at most {short_number(limits.MAX_BPE_SIZE)}",
+        "`--max_new_tokens`, except with `--generate`": f"at most {short_number(limits.MAX_SAMPLE)}",
+        "A memory length, with an `auto` batch size": f"at most {short_number(limits.MAX_TUNED_MEMORY)}",
+        "N in `--device=cuda:N`": f"at most {limits.MAX_CUDA_INDEX}",
         "A path": f"{kinds.MAX_TEXT:,} bytes, and {kinds.MAX_FILE_NAME} for each name in it",
         "A text": f"{kinds.MAX_TEXT:,} characters; the prompt of `--generate` {yamlfile.MAX_CHARACTERS:,}",
         "A comma-separated list, or `--skip_steps` with its ranges written out": f"{kinds.MAX_ITEMS:,} items",
@@ -98,16 +99,17 @@ def reference() -> str:
     text += _limits()
     renamed = [(name, f"`--{ours}`") for name, ours in spellings.RENAMED.items()]
     for (name, value), means in spellings.MEANS.items():
-        ours = " ".join(f"`--{key}={item}`" for key, item in means.items())
-        renamed.append((f"{name}={value.replace('_1', '-1')}", ours or "What is always so"))
+        ours = " ".join(f"`--{key}={str(item).lower()}`" for key, item in means.items())
+        renamed.append((f"{name}={value.replace('_1', '-1')}", ours or "Nothing: samebits always does so"))
     renamed += axolotl.DESCRIBED.items()
     text += section("Spellings of the original Transformer-XL and of axolotl", "Stands for", renamed)
 
     idle = [(_together(keys), f"they choose only {what}") for what, keys in axolotl.WITHOUT_EFFECT.items()]
-    text += section(
-        "Accepted, without effect", "Because", [*spellings.NOTICES.items(), *spellings.ALWAYS.items(), *idle]
+    accepted = [*spellings.NOTICES.items(), *spellings.ALWAYS.items(), *idle]
+    text += section("Accepted, without effect", "Because", accepted)
+    text += (
+        "\nA name with `*` stands for all keys that it matches. A refused key is accepted if its value turns it off.\n"
     )
-    text += "\nA name with `*` stands for all keys that it matches. Refused keys are accepted when they are off.\n"
 
     by_reason: dict[str, list[str]] = {}
     for name, reason in spellings.NOT_OFFERED.items():

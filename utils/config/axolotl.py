@@ -1,6 +1,6 @@
 """The keys of axolotl's jobs, sorted by what they do here. Those that are flags of ours already are in flags.py.
 
-A key with * stands for all that it matches. spellings.py applies the table.
+A key with * stands for all that it matches. spellings.py applies these tables.
 """
 
 import difflib
@@ -54,7 +54,7 @@ MEANS: dict[tuple[str, str], dict[str, Any]] = {
     ("eval_strategy", "no"): {"eval_interval": 0},
     ("eval_strategy", "steps"): {},
 }
-# A switch -> the options that it stands for, whatever else the job says of those
+# A switch -> the options that it stands for. They override the job's own values of those options.
 _SWITCHES: dict[str, dict[str, Any]] = {
     "lora_target_linear": {"lora_target_modules": None},
     "float16": {"fp16": True},
@@ -74,24 +74,25 @@ REWRITTEN = *_SWITCHES, "plugins", "use_wandb", "save_strategy", "eval_strategy"
 
 # 2. Keys that change nothing that is learnt, and are accepted in one notice
 
+# fmt: off
 WITHOUT_EFFECT = {
     "kernels": (
-        *("attn_implementation", "flash_attention", "xformers_attention", "sdp_attention", "eager_attention"),
-        *("flex_attention", "flex_attn_compile_kwargs", "flash_attn_*", "flash_optimum"),
-        *("gemma4_hybrid_attn_impl", "liger_*", "cut_cross_entropy", "chunked_cross_entropy*", "*_kernel"),
-        *("use_kernels", "experts_implementation", "use_scattermoe", "use_sonicmoe", "llama4_linearized_experts"),
-        *("torch_compile", "torch_compile_*", "resize_token_embeddings_to_32x", "ddp_*", "eval_sample_packing"),
+        "attn_implementation", "flash_attention", "xformers_attention", "sdp_attention", "eager_attention",
+        "flex_attention", "flex_attn_compile_kwargs", "flash_attn_*", "flash_optimum",
+        "gemma4_hybrid_attn_impl", "liger_*", "cut_cross_entropy", "chunked_cross_entropy*", "*_kernel",
+        "use_kernels", "experts_implementation", "use_scattermoe", "use_sonicmoe", "llama4_linearized_experts",
+        "torch_compile", "torch_compile_*", "resize_token_embeddings_to_32x", "ddp_*", "eval_sample_packing",
     ),
     "paging": (
-        *("activation_offloading", "gradient_checkpointing_kwargs", "tiled_mlp*", "low_cpu_mem_usage", "device_map"),
+        "activation_offloading", "gradient_checkpointing_kwargs", "tiled_mlp*", "low_cpu_mem_usage", "device_map",
         "experimental_skip_move_to_device",
     ),
     "caches and loaders": (
-        *("dataset_prepared_path", "dataset_num_proc", "dataset_processes", "dataloader_*", "save_only_model"),
-        *("base_model_ignore_patterns", "hf_use_auth_token", "strict", "debug"),
+        "dataset_prepared_path", "dataset_num_proc", "dataset_processes", "dataloader_*", "save_only_model",
+        "base_model_ignore_patterns", "hf_use_auth_token", "strict", "debug",
     ),
     "classes, which the base's own files name": (
-        *("model_type", "tokenizer_type", "tokenizer_use_fast", "lora_fan_in_fan_out"),
+        "model_type", "tokenizer_type", "tokenizer_use_fast", "lora_fan_in_fan_out",
     ),
 }
 _KERNEL_PLUGINS = "LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin"
@@ -104,81 +105,87 @@ REFUSED = {
     f"sharding is not offered; {TORCHRUN}": ("fsdp", "fsdp_config", "fsdp_*", "deepspeed", "dp_*", "*_parallel_size"),
     f"Ray is not offered; {TORCHRUN}": ("use_ray", "ray_*"),
     "preference tuning and RL are not offered; only the next token is learnt": (
-        *("rl", "rl_*", "trl", "dpo_*", "kto_*", "orpo_*", "simpo_*", "vllm", "reward_model", "process_reward_model"),
+        "rl", "rl_*", "trl", "dpo_*", "kto_*", "orpo_*", "simpo_*", "vllm", "reward_model", "process_reward_model",
     ),
     "distillation and diffusion are not offered; only the next token is learnt": ("kd_*", "diffusion"),
     "quantisation-aware training is not offered; --load_in_4bit trains on a quantised base": ("qat", "quantization"),
     "FP8 and FP4 arithmetic are not offered; use --bf16": ("fp8", "fp8_*", "nvfp4_*", "dsv4_fp4_*"),
     "GPTQ is not offered; use --load_in_4bit": ("gptq",),
     "other quantisation is not offered; name an unquantised base, and use --load_in_4bit": (
-        *("model_quantization_config", "model_quantization_config_kwargs", "bnb_config_kwargs"),
+        "model_quantization_config", "model_quantization_config_kwargs", "bnb_config_kwargs",
     ),
     "quantising or adapting fused experts is not offered; leave it out, and they stay as they are": (
-        *("quantize_moe_experts", "lora_target_parameters"),
+        "quantize_moe_experts", "lora_target_parameters",
     ),
-    "rank-stabilised scaling is not offered; multiply lora_alpha by the root of lora_r": ("peft_use_rslora",),
+    "rank-stabilised scaling is not offered; multiply lora_alpha by sqrt(lora_r)": ("peft_use_rslora",),
     "this variant of LoRA is not offered; leave it out": ("peft", "peft_*", "loraplus_*", "lora_*_pattern"),
     "freezing by name is not offered; use --adapter, or lr_scale: 0 in --param_groups": (
-        *("unfrozen_parameters", "lisa_*"),
+        "unfrozen_parameters", "lisa_*",
     ),
-    "this shape of schedule is not offered; see --scheduler, and --eta_min for the last rate": (
-        *("cosine_constant_lr_ratio", "cosine_min_lr_ratio", "lr_quadratic_warmup", "lr_scheduler_kwargs"),
+    "this shape of schedule is not offered; see --scheduler, and --eta_min for the final rate": (
+        "cosine_constant_lr_ratio", "cosine_min_lr_ratio", "lr_quadratic_warmup", "lr_scheduler_kwargs",
     ),
     "noise on the embeddings is not offered; leave it out": ("neftune_noise_alpha",),
-    "another tokenizer than the base's own is not offered; leave it out": (
-        *("tokenizer_config", "tokenizer_legacy", "tokenizer_use_mistral_common", "added_tokens_overrides"),
+    "a tokenizer other than the base's own is not offered; leave it out": (
+        "tokenizer_config", "tokenizer_legacy", "tokenizer_use_mistral_common", "added_tokens_overrides",
     ),
     "training on images or audio is not offered": ("processor_type", "image_*", "is_multimodal"),
     "sorting and filtering the data are not offered; do that beforehand": (
-        *("group_by_length", "curriculum_sampling", "dataset_exact_deduplication", "min_sample_len"),
+        "group_by_length", "curriculum_sampling", "dataset_exact_deduplication", "min_sample_len",
     ),
     "streaming is not offered; give the text as --data": ("pretraining_dataset", "streaming"),
-    "it is not offered; give the held-out chats as --valid_data": ("test_datasets",),
+    "separate test data sets are not offered; give the held-out chats as --valid_data": ("test_datasets",),
     "a Trainer's checkpoint cannot be resumed; --init_from takes its adapter": ("resume_from_checkpoint",),
     "scoring generated text is not offered; the validation loss is logged": (
-        *("do_causal_lm_eval", "eval_causal_lm_metrics", "eval_table_size", "eval_max_new_tokens"),
+        "do_causal_lm_eval", "eval_causal_lm_metrics", "eval_table_size", "eval_max_new_tokens",
     ),
     "wandb gets only metrics and options, and each run has its own id; leave it out": (
-        *("wandb_watch", "wandb_log_model", "wandb_run_id", "wandb_*"),
+        "wandb_watch", "wandb_log_model", "wandb_run_id", "wandb_*",
     ),
     "this tracker is not offered; use --wandb_project, TensorBoard or metrics.jsonl": (
-        *("use_swanlab", "swanlab_*", "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*"),
-        *("use_comet", "comet_*", "trackio_*"),
+        "use_swanlab", "swanlab_*", "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*",
+        "use_comet", "comet_*", "trackio_*",
     ),
     "hub uploads are not offered; --export writes a folder that you can upload": (
-        *("hub_model_id", "hub_strategy", "push_to_hub", "push_to_hub_model_id", "push_dataset_to_hub"),
+        "hub_model_id", "hub_strategy", "push_to_hub", "push_to_hub_model_id", "push_dataset_to_hub",
     ),
-    "its successor is --load_in_4bit": ("load_4bit",),
-    "its successor is --sample_packing, with --sequence_len": ("max_packed_sequence_len",),
+    "this old key was replaced by --load_in_4bit": ("load_4bit",),
+    "this old key was replaced by --sample_packing, with --sequence_len": ("max_packed_sequence_len",),
 }
+# fmt: on
 REFUSED_VALUES = {
     ("optim", "adamw_torch_4bit"): "4-bit moments are not offered; use adamw_8bit",
 }
 
 
 def rewrite(job: dict[str, Any], problems: list[str], notices: list[str], idle: list[str]) -> dict[str, Any]:
-    """The keys whose meaning depends on their value. `idle` collects what is accepted without effect."""
+    """The job, with the keys whose meaning depends on their value rewritten. `idle` collects what has no effect."""
     job = dict(job)
-    idle += [f"the paging of {job[key]}" for key in ("optimizer", "gradient_checkpointing") if job.get(key) in _PAGED]
+    for key in ("optimizer", "gradient_checkpointing"):
+        if job.get(key) in _PAGED:
+            idle.append(f"the paging of {job[key]}")
 
     for key, means in _SWITCHES.items():
-        if not _is_valid(switch, value := job.pop(key, False)):
+        value = job.pop(key, False)
+        if not _is_valid(switch, value):
             problems.append(f"--{key}: expected true or false")
         elif switch(value):
             job |= means
     is_ratio = _is_valid(fraction, job.get("warmup_steps")) and fraction(job["warmup_steps"]) > 0
     if is_ratio and "warmup_ratio" not in job:
         job["warmup_ratio"] = job.pop("warmup_steps")
-    if isinstance(job.get("tokens"), dict) and "special_tokens" not in job:  # as that was once called
+    if isinstance(job.get("tokens"), dict) and "special_tokens" not in job:  # an old name of special_tokens
         job["special_tokens"] = job.pop("tokens")
 
     if "use_wandb" in job:
         if is_off(job.pop("use_wandb")):
-            job = {key: value for key, value in job.items() if not key.startswith("wandb_")} | {"wandb_project": None}
+            job = {key: value for key, value in job.items() if not key.startswith("wandb_")}
+            job["wandb_project"] = None
         elif not job.get("wandb_project"):
             problems.append("--use_wandb: name the project beside it, with --wandb_project")
 
-    if not is_off(plugins := job.pop("plugins", None)):
+    plugins = job.pop("plugins", None)
+    if not is_off(plugins):
         names = [path.rpartition(".")[2] for path in re.findall(r"[\w.]+", str(plugins))]
         idle += [name for name in names if name in _KERNEL_PLUGINS]
         if others := [name for name in names if name not in _KERNEL_PLUGINS]:

@@ -10,11 +10,14 @@ from .kinds import is_model_file
 from .parse import Options, defaults, give_model_again, recorded, refuse
 from .stretches import in_force, without
 
+# What --init_from inherits besides the flags of our own models: those of the base model and its template.
 OF_BASE = tuple(name for name in ruled_by(Rule.MODEL) if name not in names("Model"))
 VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
 
 
 class Use(enum.Enum):
+    """What a launch does with a checkpoint."""
+
     RESUME = "the whole state goes on"
     NEW_RUN = "--init_from trains on from the weights"
     MODEL = "--eval, --generate or --export use the weights"
@@ -35,7 +38,7 @@ def upgrade(saved: Options) -> Options:
 
 
 def _without_removed_flags(options: Options) -> Options:
-    """A user may take a flag of their own out again."""
+    """A user may have added a flag to flags.py, and deleted it again since this checkpoint."""
     earlier = options["earlier_options"] or []
     removed = {name for stretch in earlier for name in stretch} - {*STRETCH_END, *FLAGS}
     return options | {"earlier_options": without(earlier, removed) or None}
@@ -46,7 +49,7 @@ def saved_options(saved: Options, model: str | None, source: object) -> Namespac
     o = Namespace(**defaults() | saved["resolved"])
     if is_model_file(o.model):
         if not is_model_file(model or ""):
-            raise Refusal(f"{source} is of a model in a Python file. If you trust it, pass model={o.model!r}.")
+            raise Refusal(f"{source} needs a model in a Python file. If you trust it, pass model={o.model!r}.")
         o.model = model
     return o
 
@@ -57,23 +60,25 @@ def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherit
     was = saved["resolved"]
     check_model_is_named(was, given, source)
     check_model_is_named(saved["options"], given, source)
-    if was["adapter"] and given.get("adapter", True) is None:
+    if was["adapter"] and "adapter" in given and given["adapter"] is None:
         raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
     frozen = (*SHAPE, *LAYOUT) if use is Use.RESUME else SHAPE
-    # model_args are passed on one by one. Only the model knows which of them the weights are tied to, so outside a
-    # resume any may change, and loading the weights tells.
-    model_args = (was["model_args"] or {}) | (given.get("model_args") or {}) or None
-    checked = ("lora_r", "lora_alpha") if saved.get("is_adapter") else frozen  # its layers have many spellings
-    refuse_changes(saved, checked, given | {"model_args": model_args if use is Use.RESUME else None}, source)
+    # A peft adapter's config may spell the same target layers in many ways, so those are not compared.
+    checked = ("lora_r", "lora_alpha") if saved.get("is_adapter") else frozen
+    # model_args are inherited key by key. Only the model knows which of them its weights depend on. So outside a
+    # resume any may change, and a mismatch shows when the weights are loaded.
+    model_args = ((was["model_args"] or {}) | (given.get("model_args") or {})) or None
+    checked_args = model_args if use is Use.RESUME else None
+    refuse_changes(saved, checked, given | {"model_args": checked_args}, source)
 
     derived = {name: was[name] for name in frozen if name not in given} | {"model_args": model_args}
     if "base_model" not in given:
         derived["base_model"] = saved["options"]["base_model"]
     if was["base_model"] and given.get("model_revision") in (None, saved["options"]["model_revision"]):
-        derived["model_revision"] = was["model_revision"]  # the commit, where a branch was given
+        derived["model_revision"] = was["model_revision"]  # the commit that its branch was at then
     same_chats = names_same_data(given, saved["options"]) and given.get("dataset") == saved["options"]["dataset"]
     if same_chats and (use is Use.RESUME or given.get("eval")):
-        derived["datasets"] = was["datasets"]  # with the commits of those on the hub
+        derived["datasets"] = was["datasets"]  # hub data sets stay at their commits
     if use is Use.RESUME:
         derived |= _tuned(saved, given)
     return Inherited(_as_given(saved, use, given), derived)
@@ -85,6 +90,7 @@ def check_model_is_named(stored: Options, given: Options, source: object) -> Non
 
 
 def _as_given(saved: Options, use: Use, given: Options) -> Options:
+    """Inherited.options: those of the saved options that this use takes over."""
     options = {name: value for name, value in saved["options"].items() if name in FLAGS}
     if use is Use.RESUME:
         return options
@@ -93,11 +99,13 @@ def _as_given(saved: Options, use: Use, given: Options) -> Options:
     if use is Use.NEW_RUN:
         return {name: options[name] for name in ruled_by(Rule.MODEL | Rule.SHAPE)}
 
-    # Using the model: as in training, but on today's device, on the whole text, and on other data if that is given.
+    # Use.MODEL keeps the options of training, except those of its device and logging, and its caps on evaluation
+    # and sampling. If other data is given, the options that described the training data are dropped too.
     left_out = [*names("Device"), "init_from", "earlier_options", "max_eval_steps", "max_new_tokens"]
     left_out += names("Weights & Biases")
     has_trained_source = bool(options["mix"]) and not sources_of(given).isdisjoint(options["mix"])
-    if given.keys() & set(DATA) and not (names_same_data(given, options) or has_trained_source):
+    names_data = any(name in given for name in DATA)
+    if names_data and not names_same_data(given, options) and not has_trained_source:
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
         left_out += ["val_set_size", "shuffle", "max_epoch_batches"]
     if "batch_size" in given:
@@ -122,8 +130,10 @@ def _tuned(saved: Options, given: Options) -> Options:
 
 
 def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, source: object) -> None:
+    """Refuse the `given` values of `frozen` options that differ from the saved ones."""
     saved = upgrade(saved)
-    was, now = saved["resolved"], recorded(Namespace(**given))
+    was = saved["resolved"]
+    now = recorded(Namespace(**given))
     now = {name: value for name, value in now.items() if name in given and value not in (None, "auto")}
     if now.get("bpe"):
         now["tokenizer"] = "bpe"
@@ -145,7 +155,10 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
 def sources_of(options: Options) -> set[str]:
     """The paths that name the training data."""
     now = recorded(Namespace(**options))
-    return {*(now["mix"] or ()), now["data"], *(entry["path"] for entry in now["datasets"] or ())} - {None}
+    paths = {now["data"]} - {None}
+    paths.update(now["mix"] or ())
+    paths.update(entry["path"] for entry in now["datasets"] or ())
+    return paths
 
 
 def names_same_data(options: Options, saved: Options) -> bool:

@@ -1,7 +1,7 @@
 """The kinds of value that a flag can take.
 
 A kind is a function from what was typed (or set from Python) to the value. It raises ValueError with
-a description of what it expected. The limits here are far above real use, and docs/flags.md is made from them.
+a description of what it expected. The limits here are far above real use, and docs/flags.md lists them.
 """
 
 import json
@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from .yamlfile import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, read_inline, shown
+from .yamlfile import read_inline, shown
 
 Kind = Callable[[Any], Any]
 
@@ -26,13 +26,19 @@ MAX_ITEMS = 5000  # of a list
 CHAT_TEMPLATES = "tokenizer_default", "chatml", "alpaca"
 
 
+# Numbers
+
+
 class _Overflow(ValueError):
-    """A number that no 64 bits hold."""
+    """A number that does not fit in 64 bits."""
 
 
 @dataclass(frozen=True)
 class Limited:
-    """A kind of number with a limit. checks.beyond_limits() applies it, so that a stored run may keep what it has."""
+    """A kind of number with a limit. Calling it does not apply the limit, or an old run beyond it could not be read.
+
+    limits.beyond_limits() applies it, to new values only.
+    """
 
     kind: Kind
     most: float
@@ -59,26 +65,6 @@ def short_number(x: float) -> str:
     """As one would type it: 1e9 for 1000000000."""
     text = f"{x:g}" if float(f"{x:g}") == x else str(x)
     return re.sub(r"e\+0?", "e", text)
-
-
-def check_size(value: Any) -> None:
-    """Before anything makes a text of it: from Python, a value may be of any size, or contain itself."""
-    values = characters = 0
-    uncounted = [(value, 0)]
-    while uncounted:
-        part, depth = uncounted.pop()
-        if isinstance(part, str):
-            characters += len(part)
-        elif isinstance(part, int) and part.bit_length() > 1024:  # no float holds it, and str() may refuse it
-            raise ValueError("a number below 1e308")
-        elif isinstance(part, dict | list | tuple | set):
-            values += len(part)
-            if values > MAX_VALUES or depth > MAX_DEPTH:
-                raise ValueError(f"at most {MAX_VALUES:,} values, in {MAX_DEPTH} levels of nesting")
-            items = (*part, *part.values()) if isinstance(part, dict) else part
-            uncounted += [(item, depth + 1) for item in items]
-    if characters > MAX_CHARACTERS:
-        raise ValueError(f"at most {MAX_CHARACTERS:,} characters")
 
 
 def whole(least: int = 1) -> Kind:
@@ -118,12 +104,15 @@ amount = number("a number, 0 or more", lambda x: x >= 0)
 fraction = number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
 share = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 
-# A tensor's extent. Whether the tensors fit together is for run/memory.py to say.
+# One dimension of a tensor. run/memory.py checks whether the tensors fit in memory.
 size = Limited(count, 10**9)
 size_or_zero = Limited(natural, 10**9)
-# What float32 tensors are multiplied or divided by. They hold from 1e-38 to 3e38, and optimizers need some room.
+# What tensors are multiplied or divided by. float32 spans 1e-38 to 3e38, and optimizers need some headroom.
 multiplier = Limited(amount, 1e30)
 divisor = Limited(positive, 1e30, least=1e-38)
+
+
+# Switches, texts and choices
 
 
 def switch(value: Any) -> bool:
@@ -134,6 +123,7 @@ def switch(value: Any) -> bool:
 
 
 def is_off(value: Any) -> bool:
+    """Whether another trainer's config turns a feature off with this value."""
     try:
         return value in (None, "-1", [], {}) or not switch(value)
     except ValueError:
@@ -195,9 +185,13 @@ def or_auto(kind: Kind) -> Kind:
 switch_or_auto = or_auto(switch)
 
 
+# Lists and mappings
+
+
 def list_of(kind: Kind) -> Kind:
     def convert(value: Any) -> list[Any]:
-        items = value if isinstance(value, list | tuple) else re.findall(r"[^,\s\[\]]+", str(value))
+        is_split = isinstance(value, list | tuple)
+        items = value if is_split else re.findall(r"[^,\s\[\]]+", str(value))  # from a,b or from [a, b]
         if len(items) > MAX_ITEMS:
             raise ValueError(f"a list of at most {MAX_ITEMS:,} items")
         try:
@@ -232,7 +226,7 @@ def is_regex(layers: str) -> bool:
 
 
 def layer_names(value: Any) -> list[str]:
-    """The ends of names or, as in peft, one regular expression for whole names."""
+    """As in peft: suffixes of layers' names, or one regular expression that whole names must match."""
     names = [string(value)] if isinstance(value, str) and is_regex(value) else name_set(value)
     for pattern in filter(is_regex, names):
         try:
@@ -243,32 +237,37 @@ def layer_names(value: Any) -> list[str]:
 
 
 def token_list(value: Any) -> list[str] | None:
-    """In YAML if it is in brackets, so that a token may hold any character."""
-    if isinstance(value, str) and re.fullmatch(r"""\[[^,"']+\]""", value):
+    """Comma-separated, or a YAML list, in which a token may hold any character."""
+    if isinstance(value, str) and re.fullmatch(r"""\[[^,"']+\]""", value):  # is [EOT] a token, or a list?
         raise ValueError(f"""'["{value}"]' for a token with brackets, or '["{value[1:-1]}"]' for one without""")
     tokens = read_inline(value) if str(value).startswith("[") else value
     tokens = tokens.split(",") if isinstance(tokens, str) else tokens
-    if not (isinstance(tokens, list | tuple) and all(token and isinstance(token, str) for token in tokens)):
+    is_list = isinstance(tokens, list | tuple)
+    if not is_list or not all(token and isinstance(token, str) for token in tokens):
         raise ValueError("""a list of tokens, such as '["<|end|>", "[EOT]"]'""")
     return [string(token) for token in tokens] or None
+
+
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def jinja(value: Any) -> str:
     """A template's text. A file is read at once, so that the run does not depend on it."""
     text = long_string(value)
-    if not re.search("{[{%]", text):
+    if not _is_template(text):
         try:
             with open(path(text), encoding="utf-8-sig") as file:
                 text = file.read(_MAX_TEMPLATE + 1)
         except (OSError, UnicodeError) as error:
             raise ValueError(f"a Jinja template, or a UTF-8 file with one ({error})") from None
-    if len(text) > _MAX_TEMPLATE or not re.search("{[{%]", text):
+    if len(text) > _MAX_TEMPLATE or not _is_template(text):
         raise ValueError(f"a Jinja template of at most {_MAX_TEMPLATE:,} characters")
     return text
 
 
 def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
-    """From these keys to texts."""
+    """A dict from some of these keys to texts. Empty values are dropped."""
     if not isinstance(value, dict):
         raise ValueError(expected)
     for key, item in value.items():
@@ -285,7 +284,9 @@ def special_tokens(value: Any) -> dict[str, Any]:
         more = token_list(tokens.pop("additional_special_tokens", None) or [])
     keys = "bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens"
     named: dict[str, Any] = mapping(tokens, keys, "a mapping, such as '{pad_token: <pad>}'")
-    return named | {"additional_special_tokens": more} if more else named
+    if more:
+        named["additional_special_tokens"] = more
+    return named
 
 
 def datasets(value: Any) -> list[dict[str, Any]]:
@@ -302,8 +303,10 @@ def _dataset(item: Any) -> dict[str, Any]:
     for key, value in item.items():
         if key not in _DATASET_KEYS:
             raise ValueError(f"only these keys (not {shown(key)}): {', '.join(_DATASET_KEYS)}")
+        if value in (None, ""):
+            continue
         try:
-            entry |= {} if value in (None, "") else {key: _DATASET_KEYS[key](value)}
+            entry[key] = _DATASET_KEYS[key](value)
         except ValueError as error:
             raise ValueError(f"as {key} {error}") from None
     return entry
@@ -320,17 +323,27 @@ def _data_files(value: Any) -> str | list[str]:
 
 
 def _renaming(value: Any) -> dict[str, str]:
-    return mapping(value, tuple(value) if isinstance(value, dict) else (), "a mapping, such as {role: from}")
+    any_keys = tuple(value) if isinstance(value, dict) else ()
+    return mapping(value, any_keys, "a mapping, such as {role: from}")
 
 
 _DATASET_KEYS: dict[str, Kind] = {
     "path": path,
     "type": _dataset_type,
-    **dict.fromkeys(("split", "name", "revision", "ds_type"), string),
+    "split": string,
+    "name": string,
+    "revision": string,
+    "ds_type": string,
     "data_files": _data_files,
-    **dict.fromkeys(("field", "field_messages", "field_system", "field_tools"), string),
-    **dict.fromkeys(("field_thinking", "template_thinking_key"), string),
-    **dict.fromkeys(("message_field_role", "message_field_content", "message_field_training"), string),
+    "field": string,
+    "field_messages": string,
+    "field_system": string,
+    "field_tools": string,
+    "field_thinking": string,
+    "template_thinking_key": string,
+    "message_field_role": string,
+    "message_field_content": string,
+    "message_field_training": string,
     "message_property_mappings": _renaming,
     "drop_system_message": switch,
     "ignore_fields": name_set,
@@ -360,8 +373,10 @@ def model_args(value: Any) -> dict[str, Any] | None:
 def param_groups(value: Any) -> list[dict[str, Any]] | None:
     expected = """a list such as '[{match: "*norm*", wd: 0}, {match: "*embed*", lr_scale: 10}]', each glob in quotes"""
     entries = read_inline(value)
+    if not isinstance(entries, list):
+        entries = [entries]
     groups = []
-    for entry in entries if isinstance(entries, list) else [entries]:
+    for entry in entries:
         if not (isinstance(entry, dict) and isinstance(entry.get("match"), str)):
             raise ValueError(expected)
         settings = {key: item for key, item in entry.items() if key != "match"}

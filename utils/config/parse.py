@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from .. import hub
 from ..errors import Refusal
 from ..ownership import START
-from . import kinds, spellings, stretches, usage, weights
+from . import kinds, limits, spellings, stretches, usage, weights
 from .flags import ALTERNATIVES, DATA, FEATURES, FLAGS, GROUPS, ONE_LAUNCH, REVISITS, Flag
 from .yamlfile import MAX_OPTIONS, read_config, shown
 
@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> Parser:
-    """It collects text only. convert() checks the values, so that all problems are reported together."""
+    """The parser only collects text. convert() checks the values, so that all problems are reported together."""
     parser = Parser(
         usage="%(prog)s [--data=PATH] [--option=VALUE ...]",
         description=_DESCRIPTION,
@@ -79,24 +79,25 @@ def _add_flag(group: argparse._ArgumentGroup, flag: Flag) -> None:
 def unknown(name: str, where: str) -> str:
     nearest = difflib.get_close_matches(shown(name), [*FLAGS, *spellings.RENAMED], n=1)
     where = shown(where.replace(name, shown(name)), 400)
-    return f"unknown {where}: " + (f"did you mean --{nearest[0]}?" if nearest else "--help lists the options")
+    hint = f"did you mean --{nearest[0]}?" if nearest else "--help lists the options"
+    return f"unknown {where}: {hint}"
 
 
 def convert(values: Options, problems: list[str]) -> Options:
-    """Each of our options as its kind of value. A bad one is left out, and described in `problems`."""
+    """Each option converted by its flag's kind. A bad one is left out, and described in `problems`."""
     converted = {}
     for name, value in values.items():
         flag = FLAGS[name]
         try:
-            kinds.check_size(value)
+            limits.check_size(value)
         except ValueError as expected:
             problems.append(f"--{name} is too large: expected {expected}")
             continue
         is_text = flag.kind in (kinds.string, kinds.long_string)
         says_none = not is_text and str(value) in ("", "none", "None")
-        unset = value is None or says_none
+        is_unset = flag.default is None and (value is None or says_none)
         try:
-            converted[name] = None if unset and flag.default is None else flag.kind(value)
+            converted[name] = None if is_unset else flag.kind(value)
         except ValueError as expected:
             problems.append(f"--{name}={shown(value)}: expected {expected}")
     return converted
@@ -104,50 +105,70 @@ def convert(values: Options, problems: list[str]) -> Options:
 
 def read_given(argv: list[str], problems: list[str]) -> Options:
     """What the user gave: the flags, over the options of --config."""
-    words = []
-    for word in argv:
-        name, equals, value = word.partition("=")
-        is_flag = word.startswith("--") and " " not in name
-        words.append("--" + name[2:].replace("-", "_") + equals + value if is_flag else word)
-    parsed, rest = make_parser().parse_known_args(words)
-    strange = [word.partition("=")[0] for word in rest if word.startswith("-")]
-    problems += [unknown(word.lstrip("-"), f"flag {word}") for word in strange]
-    if rest and not strange:
-        problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
-    problems += [f"--{name} is empty: name a run's folder" for name in REVISITS if getattr(parsed, name, None) == ""]
-
-    notices = _repeated_data(words)
-    flags = convert(spellings.translate(vars(parsed), problems, notices), problems)
-    keys = spellings.translate(_read_job(flags, notices), problems, notices) if flags.get("config") else {}
-    problems += [unknown(key, f"key {key!r} in {flags['config']}") for key in keys if key not in FLAGS]
-    if "config" in keys:
-        problems.append(f"{flags['config']} names another config: copy that one's options into it")
-    if _names_code_in_a_run(flags, keys):
-        problems.append(give_model_again(keys["model"], flags["config"]))
-    if _repeats_run_of_first_reader(flags, keys):
-        keys["reader_version"] = 1
-        if keys.get("base_model") and "base_model" not in flags:
-            keys["legacy_layers"] = True
-        notices.append(
-            f"{flags['config']} is of a run with --reader_version=1, so the data is read as it was then. "
-            "For other data, add --reader_version=2"
-        )
+    notices: list[str] = []
+    flags = _read_flags(argv, problems, notices)
+    keys = _read_keys(flags, problems, notices) if flags.get("config") else {}  # those of the config
     for source in (flags, keys):
-        if _names_adapter_as_base(source) and not (flags.get("init_from") or keys.get("init_from")):
+        has_init_from = flags.get("init_from") or keys.get("init_from")
+        if _names_adapter_as_base(source) and not has_init_from:
             source["init_from"] = source.pop("base_model")
             notices.append(f"{source['init_from']} is a peft adapter, so it is taken as --init_from, on its own base")
     for notice in notices:
         logging.getLogger("samebits").warning(notice)
     keys = convert({key: value for key, value in keys.items() if key in FLAGS}, problems)
-    return merge(_under(flags, keys), flags)
+    return merge(_adjusted_for_flags(keys, flags), flags)
+
+
+def _read_flags(argv: list[str], problems: list[str], notices: list[str]) -> Options:
+    words = [_with_underscores(word) for word in argv]
+    parsed, rest = make_parser().parse_known_args(words)
+    unknown_flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
+    problems += [unknown(word.lstrip("-"), f"flag {word}") for word in unknown_flags]
+    if rest and not unknown_flags:
+        problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
+    for name in REVISITS:
+        if getattr(parsed, name, None) == "":  # as from a shell variable that is not set
+            problems.append(f"--{name} is empty: name a run's folder")
+    notices += _repeated_data(words)
+    return convert(spellings.translate(vars(parsed), problems, notices), problems)
+
+
+def _with_underscores(word: str) -> str:
+    """--n-layer=2 -> --n_layer=2. A word with a space before any = is a value, such as a prompt."""
+    name, equals, value = word.partition("=")
+    if not name.startswith("--") or " " in name:
+        return word
+    return "--" + name[2:].replace("-", "_") + equals + value
+
+
+def _read_keys(flags: Options, problems: list[str], notices: list[str]) -> Options:
+    """The options in --config, under our names, but not yet converted."""
+    config = flags["config"]
+    keys = spellings.translate(_read_job(flags, notices), problems, notices)
+    problems += [unknown(key, f"key {key!r} in {config}") for key in keys if key not in FLAGS]
+    if "config" in keys:
+        problems.append(f"{config} names another config: copy that one's options into it")
+    if _names_code_in_a_run(flags, keys):
+        problems.append(give_model_again(keys["model"], config))
+    if _repeats_run_of_reader_1(flags, keys):
+        keys["reader_version"] = 1
+        if keys.get("base_model") and "base_model" not in flags:
+            keys["legacy_layers"] = True
+        notices.append(
+            f"{config} is of a run with --reader_version=1, so the data is read as it was then. "
+            "For other data, add --reader_version=2"
+        )
+    return keys
 
 
 def _read_job(flags: Options, notices: list[str]) -> Options:
-    """The keys of --config. With an empty `adapter:`, a job of axolotl's turns LoRA off and leaves its settings in."""
+    """The keys of --config. axolotl's jobs turn LoRA off with an empty `adapter:`, and leave its settings in."""
     job = read_config(flags["config"], keep_empty=True)
     keys = {key: value for key, value in job.items() if value is not None}
-    turns_lora_off = job.get("adapter", "") is None and not flags.get("adapter") and "lora_model_dir" not in keys
-    idle = [key for key in keys if turns_lora_off and key.startswith(FEATURES["adapter"])]
+    has_empty_adapter = "adapter" in job and job["adapter"] is None
+    if not has_empty_adapter or flags.get("adapter") or "lora_model_dir" in keys:
+        return keys
+    idle = [key for key in keys if key.startswith(FEATURES["adapter"])]
     if idle:
         notices.append(f"`adapter` is empty, so every weight is trained, and these have no effect: {', '.join(idle)}")
     return {key: value for key, value in keys.items() if key not in idle}
@@ -159,7 +180,7 @@ def _names_adapter_as_base(options: Options) -> bool:
 
 
 def _repeated_data(words: list[str]) -> list[str]:
-    """Of any flag the last value holds, so that scripts can override. But these look as if they would add up."""
+    """A repeated flag's last value wins, so that scripts can override. Warn where a user may expect them to add up."""
     named = [word.partition("=")[0] for word in words]
     remedies = {
         "--data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
@@ -172,7 +193,7 @@ def _repeated_data(words: list[str]) -> list[str]:
 
 
 def overridden_by(flags: Options, options: Options) -> set[str]:
-    """Which of a run's options the flags replace. The same weights on new paths only say where a mix has moved."""
+    """Which of a run's options the flags replace. A --mix with the same weights on new paths has only moved."""
     overridden = set(merge(flags))
     if "gradient_accumulation_steps" in flags:
         overridden.add("micro_batch_size")
@@ -184,17 +205,18 @@ def overridden_by(flags: Options, options: Options) -> set[str]:
 
 
 def without_overridden_stretches(flags: Options, options: Options) -> Options:
-    """A run's options, in which each of the flags will hold throughout, whatever its resumes have changed."""
+    """A run's options, without the entries of --earlier_options that would keep the flags from holding throughout."""
     if not options.get("earlier_options"):
         return dict(options)
     overridden = overridden_by(flags, options)
     if flags.get("mix") and "mix" not in overridden:
         options = stretches.with_paths_of(flags["mix"], options)
-    return options | {"earlier_options": stretches.without(options["earlier_options"], overridden) or None}
+    earlier = stretches.without(options["earlier_options"], overridden)
+    return options | {"earlier_options": earlier or None}
 
 
-def _under(flags: Options, keys: Options) -> Options:
-    """A run's config.yaml also says how the run began and what was changed on the way. Flags override that too."""
+def _adjusted_for_flags(keys: Options, flags: Options) -> Options:
+    """A run's config.yaml also has the state that it began from, and what resumes changed. Flags override those too."""
     keys = without_overridden_stretches(flags, keys)
     if flags.keys() & {"export", "merge_lora"}:  # the precision of training must not round the export
         keys = {name: value for name, value in keys.items() if name not in ("fp16", "bf16")}
@@ -217,9 +239,12 @@ def _names_code_in_a_run(flags: Options, keys: Options) -> bool:
     return any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json"))
 
 
-def _repeats_run_of_first_reader(flags: Options, keys: Options) -> bool:
-    """A run's config.yaml ends with the derived options. Later runs have their reader's version, if only there."""
-    config = Path(flags.get("config") or "")
+def _repeats_run_of_reader_1(flags: Options, keys: Options) -> bool:
+    """Whether --config is the config.yaml of a run from before --reader_version, and the data is still that run's.
+
+    Every run's config.yaml ends with the derived options, as comments. A newer run has reader_version among them.
+    """
+    config = Path(flags["config"])
     if not config.is_file() or "reader_version" in flags or keys.get("mix"):
         return False
     is_same_path = os.path.abspath(flags.get("data") or "") == keys.get("data")
@@ -230,7 +255,7 @@ def _repeats_run_of_first_reader(flags: Options, keys: Options) -> bool:
 
 def give_model_again(model: str, source: object) -> str:
     flag = shlex.quote(f"--model={model}")
-    return f"{source} is of a model in a Python file, which is run only if you name it. If you trust it, add {flag}"
+    return f"{source} needs a model in a Python file, which is run only if you name it. If you trust it, add {flag}"
 
 
 def merge(*sources: Options) -> Options:
@@ -238,13 +263,17 @@ def merge(*sources: Options) -> Options:
     merged: Options = {}
     for source in sources:
         for names in ALTERNATIVES:
-            if any(source.get(name) not in (None, "") and source[name] is not False for name in names):
+            if any(_is_set(source.get(name)) for name in names):
                 merged |= {name: FLAGS[name].default for name in names}
         for name, prefix in FEATURES.items():
-            if source.get(name, True) is None:
+            if name in source and source[name] is None:
                 merged |= {other: FLAGS[other].default for other in merged if other.startswith(prefix)}
         merged |= source
     return merged
+
+
+def _is_set(value: Any) -> bool:
+    return value not in (None, "") and value is not False  # 0 equals False, but is a value
 
 
 def defaults() -> Options:
@@ -252,8 +281,9 @@ def defaults() -> Options:
 
 
 def recorded(args: argparse.Namespace) -> Options:
-    """The options that describe a run, as config.yaml and checkpoints keep them: paths hold from any folder."""
-    values = convert({name: getattr(args, name, FLAGS[name].default) for name in FLAGS if name not in ONE_LAUNCH}, [])
+    """The options that describe a run, as config.yaml and checkpoints keep them: with absolute paths."""
+    values = {name: getattr(args, name, flag.default) for name, flag in FLAGS.items() if name not in ONE_LAUNCH}
+    values = convert(values, problems=[])
     for name, value in values.items():
         if value and FLAGS[name].kind is kinds.path:
             values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
@@ -274,6 +304,7 @@ def _absolute(mix: weights.Weights) -> weights.Weights:
 
 
 def unless_on_the_hub(name: str) -> str:
+    """The absolute path, unless this is a hub name or a built-in tokenizer's."""
     is_local = name not in ("byte", "word", "bpe") and (os.path.exists(name) or glob.glob(name))
     return os.path.abspath(name) if is_local else name
 
@@ -285,4 +316,5 @@ def refuse(problems: list[str]) -> None:
     if len(problems) == 1:
         raise Refusal(listed[0])
     if problems:
-        raise Refusal(f"{len(problems)} problems with the options:" + "".join(f"\n  - {p}" for p in listed))
+        bullets = "".join(f"\n  - {problem}" for problem in listed)
+        raise Refusal(f"{len(problems)} problems with the options:{bullets}")

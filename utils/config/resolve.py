@@ -4,9 +4,10 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from .checks import beyond_limits, conflicts, family, misplaced
+from .checks import conflicts, family, misplaced
 from .flags import BUDGETS, FLAGS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION, SHAPE
 from .inheritance import Use, pass_on
+from .limits import beyond_limits
 from .parse import Options, convert, defaults, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
@@ -19,6 +20,11 @@ LEARNING_RATES = {
     "sgd": 1.0,
     "adagrad": 0.02,
     "muon": 0.03,
+}
+# What resolved options hold besides the flags. No checkpoint or config has these.
+_NOT_FLAGS = {
+    "trained_on": (),  # the data paths that the resumed or evaluated run trained on. run/start.py sets it.
+    "options_until": None,  # the step at which --earlier_options next changes an option. run/plan.py sets it.
 }
 
 
@@ -38,14 +44,15 @@ def resolve(
 ) -> Namespace:
     """Every option's value, checked. `saved` is what the run starts from, if anything, and `source` its name.
 
-    What depends on the corpus is added by fit_vocabulary. `auto` stays until tuning replaces it.
+    fit_vocabulary() and fit_intervals() add what depends on the data. `auto` stays until tuning replaces it.
     """
     problems = list(problems or [])
     ours = {name: value for name, value in vars(args).items() if name in FLAGS}
-    o = Namespace(**{**vars(args), **defaults(), **convert(ours, problems)})
+    o = Namespace(**_NOT_FLAGS | vars(args) | defaults() | convert(ours, problems))
     if o.bpe and o.tokenizer not in (None, "bpe"):
         problems.append(f"--bpe and --tokenizer={o.tokenizer} disagree: give one of them")
-    fill(o, tokenizer="bpe" if o.bpe else None)
+    if o.bpe:
+        fill(o, tokenizer="bpe")
     for name, problem in beyond_limits(o, stored=saved["options"] if saved else {}).items():
         problems.append(problem)
         setattr(o, name, FLAGS[name].default)  # or it would cause other problems, which mislead
@@ -63,7 +70,8 @@ def resolve(
     if o.portable:
         o.exact_reduce = True
         fill(o, portable_version=PORTABLE_VERSION)
-    problems += divide_batch(o, 1 if o.portable else workers)  # the bits depend on the size of a micro-batch
+        workers = 1  # the bits depend on the micro-batch size, so that must not follow from the workers
+    problems += divide_batch(o, workers)
     fill(o, reader_version=READER_VERSION)
     if o.mix:
         fill(o, shuffle=_mixing_interval(o))
@@ -72,7 +80,7 @@ def resolve(
 
 
 def _mixing_interval(o: Namespace) -> int:
-    """Memory empties when rows change sources. But with few rows, they must do so often to follow the weights."""
+    """--shuffle for a mix. A high one empties memory less often; a low one lets few rows follow the weights."""
     if o.mem_len == 0:
         return 1
     return 4 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
@@ -81,9 +89,10 @@ def _mixing_interval(o: Namespace) -> int:
 def inherit(o: Namespace, saved: Options, resuming: bool, source: object = "the checkpoint") -> None:
     """Give the options that `o` leaves open the values that were derived for a checkpoint."""
     given = {name: value for name, value in vars(o).items() if value is not None}
-    if not resuming:  # a Namespace does not tell a default from a given value, so the weights decide
+    if not resuming:  # a Namespace cannot say if a default was given, so the checkpoint's shape wins over defaults
         given = {name: value for name, value in given.items() if name not in SHAPE or value != FLAGS[name].default}
-    vars(o).update(pass_on(saved, Use.RESUME if resuming else Use.NEW_RUN, given, source).derived)
+    use = Use.RESUME if resuming else Use.NEW_RUN
+    vars(o).update(pass_on(saved, use, given, source).derived)
 
 
 def _fill_model(o: Namespace) -> None:
@@ -102,12 +111,12 @@ def _fill_model(o: Namespace) -> None:
 
 
 def fill_fine_tuning(o: Namespace) -> None:
-    fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, as B does
+    fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, like LoRA's B
     if o.dataset == "chat" and (o.data or o.mix):
-        # Whatever asks whether the model trains on chats looks at this. A mix finds out which of its sources are.
+        # Other code tells chats from text by o.datasets. In a mix, text/mix.py finds out which sources are chats.
         fill(o, datasets=[{"path": path} for path in sorted(o.mix or [o.data])])
     is_alpaca = o.datasets and all(entry.get("type") == "alpaca" for entry in o.datasets)
-    if is_alpaca and not o.chat_template_jinja:  # that type names a prompt, and not only the records' fields
+    if is_alpaca and not o.chat_template_jinja:  # in axolotl, that type also chooses the prompt's format
         fill(o, chat_template="alpaca")
     if o.adapter:
         fill(o, lora_r=8, lora_alpha=16.0, lora_dropout=0.0)
@@ -118,8 +127,9 @@ def fill_fine_tuning(o: Namespace) -> None:
 def default_rate(o: Namespace) -> float:
     if o.base_model and o.optim.startswith("adam"):
         return 2e-4 if o.adapter else 2e-5
-    # Without decay, fused_lamb applies no trust ratio, and is Adam.
-    return LEARNING_RATES.get("adam" if o.optim == "fused_lamb" and not o.wd else o.optim, 1e-3)
+    if o.optim == "fused_lamb" and not o.wd:  # it then applies no trust ratio, and is Adam
+        return LEARNING_RATES["adam"]
+    return LEARNING_RATES.get(o.optim, 1e-3)
 
 
 def fill_optimizer(o: Namespace) -> None:
@@ -132,7 +142,8 @@ def fill_optimizer(o: Namespace) -> None:
         fill(o, adam_epsilon=1e-6 if "lamb" in o.optim else 1e-8)
     if o.scheduler == "wsd":
         fill(o, decay_fraction=0.2)
-    if o.warmup_tokens is None and getattr(o, "warmup_ratio", None) is None and o.scheduler != "one_cycle":
+    has_other_warmup = o.warmup_tokens is not None or getattr(o, "warmup_ratio", None) is not None
+    if not has_other_warmup and o.scheduler != "one_cycle":
         fill(o, warmup_steps=50)
 
 
@@ -143,8 +154,10 @@ def divide_batch(o: Namespace, workers: int) -> list[str]:
     usual = 4 if o.base_model else 16
     if "auto" in (batch, micro):
         fill(o, batch_size=usual)
+        if not steps:
+            return []
         remedy = "make it auto too, and it follows from the tuned value"
-        return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"] if steps else []
+        return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"]
 
     contradict = batch and micro and steps and batch != micro * steps * workers
     if batch is None:
@@ -174,9 +187,10 @@ def fit_vocabulary(o: Namespace, vocab_size: int) -> None:
     """Set the vocabulary's size, and the cutoffs that go with it."""
     o.vocab_size = vocab_size
     if o.adaptive and not o.cutoffs:
-        # The published WikiText-103 cutoffs; for a smaller vocabulary, a head of an eighth and a cut at half.
-        large = [cutoff for cutoff in (20_000, 40_000, 200_000) if cutoff < 0.8 * vocab_size]
-        o.cutoffs = large if vocab_size > 100_000 else sorted({max(1, vocab_size // 8), vocab_size // 2})
+        if vocab_size > 100_000:  # the published cutoffs for WikiText-103
+            o.cutoffs = [cutoff for cutoff in (20_000, 40_000, 200_000) if cutoff < 0.8 * vocab_size]
+        else:
+            o.cutoffs = sorted({max(1, vocab_size // 8), vocab_size // 2})
     o.cutoffs = o.cutoffs or []
     o.adaptive = bool(o.cutoffs)
     refuse(conflicts(o))

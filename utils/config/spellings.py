@@ -23,7 +23,7 @@ RENAMED = {
     **axolotl.RENAMED,
 }
 
-# (option, value) -> the options that it stands for
+# (option, value) -> the options that it stands for. Values are in lower case and with _ for -, so _1 is -1.
 MEANS: dict[tuple[str, str], dict[str, Any]] = {
     ("scheduler", "dev_perf"): {"scheduler": "constant", "reduce_lr_on_plateau": 1000},
     ("attn_type", "rotary"): {"attn_type": 4},
@@ -34,18 +34,19 @@ MEANS: dict[tuple[str, str], dict[str, Any]] = {
     **axolotl.MEANS,
 }
 
+# option -> why it has no effect
 NOTICES = {
     "cuda": "a GPU is used whenever there is one; --device chooses",
     "multi_gpu": TORCHRUN,
     "gpu0_bsz": TORCHRUN,
 }
-# What is always so. Each is accepted at the value that turns it on.
+# option -> why it cannot be turned off
 ALWAYS = {
     "save_safetensors": "models are always written as safetensors",
     "use_tensorboard": "TensorBoard's files are always written",
 }
 
-# option -> what to do instead. Each is accepted at the value that turns it off.
+# option -> what to do instead. Each is accepted only with a value that turns it off.
 NOT_OFFERED = {
     "ext_len": "extended context is not offered; use --mem_len",
     "sample_softmax": "sampled softmax is not offered; use --adaptive",
@@ -59,29 +60,33 @@ REFUSED_VALUES = {
 }
 
 _WITHOUT_EFFECT = [key for keys in axolotl.WITHOUT_EFFECT.values() for key in keys]
-# These are flags too. What a key with * matches is accepted in a config only.
-KNOWN = tuple(
-    key for key in (*RENAMED, *NOTICES, *ALWAYS, *NOT_OFFERED, *_WITHOUT_EFFECT, *axolotl.REWRITTEN) if "*" not in key
-)
+_ALL_KEYS = *RENAMED, *NOTICES, *ALWAYS, *NOT_OFFERED, *_WITHOUT_EFFECT, *axolotl.REWRITTEN
+# These are accepted as flags too. What only a key with * matches is accepted in a config only.
+KNOWN = tuple(key for key in _ALL_KEYS if "*" not in key)
 
 
 def _key_for(name: str, keys: Iterable[str]) -> str | None:
-    return None if name in FLAGS else next((key for key in keys if fnmatchcase(name, key)), None)
+    """The first key that matches a name, unless the name is a flag of ours."""
+    if name in FLAGS:
+        return None
+    return next((key for key in keys if fnmatchcase(name, key)), None)
 
 
 def translate(given: dict[str, Any], problems: list[str], notices: list[str]) -> dict[str, Any]:
     """The same options under our names. A given option wins over one that a value only implies."""
     ours: dict[str, Any] = {}
     implied: dict[str, Any] = {}
-    idle: list[str] = []
+    idle: list[str] = []  # accepted, without effect
     refused: dict[str, list[str]] = {}  # reason -> flags
     for typed, value in axolotl.rewrite(given, problems, notices, idle).items():
         name = RENAMED.get(typed, typed)
         pair = name, str(value).lower().replace("-", "_")
         if name in NOTICES:
-            notices += [] if value is False or pair[1] == "false" else [f"--{name} has no effect: {NOTICES[name]}"]
+            if pair != (name, "false"):
+                notices.append(f"--{name} has no effect: {NOTICES[name]}")
         elif name in ALWAYS:
-            problems += [f"--{name} cannot be turned off: {ALWAYS[name]}; leave it out"] if is_off(value) else []
+            if is_off(value):
+                problems.append(f"--{name} cannot be turned off: {ALWAYS[name]}; leave it out")
         elif key := _key_for(name, NOT_OFFERED):
             if not is_off(value):
                 refused.setdefault(NOT_OFFERED[key], []).append(f"--{shown(name)}")
@@ -91,9 +96,11 @@ def translate(given: dict[str, Any], problems: list[str], notices: list[str]) ->
             problems.append(f"--{typed}={value}: {REFUSED_VALUES[pair]}")
         elif pair in MEANS:
             implied |= MEANS[pair]
-        elif name in axolotl.REWRITTEN:
+        elif name in axolotl.REWRITTEN:  # only save_strategy and eval_strategy are left
             problems.append(f"--{name}={shown(value)}: expected steps, epoch or no")
-        elif ours.setdefault(name, value) != value:
+        elif name not in ours:
+            ours[name] = value
+        elif ours[name] != value:
             problems.append(f"--{typed} is given twice, under two of its names (ours is --{name}); give it once")
     problems += [f"{', '.join(flags)}: {reason}" for reason, flags in refused.items()]
     if idle:

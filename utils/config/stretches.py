@@ -1,7 +1,8 @@
-"""The options of a run that resumes have changed. Each change begins a new stretch of steps.
+"""--earlier_options: the history of a run whose resumes have changed its options.
 
-A run's options are always its latest ones. --earlier_options says how they differed before:
+A run's options are always its latest ones, and --earlier_options says how they differed before. For example,
 [{until_step: 20, lr: 0.01}] means that the first 20 steps had that rate. So one config describes the whole run.
+A "stretch" is one entry of that list: a range of steps in which no option changed.
 """
 
 from typing import Any
@@ -27,23 +28,27 @@ def in_force(options: _Options, step: int) -> _Options:
 
 
 def without(stretches: list[_Options], names: set[str]) -> list[_Options]:
-    """So that the latest values of these options hold throughout."""
+    """The stretches without these options, whose latest values then hold throughout."""
     rest = [{name: value for name, value in stretch.items() if name not in names} for stretch in stretches]
     return [stretch for stretch in rest if stretch.keys() - set(STRETCH_END)]
 
 
 def with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
-    """That the sources of a mix have moved is no change of the run."""
+    """The options with each source at its path in `mix`, so that moving a source does not count as a change."""
     earlier = [weights.relocated(stretch, mix) for stretch in options.get("earlier_options") or ()]
     return weights.relocated(options, mix) | {"earlier_options": earlier}
 
 
 def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batches: int) -> list[_Options] | None:
-    """--earlier_options, once a launch with the options `now` goes on from `step`, reached with those `before`."""
-    before, now = with_paths_of(now["mix"], before), with_paths_of(now["mix"], now)
+    """The new value of --earlier_options, when a run that reached `step` with the options `before` goes on with `now`.
+
+    `batches` is the number of batches that it has read.
+    """
+    before = with_paths_of(now["mix"], before)
+    now = with_paths_of(now["mix"], now)
     now = now | {name: before[name] for name in STRETCHED if now[name] == "auto"}  # tuned already
     future = ahead(now, step)
-    if resumed:  # what it changes holds from here on
+    if resumed:  # what a resume changes holds from here on, also in the stretches still to come
         future = without(future, {name for name in STRETCHED if now[name] != before[name]})
 
     old = in_force(before, step - 1)
@@ -51,7 +56,8 @@ def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batc
     past = [stretch for stretch in before["earlier_options"] or () if stretch["until_step"] < step]
     changed = {name: old[name] for name in STRETCHED if old[name] != new[name]}
     if changed and step > 0:
-        needs_batches = "mix" in changed and batches != step  # a plateau has enlarged the steps
-        end = {"until_step": step, "until_batch": batches} if needs_batches else {"until_step": step}
+        end = {"until_step": step}
+        if "mix" in changed and batches != step:  # a mix counts batches, and a plateau has enlarged the steps
+            end["until_batch"] = batches
         past.append(end | changed)
     return FLAGS["earlier_options"].kind(past + future)

@@ -17,7 +17,7 @@ MAX_SOURCES = 500
 def weights(value: Any) -> Weights:
     """The flag's kind."""
     given = read_inline(value, typed=True)
-    if not (isinstance(given, dict) and given) or None in given.values():
+    if not isinstance(given, dict) or not given or None in given.values():
         raise ValueError(
             "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
             "Put a glob in quotes"
@@ -39,12 +39,12 @@ def weights(value: Any) -> Weights:
 
 
 def paths_by_name(mix: Weights) -> dict[str, str]:
-    """Sorted. A name is a path's last part, or as many of its last parts as tell it from the others."""
+    """Sorted by name. A name is a path's last part, or as many last parts as it takes to be unique."""
     parts = {source: Path(os.path.abspath(source)).parts for source in mix}
     named = {}
     for source, own in parts.items():
         length = 1
-        while length < len(own) and glob.has_magic(own[-length]):  # *.bin says nothing
+        while length < len(own) and glob.has_magic(own[-length]):  # web/*.bin is a better name than *.bin
             length += 1
         while sum(other[-length:] == own[-length:] for other in parts.values()) > 1:
             length += 1
@@ -53,8 +53,10 @@ def paths_by_name(mix: Weights) -> dict[str, str]:
 
 
 def shares(mix: Weights | None) -> dict[str, Fraction]:
-    """By name. They are exact, so that 0.3 and 0.1 give the very same batches as 3 and 1."""
-    exact = {name: Fraction(str(mix[source])) for name, source in paths_by_name(mix).items()} if mix else {}
+    """Each source's fraction of the tokens, by name. Exact, so that 0.3 and 0.1 give the same batches as 3 and 1."""
+    if not mix:
+        return {}
+    exact = {name: Fraction(str(mix[source])) for name, source in paths_by_name(mix).items()}
     total = sum(exact.values())
     return {name: weight / total for name, weight in exact.items()}
 
@@ -64,4 +66,5 @@ def relocated(options: dict[str, Any], to: Weights | None) -> dict[str, Any]:
     if not (options.get("mix") and to):
         return options
     old, new = paths_by_name(options["mix"]), paths_by_name(to)
-    return options | {"mix": {new.get(name, source): options["mix"][source] for name, source in old.items()}}
+    moved = {new.get(name, source): options["mix"][source] for name, source in old.items()}
+    return options | {"mix": moved}

@@ -11,17 +11,18 @@ from ..errors import Refusal
 
 PRESETS = Path(__file__).parent / "presets"
 
-# Limits of a config, and of any one option's value. An alias counts as all that it stands for.
+# Limits of a config, and of any one option's value. A YAML alias counts as a copy of what it refers to.
 MAX_CHARACTERS = 250_000
 MAX_VALUES = 10_000
 MAX_OPTIONS = 500  # in a config or on a command line
-MAX_DEPTH = 4  # of lists and mappings in a config, with its own mapping
+MAX_DEPTH = 4  # of nested lists and mappings, counting the config's own mapping
 _MAX_DIGITS = 100
+# The options whose values keep YAML's own types and keys, because they go to a model or hold paths.
 _TYPED = "model_args", "model_config", "overrides_of_model_config", "mix"
 
 
 class _Oversized(yaml.YAMLError):
-    """Its text is the limit that was passed."""
+    """Its message is the limit that was exceeded."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,7 +31,7 @@ class _Loader(yaml.SafeLoader):
     depth = values = characters = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        if self.depth > MAX_DEPTH + 1:  # plain() draws the exact line
+        if self.depth > MAX_DEPTH + 1:  # only to stop the recursion: plain() applies the exact limit
             raise _Oversized(f"{MAX_DEPTH} levels of nesting")
         is_alias = self.check_event(yaml.AliasEvent)
         self.depth += 1
@@ -56,17 +57,21 @@ class _Dumper(yaml.SafeDumper):
     pass
 
 
-# PyYAML follows YAML 1.1, where 1e-3 is a text for want of a dot.
+# PyYAML follows YAML 1.1, in which 1e-3 is a string because it has no dot.
 _EXPONENT = re.compile(r"[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$")
 yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"), _Loader, _Dumper)
 
 
 def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
-    """Lists, dicts and texts. If `typed`, and below the options in _TYPED, also numbers, booleans and exact keys."""
+    """The node as lists, dicts and strings, with keys spelt as flags are.
+
+    If `typed`, and within the options in _TYPED, numbers and booleans keep their types, and keys their spelling.
+    """
     if node is None or node.tag.endswith(":null"):
         return None
     line = f"line {node.start_mark.line + 1}"
-    if depth > MAX_DEPTH or not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+    has_custom_tag = not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag
+    if depth > MAX_DEPTH or has_custom_tag:
         raise yaml.YAMLError(f"{line} is nested too deeply or has a tag; options are plain values")
     if isinstance(node, yaml.SequenceNode):
         return [plain(item, depth + 1, typed) for item in node.value]
@@ -148,4 +153,5 @@ def dump(given: dict[str, Any], derived: dict[str, Any]) -> str:
     def text(values: dict[str, Any]) -> str:
         return yaml.dump(values, Dumper=_Dumper, sort_keys=False) if values else ""
 
-    return text(given) + "\n# Derived:\n" + "".join(f"# {line}\n" for line in text(derived).splitlines())
+    comments = "".join(f"# {line}\n" for line in text(derived).splitlines())
+    return f"{text(given)}\n# Derived:\n{comments}"

@@ -1,0 +1,81 @@
+"""Warnings of options that are allowed, but probably not what the user meant."""
+
+import math
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+
+from .flags import FLAGS, names
+
+
+def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
+    defaults = {name: flag.default for name, flag in FLAGS.items()}
+    o = Namespace(**defaults | vars(o))  # a script's own Namespace may lack newer flags
+    return [*_without_effect(o), *_doubtful(o, total_steps, warmup_steps, workers)]
+
+
+def _without_effect(o: Namespace) -> Iterator[str]:
+    adam = [f"--{name}" for name in ("adam_beta1", "adam_beta2", "adam_epsilon") if getattr(o, name) is not None]
+    if adam and o.optim in ("sgd", "adagrad"):
+        yield f"{', '.join(adam)}: no effect, {o.optim} has no Adam moments"
+    if o.mom and o.optim not in ("sgd", "muon"):
+        yield f"--mom has no effect on {o.optim}; its momentum is --adam_beta1"
+    if o.decay_fraction is not None and o.scheduler != "wsd":
+        yield "--decay_fraction has no effect without --scheduler=wsd"
+    if o.loss_watchdog_patience != FLAGS["loss_watchdog_patience"].default and not o.loss_watchdog_threshold:
+        yield "--loss_watchdog_patience has no effect without --loss_watchdog_threshold"
+    wandb = [f"--{name}" for name in names("Weights & Biases") if getattr(o, name)]
+    if wandb and not o.wandb_project:
+        yield f"{', '.join(wandb)}: no effect without --wandb_project"
+    if o.portable_version and not o.portable:
+        yield "--portable_version has no effect without --portable"
+
+    if o.model_revision and os.path.isdir(o.base_model):
+        yield "--model_revision has no effect on a folder"
+    if o.base_model and o.compile:
+        yield "--compile has no effect on a pretrained model"
+    if o.parse_special_tokens and not o.base_model and re.fullmatch(r"byte|word|bpe|.*\.model", o.tokenizer):
+        yield "--parse_special_tokens has no effect except with a tokenizer.json"
+    if not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None):
+        yield (
+            "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
+            "if it holds chats, add --dataset=chat"
+        )
+    if not o.datasets and (o.train_on_inputs or o.eot_tokens):
+        yield "--data is read as plain text, so --train_on_inputs and --eot_tokens have no effect"
+    if o.shuffle and o.datasets and not o.mix:
+        yield "--shuffle has no effect on chats, which are always shuffled"
+
+
+def _doubtful(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> Iterator[str]:
+    if warmup_steps > total_steps:
+        yield f"the warm-up ({warmup_steps} steps) outlasts the run ({total_steps}); --warmup_steps shortens it"
+    if o.skip_steps and max(o.skip_steps) > total_steps:
+        yield f"--skip_steps names step {max(o.skip_steps)}, and the run has {total_steps}"
+    if o.zero_init and "lamb" in o.optim:
+        yield "LAMB barely moves a matrix that starts at zero; try --optim=muon"
+    if o.adapter and "lamb" in o.optim:
+        yield "LAMB barely moves a matrix that starts at zero; try --optim=adamw"
+    if o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps:
+        yield "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule"
+
+    if o.datasets and o.max_tokens:
+        yield "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"
+    if o.shuffle and o.mem_len and (o.shuffle - 1) * o.tgt_len < o.mem_len:
+        yield (
+            f"with --shuffle={o.shuffle}, memory empties before it is full, so only evaluation sees a full memory; "
+            "raise --shuffle, or lower --mem_len"
+        )
+    # A source may be 2 * shuffle segments off its share, and 1,000 steps have 1000 * batch_size segments.
+    if o.mix and 2 * o.shuffle > 0.01 * 1000 * o.batch_size:
+        yield (
+            f"with --shuffle={o.shuffle} and {o.batch_size} row(s), 1,000 steps may miss the weights of --mix by over "
+            "1%; lower --shuffle"
+        )
+
+    idle = workers - math.ceil(o.batch_size / o.micro_batch_size)
+    if idle > 0:
+        yield f"{idle} of {workers} workers get no micro-batch; lower --micro_batch_size to give them one"
+    if not o.deterministic:
+        yield "--no_deterministic: on CUDA, runs and resumes will not repeat bit for bit"
