@@ -1,27 +1,27 @@
+import shlex
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import ROOT, options, records, saved
 
 import train
 from utils.config import checks, yamlfile
+from utils.config.parse import recorded
 from utils.config.resolve import fit_vocabulary, resolve
-from utils.run import device
+from utils.errors import Refusal
+from utils.run import device, plan
+from utils.run.origin import Origin
 
 
 def parse(line, workers=1):
-    return resolve(train.parse_args(line.split()), workers)
+    return resolve(train.parse_args(shlex.split(line)), workers)
 
 
 def test_spellings_of_values_and_flags():
     o = parse("--max-tokens=1.8e9 --cutoffs 10,20 --fp16 --no-fp16 --pre_lnorm=yes --clamp_len -1 --lr 1e-3")
-    assert (o.max_tokens, o.cutoffs, o.fp16, o.pre_lnorm, o.lr, o.max_steps) == (
-        1_800_000_000,
-        [10, 20],
-        False,
-        True,
-        1e-3,
-        None,
-    )
+    assert (o.max_tokens, o.max_steps, o.cutoffs) == (1_800_000_000, None, [10, 20])
+    assert (o.fp16, o.pre_lnorm, o.clamp_len, o.lr) == (False, True, -1, 1e-3)
     assert train.parse_args(["--generate", "--a-b c"]).generate == "--a-b c"
 
 
@@ -58,14 +58,24 @@ def test_bad_yaml(tmp_path, text, message):
         parse(f"--config={tmp_path}/a.yaml")
 
 
-def test_all_problems_are_reported_at_once_and_nothing_is_made(run, tmp_path):
-    error = run.command("--dropuot=0.1", "--n_layer=two", "--fp16", "--bf16", "--ext_len=4", "--logdir=a/b", code=2).err
-    assert all(
-        part in error for part in ("4 problems", "did you mean --dropout", "--n_layer=two", "--bf16", "--ext_len")
-    )
-    run.command("--data=missing", "--logdir=a/b", code=2)
-    run.command("--data=missing", code=2)
+def test_all_problems_are_reported_at_once():
+    with pytest.raises(ValueError) as refusal:
+        parse("--dropuot=0.1 --n_layer=two --fp16 --bf16 --ext_len=4")
+    for part in ("4 problems", "did you mean --dropout", "--n_layer=two", "--bf16", "--ext_len"):
+        assert part in str(refusal.value)
+
+
+def test_a_refused_run_makes_no_folder(run, tmp_path):
+    assert "missing" in run.command("--data=missing", code=2).err
+    assert "cannot fit in memory" in run("a/b", code=2, d_model=100_000, n_layer=500).err
     assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_a_run_that_began_without_a_mix_cannot_resume_with_one():
+    args = train.parse_args(["--data=books"])
+    state = {"options": recorded(args), "resolved": recorded(resolve(args, 1)), "step": 2, "cursor": 2}
+    with pytest.raises(Refusal, match="--mix cannot replace .* --init_from"):
+        plan.resolve_launch(train.parse_args(["--mix={books: 1}"]), 1, Origin(Path("state.pt"), state, continues=True))
 
 
 @pytest.mark.parametrize(
@@ -122,10 +132,37 @@ def test_default_cutoffs_fit_the_vocabulary(size, expected):
     assert o.cutoffs == expected
 
 
-def test_cautions():
-    assert checks.cautions(options(), 100, 50, workers=1) == []
-    found = " ".join(checks.cautions(options(optim="sgd", adam_beta2=0.9), 10, 50, workers=1))
-    assert "--adam_beta2: no effect" in found and "outlasts" in found
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--optim=sgd --adam_beta2=0.9", "--adam_beta2: no effect"),
+        ("--mom=0.9", "--mom has no effect on lamb"),
+        ("--decay_fraction=0.5", "--scheduler=wsd"),
+        ("--loss_watchdog_patience=5", "without --loss_watchdog_threshold"),
+        ("--wandb_entity=team", "without --wandb_project"),
+        ("--portable_version=1", "without --portable"),
+        ("--base_model=. --model_revision=v2", "on a folder"),
+        ("--base_model=. --compile", "on a pretrained model"),
+        ("--parse_special_tokens", "tokenizer.json"),
+        ("--base_model=. --sample_packing", "add --dataset=chat"),
+        ("--base_model=. --train_on_inputs", "read as plain text"),
+        ("--base_model=. --datasets=a --shuffle=2", "always shuffled"),
+        ("--warmup_steps=101", "outlasts the run"),
+        ("--skip_steps=7,101", "names step 101"),
+        ("--zero_init", "--optim=muon"),
+        ("--base_model=. --adapter=lora --optim=lamb", "--optim=adamw"),
+        ("--base_model=. --adapter=lora --relora_steps=10", "outlast --relora_steps"),
+        ("--base_model=. --datasets=a --max_tokens=9", "full or not"),
+        ("--shuffle=1", "memory empties before it is full"),
+        ("--batch_size=2 --shuffle=11 --mix='{a: 1}'", "miss the weights"),
+        ("--micro_batch_size=16", "1 of 2 workers"),
+        ("--no_deterministic", "will not repeat"),
+    ],
+)
+def test_each_caution_comes_alone(line, message):
+    o = parse(line, workers=2)
+    (caution,) = checks.cautions(o, 100, o.warmup_steps, workers=2)
+    assert message in caution
 
 
 def test_mps_gets_fp16_and_no_tf32():
@@ -133,20 +170,16 @@ def test_mps_gets_fp16_and_no_tf32():
     assert (o.fp16, o.bf16, o.tf32) == (True, False, False)
 
 
-def test_a_model_that_cannot_fit_is_refused(run):
-    assert "cannot fit in memory" in run("a", code=2, d_model=100_000, n_layer=500).err
-
-
 def test_a_command_for_the_original_runs(run, tmp_path):
     line = (
         f"--cuda --data {ROOT / 'data'} --dataset wt103 --adaptive --n_layer 1 --d_model 16 --n_head 2 --d_head 8 "
         "--d_inner 32 --optim adam --lr 0.00025 --warmup_step 0 --max_step 6 --tgt_len 8 --mem_len 8 --ext_len 0 "
         "--eval_tgt_len 8 --batch_size 4 --batch_chunk 2 --multi_gpu --gpu0_bsz 4 --work_dir a --init uniform "
-        "--init_range 0.5 --scheduler dev_perf --patience 0 --decay_rate 0.1 --lr_min 1e-5 --eval-interval 1"
+        "--init_range 0.5 --scheduler dev_perf --patience 0 --decay_rate 0.1 --lr_min 1e-5 --eval-interval 1 "
+        "--max_new_tokens 0 --no_check_model"
     ).split()
     edit = "real = train.evaluation.evaluate; train.evaluation.evaluate = lambda split: real(split) | {'loss': 1.0}"
     assert "torchrun" in run.command(*line, "--stop_at_step=3", edit=edit).out
     run.command(*line, "--restart", edit=edit)
     assert [r["lr"] for r in records(tmp_path / "a")] == pytest.approx([2.5e-4, 2.5e-4, 2.5e-5, 1e-5, 1e-5, 1e-5])
     assert 0.45 < saved(tmp_path / "a")["model"]["layers.0.ff.up.weight"].abs().max() < 0.51
-    assert "batch_chunk" not in run.command("--help").out

@@ -7,6 +7,7 @@ A "stretch" is one entry of that list: a range of steps in which no option chang
 
 from typing import Any
 
+from ..errors import Refusal
 from . import weights
 from .flags import FLAGS, STRETCH_END, STRETCHED
 
@@ -56,6 +57,11 @@ def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batc
     past = [stretch for stretch in before["earlier_options"] or () if stretch["until_step"] < step]
     changed = {name: old[name] for name in STRETCHED if old[name] != new[name]}
     if changed and step > 0:
+        if "mix" in changed and old["mix"] is None:
+            raise Refusal(
+                "--mix cannot replace the data of a run that began without it. "
+                "Leave it out, or start a new run from these weights with --init_from."
+            )
         end = {"until_step": step}
         if "mix" in changed and batches != step:  # a mix counts batches, and a plateau has enlarged the steps
             end["until_batch"] = batches
