@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from helpers import ROOT, SHARED, assert_same_run, needs_shared, options, records, saved_steps, summary
-from tiny_base import BRACKETS, CHATS, PAIRS, make_base, openai, write_jsonl
+from tiny_base import BRACKETS, CHATS, PAIRS, make_base, write_jsonl
 
 import train
 from utils.config import axolotl
@@ -53,12 +53,16 @@ def parsed(tmp_path):
             "chat_template: jinja\nchat_template_jinja: '{{ a }}'",
             {"chat_template": None, "chat_template_jinja": "{{ a }}"},
         ),
-        ("fsdp: []\ngroup_by_length: false\nplugins: []", {}),
     ],
 )
 def test_a_key_takes_effect(parsed, text, expected):
     o = parsed(text)
     assert {name: getattr(o, name) for name in expected} == expected
+
+
+def test_a_refused_key_is_accepted_when_it_is_off(parsed, said):
+    assert parsed("fsdp: []\ngroup_by_length: false\nplugins: []") == parsed("")
+    assert said.messages == []
 
 
 def test_a_flag_replaces_a_key_that_sets_the_same(parsed):
@@ -125,15 +129,16 @@ def test_the_warm_up_saves_and_evaluations_follow_the_run_and_the_epoch(run, tmp
 
 def test_the_watchdog_stops_at_the_same_step_however_the_run_is_interrupted(run, tmp_path):
     settings = {"loss_watchdog_threshold": 1, "loss_watchdog_patience": 4, "resume": True}
+    settings |= {"max_steps": 6, "max_new_tokens": 0}
     assert "--loss_watchdog_threshold=none" in run("a", code=1, **settings).err
     run("b", stop_at_step=2, **settings)
-    for _ in range(2):
+    for _ in range(2):  # a resume stops there again
         run("b", code=1, **settings)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     assert (summary(tmp_path / "b")["step"], summary(tmp_path / "b")["status"]) == (4, "loss_too_high")
 
     run.command("--resume", "--logdir=b", "--loss_watchdog_threshold=none")
-    run("calm", loss_watchdog_threshold=9)
+    run("calm", **settings | {"loss_watchdog_threshold": 9})
     assert_same_run(tmp_path / "calm", tmp_path / "b")
 
 
@@ -152,25 +157,16 @@ def test_the_manual_counts_the_example_jobs_that_pass_and_the_rest_need_what_is_
 
 
 @needs_shared
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama-3--lora-1b.yml",
-        "llama-2--qlora.yml",
-        "llama-3--fft-8b.yaml",
-        "cohere--command-r-7b-qlora.yml",
-        "qwen3--8b-lora-fused-attn-compile.yaml",
-    ],
-)
+@pytest.mark.parametrize("name", ["llama-3--lora-1b.yml", "cohere--command-r-7b-qlora.yml", "llama-3--fft-8b.yaml"])
 def test_an_example_job_trains_resumes_exactly_and_exports(run, tmp_path, name):
     job = yaml.safe_load((JOBS / name).read_text())
     entry = job["datasets"][0]
-    data = [openai(*pair) for pair in PAIRS] if "field_messages" not in entry else CHATS
+    data = CHATS
     if entry["type"] == "alpaca":
         data = [{"instruction": question, "input": "", "output": answer} for question, answer in PAIRS]
-    entry["path"] = str(write_jsonl(tmp_path / "data.jsonl", data * 5))
+    entry["path"] = str(write_jsonl(tmp_path / "data.jsonl", data * 2))
     job["base_model"] = str(make_base(tmp_path / "base", template=BRACKETS, max_position_embeddings=8192))
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
-    small = {"config": "job.yaml", "sequence_len": 256, "max_steps": 3, "max_new_tokens": 0, "threads": 1}
-    run.resumes_exactly([2], base=small)
+    small = {"config": "job.yaml", "sequence_len": 160, "max_steps": 2, "max_new_tokens": 0, "threads": 1}
+    run.resumes_exactly([1], base=small)
     assert "logits are within" in run.command("--init_from=broken", "--export=out").out

@@ -1,10 +1,12 @@
 """Every option has a limit. Beyond it comes a short refusal, and within it the run works or cannot fit in memory."""
 
+import math
+import re
 from argparse import Namespace
 
 import pytest
 import torch
-from helpers import ANY, GPT, TINY, flags, options, summary
+from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
 
 import train
 from utils import g
@@ -14,6 +16,7 @@ from utils.config.parse import recorded
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.errors import Refusal
 from utils.model import sampling, xl
+from utils.model.build import build_model
 from utils.model.config import XLConfig
 from utils.run import memory
 from utils.text.corpus import load_corpus
@@ -195,11 +198,18 @@ def test_a_ruined_model_ends_its_sample():
 
 
 def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):
-    run("a", max_steps=2, eval_tgt_len=1e9, eval_mem_len=1e9)
-    assert summary(tmp_path / "a")["valid_loss"] > 0
+    n_targets = len((ROOT / "data/valid.txt").read_bytes()) - 1
+    out = run("a", max_steps=2, eval_tgt_len=1e9, eval_mem_len=1e9).out
+    assert re.search(rf"valid loss .* {n_targets} targets", out)
+    assert summary(tmp_path / "a")["valid_loss"] == pytest.approx(math.log(256), rel=0.05)  # barely trained
 
 
-def test_sizes_that_only_a_model_can_count(run, job):
-    assert "Lower --lora_r" in run("a", code=2, base=job, lora_r=1e9).err
-    layers = "{num_hidden_layers: 2001}"
-    assert "at most 2000" in run("a", code=2, base=ANY, model="llama", model_args=layers).err
+def test_sizes_that_only_a_model_can_count(job):
+    def build(**changes):
+        o = options(**changes)
+        tokenizer = load_corpus(o).tokenizer
+        fit_vocabulary(o, tokenizer.size)
+        build_model(o, torch.device("cpu"), tokenizer)
+
+    assert "Lower --lora_r" in refusal(build, **job | {"lora_r": 1e9})
+    assert "at most 2000" in refusal(build, **ANY | {"model": "llama", "model_args": "{num_hidden_layers: 2001}"})
