@@ -1,5 +1,5 @@
-# A model for under a minute on two CPU cores. It reaches, on Tiny Shakespeare, the loss of nanoGPT's GPU recipe.
-# docs/benchmarks.md shows what its main choices are worth. For a longer run, raise --max_steps.
+# Trains in under a minute on two CPU cores. On Tiny Shakespeare, it reaches the loss of nanoGPT's GPU recipe.
+# docs/benchmarks.md measures what each main choice gains. For a longer run, raise --max_steps.
 bpe: true  # so that each step reads two or three times as much text
 vocab_size: 1024
 n_layer: 2
@@ -22,7 +22,7 @@ shuffle: 16
 optim: muon
 lr: 0.04
 mom: 0.85
-adam_beta1: 0.2  # an embedding's row has a gradient only in the steps that have its token
+adam_beta1: 0.2  # little momentum, since an embedding's row has a gradient only when its token is in the batch
 adam_beta2: 0.99
 wd: 0.2
 param_groups: [{match: "*norm*", wd: 0}, {match: "*bias*", wd: 0}]
@@ -30,7 +30,8 @@ scheduler: linear
 warmup_steps: 0
 max_steps: 500
 
-# A rate that fell to zero would let a long run learn a small text by heart. It stays high, and averaging takes out the noise.
+# If the learning rate fell to zero, a long run would overfit a small text. So it stays high,
+# and a moving average of the weights takes out the noise.
 # With another --lr, or --lr=auto, give --eta_min too.
 eta_min: 0.015
 ema: 0.97

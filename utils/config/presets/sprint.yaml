@@ -1,4 +1,4 @@
-# A small model that learns soon: seconds on a laptop's CPU. docs/benchmarks.md shows what each choice is worth.
+# A small model that trains in seconds on a laptop's CPU. docs/benchmarks.md measures what each choice gains.
 # For a longer run, raise --max_steps.
 n_layer: 2
 d_model: 64
