@@ -5,7 +5,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from .. import g
 from ..errors import Failure
 from ..lazy import wandb_mirror
 from ..optim.guard import SpikeError
-from . import advice, beginning, checkpoint, code, console, folder, origin, signals, start
+from . import advice, beginning, checkpoint, code, console, folder, origin, plan, scripts, signals, start
 from .beginning import Kind
 from .metrics import Metrics, Record, plain_record
 from .origin import Origin
@@ -25,16 +25,16 @@ log = logging.getLogger("samebits")
 
 
 class Events(NamedTuple):
-    """What has happened outside the state, as all workers see it."""
+    """What has happened outside the training itself. All workers see the same."""
 
     signal: int  # its number, or 0
     time_is_up: bool  # --stop_after_minutes
     time_to_save: bool  # --save_minutes
-    files_wait: bool  # for this step's checkpoint, as ReLoRA's do after a restart
+    files_wait: bool  # files that go into this step's checkpoint, such as ReLoRA's after a restart
 
 
 class _LossTooHigh(SpikeError):
-    """The watchdog stops a run as the guard does."""
+    """--loss_watchdog_threshold stops a run in the same way as the spike guard."""
 
 
 def _is_too_high(loss: float) -> bool:
@@ -43,7 +43,7 @@ def _is_too_high(loss: float) -> bool:
 
 
 def note_loss(step: int, loss: float, follows_save: bool) -> None:
-    """In the state's health. A step that --skip_steps leaves out does not alarm the watchdog."""
+    """Update g.state.health. A step that --skip_steps leaves out does not alarm the watchdog."""
     health, o = g.state.health, g.options
     health.observe(step, loss, o.vocab_size, follows_save)
     is_alarming = _is_too_high(loss) and step not in (o.skip_steps or ())
@@ -56,25 +56,27 @@ class Launch:
         self.logdir = logdir
         self.status = ""  # why the loop ends
         self.scores: dict[str, Record | None] = {}  # each split's last evaluation
-        self.outcome: dict[str, Any] = {}  # once the last state is on the disk
+        self.outcome: dict[str, Any] = {}  # for summary.json. Empty until the last state is on the disk.
         self.signal = 0
         self.save_is_due = False
         self.started = self.saved_at = time.monotonic()
-        self._n_modules = 0  # when the imports were last looked through
+        self._n_modules = 0  # len(sys.modules) at the last search for new imports
         if earlier := getattr(g, "launch", None):
             earlier.end_mirror()
         last_summary = origin.read_summary(logdir)
         kind = beginning.open_launch(logdir, source, by_script)
-        self._last_speed = 0.0  # for a launch that takes no step
+        self._last_speed = 0.0  # the summary keeps it if this launch takes no step
         if kind is not Kind.NEW and last_summary.get("step") == state.step:
             self._last_speed = last_summary.get("tokens_per_second", 0.0)
-        self.saved = None  # the step of the newest checkpoint, and of its last evaluation
+        self.saved = None  # (step, evaluated) of the newest checkpoint
         if source and kind is Kind.RESUME:
             self.saved = source.saved["step"], source.saved["evaluated"]
         g.summary = {}
         g.metrics = Metrics(logdir if is_main else None)
         g.metrics.rewind(state.step, state.evaluated)
-        self.mirror = wandb_mirror.Mirror(logdir, g.options) if g.options.wandb_project and is_main else None
+        self.mirror = None
+        if g.options.wandb_project and is_main:
+            self.mirror = wandb_mirror.Mirror(logdir, g.options)
         self.saver = Saver(logdir, g.metrics, g.options.keep)
         if kind is Kind.UNSAVED:
             self.save()
@@ -84,18 +86,20 @@ class Launch:
 
     @property
     def options_change(self) -> bool:
-        """Whether a resume once changed the options at this step. Only a run that is computed again gets here."""
-        return g.state.step == getattr(g.options, "options_until", None)
+        """Whether this launch repeats a run that was resumed at this step with other options."""
+        return plan.options_change_at(g.options, g.state.step)
 
     @contextmanager
     def as_resumed(self) -> Iterator[None]:
-        """Inside, setup() goes on from this launch's last checkpoint, as that resume did."""
+        """Inside, setup() resumes from this launch's last checkpoint, with the options of the following steps."""
         args, minutes = g.args, g.options.stop_after_minutes
         if minutes is not None:
             minutes = max(0.0, minutes - (time.monotonic() - self.started) / 60)
-        resume = {"resume": True, "logdir": str(self.logdir), "load_state_fn": None, "stop_after_minutes": minutes}
-        g.args = Namespace(**vars(args) | g.state.about["options"] | resume)
-        del g.state, g.reducer  # before the next ones are built
+        g.args = Namespace(**vars(args) | g.state.about["options"])
+        g.args.resume, g.args.logdir = True, str(self.logdir)
+        g.args.load_state_fn = None
+        g.args.stop_after_minutes = minutes
+        del g.state, g.reducer  # to free their memory before the next ones are built
         try:
             yield
         finally:
@@ -115,11 +119,12 @@ class Launch:
         """For a loop without train.py: set `status` and `save_is_due`, as its reason_to_end and should_save do."""
         state, o, events = g.state, g.options, self.agree_on_events()
         done, total = start.progress()
+        at_stop = o.stop_at_step is not None and state.step >= o.stop_at_step
         endings = {
             "interrupted": events.signal,
             "finished": done >= total,
             "early_stopped": state.plateau.stops(o),
-            "paused": events.time_is_up or (o.stop_at_step is not None and state.step >= o.stop_at_step),
+            "paused": at_stop or events.time_is_up,
         }
         self.status = next((name for name, reached in endings.items() if reached), "")
         on_schedule = state.step > 0 and o.save_interval and state.step % o.save_interval == 0
@@ -132,7 +137,7 @@ class Launch:
         return bool(self.status)
 
     def save(self) -> None:
-        """In the background, unless this very state is in the folder already."""
+        """Write a checkpoint in the background, unless the folder has this state already."""
         if self.saved != (g.state.step, g.state.evaluated):
             self._track_new_imports()
             self.saver.save(g.state)
@@ -141,11 +146,13 @@ class Launch:
 
     def _track_new_imports(self) -> None:
         """A user's code may import more of their files while it trains."""
-        if len(sys.modules) != self._n_modules:
-            self._n_modules = len(sys.modules)
-            if code.note(g.state.about["environment"]) and g.workers.is_main:
-                with suppress(OSError):  # the save reports a full disk
-                    code.copy(self.logdir / "code")
+        if len(sys.modules) == self._n_modules:
+            return
+        self._n_modules = len(sys.modules)
+        new_files = code.note(g.state.about["environment"])
+        if new_files and g.workers.is_main:
+            with suppress(OSError):  # the save that follows reports a full disk
+                code.copy(self.logdir / "code")
 
     def log(self, record: Record, seconds: float) -> None:
         o, step = g.options, record["step"]
@@ -162,26 +169,30 @@ class Launch:
     def _watch_health(self, step: int, loss: float) -> None:
         health = g.state.health
         had_diverged = health.has_diverged
-        note_loss(step, loss, follows_save=self.saved is not None and self.saved[0] == step - 1)
+        saved_step = self.saved[0] if self.saved else None
+        note_loss(step, loss, follows_save=saved_step == step - 1)
         if health.has_diverged and not had_diverged:
             self.saver.wait()
             log.warning(advice.diagnosis(self.logdir))
 
     def watch_loss(self) -> None:
-        """Between steps, so that a resume stops here again, until it is given another threshold."""
+        """The loop calls this before a step, so a resume stops here again unless it has a higher threshold."""
         health, o = g.state.health, g.options
-        if health.too_high >= o.loss_watchdog_patience and any(map(_is_too_high, health.recent[-1:])):
+        is_still_too_high = bool(health.recent) and _is_too_high(health.recent[-1])
+        if is_still_too_high and health.too_high >= o.loss_watchdog_patience:
             raise _LossTooHigh(
                 f"the loss has been above --loss_watchdog_threshold={o.loss_watchdog_threshold:g} for "
                 f"{health.too_high} steps, up to step {g.state.step}"
             )
 
     def finish(self) -> None:
+        """Save the last state, and settle the status and the outcome."""
         state, o = g.state, g.options
         self.save()
         self.saver.wait()
         path = self.logdir / f"checkpoint-{state.step}" / "state.pt"
-        g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)  # for a next loop
+        # A script may call main_loop(new=False) again, which then resumes from here.
+        g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)
         if o.save_state_fn:
             save_state(state, o.save_state_fn)
         if self.options_change and self.status != "interrupted":
@@ -199,14 +210,14 @@ class Launch:
         if self.status == "early_stopped":
             best = f"{state.plateau.best_loss or 0:.4f} at step {state.plateau.best_step}"
             log.info(f"stopping early: {state.plateau.since_best} evaluation(s) have not beaten {best}")
-        log.info(f"{self.status} at step {state.step}, saved in {self.logdir / f'checkpoint-{state.step}'}")
+        log.info(f"{self.status} at step {state.step}, saved in {path.parent}")
 
     def fail_if_diverged(self) -> None:
         if self.status == "diverged":
             raise Failure(advice.diagnosis(self.logdir))
 
     def stop_at(self, spike: SpikeError) -> str:
-        """Save, and return the message of the stop."""
+        """Save, and return a message that says why the run stopped and how to go on."""
         by_watchdog = isinstance(spike, _LossTooHigh)
         self.status = "loss_too_high" if by_watchdog else "spike"
         try:
@@ -216,9 +227,10 @@ class Launch:
         if g.state.health.has_diverged:
             return f"{spike}; {advice.diagnosis(self.logdir)}"
         remedy = "--loss_watchdog_threshold=none" if by_watchdog else g.state.guard.remedy(g.options)
-        is_untaken = g.options.spike_action == "stop" and not by_watchdog
-        look = advice.how_to_inspect(g.state.step + 1 if is_untaken else g.state.step)
-        return f"{spike}{look}\n  To go on: {resume_command(remedy)}"
+        spike_step = g.state.step
+        if g.options.spike_action == "stop" and not by_watchdog:  # that step was not taken
+            spike_step += 1
+        return f"{spike}{advice.how_to_inspect(spike_step)}\n  To go on: {resume_command(remedy)}"
 
     def conclude(self) -> None:
         """Write summary.json and say the fingerprint, if the run got as far as having one."""
@@ -247,8 +259,9 @@ def resume_command(*flags: str) -> str:
 
 def _say_how_to_go_on(launch: Launch) -> None:
     health = g.state.health
-    is_unwell = health.has_diverged or (health.has_risen and health.checkpoint is not None)
-    if is_unwell and launch.status != "diverged":  # which fail_if_diverged() reports
+    had_better_checkpoint = health.has_risen and health.checkpoint is not None
+    fails_later = launch.status == "diverged"  # fail_if_diverged() then gives the same message
+    if (health.has_diverged or had_better_checkpoint) and not fails_later:
         log.warning(advice.diagnosis(launch.logdir))
     if launch.status in ("paused", "interrupted") and not health.has_diverged:
         log.info(f"to go on: {resume_command()}")
@@ -256,31 +269,31 @@ def _say_how_to_go_on(launch: Launch) -> None:
 
 @contextmanager
 def running(source: Origin | None, by_script: bool = False) -> Iterator[Launch]:
-    """However the loop ends by its own decision, the state is on the disk before this returns or raises."""
-    if hasattr(g.args, "revisit") and g.args.revisit.checker:  # another folder's steps are being computed again
-        yield g.args.revisit.checker
+    """Around the loop. Whether that ends normally, on a signal or at a spike, the last state is saved."""
+    revisit = origin.revisit_of(g.args)
+    if revisit and revisit.checker:  # another run's steps are being computed again
+        yield revisit.checker
         return
-    with ExitStack() as stack:
-        stack.enter_context(folder.claimed())
-        stack.enter_context(signals.deferred())
+    with folder.claimed(), signals.deferred():
         assert g.logdir
         try:
             launch = g.launch = Launch(g.logdir, source, by_script)
         except OSError as error:
             raise Failure(f"{g.logdir} cannot be written: {error}. {checkpoint.remedy(error, g.logdir)}") from None
-        stack.callback(launch.close)
-        try:
-            yield launch
-            launch.finish()
-        except SpikeError as spike:
-            message = launch.stop_at(spike)
-            if not (launch.options_change and launch.outcome):
-                raise SpikeError(message) from None
-        except checkpoint.NotFinite as error:
-            raise checkpoint.NotFinite(f"{error}. {advice.roll_back(g.logdir)}") from None
-        if not launch.options_change:
-            _say_how_to_go_on(launch)
-        elif by_script:
-            log.warning(start.options_change_here())
-        if number := int(g.workers.max([signals.pending()])[0]):
-            raise signals.Interrupted(number)
+        with closing(launch):
+            try:
+                yield launch
+                launch.finish()
+            except SpikeError as spike:
+                message = launch.stop_at(spike)
+                was_resumed_here = launch.options_change and launch.outcome  # so its repeat goes on, too
+                if not was_resumed_here:
+                    raise SpikeError(message) from None
+            except checkpoint.NotFinite as error:
+                raise checkpoint.NotFinite(f"{error}. {advice.roll_back(g.logdir)}") from None
+            if not launch.options_change:
+                _say_how_to_go_on(launch)
+            elif by_script:
+                log.warning(scripts.how_to_change_options())
+            if number := int(g.workers.max([signals.pending()])[0]):  # one that came during the last save, too
+                raise signals.Interrupted(number)

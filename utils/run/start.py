@@ -1,14 +1,12 @@
-"""The steps of setup(), from g.args to g.state. Callers edit g.args at any time, so each start looks again."""
+"""The steps of setup(), from g.args to g.state. A script may edit g.args at any time, so each call reads it anew."""
 
 import logging
-import weakref
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import arithmetic, g, hub
-from ..config.flags import FLAGS, TUNABLE, names
+from ..config.flags import TUNABLE, names
 from ..config.inheritance import sources_of
 from ..config.parse import defaults, recorded
 from ..config.resolve import fit_intervals, fit_vocabulary
@@ -21,27 +19,26 @@ from ..model.loss_edit import plain_loss_is_edited
 from ..optim import schedules
 from ..text.corpus import load_corpus
 from ..text.tokenizers import Tokenizer, from_state
-from . import checkpoint, console, device, environment, memory, origin, outputs, plan, randomness, reports, workers
+from . import console, device, environment, memory, origin, outputs, plan, randomness, reports, scripts, workers
 from . import state as state_module
 from .gradients import make_reducer
 from .metrics import Record
 from .origin import Origin
+from .plan import given_options
 from .reports import check_same_data, check_workers_agree, report_changes
-from .state import MakeState, State, new_state
+from .scripts import check_still_set_up, warn_of_late_args  # noqa: F401 (train.py calls them here)
+from .state import MakeState, new_state
 
 log = logging.getLogger("samebits")
 loaded: list[Any] = []  # the options that g.corpus was made from
-_built: weakref.WeakSet[State] = weakref.WeakSet()  # the last g.state that was made here, and not by a caller
-_args_at_setup: dict[str, Any] = {}
-_ASSIGNED = Path("g.state")  # the name of an Origin that is no file
 
-MakeData = Callable[[Namespace, Tokenizer | None, bool], Data]
+_MakeData = Callable[[Namespace, Tokenizer | None, bool], Data]
 
 
 class Makers(NamedTuple):
     """train.py's make_data and make_state. Commands are handed them, so that an edit there holds for them too."""
 
-    data: MakeData = load_corpus
+    data: _MakeData = load_corpus
     state: MakeState = new_state
 
 
@@ -64,68 +61,27 @@ def resolve_options() -> Origin | None:
     vars(g.args).update(defaults() | vars(g.args))
     if not hasattr(g, "workers"):
         join_workers()
-    source = origin.find(g.args)
-    if g.args.branch_from and not (hasattr(g.args, "revisit") or origin.is_resumed(g.args, source)):
-        raise Refusal("--branch_from is a command: call train.main([...]) with it, in place of main_loop() or setup()")
-    if not (source and source.continues) and not origin.only_uses_model(g.args):
-        source = _assigned_state() or source
-
+    source = _find_source()
     o = plan.resolve_launch(g.args, g.workers.size, source)
     if any(getattr(o, name) for name in outputs.FILE_FLAGS):
         g.workers.on_main(lambda: outputs.check_named(o))
-    was_on = source.saved["environment"]["device"] if source and source.continues else None
+    saved = origin.saved_state(source)
+    was_on = saved["environment"]["device"] if saved else None
     g.device = device.choose(o, g.workers.local_rank, g.workers.size, was_on)
     vars(o).update(device.settings(o, g.device))
-    if o.base_model and not (o.compare or o.plot):
-        _, o.model_revision = hub.download(o)  # a branch may move, so the run holds on to its commit
-        if g.args.tgt_len is None:
-            from ..finetune.base import fit_context
-
-            fit_context(o, eval_too=g.args.eval_tgt_len is None)
-    if o.datasets and not (o.compare or o.plot or o.export or o.merge_lora) and o.generate is None:
-        from ..finetune.conversations import at_commit
-
-        o.datasets = [at_commit(entry) for entry in o.datasets]
+    plan.pin_downloads(o, g.args)
     o.autograd = o.autograd or plain_loss_is_edited()
     g.options = o
     return source
 
 
-def _assigned_state() -> Origin | None:
-    """After `g.state = load_state(path)`, the run goes on from that, unless a new --init_from is given."""
-    state = getattr(g, "state", None)
-    if state is None or state in _built or not state.about.get("data"):
-        return None
-    if recorded(g.args)["init_from"] not in (None, state.about["options"]["init_from"]):
-        return None
-    return Origin(_ASSIGNED, checkpoint.snapshot(state.state_dict()), continues=True)
-
-
-def check_still_set_up() -> None:
-    """Before steps on what setup() has left: a script may have replaced a part that the others still refer to."""
-    if g.reducer.state is not g.state:
-        raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
-    if getattr(g.options, "portable", False):  # a script's own Namespace may lack it
-        arithmetic.check_portable()
-    if g.state.step == getattr(g.options, "options_until", None):
-        raise Refusal(options_change_here())
-    if g.state.model is not g.reducer.built_for and set(g.state.model.parameters()).isdisjoint(g.reducer.params):
-        raise Refusal(
-            "g.state.model was replaced after setup(), so its gradients would not be cleared or clipped. Make it in "
-            "make_state(), or follow it with g.reducer = train.make_reducer(g.state)."
-        )
-
-
-def options_change_here() -> str:
-    return (
-        f"--earlier_options changes the options at step {g.state.step}, so the run must be set up anew. Call "
-        "save_state(), give that file as g.args.load_state_fn, call setup(), and repeat the script's changes"
-    )
-
-
-def warn_of_late_args() -> None:
-    if changed := [name for name, value in _args_at_setup.items() if getattr(g.args, name) != value]:
-        log.warning(f"g.args.{changed[0]} was changed after setup(), to no effect. Change it before setup()")
+def _find_source() -> Origin | None:
+    source = origin.find(g.args)
+    if g.args.branch_from and not (origin.revisit_of(g.args) or origin.is_resumed(g.args, source)):
+        raise Refusal("--branch_from is a command: call train.main([...]) with it, in place of main_loop() or setup()")
+    if origin.saved_state(source) or origin.only_uses_model(g.args):
+        return source
+    return scripts.assigned_state() or source
 
 
 def saved_tokenizer(source: Origin | None) -> Tokenizer | None:
@@ -133,29 +89,20 @@ def saved_tokenizer(source: Origin | None) -> Tokenizer | None:
     return from_state(saved) if saved else None
 
 
-def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) -> None:
-    """Set g.corpus: `again`, or if the options now call for another one."""
+def load_data(source: Origin | None, again: bool, make: _MakeData = load_corpus) -> None:
+    """Set g.corpus. Without `again`, the present one stays if it was made from the same options."""
     o, tokenizer = g.options, saved_tokenizer(source)
-    # --eval scores all of a text without splits, unless it is the text that the model was trained on.
-    trained_on_it = source and source.described and origin.same_data(g.args, source.saved["options"])
-    to_score = o.eval and not trained_on_it
-    # Of the paths in trained_on, --eval scores only what was held out, and skipped files stop no resume.
-    o.trained_on = []
-    if origin.run_so_far(g.args, source):
-        o.trained_on = sorted(sources_of(vars(o)))  # wherever they are now
-    elif o.eval and source and source.described:
-        o.trained_on = sorted(sources_of(source.saved["options"]))
-        if source.saved["options"]["mix"] and sources_of(vars(o)).issubset(o.trained_on):
-            to_score = False
+    o.trained_on = _paths_trained_on(source)
+    to_score = _scores_whole_text(source)
     wanted = [getattr(o, name) for name in (*names("Data", "Chats"), "base_model", "max_epoch_batches")]
     wanted.append(to_score)
     wanted.append(tokenizer.digest if tokenizer else None)
-    wanted.append(o.tgt_len if o.datasets else None)  # chats are dropped and packed by it
+    wanted.append(o.tgt_len if o.datasets else None)  # it decides which chats are dropped, and how they are packed
     if again or wanted != loaded:
-        is_patched = load_corpus is not UNEDITED.data  # by a script, to plug in its own
-        if is_patched:
+        if load_corpus is not UNEDITED.data:
             log.info("a script has replaced load_corpus, so that is used in make_data's place")
-        g.corpus = (load_corpus if is_patched else make)(o, tokenizer, to_score)
+            make = load_corpus
+        g.corpus = make(o, tokenizer, to_score)
         if o.max_epoch_batches:
             from ..text.short_epochs import with_short_epochs
 
@@ -166,6 +113,26 @@ def load_data(source: Origin | None, again: bool, make: MakeData = load_corpus) 
         if o.eval and source and source.saved.get("data"):
             reports.warn_of_scoring_training_data(source.saved["data"], g.corpus.identity())
     fit_vocabulary(o, g.corpus.tokenizer.size)
+
+
+def _paths_trained_on(source: Origin | None) -> list[str]:
+    """In these, --eval scores only the held-out text, and files that are skipped do not stop a resume."""
+    if origin.run_so_far(g.args, source):
+        return sorted(sources_of(vars(g.options)))  # the data may have moved
+    if g.options.eval and source and source.described:
+        return sorted(sources_of(source.saved["options"]))
+    return []
+
+
+def _scores_whole_text(source: Origin | None) -> bool:
+    """--eval scores all of a text that has no splits, unless the model was trained on that text."""
+    if not g.options.eval:
+        return False
+    if not (source and source.described):
+        return True
+    trained = source.saved["options"]
+    is_part_of_its_mix = trained["mix"] and sources_of(vars(g.options)).issubset(sources_of(trained))
+    return not (origin.same_data(g.args, trained) or is_part_of_its_mix)
 
 
 def check_and_set_up_device(source: Origin | None) -> None:
@@ -179,7 +146,7 @@ def check_and_set_up_device(source: Origin | None) -> None:
         hub.check_name(o.logdir or "", "--relora_steps")
     memory.check_fits(o, g.device)
     set_up_device(source)
-    if source and source.path is _ASSIGNED:
+    if source and source.path is scripts.ASSIGNED:
         log.info("g.state is rebuilt as from a checkpoint, without hooks. Add those before main_loop(new=False)")
     elif hasattr(g, "state"):
         log.info(f"the run is set up anew, in place of the g.state at step {g.state.step} and of any changes to it")
@@ -196,8 +163,6 @@ def set_up_device(source: Origin | None) -> None:
 def _restore(source: Origin | None) -> None:
     """Seed the generators, and put into a new g.state what the run starts from."""
     state, o = g.state, g.options
-    _built.clear()
-    _built.add(state)
     randomness.seed(g.device, o.seed)
     if source is None:
         return
@@ -208,17 +173,19 @@ def _restore(source: Origin | None) -> None:
         state.load_model(source.saved, complete=only_used)
     else:
         load_state_dict_file(state.model, source.saved["model"], source.path, complete=only_used)
-    if only_used and "extra" in source.saved:  # an edit of the evaluation may need what it has kept
+    if only_used and "extra" in source.saved:  # an edited evaluation may read what state.keep() has kept
         state.load_extra(source.saved)
-    if o.ema or (source.described and source.saved["resolved"]["ema"]):
+    had_ema = source.described and source.saved["resolved"]["ema"]
+    if o.ema or had_ema:
         ema.follow_options(state, source)
 
 
 def build(source: Origin | None, tokenizer: Tokenizer, make: MakeState = new_state) -> None:
-    """Set g.state: new, or from the source."""
+    """Set g.state: make a new one, and load the source into it."""
     g.state = unless_patched(make)(g.options, g.device, g.workers, tokenizer)
     if arithmetic.is_portable():
         arithmetic.check_portable()  # a model's file may have turned on the flushing of subnormal numbers
+    scripts.note_built_state()
     _restore(source)
 
 
@@ -232,7 +199,7 @@ def _state_is_patched() -> bool:
 
 
 def tune(build: Callable[[], None], train_step: Callable[[], Record]) -> dict[str, Any]:
-    """Returns what was tuned."""
+    """Replace each `auto` in g.options by a value. Returns those values."""
     if not any(getattr(g.options, name) == "auto" for name in TUNABLE):
         return {}
 
@@ -251,13 +218,13 @@ def _check_model() -> None:
 
 
 def check_and_report(source: Origin | None, tuned: dict[str, Any]) -> None:
-    """The last checks that can refuse the run. Then note in the state, and say, what it is made of."""
+    """Make the last checks that can refuse the run. Then fill in g.state.about, and print what will be trained."""
     state = g.state
-    resumed = source.saved if source and source.continues else None
+    resumed = origin.saved_state(source)
     _check_model()
     fit_intervals(g.options, g.corpus.batches_per_epoch(g.options))  # only now is the batch size tuned
     g.origin = source
-    _args_at_setup.update({name: getattr(g.args, name) for name in FLAGS if name != "logdir"})  # the loop reads that
+    scripts.note_args()
     state.about = {
         "options": given_options(resumed is not None),
         "data": g.corpus.identity(),
@@ -300,24 +267,8 @@ def start_using(source: Origin | None, tokenizer: Tokenizer, make: MakeState = n
     reports.report_kept_state(source)
 
 
-def given_options(resumed: bool) -> dict[str, Any]:
-    """g.args, with each `auto` as it was tuned."""
-    o, given = g.options, recorded(g.args)
-    given |= {name: getattr(o, name) for name in TUNABLE if given[name] == "auto"}
-    given |= {name: recorded(o)[name] for name in ("earlier_options", "init_from")}  # a resume has its run's
-    given["portable_version"] = o.portable_version  # so that config.yaml repeats the run in a later release, too
-    if o.mix and given["shuffle"] is None and g.args.batch_size == "auto":  # the tuned size would derive another
-        given["shuffle"] = o.shuffle
-    has_changed_micro_batch = any("micro_batch_size" in stretch for stretch in o.earlier_options or ())
-    if g.args.batch_size == "auto" or has_changed_micro_batch or (resumed and given["gradient_accumulation_steps"]):
-        given["batch_size"] = o.batch_size
-        if not (has_changed_micro_batch and getattr(o, "options_until", None)):  # or the latest one is still to come
-            given["micro_batch_size"] = o.micro_batch_size
-    return given
-
-
 def progress() -> tuple[int, int]:
-    """(done, total), as the schedule counts."""
+    """(done, total), in the unit that the learning-rate schedule counts."""
     state, o = g.state, g.options
     return schedules.progress(o, state.step, state.cursor, g.corpus.batches_per_epoch(o), state.tokens)
 
