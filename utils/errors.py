@@ -26,8 +26,10 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def located(error: Exception) -> str:
-    """An error in a user's code, on one line, with the last place in it that is no library's and not ours."""
-    foreign = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(foreign)]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
+    """The error on one line, with the last place in its traceback that is in the user's own code."""
+    not_users = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<"
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not frame.filename.startswith(not_users)]
+    place = f" ({users[-1].filename}, line {users[-1].lineno})" if users else ""
+    message = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {message}{place}"

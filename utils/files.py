@@ -41,16 +41,15 @@ def append_line(path: Path, line: str) -> None:
 
 def sync(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def settle(folder: Path) -> None:
-    """Finish a folder that libraries wrote: sync it, and undo safetensors' making its files private."""
+    """Finish a folder that libraries wrote: sync it, and reset its files' modes, which safetensors makes private."""
     for path in (*folder.rglob("*"), folder):
         if path.is_file():
             path.chmod(folder.stat().st_mode & 0o666)

@@ -16,7 +16,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 @functools.cache
 def source_file(name: str) -> Path | None:
     """The path of samebits' or a user's file. None for the standard library, an installed one, or no file at all."""
-    # By the text alone, because there are thousands of modules. samebits itself may be installed.
+    # Judged by the name, without asking the disk: there are thousands. samebits itself may be in site-packages.
     is_installed = any(folder in name.removeprefix(_OURS) for folder in ("site-packages", "dist-packages"))
     if is_installed or name.startswith(_STANDARD_LIBRARY) or not name.endswith(".py"):
         return None
@@ -27,7 +27,7 @@ def user_modules() -> dict[str, Path]:
     """Module name -> file, for all that is imported by now and is no library."""
     found = {}
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
+        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would make a lazy module import
         if isinstance(file, str) and name.partition(".")[0] not in _OF_LIBRARIES:
             path = source_file(file)
             if path and path.is_file():

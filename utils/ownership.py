@@ -1,6 +1,7 @@
 """What samebits may replace or remove. Whatever else it finds is the user's, and stays as it is.
 
-A run starts only in a folder that has none of its names, and marks that folder. From then on those names are its own.
+A run starts only in a folder that has no entry with a RESERVED name or a checkpoint's, and marks that folder. From
+then on, entries with those names are the run's.
 Code elsewhere removes nothing but the temporary files that it has made itself.
 """
 
@@ -16,19 +17,20 @@ from pathlib import Path
 from .errors import Refusal
 from .files import partial_name, sync
 
-RUN_MARK = ".samebits"  # a file that marks run folders, exports and caches as ours, and so as no one's corpus
+RUN_MARK = ".samebits"  # this file marks a folder as a run, an export or a cache. --data leaves those out.
 SCRATCH = ".saving"  # a folder's name while it is being written, or deleted
-START = "start-state.pt"  # what a run began with, if its options alone do not give that
+START = "start-state.pt"  # the state before a run's first step, if its options alone cannot rebuild that
 RECORD = "launches.jsonl"
 DESCRIPTIONS = "config.yaml", RECORD, "metrics.jsonl", "summary.json", "environment.json"
 RESERVED = *DESCRIPTIONS, "evaluations.jsonl", "lr_range_test.json", "code", "code-edits", "runs", START, SCRATCH
 
-_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
+CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 _DAMAGED = re.compile(r"(damaged|earlier)-checkpoint-[0-9]+-[0-9]+")
 _PARTIAL = re.compile(r"\.(?P<name>.+)\.[0-9]+\.partial")
 _IN_CHECKPOINT = "state.pt", "adapter", "relora"
 
-# Users give these names to files of their own, so ours are known by their first bytes, and make way for theirs.
+# A user may well have a train.log or a plot.png, so these names are not reserved. A file of ours is recognised by
+# its content instead. File name -> a pattern in the first 64 kB.
 SIGNATURE = "written by samebits"
 _SIGNED = {
     re.compile(r"train(-[0-9]+)?\.log"): rb"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (derived|tokenizer): |\A\Z",
@@ -54,7 +56,7 @@ def _is_our_config(path: Path) -> bool:
 
 
 def has_reserved_name(path: Path) -> bool:
-    return path.name in RESERVED or bool(_CHECKPOINT.fullmatch(path.name))
+    return path.name in RESERVED or bool(CHECKPOINT.fullmatch(path.name))
 
 
 def reserved_in(folder: Path) -> list[Path]:
@@ -82,6 +84,7 @@ def part_of_run(path: Path) -> Path | None:
 
 
 def _numbered(path: Path) -> Iterable[Path]:
+    """train.log, train-2.log, train-3.log and so on."""
     yield path
     for n in itertools.count(2):
         yield path.with_name(f"{path.stem}-{n}{path.suffix}")
@@ -93,7 +96,7 @@ def place_for(path: Path) -> Path:
 
 
 def new_folder(parent: Path, name: str) -> Path:
-    """mkdir succeeds for one process only, so simultaneous calls get different folders."""
+    """Make `name`, or else `name-2` and so on. mkdir is atomic, so simultaneous calls get different folders."""
     parent.mkdir(exist_ok=True)
     for folder in _numbered(parent / name):
         with suppress(FileExistsError):
@@ -109,7 +112,7 @@ def check_may_hold_run(folder: Path) -> None:
     if taken and not is_run(folder):
         raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
     scratch = folder / SCRATCH
-    if os.path.lexists(scratch) and _users_files(scratch, also="code"):
+    if os.path.lexists(scratch) and _has_users_files(scratch):
         raise Refusal(f"{scratch} is where a run keeps unfinished files, and it holds others. Move it away.")
 
 
@@ -131,11 +134,11 @@ def check_replaceable(path: Path, what: str, inputs: Iterable[tuple[str, Path]])
 
 
 def check_writable(path: Path, what: str) -> None:
-    """By writing, in the nearest folder that exists: permissions do not tell of a read-only mount or a quota."""
+    """Try a write in the nearest folder that exists. Permissions would not show a read-only mount or a quota."""
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     probe = folder / partial_name(path.absolute())
     try:
-        with suppress(FileExistsError):  # a killed process had the same id, as they do in containers
+        with suppress(FileExistsError):  # left by a killed process with our id, which is common in containers
             probe.touch(exist_ok=False)
             probe.unlink()
     except OSError as error:
@@ -147,22 +150,22 @@ def _is_partial_of(path: Path, names: Iterable[str]) -> bool:
     return bool(match and match["name"] in names)
 
 
-def _users_files(folder: Path, also: str = "") -> list[Path]:
-    """What no save has put into a checkpoint's folder."""
+def _has_users_files(folder: Path) -> bool:
+    """Whether a checkpoint's folder, or the scratch folder, holds anything that the run has not written."""
     if folder.is_symlink() or not folder.is_dir():
-        return [folder]
-    ours = *_IN_CHECKPOINT, also
-    return [path for path in folder.iterdir() if path.name not in ours and not _is_partial_of(path, ours)]
+        return True
+    ours = (*_IN_CHECKPOINT, "code") if folder.name == SCRATCH else _IN_CHECKPOINT
+    return not all(path.name in ours or _is_partial_of(path, ours) for path in folder.iterdir())
 
 
 def clear_scratch(folder: Path) -> None:
     scratch = folder / SCRATCH
-    if scratch.exists() and not _users_files(scratch, also="code"):
+    if scratch.exists() and not _has_users_files(scratch):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def remove_leftovers(folder: Path) -> None:
-    """What a killed launch was writing."""
+    """Remove what a killed launch was writing."""
     clear_scratch(folder)
     for path in folder.glob(".*.partial"):
         if path.is_file() and _is_partial_of(path, (*RESERVED, RUN_MARK, "trace.json")):
@@ -176,7 +179,7 @@ def remove_unfinished_exports(target: Path) -> None:
 
 
 def remove(folder: Path, name: str) -> None:
-    """One of the files that describe a run."""
+    """Remove one of the files that describe a run."""
     assert name in DESCRIPTIONS and is_marked(folder)
     (folder / name).unlink(missing_ok=True)
 
@@ -197,11 +200,11 @@ def take_back(made: list[Path]) -> None:
 
 
 def install_checkpoint(checkpoint: Path) -> None:
-    """Give the scratch folder this name. A step is saved a second time if it has been evaluated since the first."""
+    """Give the scratch folder this name. It exists already if the step was saved before it was evaluated."""
     scratch = checkpoint.with_name(SCRATCH)
     if checkpoint.exists():
         for part in scratch.iterdir():
-            shutil.rmtree(checkpoint / part.name, ignore_errors=True)  # a file is replaced in one move
+            shutil.rmtree(checkpoint / part.name, ignore_errors=True)  # for a folder. A file is replaced atomically.
             part.replace(checkpoint / part.name)
         sync(checkpoint)
     else:
@@ -210,7 +213,7 @@ def install_checkpoint(checkpoint: Path) -> None:
 
 
 def install_code(folder: Path) -> None:
-    """From the scratch folder."""
+    """Move code/ out of the scratch folder, into its place."""
     if (folder / "code").exists():
         set_aside(folder, move=[folder / "code"])
     (folder / SCRATCH / "code").rename(folder / "code")
@@ -218,9 +221,10 @@ def install_code(folder: Path) -> None:
 
 
 def remove_checkpoint(checkpoint: Path) -> bool:
-    """Unless the user has put something into it. Returns whether it is gone."""
+    """Remove it, unless the user has put something into it. Returns whether it is gone."""
     saved_at = (checkpoint / "state.pt").stat().st_mtime_ns  # adapter/ and relora/ are written before it
-    if _users_files(checkpoint) or any(path.lstat().st_mtime_ns > saved_at for path in checkpoint.glob("*/*")):
+    was_added_to = any(path.lstat().st_mtime_ns > saved_at for path in checkpoint.glob("*/*"))
+    if was_added_to or _has_users_files(checkpoint):
         return False
     clear_scratch(checkpoint.parent)
     checkpoint.rename(checkpoint.with_name(SCRATCH))  # first, so that a kill leaves no half of a checkpoint

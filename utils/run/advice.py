@@ -1,6 +1,5 @@
 """The commands that a launch prints: for going on after a pause or a divergence, and for looking into a spike."""
 
-import itertools
 import json
 import shlex
 import sys
@@ -15,18 +14,20 @@ from ..config.resolve import default_rate
 from ..ownership import START
 from . import record
 
-_LOWER = 4  # a run that diverged with unchanged options goes on at a rate this many times lower
+_RATE_DIVISOR = 4  # for the learning rate of a run that diverged, unless a resume had raised it
 
 
 def command(*flags: str) -> str:
-    """As this launch was started, with the flags that a run's folder does not pass on."""
+    """A command that starts as this launch did. It adds the flags that run code, which a folder never passes on."""
     name = Path(sys.argv[0]).name
     if g.workers.size > 1:
         script = ["torchrun", f"--nproc_per_node={g.workers.size}", sys.argv[0]]
     elif name == "samebits":
         script = [name]
+    elif name == "train.py":
+        script = ["python", sys.argv[0]]
     else:
-        script = ["python", sys.argv[0] if name == "train.py" else "train.py"]
+        script = ["python", "train.py"]
     if is_model_file(g.options.model):
         flags = *flags, f"--model={g.options.model}"
     if g.options.trust_remote_code:
@@ -35,9 +36,11 @@ def command(*flags: str) -> str:
 
 
 def how_to_inspect(step: int) -> str:
-    """To follow a message about a spike. Steps that a script takes by hand have no folder to look them up in."""
+    """A line for a message about a spike. Empty for a script's own train_step(), which has no folder."""
     logdir = getattr(g, "logdir", None)
-    return f"\n  To see its batch: {command(f'--inspect={logdir}', f'--at_step={step}')}" if logdir else ""
+    if not logdir:
+        return ""
+    return "\n  To see its batch: " + command(f"--inspect={logdir}", f"--at_step={step}")
 
 
 def diagnosis(logdir: Path) -> str:
@@ -52,7 +55,8 @@ def diagnosis(logdir: Path) -> str:
 def roll_back(logdir: Path) -> str:
     """Name the last healthy checkpoint, with a command that goes on from it in a new folder."""
     first = record.first_with_parent(record.read(logdir))
-    step = g.state.health.checkpoint or (first["step"] if first else 0)
+    first_step = first["step"] if first else 0
+    step = g.state.health.checkpoint or first_step
     places = logdir / f"checkpoint-{step}", logdir / START
     healthy = next((place for place in places if place.exists()), None)
     flags = [f"--config={logdir / 'config.yaml'}"]
@@ -66,9 +70,11 @@ def roll_back(logdir: Path) -> str:
 
 def _new_logdir(logdir: Path, step: int) -> Path:
     stem = Path("out/run") if logdir.name in ("", "..") else logdir
-    endings = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
-    folders = (Path(f"{stem}-from-{step}{ending}") for ending in endings)
-    return next(folder for folder in folders if not folder.exists())
+    folder, number = Path(f"{stem}-from-{step}"), 1
+    while folder.exists():
+        number += 1
+        folder = Path(f"{stem}-from-{step}-{number}")
+    return folder
 
 
 def _safer_options(step: int) -> dict[str, Any]:
@@ -79,7 +85,7 @@ def _safer_options(step: int) -> dict[str, Any]:
     safer = {name: then[name] for name in risky if then[name] != given[name]}
     lr = default_rate(o) if then["lr"] is None else then["lr"]
     if lr >= o.lr:
-        lr = float(f"{min(o.lr / _LOWER, default_rate(o)):.3g}")
+        lr = float(f"{min(o.lr / _RATE_DIVISOR, default_rate(o)):.3g}")
     safer["lr"] = lr
     if then["eta_min"] > lr:
         safer["eta_min"] = lr
@@ -87,6 +93,7 @@ def _safer_options(step: int) -> dict[str, Any]:
 
 
 def as_typed(value: Any) -> str:
+    """An option's value as it is written on the command line."""
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value)

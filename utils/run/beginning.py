@@ -1,4 +1,4 @@
-"""What a launch does in its folder before its first step, so that a resume finds this very run and no other."""
+"""Bringing the folder into line with g.state before a launch's first step, so that a later resume finds this run."""
 
 import enum
 import logging
@@ -17,20 +17,20 @@ log = logging.getLogger("samebits")
 
 
 class Kind(enum.StrEnum):
-    """How g.state stands to the run that the folder holds."""
+    """What g.state is, compared with the run that the folder holds."""
 
     NEW = "a new run"
     RESTART = "the folder's run, from its start again"
     RESUME = "the folder's run, from one of its checkpoints"
-    UNSAVED = "the folder's run, from a state that a script has, and the folder has not"
+    UNSAVED = "the folder's run, from a script's state that is not saved there"
 
 
 def open_launch(logdir: Path, source: Origin | None, by_script: bool) -> Kind:
     """All workers call this. `by_script`: a script has had g.state since setup(), and may have changed it."""
     state = g.state
-    kind = Kind(g.workers.on_main(lambda: _sort_out(logdir, source).value))
+    kind = Kind(g.workers.on_main(lambda: _make_room(logdir, source).value))
     if kind is Kind.NEW:
-        state.health.checkpoint = None  # that was in the parent's folder
+        state.health.checkpoint = None  # that checkpoint is in the parent's folder
     if kind is Kind.RESTART and by_script and source:
         _check_start_is_unchanged(source)
 
@@ -67,27 +67,32 @@ def _has_ended_already(logdir: Path) -> bool:
     return is_at_end and origin.read_summary(logdir).get("step") == g.state.step
 
 
-def _sort_out(logdir: Path, source: Origin | None) -> Kind:
-    """Find the kind of launch, and set aside what is not of g.state's past.
+def _make_room(logdir: Path, source: Origin | None) -> Kind:
+    """Set aside whatever in the folder did not lead to g.state. Returns the kind of launch.
 
-    Only a script's main_loop() finds another run here, or later steps of its own: the command line refuses those.
+    That may be another run, or later steps of this one. Only a script meets those: the command line refuses them.
     """
     if not record.has_begun(logdir):
         return Kind.NEW
     if not (ownership.is_marked(logdir) or (logdir / RECORD).exists()):  # a checkpoint was copied here
-        ownership.set_aside(logdir, copy=[logdir / name for name in ownership.DESCRIPTIONS])
+        ownership.set_aside(logdir, copy=_descriptions(logdir))
     if g.options.resume and _is_as_setup_found_it(logdir, source):
-        for damaged in source.damaged if source else ():
-            ownership.set_aside_damaged(damaged)
-        return _own_kind(logdir, source)
+        if source:
+            for damaged in source.damaged:
+                ownership.set_aside_damaged(damaged)
+        return _kind_within_run(logdir, source)
 
     losses = _logged_losses(logdir)
     is_own_state = source is not None and source.continues and origin.is_in(source, logdir)
     if is_own_state or _led_to_state(losses):
         _set_aside_later_steps(logdir, source, last_logged=max(losses, default=0))
-        return _own_kind(logdir, source)
+        return _kind_within_run(logdir, source)
     _set_aside_run(logdir)
     return Kind.NEW
+
+
+def _descriptions(logdir: Path) -> list[Path]:
+    return [logdir / name for name in ownership.DESCRIPTIONS]
 
 
 def _is_as_setup_found_it(logdir: Path, source: Origin | None) -> bool:
@@ -100,7 +105,8 @@ def _is_as_setup_found_it(logdir: Path, source: Origin | None) -> bool:
     return origin.is_in(source, logdir) and later <= source.damaged.keys()
 
 
-def _own_kind(logdir: Path, source: Origin | None) -> Kind:
+def _kind_within_run(logdir: Path, source: Origin | None) -> Kind:
+    """For a g.state that belongs to the folder's run."""
     if source is None:
         return Kind.RESTART if g.state.step == 0 else Kind.UNSAVED
     if not origin.is_in(source, logdir):
@@ -112,12 +118,13 @@ def _own_kind(logdir: Path, source: Origin | None) -> Kind:
 
 def _logged_losses(logdir: Path) -> dict[int, float | None]:
     path = logdir / "metrics.jsonl"
-    lines = (line for _, line in read_records(path)) if path.exists() else ()
-    return {line["step"]: line.get("loss") for line in lines if "split" not in line}
+    if not path.exists():
+        return {}
+    return {line["step"]: line.get("loss") for _, line in read_records(path) if "split" not in line}
 
 
 def _led_to_state(losses: dict[int, float | None]) -> bool:
-    """Whether these are the losses of the run that g.state is from. A state remembers its last ones."""
+    """Whether these logged losses are of g.state's run. The state remembers its last few, to compare with."""
     step, recent = g.state.step, g.state.health.recent
     logged = [losses.get(earlier) for earlier in range(step - len(recent) + 1, step + 1)]
     return bool(recent) and logged == recent
@@ -130,7 +137,7 @@ def _set_aside_later_steps(logdir: Path, source: Origin | None, last_logged: int
     if at_step and not (source and _is_same_state(at_step / "state.pt", source)):
         later.insert(0, at_step)
     if later or last_logged > g.state.step:
-        aside = ownership.set_aside(logdir, move=later, copy=[logdir / name for name in ownership.DESCRIPTIONS])
+        aside = ownership.set_aside(logdir, move=later, copy=_descriptions(logdir))
         log.info(f"the steps that this run replaces are kept in {aside}")
 
 
@@ -145,13 +152,13 @@ def _is_same_state(path: Path, source: Origin) -> bool:
 
 
 def _set_aside_run(logdir: Path) -> None:
-    checkpoints = list(checkpoint.in_folder(logdir).values())  # oldest first, so that a kill leaves the newest
-    others = [path for path in ownership.reserved_in(logdir) if path not in checkpoints]
-    others = [path for path in others if path.name != SCRATCH and path.resolve() != ROOT]  # code/ may be running
-    config = logdir / "config.yaml"  # which stays until it is replaced, or a kill would leave a folder of no run
-    aside = ownership.set_aside(
-        logdir, move=[path for path in (*checkpoints, *others) if path != config], copy=[config]
-    )
+    config = logdir / "config.yaml"  # copied and not moved: without it, the folder would not be known as a run's
+    to_move = list(checkpoint.in_folder(logdir).values())  # oldest first, so that a kill leaves the newest
+    for path in ownership.reserved_in(logdir):
+        is_running = path.resolve() == ROOT  # as in `python RUN/code/train.py`
+        if not (path in to_move or path == config or path.name == SCRATCH or is_running):
+            to_move.append(path)
+    aside = ownership.set_aside(logdir, move=to_move, copy=[config])
     write_text(logdir / RUN_MARK, "")  # the new run has had no checkpoint
     provenance.write_given_options(logdir)
     log.info(f"the run that {logdir} held is kept in {aside}")

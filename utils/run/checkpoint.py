@@ -1,10 +1,9 @@
-"""The state file: plain data and tensors under a checksum. And finding the right one in a run's folder."""
+"""Checkpoint files: plain data and tensors under a checksum. Writing, checking and finding them."""
 
 import errno
 import hashlib
 import os
 import pickle
-import re
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ import torch
 from ..config.inheritance import upgrade
 from ..errors import Failure, Refusal, located
 from ..files import atomic
+from ..ownership import CHECKPOINT
 
 FORMAT = 1
 Saved = dict[str, Any]
@@ -39,7 +39,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple) and any(isinstance(v, dict | list | tuple | torch.Tensor) for v in value):
         for i, item in enumerate(value):
             yield from leaves(item, f"{name}.{i}")
-    elif isinstance(value, dict):  # empty, and alike whatever its class
+    elif isinstance(value, dict):  # an empty Counter, say, must hash like an empty dict
         yield name, {}
     elif isinstance(value, list | tuple):
         yield name, [_python_number(item) for item in value]
@@ -63,7 +63,7 @@ def digest(value: Any) -> str:
 
 
 def trained_parts(saved: Saved) -> Saved:
-    """What the fingerprint covers. Of the optimizer, that is what it has learnt, not its settings."""
+    """What the fingerprint covers. Of the optimizer, that is the moments and step counts, and not the settings."""
     steps = [group.get("step") for group in saved["optimizer"]["param_groups"]]
     parts = {key: saved[key] for key in ("model", "loss_scale", "step", "cursor", "mems", "extra")}
     return parts | {"optimizer": {"state": saved["optimizer"]["state"], "step": steps}}
@@ -110,21 +110,21 @@ def write(saved: Saved, path: Path) -> None:
         with atomic(path) as file:
             torch.save({**saved, "checksum": digest(saved)}, file)
     except (OSError, RuntimeError) as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch buries it
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps it
         raise Failure(
             f"step {saved['step']} could not be saved: {cause}. Earlier checkpoints are whole. {remedy(cause, path)}"
         ) from None
 
 
 def remedy(error: BaseException, path: Path) -> str:
-    """For an error in writing a run's file."""
+    """What to tell the user after an error in writing a run's file."""
     if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR):
         return f"Make {path} writable, then resume."
     return f"Free some disk space for {path}, then resume."
 
 
 def load(path: Path) -> Any:
-    """Whatever plain data the file holds. Tensors are mapped, and read only when they are used."""
+    """Whatever plain data the file holds. Tensors are memory-mapped, and so read only when they are used."""
     with open(path, "rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
@@ -156,12 +156,15 @@ def _is_damage(path: Path, error: Exception) -> bool:
 
 @lru_cache(maxsize=16)
 def verify(path: Path, stamp: tuple[int, ...]) -> None:
-    """Cached, because a launch opens its checkpoint for the options, the tokenizer and the state."""
+    """Raise unless the file is intact. Cached, because a launch reads its checkpoint several times.
+
+    `stamp` is only a part of the cache's key: it changes when the file does.
+    """
     try:
         saved = load(path)
         version, checksum = saved["format"], saved.pop("checksum", None)
         intact = checksum == digest(saved)
-        flipped = not intact and checksum == digest({**saved, "format": FORMAT})
+        only_version_is_damaged = not intact and checksum == digest({**saved, "format": FORMAT})
     except Exception as error:
         if _is_damage(path, error):
             raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None
@@ -169,7 +172,7 @@ def verify(path: Path, stamp: tuple[int, ...]) -> None:
             f"{path} looks whole, but cannot be loaded now ({located(error)}). Try again; if that fails too, move its "
             "folder away, and the checkpoint before it is used."
         ) from None
-    if isinstance(version, int) and version > FORMAT and not flipped:
+    if isinstance(version, int) and version > FORMAT and not only_version_is_damaged:
         raise Refusal(f"{path} has format {version}, and this samebits reads up to format {FORMAT}. Upgrade samebits.")
     if not intact:
         raise Damaged(f"{path} is damaged: its checksum does not match")
@@ -188,7 +191,7 @@ def read(path: Path) -> Saved:
 
 def in_folder(logdir: Path) -> dict[int, Path]:
     """step -> checkpoint folder, oldest first."""
-    folders = [p for p in logdir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", p.name) and p.is_dir()]
+    folders = [path for path in logdir.glob("checkpoint-*") if CHECKPOINT.fullmatch(path.name) and path.is_dir()]
     return dict(sorted((int(folder.name.partition("-")[2]), folder) for folder in folders))
 
 

@@ -14,26 +14,30 @@ def own_files() -> list[Path]:
 
 
 def named_files() -> dict[str, Path]:
-    """By the name of each one's copy in a run's code/, from where it can be imported as before."""
+    """Name in a run's code/ -> file. The names keep the packages' layout, so that the copies can be imported."""
     files = {path.relative_to(ROOT).as_posix(): path for path in own_files()}
     ours = set(files.values())
     for module, path in user_modules().items():
         if path in ours:
             continue
-        if path.is_relative_to(ROOT):
-            name = path.relative_to(ROOT).as_posix()
-        else:
-            depth = 1 + module.removeprefix("_samebits_model.").count(".")
-            if path.name == "__init__.py":
-                depth += 1
-            name = "/".join(path.parts[-depth:])
+        name = _name_of_copy(module, path)
         while files.setdefault(name, path) != path:  # such as a script of the user's that is called train.py too
             name = f"user/{name}"
     return files
 
 
-def _hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+def _name_of_copy(module: str, path: Path) -> str:
+    """The module a.b, in /home/me/a/b.py, is copied to a/b.py."""
+    if path.is_relative_to(ROOT):
+        return path.relative_to(ROOT).as_posix()
+    depth = 1 + module.removeprefix("_samebits_model.").count(".")  # --model's files are imported in that package
+    if path.name == "__init__.py":
+        depth += 1
+    return "/".join(path.parts[-depth:])
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def note(environment: dict[str, Any]) -> list[str]:
@@ -42,14 +46,14 @@ def note(environment: dict[str, Any]) -> list[str]:
     paths = environment.setdefault("code_paths", {})
     new = {name: path for name, path in named_files().items() if name not in hashes}
     for name, path in new.items():
-        hashes[name] = _hash(path)
+        hashes[name] = short_hash(path.read_bytes())
         if not path.is_relative_to(ROOT):
             paths[name] = str(path)
     return list(new)
 
 
 def copy(folder: Path, files: dict[str, Path] | None = None) -> None:
-    """The files that the folder lacks."""
+    """Copy into the folder the files that it lacks."""
     for name, path in (files or named_files()).items():
         if not (folder / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -57,16 +61,18 @@ def copy(folder: Path, files: dict[str, Path] | None = None) -> None:
 
 
 def unlike_copies(folders: list[Path], more: dict[str, Path]) -> dict[str, Path]:
-    """The files, and those of `more`, that differ from their copies in the last of the folders that has one."""
+    """Which of the run's files, and of `more`, differ from their latest copy. `folders` has the oldest first."""
     unlike = {}
     for name, path in (more | named_files()).items():
         copies = [folder / name for folder in folders if (folder / name).is_file()]
-        if path.is_file() and not (copies and copies[-1].read_bytes() == path.read_bytes()):
+        latest = copies[-1].read_bytes() if copies else None
+        if path.is_file() and path.read_bytes() != latest:
             unlike[name] = path
     return unlike
 
 
 def without(environment: dict[str, Any]) -> dict[str, Any]:
+    """The environment without what note() has added."""
     return {key: value for key, value in environment.items() if key not in ("code", "code_paths")}
 
 
@@ -77,5 +83,5 @@ def edited(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
         path = Path(was.get("code_paths", {}).get(name, ROOT / name))
         with suppress(OSError):
             if path.is_file():
-                hashes[name] = _hash(path)
+                hashes[name] = short_hash(path.read_bytes())
     return sorted(name for name in was["code"] | hashes if was["code"].get(name) != hashes.get(name))

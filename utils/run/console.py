@@ -15,7 +15,7 @@ log = logging.getLogger("samebits")
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:
-    """Escape what would drive a terminal, and what the encoding lacks."""
+    """Escape control characters, which a terminal would obey, and characters that the encoding lacks."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -45,8 +45,11 @@ class Handler(logging.Handler):
         self.to_stderr = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = ("" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: ") + self.format(record)
-        show(text, stream=sys.stderr if self.to_stderr or record.levelno >= logging.ERROR else sys.stdout)
+        text = self.format(record)
+        if record.levelno > logging.INFO:
+            text = f"{record.levelname.lower()}: {text}"
+        to_stderr = self.to_stderr or record.levelno >= logging.ERROR
+        show(text, stream=sys.stderr if to_stderr else sys.stdout)
         self.waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
         self.flush()
 
@@ -67,7 +70,7 @@ def handler() -> Handler:
 
 
 def setup(speaks: bool, to_stderr: bool = False) -> logging.Logger:
-    """Workers other than the first say errors only."""
+    """A worker that does not speak, which is any but the first, prints only errors."""
     log.setLevel(logging.INFO if speaks else logging.ERROR)
     log.propagate = False
     handler().file, handler().to_stderr = None, to_stderr
@@ -87,7 +90,7 @@ class Progress:
             initial=done,
             total=total,
             file=sys.stdout,
-            disable=None if visible else True,
+            disable=None if visible else True,  # None: shown only on a terminal
             leave=False,
             dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, ETA {remaining}",
@@ -104,7 +107,7 @@ class Progress:
     def update(
         self, record: dict[str, Any], seconds: float, done: int, total: int, line: bool, extra: Iterable[str] = ()
     ) -> None:
-        """With `line`, print one, which also shows the record's values that `extra` names."""
+        """Move the bar on. If `line`, also print a line, with the record's values that `extra` names."""
         self.tokens = record["tokens"]
         self.seconds += seconds
         self.losses.append(record["loss"])
@@ -112,10 +115,10 @@ class Progress:
         self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
         self.bar.update(done - self.bar.n)
         if line:
-            left = (time.monotonic() - self.started) / max(1, done - self.first_done) * max(0, total - done)
+            pace = (time.monotonic() - self.started) / max(1, done - self.first_done)
             loss = sum(self.losses) / len(self.losses)
             more = "".join(f"{name} {record[name]:.4g} | " for name in extra if name in record)
-            eta = tqdm.format_interval(left)
+            eta = tqdm.format_interval(pace * max(0, total - done))
             log.info(
                 f"step {record['step']} ({min(1, done / total):.0%}) | loss {loss:.4f} | {more}"
                 f"lr {record['lr']:.3g} | grad norm {record['grad_norm']:.3g} | {speed} | ETA {eta}"

@@ -14,7 +14,7 @@ from .state import State
 
 log = logging.getLogger("samebits")
 
-NAME = "ema.weights"  # in the state's `extra`. The dot keeps it apart from any attribute that an edit adds.
+_NAME = "ema.weights"  # in the state's `extra`. The dot keeps it apart from any attribute that an edit adds.
 
 
 class _Average:
@@ -42,21 +42,22 @@ class _Average:
 
 def _average(state: State) -> _Average:
     params = {name: p for name, p in state.model.network.named_parameters() if p.requires_grad}
-    return state.keep(NAME, _Average(params))
+    return state.keep(_NAME, _Average(params))
 
 
 def follow_options(state: State, source: Origin) -> None:
     """After loading: drop the source's average if --ema is off now, and say which weights are used."""
-    o, decay = state.options, source.saved.get("resolved", {}).get("ema")
+    o = state.options
+    saved_decay = source.saved.get("resolved", {}).get("ema")
     if not o.ema:
-        vars(state).pop(NAME, None)
-    if not (source.continues or only_uses_model(o)):
-        if decay:
-            log.info("a new run starts from the trained weights. To start from their average, --export it first")
-    elif only_uses_model(o) and o.ema:
-        if o.ema != decay:
-            raise Refusal(f"--ema={o.ema}: {source.path} was trained with --ema={decay}. Leave it out.")
-        log.info("using the moving average of the weights; --ema=none takes the trained ones")
+        vars(state).pop(_NAME, None)
+    if only_uses_model(o):
+        if o.ema and o.ema != saved_decay:
+            raise Refusal(f"--ema={o.ema}: {source.path} was trained with --ema={saved_decay}. Leave it out.")
+        if o.ema:
+            log.info("using the moving average of the weights; --ema=none takes the trained ones")
+    elif saved_decay and not source.continues:
+        log.info("a new run starts from the trained weights. To start from their average, --export it first")
 
 
 def update(state: State) -> None:
@@ -68,7 +69,7 @@ def applied(state: State) -> Iterator[None]:
     """Inside, the model has the averaged weights. Nothing is copied, and the trained ones come back untouched."""
     trained = {}
     try:
-        if NAME in vars(state):
+        if _NAME in vars(state):
             average = _average(state)
             for name, mean in average.means.items():
                 p = average.params[name]

@@ -15,7 +15,7 @@ from ..imports import ROOT
 from . import code
 from .checkpoint import leaves
 
-HARMLESS_IF_PORTABLE = {"hardware", "threads", "workers", "versions.python"}  # of describe()
+HARMLESS_IF_PORTABLE = {"hardware", "threads", "workers", "versions.python"}  # keys of describe()
 
 
 def source_files() -> list[Path]:
@@ -27,15 +27,23 @@ def hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     name = platform.machine()
     with suppress(OSError):
-        name = next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), name)
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            name = match[1]
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def describe(device: torch.device, workers: int) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-    libraries = [name for name in ("transformers", "peft", "bitsandbytes") if name in sys.modules]
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "cuda": torch.version.cuda,
+    }
+    for name in ("transformers", "peft", "bitsandbytes"):
+        if name in sys.modules:
+            versions[name] = sys.modules[name].__version__
     described = {
-        "versions": versions | {"cuda": torch.version.cuda} | {n: sys.modules[n].__version__ for n in libraries},
+        "versions": versions,
         "device": device.type,
         "hardware": hardware(device),
         "threads": torch.get_num_threads(),
@@ -45,20 +53,21 @@ def describe(device: torch.device, workers: int) -> dict[str, Any]:
     return described
 
 
-def provenance() -> dict[str, Any]:
-    def git(*words: str) -> str | None:
-        if (ROOT / ".git").exists():
-            with suppress(OSError, subprocess.SubprocessError):
-                return subprocess.check_output(["git", *words], cwd=ROOT, stderr=subprocess.DEVNULL).decode(
-                    errors="replace"
-                )
-        return None
+def _git(*words: str) -> str | None:
+    """The command's output. None without git, or outside a checkout."""
+    if (ROOT / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            output = subprocess.check_output(["git", *words], cwd=ROOT, stderr=subprocess.DEVNULL)
+            return output.decode(errors="replace")
+    return None
 
-    commit = git("rev-parse", "HEAD")
+
+def provenance() -> dict[str, Any]:
+    commit = _git("rev-parse", "HEAD")
     return {
         "command": sys.argv,
         "git_commit": commit and commit.strip(),
-        "git_diff": git("diff", "--no-ext-diff", "HEAD"),
+        "git_diff": _git("diff", "--no-ext-diff", "HEAD"),
     }
 
 

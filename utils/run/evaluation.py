@@ -28,6 +28,7 @@ log = logging.getLogger("samebits")
 
 @contextmanager
 def observing() -> Iterator[None]:
+    """Inside, the model is in evaluation mode, and what draws random numbers leaves training's generators alone."""
     model, o = g.state.model, g.options
     with ExitStack() as stack:
         stack.callback(model.train, model.training)
@@ -44,10 +45,12 @@ def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False
     """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
     model = g.state.model
     complete_interface(model)  # a script may have put in a model of its own
-    h, mems = model.states_to_score(batch, mems, g.options.mem_len if as_in_training else g.options.eval_mem_len)
+    mem_len = g.options.mem_len if as_in_training else g.options.eval_mem_len
+    h, mems = model.states_to_score(batch, mems, mem_len)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
+    chunks = real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ()  # the logits are large
     scores = torch.zeros(3, batch.targets.numel(), device=g.device)
-    for where in real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ():
+    for where in chunks:
         targets = batch.targets.flatten()[where]
         where = send(where, g.device)
         x = h.flatten(0, 1)[where]
@@ -61,8 +64,13 @@ def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False
     return scores.view(3, *batch.targets.shape).cpu(), mems
 
 
+def _is_interrupted() -> bool:
+    """Whether any worker has had a signal. All workers call this."""
+    return bool(g.workers.max([signals.pending()])[0])
+
+
 def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = None) -> Record | None:
-    """The split's metrics, or None if a signal came first. `details` collects (rows, targets, losses)."""
+    """The split's metrics, or None if a signal came first. `details` collects (first row, targets, losses)."""
     if hasattr(g.corpus, "parts") and (parts := g.corpus.parts(split)):
         return _evaluate_parts(split, parts, accuracy, details)
     o, workers = g.options, g.workers
@@ -72,7 +80,7 @@ def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = Non
     batches = itertools.islice(g.corpus.eval_batches(o, split), o.max_eval_steps or None)
     with observing():
         for batch in tqdm(batches, split, disable=None if workers.is_main else True, leave=False, delay=2):
-            if workers.max([signals.pending()])[0]:
+            if _is_interrupted():
                 return None
             n_targets += batch.n_targets
             for i, rows in workers.share(o.batch_size, o.eval_batch_size).items():
@@ -85,15 +93,17 @@ def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = Non
 
 
 def _evaluate_parts(split: str, parts: dict[str, float], accuracy: bool, details: list[Any] | None) -> Record | None:
-    """The weighted mean of the parts' metrics, with their own records as "parts"."""
+    """For --mix: the weighted mean of the sources' metrics, with their own records under "parts"."""
     records = {}
     for number, part in enumerate(parts):
         own_details: list[Any] | None = None if details is None else []
-        if (record := evaluate(part, accuracy, own_details)) is None:
+        record = evaluate(part, accuracy, own_details)
+        if record is None:
             return None
         records[part] = record
-        if details is not None:  # as rows after those of the earlier parts
-            details += [(number * g.options.batch_size + row, *rest) for row, *rest in own_details or ()]
+        if details is not None and own_details:
+            earlier_rows = number * g.options.batch_size
+            details += [(earlier_rows + row, targets, losses) for row, targets, losses in own_details]
 
     def mean(name: str) -> float:
         return arithmetic.total(weight * records[part][name] for part, weight in parts.items() if weight)
@@ -105,7 +115,7 @@ def _evaluate_parts(split: str, parts: dict[str, float], accuracy: bool, details
 
 def _report(split: str, loss: float, n_targets: int, accuracies: dict[str, float]) -> Record:
     record = {"step": g.state.step, "split": split, "loss": loss, "targets": n_targets}
-    record["perplexity"] = math.inf if loss > 700 else arithmetic.exp(loss)
+    record["perplexity"] = math.inf if loss > 700 else arithmetic.exp(loss)  # exp() overflows at 710
     line = f"step {g.state.step} | {split} loss {loss:.4f} | perplexity {record['perplexity']:.5g}"
     if size := g.corpus.bytes_per_token(split):
         record["bits_per_byte"] = loss / math.log(2) / size
@@ -146,7 +156,7 @@ def run_scheduled() -> Record | None:
     state = g.state
     record = evaluate("valid")
     text = sample() if record and math.isfinite(record["loss"]) else None
-    if record is None or g.workers.max([signals.pending()])[0]:
+    if record is None or _is_interrupted():
         return None
     state.evaluated = state.step
     g.metrics.write(record)
@@ -161,14 +171,16 @@ def run_scheduled() -> Record | None:
 def run_final(scores: dict[str, Any]) -> None:
     """Add to `scores` each split that has none for this step, and show a sample.
 
-    It feeds no plateau and picks no best checkpoint: a run that is extended later would not have had it.
+    These scores count towards no plateau and no best checkpoint. A longer run would not evaluate at this step, and
+    this run must equal that one if it is resumed with a larger budget.
     """
     state = g.state
     for split in ("valid", "test"):
         is_scored = scores.get(split) and scores[split]["step"] == state.step
         if g.corpus.can_score(split) and not is_scored:
             scores[split] = evaluate(split)
-            if split == "test" or state.evaluated != state.step:  # or an earlier launch has logged it
+            is_logged = split == "valid" and state.evaluated == state.step  # by an earlier launch
+            if not is_logged:
                 g.metrics.write(scores[split])
     g.metrics.close()
     if text := sample():

@@ -33,7 +33,7 @@ def is_export(path: Path) -> bool:
 def write(state: State, folder: Path) -> None:
     with ema.applied(state) if state.options.ema else nullcontext():
         state.model.export(folder, state.tokenizer)
-    if state.model.base_digest:  # with its base, it is a model for transformers like any other
+    if state.model.base_digest:  # a fine-tuned model is exported in transformers' format, which is complete
         return
     kind = state.tokenizer.kind
     if kind in TOKENIZER_FILES and not (folder / TOKENIZER_FILES[kind]).exists():
@@ -41,7 +41,7 @@ def write(state: State, folder: Path) -> None:
     about = {
         "format": FORMAT,
         "tokenizer": kind,
-        "options": state.about["options"] | {"ema": None},  # the average is all that is left
+        "options": state.about["options"] | {"ema": None},  # the exported weights are the average
         "resolved": recorded(state.options) | {"ema": None},
     }
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")

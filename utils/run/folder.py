@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from ..ownership import RUN_MARK
 from . import checkpoint, console, lock, origin, outputs, provenance, record
 from .metrics import to_json
 
-OURS = "config.yaml", "code", "environment.json", "metrics.jsonl", "summary.json", "runs"  # see ownership.RESERVED
+# For scripts that import it. The checks use the full list, ownership.RESERVED.
+OURS = "config.yaml", "code", "environment.json", "metrics.jsonl", "summary.json", "runs"
 LOCK = ".lock"
-held: set[Path] = set()
+held: set[Path] = set()  # the folders that this process has locked
 
 
 def new_folder() -> Path:
@@ -24,7 +25,7 @@ def new_folder() -> Path:
 
 
 def _has_files_of_run(folder: Path) -> bool:
-    """config.yaml alone is what a launch leaves that is killed while it sets up."""
+    """config.yaml alone does not count: a launch that is killed during its set-up leaves that."""
     return any(path.name != "config.yaml" for path in ownership.reserved_in(folder))
 
 
@@ -33,12 +34,13 @@ def check_unused(folder: Path, resume: bool) -> None:
     mark = folder / RUN_MARK
     if not resume and _has_files_of_run(folder):
         raise Refusal(f"{folder} already holds a run. Add --resume to go on with it, or give another --logdir.")
-    if not checkpoint.in_folder(folder) and mark.exists() and mark.stat().st_size:
+    had_checkpoint = mark.exists() and mark.stat().st_size > 0  # the first save writes into the mark
+    if had_checkpoint and not checkpoint.in_folder(folder):
         raise Refusal(f"the checkpoints of {folder} are gone. Restore one, or start in another --logdir.")
 
 
-def _check_is_meant(folder: Path) -> None:
-    """Refuse where --resume would be the wrong remedy, or would go on with something else than the options name."""
+def _check_suits_options(folder: Path) -> None:
+    """Refuse a used folder where "add --resume" would be bad advice, or would ignore the named checkpoint."""
     args = g.args
     is_evaluation = origin.read_summary(folder).get("status") == "evaluated" and not checkpoint.in_folder(folder)
     if origin.only_uses_model(args):
@@ -62,12 +64,15 @@ def _check_is_meant(folder: Path) -> None:
 
 def _is_older_checkpoint(path: Path, folder: Path) -> bool:
     """Whether it is, or was, one of the folder's checkpoints but the newest. --resume would pass over it."""
-    part, checkpoints = ownership.part_of_run(path), list(checkpoint.in_folder(folder).values())
-    if not (part and checkpoints and part.name.startswith("checkpoint-") and part.parent == folder.resolve()):
+    entry = ownership.part_of_run(path)
+    checkpoints = list(checkpoint.in_folder(folder).values())
+    if not (entry and checkpoints):
+        return False
+    if not entry.name.startswith("checkpoint-") or entry.parent != folder.resolve():
         return False
     launches = record.read(folder)
     began_with_it = bool(launches) and launches[0]["options"].get("init_from") == os.path.abspath(path)
-    return part.name != checkpoints[-1].name and not began_with_it
+    return entry.name != checkpoints[-1].name and not began_with_it
 
 
 @contextmanager
@@ -89,23 +94,23 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
         outputs.check_hides_no_data(folder, g.args)
         trains = not origin.only_uses_model(g.args)
         if must_be_unused or (g.args.resume and trains):
-            _check_is_meant(folder)
+            _check_suits_options(folder)
             check_unused(folder, g.args.resume)
-        with ExitStack() as stack:
-            if trains and not _has_files_of_run(folder):
-                stack.enter_context(_options_noted(folder))
+        is_new_run = trains and not _has_files_of_run(folder)
+        with _options_noted(folder) if is_new_run else nullcontext():
             yield folder
 
 
 @contextmanager
 def _locked(folder: Path | None) -> Iterator[Path]:
+    """Make and lock the folder, or a new one in out/. If no run has marked it by the end, remove what was made."""
     with ExitStack() as stack:
         try:
             needed = [folder / LOCK, folder, *folder.parents] if folder else [Path("out")]
-            made = [path for path in needed if not path.exists()]
+            made = [path for path in needed if not path.exists()]  # innermost first
             if folder is None:
                 folder = new_folder()
-                made[:0] = folder / LOCK, folder
+                made = [folder / LOCK, folder, *made]
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock.held(folder / LOCK))
         except lock.Busy:
@@ -123,7 +128,7 @@ def _locked(folder: Path | None) -> Iterator[Path]:
 
 @contextmanager
 def _options_noted(folder: Path) -> Iterator[None]:
-    """So that --resume knows the run, however early it dies. Options that are refused leave the folder as it was."""
+    """Write config.yaml at once, so that --resume knows the run however early it dies. A refusal undoes that."""
     config = folder / "config.yaml"
     new = [path for path in (config, folder / RUN_MARK) if not path.exists()]
     replaced = None if config in new else config.read_text(encoding="utf-8")
@@ -162,7 +167,7 @@ def write_summary(summary: dict[str, Any]) -> None:
 
 
 def flattened(summary: dict[str, Any]) -> dict[str, Any]:
-    """With valid_loss and so on in place of the records "valid" and "test", if they are of its step."""
+    """Turn the records "valid" and "test" into valid_loss and so on. One from an earlier step is dropped."""
     summary = dict(summary)
     for split in ("valid", "test"):
         record = summary.pop(split, None)

@@ -1,4 +1,4 @@
-"""State that an edit keeps. A checkpoint holds it as plain data, and it comes back as what it was."""
+"""The values of state.keep(): turning them into a checkpoint's plain data, and back into their own types."""
 
 import copy
 from collections import defaultdict
@@ -33,7 +33,8 @@ def restore(saved: Any, like: Any) -> Any:
         return restored
     if isinstance(like, list | tuple) and isinstance(saved, list | tuple) and len(like) == len(saved):
         items = list(map(restore, saved, like))
-        return type(like)(*items) if hasattr(like, "_fields") else type(saved)(items)
+        is_named_tuple = hasattr(like, "_fields")
+        return type(like)(*items) if is_named_tuple else type(saved)(items)
     return saved
 
 

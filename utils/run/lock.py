@@ -30,7 +30,7 @@ class Busy(Refusal):
 
 @contextmanager
 def held(path: Path) -> Iterator[None]:
-    """Hold the lock file `path`, or raise Busy. The file is made if need be, is never written, and stays."""
+    """Hold the lock file `path`, or raise Busy. The file is made if need be, and is never written or removed."""
     busy = Busy(f"another process holds {path}. Stop it, or wait for it to end.")
     try:
         path.touch(exist_ok=False)

@@ -90,7 +90,7 @@ def _xl_parameters(o: Namespace) -> int:
 def _check_xl_fits(o: Namespace, device: torch.device, trains: bool) -> None:
     parameters = _xl_parameters(o)
     moments = {"sgd": 0, "adagrad": 1, "muon": 1}.get(o.optim, 2)
-    copies = 2 + moments if trains else 1  # with their gradients
+    copies = 2 + moments if trains else 1  # weights, gradients and moments
     remedy = "Lower --n_layer, --vocab_size or the widths (--d_model, --d_inner, --d_embed, --n_head x --d_head)"
     _require(4 * parameters * copies, device, f"a model of {parameters:,} parameters", remedy)
     if not trains:
@@ -100,7 +100,8 @@ def _check_xl_fits(o: Namespace, device: torch.device, trains: bool) -> None:
     per_token = 2 * o.d_model + 2 * max(o.d_model, o.n_head * o.d_head) + o.d_inner + scores
     layers_kept = 1 if o.gradient_checkpointing else o.n_layer
     activations = _training_rows(o) * o.tgt_len * (layers_kept * per_token + o.d_embed)
-    mask = o.tgt_len * (o.tgt_len + (o.mem_len if o.compile else 0))  # compiled layers see the whole memory at once
+    keys = o.tgt_len + o.mem_len if o.compile else o.tgt_len  # compiled layers have a full memory from step 1
+    mask = o.tgt_len * keys
     needed = 4 * (parameters + mask) + _float_size(o) * activations
     _require(needed, device, "a training step", "Lower --micro_batch_size, --tgt_len, --mem_len or the model's size")
 
@@ -115,7 +116,7 @@ def _check_logits_fit(o: Namespace, device: torch.device, trains: bool) -> None:
 
 
 def _check_batches_fit(o: Namespace, device: torch.device, trains: bool) -> None:
-    """What depends on the data. A length may be far above the text's, and then only the text's counts."""
+    """The bounds that depend on the data. An option such as --mem_len costs no more than the text can fill."""
     width = _least_width(o, trains)
     ids = 2 * o.batch_size * width  # inputs and targets. Rows are padded, however little data there is.
     _require(8 * ids, torch.device("cpu"), "a batch", "Lower --batch_size or --tgt_len")
@@ -131,7 +132,7 @@ def _check_batches_fit(o: Namespace, device: torch.device, trains: bool) -> None
 
 
 def _least_width(o: Namespace, trains: bool) -> int:
-    """The tokens in each row of some batch, at least."""
+    """A lower bound on the length of the rows in the widest batch."""
     if o.datasets and o.pad_to_sequence_len:
         return o.tgt_len
     if o.datasets and trains:
@@ -141,10 +142,11 @@ def _least_width(o: Namespace, trains: bool) -> int:
 
 
 def _check_xl_memory_fits(o: Namespace, device: torch.device) -> None:
-    """It grows by a segment in each step, until it is full or the epoch or the run ends."""
+    """The mems grow by a segment in each step, until they reach --mem_len or the epoch or the run ends."""
     per_epoch = g.corpus.batches_per_epoch(o)
     _, total = schedules.progress(o, 0, 0, per_epoch)
-    remembered = o.mem_len if o.compile else min(o.mem_len, min(per_epoch, total) * o.tgt_len)
+    segments = min(per_epoch, total)
+    remembered = o.mem_len if o.compile else min(o.mem_len, segments * o.tgt_len)
     needed = 4 * o.n_layer * _training_rows(o) * remembered * o.d_model
     _require(needed, device, "what the layers remember", "Lower --mem_len or --batch_size")
 
@@ -173,10 +175,11 @@ def _check_xl_evaluation_fits(o: Namespace, device: torch.device, split: str) ->
     if needed(longest) <= available:
         return
 
-    # Only the data knows how long its rows are. They are read until the answer is plain.
-    batches = g.corpus.eval_batches(Namespace(**vars(o) | {"eval_tgt_len": 1024}), split)
+    # Rows that long would not fit, but the data's may be shorter. Read on until they end, or plainly do not fit.
     row_length = 1
-    while row_length < longest and needed(row_length) < 2 * available and (batch := next(batches, None)):
+    for batch in g.corpus.eval_batches(Namespace(**vars(o) | {"eval_tgt_len": 1024}), split):
+        if row_length >= longest or needed(row_length) >= 2 * available:
+            break
         row_length += batch.inputs.size(1)
     _require(needed(min(row_length, longest)), device, "an evaluation", remedy)
 
@@ -193,9 +196,11 @@ def _base_bytes_per_token(o: Namespace) -> int:
 def check_base_fits(o: Namespace, device: torch.device) -> None:
     folder, _ = hub.download(o)
     parameters = sum(file.stat().st_size for file in hub.weight_files(folder)) / 4  # if they are float32
-    frozen: float = _float_size(o)  # bytes for each
-    if o.load_in_4bit or o.load_in_8bit:
-        frozen = 0.5 if o.load_in_4bit else 1
-    is_frozen = o.adapter or only_uses_model(o)
-    needed = parameters * (frozen if is_frozen else 8)
-    _require(needed, device, o.base_model, "Try --adapter=qlora --load_in_4bit, or a smaller model")
+    bytes_each: float = _float_size(o)
+    if not (o.adapter or only_uses_model(o)):
+        bytes_each = 8  # a float32 weight and its gradient
+    elif o.load_in_4bit:
+        bytes_each = 0.5
+    elif o.load_in_8bit:
+        bytes_each = 1
+    _require(parameters * bytes_each, device, o.base_model, "Try --adapter=qlora --load_in_4bit, or a smaller model")

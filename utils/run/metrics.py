@@ -24,30 +24,33 @@ Record = dict[str, Any]
 Entries = Iterator[tuple[int, int, str]]  # of a log file: where each whole entry ends, its step and its split
 
 
+def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply the function to all that nested dicts, lists and tuples hold."""
+    if isinstance(value, dict):
+        return {key: _map_values(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_values(function, item) for item in value]
+    return function(value)
+
+
+def _without_arrays(value: Any) -> Any:
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        return value.item() if math.prod(value.shape) == 1 else value.tolist()
+    return value
+
+
+def _finite_or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def plain_record(record: Record) -> Record:
     """With Python's numbers and lists in place of the tensors and arrays that an edit may have put in."""
-
-    def plain(value: Any) -> Any:
-        if hasattr(value, "tolist") and hasattr(value, "shape"):
-            return value.item() if math.prod(value.shape) == 1 else value.tolist()
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-    return plain(record)
+    return _map_values(_without_arrays, record)
 
 
 def to_json(record: Record, **layout: Any) -> str:
     """JSON has no inf or nan: they become null. Any other value that it has no form for becomes text."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(finite(plain_record(record)), default=str, **layout)
+    return json.dumps(_map_values(_finite_or_none, plain_record(record)), default=str, **layout)
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
@@ -64,30 +67,47 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
 
 def json_entries(path: Path) -> Entries:
     for end, record in read_records(path):
-        yield end, record["step"], str(record.get("split", "train")).split("/")[0]  # valid/books is a part of valid
+        split = str(record.get("split", "train")).split("/")[0]  # valid/books is a part of valid
+        yield end, record["step"], split
+
+
+def _with_crc(data: bytes) -> bytes:
+    """An event file is a series of records: an Event's length in 8 bytes, its CRC, the Event, its CRC.
+
+    tensorboardX has no reader, and rewind() needs to know where each record ends. Its RecordWriter is no help either:
+    it buffers, its flush() costs an fsync, and it empties the file on opening, so it cannot go on after close().
+    """
+    return data + struct.pack("<I", masked_crc32c(data))
 
 
 def event_entries(path: Path) -> Entries:
-    """An event file is a row of records: length, its CRC, an Event, its CRC."""
+    """Up to the first record that a kill has cut short."""
     with open(path, "rb") as file:
-        while len(header := file.read(12)) == 12 and header[8:] == struct.pack("<I", masked_crc32c(header[:8])):
+        while True:
+            header = file.read(12)
+            if len(header) < 12 or header != _with_crc(header[:8]):
+                return
             (size,) = struct.unpack("<Q", header[:8])
-            if len(body := file.read(size + 4)) < size + 4:
+            body = file.read(size + 4)
+            if len(body) < size + 4:
                 return
             try:
                 event = Event.FromString(body[:size])
             except Exception:  # protobuf's DecodeError: the rest was never written
                 return
-            yield file.tell(), event.step, event.summary.value[0].tag.split("/")[0] if event.summary.value else "train"
+            values = event.summary.value
+            split = values[0].tag.split("/")[0] if values else "train"
+            yield file.tell(), event.step, split
 
 
 def _event_files(logdir: Path) -> list[Path]:
-    """Ours. A SummaryWriter of the user's puts a host's name after the time."""
-    return [path for path in logdir.glob("runs/*/events.out.tfevents.*") if re.search(r"s\.\d+\.\d{6}$", path.name)]
+    """Only ours, whose names end with the time. A user's own SummaryWriter puts a host's name after that."""
+    paths = logdir.glob("runs/*/events.out.tfevents.*")
+    return [path for path in paths if re.search(r"s\.\d+\.\d{6}$", path.name)]
 
 
 class Metrics:
-    """Written without buffers or threads: what write() returned from survives a kill.
+    """Written without buffers or threads, so that a record survives a kill once write() has returned.
 
     tensorboardX's SummaryWriter queues events in a thread that its flush() does not wait for.
     """
@@ -153,20 +173,20 @@ class Metrics:
             self.write_event(Event(file_version="brain.Event:2"))
         event.wall_time = time.time()
         body = event.SerializeToString()
-        parts = struct.pack("<Q", len(body)), body
-        self.append(self.events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+        self.append(self.events, _with_crc(struct.pack("<Q", len(body))) + _with_crc(body))
 
     def append(self, path: Path, data: bytes) -> None:
         try:
             if path not in self.files:
                 self.files[path] = open(path, "ab", buffering=0)  # noqa: SIM115 (close() does it)
-            while data:
-                data = data[self.files[path].write(data) :]
+            while data:  # an unbuffered write may take only a part
+                written = self.files[path].write(data)
+                data = data[written:]
         except OSError as error:
             raise Failure(f"{path} cannot be written: {error.strerror}. Free some disk space, then resume.") from None
 
     def sync(self) -> None:
-        """Put the logs on the disk. A checkpoint counts only after this."""
+        """Put the logs on the disk, so that after a power cut no checkpoint is ahead of them."""
         for path in list(self.files):
             sync(path)
 

@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .. import ownership
@@ -16,7 +16,7 @@ FILE_FLAGS = "save_state_fn", "token_losses"
 
 
 def check_named(o: Namespace) -> None:
-    """The files that FILE_FLAGS name."""
+    """Refuse a file that FILE_FLAGS name, if writing it would fail or do harm."""
     for name in FILE_FLAGS:
         if getattr(o, name):
             path, what = Path(getattr(o, name)), f"--{name}={getattr(o, name)}"
@@ -42,20 +42,22 @@ def write_report(path: Path, text: str) -> None:
 
 
 def check_spares_inputs(path: Path, what: str, o: Namespace) -> None:
-    inputs = _inputs(o)
+    inputs: Iterable[tuple[str, Path]] = _inputs(o)
     if os.path.isfile(path) and checkpoint.is_state_file(path):
-        # That is no text, wherever it lies. --load_state_fn may name it too, since a run keeps a copy of its start.
-        inputs = iter([("--init_from", Path(o.init_from))] if o.init_from else [])
+        # A saved state is not data, even in the data's folder. And it may be --load_state_fn's file, because a run
+        # keeps its own copy of the state that it starts from.
+        inputs = [("--init_from", Path(o.init_from))] if o.init_from else []
     ownership.check_replaceable(path, what, inputs)
 
 
 def _check_apart_from_logdir(path: Path, what: str, logdir: str | None) -> None:
-    """The run's folder may not exist yet."""
+    """Goes by the names alone, because the run's folder may not exist yet."""
     if not logdir:
         return
     path, folder = path.resolve(), Path(logdir).resolve()
-    is_inside = folder in path.parents and ownership.has_reserved_name(Path(path.relative_to(folder).parts[0]))
-    if is_inside or folder.is_relative_to(path):
+    entry = next((place for place in (path, *path.parents) if place.parent == folder), None)
+    has_reserved_name = entry is not None and ownership.has_reserved_name(entry)
+    if has_reserved_name or folder.is_relative_to(path):
         raise Refusal(f"{what} is a name that the run in {logdir} needs. Name another file.")
 
 
@@ -67,8 +69,10 @@ def _data_paths(o: Namespace) -> Iterator[tuple[str, str]]:
 
 
 def _inputs(o: Namespace) -> Iterator[tuple[str, Path]]:
+    """Each file that the launch reads, after the flag that names it."""
     named = [(f"--{name}", getattr(o, name)) for name in ("config", "tokenizer", "init_from", "base_model")]
-    named.append(("--model", o.model.rpartition(":")[0] if is_model_file(o.model) else None))
+    if is_model_file(o.model):
+        named.append(("--model", o.model.rpartition(":")[0]))
     for flag, path in named:
         if path:
             files = Path(path).iterdir() if Path(path).is_dir() else [Path(path)]
@@ -83,7 +87,7 @@ def is_among_data(path: Path, o: Namespace) -> bool:
 
 
 def check_hides_no_data(folder: Path, o: Namespace) -> None:
-    """A corpus leaves out the run folders inside it."""
+    """--data leaves out the run folders inside it, so a run must not turn a part of the data into one."""
     if ownership.is_marked(folder) or all(path.name.startswith(".") for path in folder.iterdir()):
         return
     for flag, path in _data_paths(o):

@@ -1,6 +1,5 @@
 """The files that say how a run came about: its line in launches.jsonl, config.yaml, environment.json and its code."""
 
-import hashlib
 import json
 import logging
 import os
@@ -17,7 +16,7 @@ from ..config.parse import Options, recorded
 from ..errors import Refusal
 from ..files import write_text
 from ..ownership import SCRATCH, START
-from . import checkpoint, code, environment, record
+from . import checkpoint, code, environment, origin, record
 from .origin import Origin
 
 log = logging.getLogger("samebits")
@@ -27,7 +26,7 @@ _UNRECORDED = "# The record begins at step {}. This repeats the run only if it h
 
 
 def write_given_options(folder: Path) -> None:
-    """config.yaml as soon as the folder is claimed, because tokenizing and tuning may take hours."""
+    """A first config.yaml, as soon as the folder is claimed: tokenizing and tuning may take hours."""
     parent: Options = {name: getattr(g.args, name, None) for name in record.OF_PARENT}
     parent |= {name: os.path.abspath(parent[name]) for name in ("load_state_fn", "branch_from") if parent[name]}
     write_text(folder / "config.yaml", _config_text(recorded(g.args) | parent, {}))
@@ -41,7 +40,7 @@ def write_without_record(folder: Path, fresh: bool) -> None:
 
 
 def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bool, by_script: bool) -> None:
-    """`fresh`: no step of an earlier launch is built on. `has_start`: this launch has written start-state.pt."""
+    """`fresh`: it goes on from no step of an earlier launch. `has_start`: it has written start-state.pt."""
     state, launches = g.state, record.read(folder)
     options = state.about["options"]
     previous = None  # the last launch's options
@@ -67,7 +66,8 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
         "derived": {name: value for name, value in recorded(g.options).items() if value != options[name]},
     }
     config = _config_of_run(folder, [*launches, entry])
-    entry["config"] = [*_keep_edited_config(folder, launches, previous), _hash(config.encode())]
+    # The old config.yaml's hash is recorded too, because a kill may come before that file is replaced.
+    entry["config"] = [*_keep_edited_config(folder, launches, previous), code.short_hash(config.encode())]
     record.append(folder, entry)
     write_text(folder / "config.yaml", config)
     _write_environment(folder, fresh)
@@ -75,7 +75,9 @@ def write_launch(folder: Path, source: Origin | None, fresh: bool, has_start: bo
 
 def _changed(previous: Options | None, options: Options) -> Options:
     was = options | (previous or {})
-    return {name: value for name, value in options.items() if value != was[name] and name != "earlier_options"}
+    changed = {name: value for name, value in options.items() if value != was[name]}
+    changed.pop("earlier_options", None)
+    return changed
 
 
 def _parent(source: Origin | None, by_script: bool) -> dict[str, Any]:
@@ -92,6 +94,7 @@ def _parent(source: Origin | None, by_script: bool) -> dict[str, Any]:
 
 
 def _derived() -> Options:
+    """For config.yaml's comments. A value that differs only because of --earlier_options is not a derived one."""
     options = g.state.about["options"]
     earlier = {name for stretch in stretches.ahead(options, g.state.step) for name in stretch}
     derived = {name: value for name, value in recorded(g.options).items() if value not in (options[name], [])}
@@ -99,39 +102,42 @@ def _derived() -> Options:
 
 
 def _config_of_run(folder: Path, launches: list[record.Entry]) -> str:
+    """The text of a config.yaml that repeats the run from its first step."""
     first = record.first_with_parent(launches) or launches[0]
     options, derived = dict(g.state.about["options"]), _derived()
-    options["earlier_options"] = stretches.ahead(options, first["step"] if first["parent"] else 0) or None
-    if parent := first["parent"]:  # its own checkpoint may be rotated away, so the config names this run's copy
+    parent = first["parent"]
+    first_step = first["step"] if parent else 0
+    options["earlier_options"] = stretches.ahead(options, first_step) or None
+    if parent:  # its checkpoint may be deleted, so the config names this run's copy
         flag = "init_from" if parent["weights_only"] else "load_state_fn"
         derived[flag] = first["options"].get(flag) or parent["path"]
         options |= {"init_from": None, flag: os.path.abspath(folder / START)}
-    if len({launch.get("workers") for launch in launches}) > 1 and options["micro_batch_size"] is None:
-        options |= {name: getattr(g.options, name) for name in ("batch_size", "micro_batch_size")}  # as at first
+    workers_have_changed = len({launch.get("workers") for launch in launches}) > 1
+    if workers_have_changed and options["micro_batch_size"] is None:  # these were derived for the first workers
+        options |= {name: getattr(g.options, name) for name in ("batch_size", "micro_batch_size")}
     if options["gradient_accumulation_steps"] != "auto" and "gradient_accumulation_steps" in derived:
         options["gradient_accumulation_steps"] = None  # a resume has derived it anew, and the old value would clash
-    has_unrecorded_steps = first["step"] > 0 and not first["parent"]
+    has_unrecorded_steps = first["step"] > 0 and not parent
     header = _UNRECORDED.format(first["step"]) if has_unrecorded_steps else _HEADER
     return header + _config_text(options, derived)
 
 
 def _config_text(options: Options, derived: Options) -> str:
-    """A switch that is off is left out, unless it is on by default."""
-    given = {k: v for k, v in options.items() if v is not None and (v is not False or FLAGS[k].default)}
+    given = {}
+    for name, value in options.items():
+        is_off_by_default = value is False and not FLAGS[name].default
+        if value is not None and not is_off_by_default:
+            given[name] = value
     return yamlfile.dump(given, derived)
 
 
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]
-
-
 def _keep_edited_config(folder: Path, launches: list[record.Entry], previous: Options | None) -> list[str]:
-    """Returns the hash of the config.yaml that is about to be replaced, which a kill may yet leave in place."""
+    """If the user has edited config.yaml, keep a copy before it is replaced. Returns its hash, if it exists."""
     path = folder / "config.yaml"
     if not path.is_file():
         return []
-    found = _hash(path.read_bytes())
-    is_as_written = found in launches[-1].get("config", ()) if launches else _config_agrees(folder, previous)
+    found = code.short_hash(path.read_bytes())
+    is_as_written = (found in launches[-1].get("config", ())) if launches else _config_agrees(folder, previous)
     if not is_as_written:
         kept = ownership.set_aside(folder, copy=[path]) / path.name
         is_applied = g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)
@@ -141,7 +147,7 @@ def _keep_edited_config(folder: Path, launches: list[record.Entry], previous: Op
 
 
 def _config_agrees(folder: Path, saved: Options | None) -> bool:
-    """For a run without a record, with the options of its checkpoint, if it has one."""
+    """For a run without launches.jsonl: whether config.yaml has the options of its checkpoint, if there is one."""
     if saved is None:
         return True
     try:
@@ -157,7 +163,7 @@ def _write_environment(folder: Path, fresh: bool) -> None:
 
 
 def code_copies(folder: Path, launches: list[record.Entry]) -> list[Path]:
-    """The folders that together hold the code of the last of these launches. Of each file, the last copy holds."""
+    """The folders that together hold the code of the last of these launches. A later copy overrides an earlier one."""
     copies = [folder / "code"]
     for entry in launches:
         if entry["code_folder"] == "code":
@@ -178,7 +184,8 @@ def _keep_code(folder: Path, launches: list[record.Entry], fresh: bool) -> tuple
     if has_code and not edited:
         return [], None
 
-    if has_code and (not fresh or copies[0].resolve() == environment.ROOT):
+    is_running_it = copies[0].resolve() == environment.ROOT  # as in `python RUN/code/train.py`
+    if has_code and (not fresh or is_running_it):
         (folder / "code-edits").mkdir(exist_ok=True)
         target = ownership.new_folder(folder / "code-edits", str(len(launches) + 1))
         code.copy(target, edited)
@@ -190,7 +197,7 @@ def _keep_code(folder: Path, launches: list[record.Entry], fresh: bool) -> tuple
 
 def _users_code(folder: Path) -> dict[str, Path]:
     """The files that earlier launches imported, which this one may import only later."""
-    saved = g.origin.saved.get("environment") if g.origin and g.origin.continues else None
-    paths = (saved or {}).get("code_paths", {})
+    saved = origin.saved_state(g.origin) or {}
+    paths = (saved.get("environment") or {}).get("code_paths", {})
     copied = {path.relative_to(folder / "code").as_posix() for path in folder.glob("code/**/*.py")}
     return {name: Path(path) for name, path in paths.items() if name in copied and path.endswith(".py")}

@@ -21,7 +21,7 @@ STEPS = 200
 BELOW, ABOVE = 10, 30  # the rates run from this far below the optimizer's default to this far above
 WINDOW = 4  # a loss is averaged with this many on each side
 MARGIN = 3  # a whole run does best at a rate this many times below the one where the curve is lowest
-# What the trial leaves out, so that only the rate decides a step.
+# The trial has no schedule, restarts or spike threshold, so that only the rate decides a step.
 PLAIN = {"scheduler": "constant", "warmup_steps": 0, "warmup_tokens": None, "eta_min": 0.0, "relora_steps": None}
 PLAIN |= {"spike_threshold": None, "spike_action": "skip", "options_until": None, "warmup_ratio": None}
 
@@ -44,8 +44,10 @@ def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list
         g.reducer = make_reducer(g.state)
         for lr in rates:
             g.options.lr = lr
-            curve.append({"lr": lr, "loss": train_step()["loss"]})
-            if not curve[-1]["loss"] < 3 * max(point["loss"] for point in curve[:WINDOW]):  # diverged
+            loss = train_step()["loss"]
+            curve.append({"lr": lr, "loss": loss})
+            at_start = max(point["loss"] for point in curve[:WINDOW])
+            if not loss < 3 * at_start:  # it has diverged, perhaps to nan
                 break
     finally:
         g.options = o
@@ -63,7 +65,8 @@ def lowest_point(curve: list[Record]) -> float | None:
     smooth = np.array([statistics.fmean(losses[i : i + width]) for i in range(len(losses) - width + 1)])
     noise = statistics.median(np.abs(np.diff(losses)))
     first = int((smooth <= smooth.min() + noise / 2).argmax())
-    return curve[WINDOW + first]["lr"] if smooth[0] - smooth.min() > 2 * noise else None
+    has_fallen = smooth[0] - smooth.min() > 2 * noise
+    return curve[WINDOW + first]["lr"] if has_fallen else None
 
 
 def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tuple[float, list[Record]]:
@@ -71,7 +74,8 @@ def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tu
     log.info(f"--lr=auto: a range test of up to {STEPS} steps")
     curve = measure(build, train_step)
     lowest = lowest_point(curve)
-    lr = max(g.options.eta_min, float(f"{lowest / MARGIN:.2g}") if lowest else default_rate(g.options))
+    lr = float(f"{lowest / MARGIN:.2g}") if lowest else default_rate(g.options)
+    lr = max(g.options.eta_min, lr)
     if lowest:
         log.info(f"tuned: --lr={lr} (the loss was lowest at {lowest:.2g}; lr_range_test.json has the curve)")
     else:

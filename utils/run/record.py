@@ -1,4 +1,4 @@
-"""launches.jsonl: one line for each launch, written before it trains. With it, a run is more than its checkpoints."""
+"""launches.jsonl: one line for each launch, with its step and options, written before it trains."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ _FIELDS = {"step": int, "options": dict, "derived": dict, "data": dict, "code_fo
 
 
 def read(logdir: Path) -> list[Entry]:
-    """Oldest first. A run of the first release has none until it is resumed."""
+    """The launches, oldest first. A run from before launches.jsonl existed has none until it is resumed."""
     path = logdir / RECORD
     if not (path.exists() and is_run(logdir)):
         return []
@@ -74,12 +74,12 @@ def as_saved(entry: Entry) -> dict[str, Any]:
 
 
 def _of_the_run(options: Options) -> Options:
-    """A file never brings an option that holds for one launch, such as --trust_remote_code."""
+    """Without the options that hold for one launch. A file must never turn on --trust_remote_code, for one."""
     return {name: value for name, value in options.items() if name in FLAGS and name not in ONE_LAUNCH}
 
 
 def last_options(logdir: Path) -> Options:
-    """A run that was killed while it set up has them in config.yaml alone."""
+    """The last launch's options. A run that was killed during its first set-up has them only in config.yaml."""
     launches = read(logdir)
     return as_saved(launches[-1])["options"] if launches else options_in_config(logdir)
 

@@ -25,7 +25,8 @@ def report_source(source: Origin | None) -> None:
     if source:
         for problem in source.damaged.values():
             log.warning(f"{problem}; passing over it")
-        if not (source.continues and source.path.is_dir()):  # a branch names its parent itself
+        is_branch = source.continues and source.path.is_dir()  # --branch_from has named its parent already
+        if not is_branch:
             log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
         if not source.continues and Health(**source.saved.get("health", {})).has_diverged:
             log.warning("the run had diverged by then. --init_from=RUN takes its best checkpoint, or last healthy one")
@@ -38,7 +39,8 @@ def report_source(source: Origin | None) -> None:
 
 def report_kept_state(source: Origin | None) -> None:
     """For --eval, --generate and --export."""
-    names = [name for name in source.saved.get("extra", ()) if name.isidentifier()] if source else []
+    extra = source.saved.get("extra", ()) if source else ()
+    names = [name for name in extra if name.isidentifier()]  # which leaves out --ema's "ema.weights"
     if names:
         log.warning(
             f"the run kept state of its own ({', '.join(names)}). An export leaves it out, and only code that "
@@ -50,20 +52,14 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     splits = environment.differences(old["splits"], new["splits"])
     if not splits:
         return
-    has_other_sources = any("/" in str(split) and None in pair for split, pair in splits.items())  # as train/books
+    # A mix has a split such as train/books for each source. Its hash is None on the side that lacks the source.
+    has_other_sources = any("/" in str(split) and None in hashes for split, hashes in splits.items())
     if has_other_sources:
         raise Refusal(
             f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
             "other weights, and other paths that end in the same names. Start a new run on these with --init_from."
         )
-    files = [] if "files" in old else ["its files are not those of the first launch"]  # the record does not list them
-    for name, (was, now) in environment.differences(old.get("files", new["files"]), new["files"]).items():
-        if was is None:
-            files.append(f"{name} was added")
-        elif now is None:
-            files.append(f"{name} was removed or is now skipped")
-        else:
-            files.append(f"{name} was edited")
+    files = _changed_files(old, new)
     cause = "; ".join(files[:5]) or "the files are read differently"
     if len(files) > 5:
         cause += f" and {len(files) - 5} more"
@@ -73,8 +69,22 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     )
 
 
+def _changed_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    if "files" not in old:  # it is from launches.jsonl, which does not list them
+        return ["its files are not those of the first launch"]
+    changes = []
+    for name, (was, now) in environment.differences(old["files"], new["files"]).items():
+        if was is None:
+            changes.append(f"{name} was added")
+        elif now is None:
+            changes.append(f"{name} was removed or is now skipped")
+        else:
+            changes.append(f"{name} was edited")
+    return changes
+
+
 def warn_of_scoring_training_data(trained: dict[str, Any], scored: dict[str, Any]) -> None:
-    """--eval scores all of a text without splits, unless the run had it at that very path."""
+    """--eval knows the training data only by its path, so it would score all of a copy at another path."""
     known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in str(file)}
     for file, sha256 in scored.get("files", {}).items():
         source, is_train, name = str(file).partition("train: ")  # a mix puts "books, " before it
@@ -119,7 +129,8 @@ def report_changes(saved: dict[str, Any]) -> None:
         if harmless:
             log.info(f"--portable keeps the bits the same despite: {'; '.join(harmless)}")
     if o.exact_reduce and "workers" in changes:
-        log.info("changed: workers {} → {}, which --exact_reduce makes harmless".format(*changes.pop("workers")))
+        old, new = changes.pop("workers")
+        log.info(f"changed: workers {old} → {new}, which --exact_reduce makes harmless")
     named = [f"{name} {old} → {new}" for name, (old, new) in changes.items()]
     edited = code.edited(was, now)
     named += [f"{name} was edited" for name in edited[:10]]
@@ -156,7 +167,8 @@ def report_run(total: int) -> None:
         from ..finetune import notices
 
         notices.report(state.model, state.tokenizer, o)
-    for caution in (*_edit_notices(), *checks.cautions(o, total, schedules.warmup_length(o, total), g.workers.size)):
+    warmup = schedules.warmup_length(o, total)
+    for caution in (*_edit_notices(), *checks.cautions(o, total, warmup, g.workers.size)):
         log.warning(caution)
     if not g.corpus.can_score("valid") and o.val_set_size != 0:
         remedy = "put a file named valid in a source" if o.mix else "--valid_data names some"
@@ -164,6 +176,7 @@ def report_run(total: int) -> None:
 
 
 def _edit_notices() -> list[str]:
+    """Where an edit of the code, or a user's model, does not have the effect that its author would expect."""
     state, o = g.state, g.options
     notices = []
     has_own_logits = type(getattr(state.model, "vocabulary", None)) is Logits

@@ -1,4 +1,4 @@
-"""Checkpoints in a run's folder: a snapshot now, the writing in the background, then rotation."""
+"""Checkpoints in a run's folder: copy the state, write it in the background, and delete the oldest."""
 
 import logging
 from collections.abc import Callable
@@ -44,7 +44,8 @@ class Saver:
     def save(self, state: State) -> None:
         """All workers call this. Training may go on as soon as it returns."""
         self.wait()
-        saved, self.has_attachments = state.state_dict(), False
+        saved = state.state_dict()
+        self.has_attachments = False
         if state.workers.is_main:
             self.writing = self.thread.submit(self.write, checkpoint.snapshot(saved))
 
@@ -55,6 +56,7 @@ class Saver:
             writing.result()
 
     def check(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that is under way."""
         if self.writing and self.writing.done():
             self.wait()
 
@@ -64,10 +66,9 @@ class Saver:
             self.metrics.sync()
             checkpoint.write(saved, scratch / "state.pt")
             ownership.install_checkpoint(folder)
-            if not (self.logdir / RUN_MARK).stat().st_size:
-                write_text(
-                    self.logdir / RUN_MARK, "This run has had a checkpoint, so --resume never starts it afresh.\n"
-                )
+            mark = self.logdir / RUN_MARK
+            if not mark.stat().st_size:
+                write_text(mark, "This run has had a checkpoint, so --resume never starts it afresh.\n")
             self.rotate(saved)
         except OSError as error:
             raise Failure(f"saving {folder} failed: {error}. {checkpoint.remedy(error, self.logdir)}") from None
@@ -75,12 +76,19 @@ class Saver:
             ownership.clear_scratch(self.logdir)
 
     def rotate(self, saved: Saved) -> None:
-        folders = {step: folder for step, folder in checkpoint.in_folder(self.logdir).items() if step <= saved["step"]}
-        folders = {step: folder for step, folder in folders.items() if (folder / "state.pt").exists()}
-        spared = {*list(folders)[-max(2, self.keep) :], saved["plateau"]["best_step"]}
-        spared.add(saved.get("health", {}).get("checkpoint"))
-        spared.add(max((step for step in folders if (folders[step] / "relora").exists()), default=None))
-        for step in folders.keys() - spared - self._in_use if self.keep else ():
+        """Delete the checkpoints that --keep has no room for, except those that the run may yet need."""
+        if not self.keep:
+            return
+        folders = {
+            step: folder
+            for step, folder in checkpoint.in_folder(self.logdir).items()
+            if step <= saved["step"] and (folder / "state.pt").exists()
+        }
+        newest = list(folders)[-max(2, self.keep) :]  # two, in case the last one is damaged
+        best = saved["plateau"]["best_step"]
+        last_healthy = saved.get("health", {}).get("checkpoint")
+        last_merged = max((step for step in folders if (folders[step] / "relora").exists()), default=None)
+        for step in folders.keys() - {*newest, best, last_healthy, last_merged} - self._in_use:
             if not ownership.remove_checkpoint(folders[step]):
                 self._in_use.add(step)
                 log.info(f"{folders[step]} is not rotated away, because it holds files that the run did not write")

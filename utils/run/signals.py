@@ -34,7 +34,7 @@ def leave(number: int, frame: Any) -> None:
 
 
 def _restore_default_in_child() -> None:
-    """A library's process pool ends its workers with SIGTERM, and each would answer with a traceback."""
+    """A library's process pool ends its workers with SIGTERM, and with our handler each would print a traceback."""
     if signal.getsignal(signal.SIGTERM) is leave:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -43,6 +43,7 @@ os.register_at_fork(after_in_child=_restore_default_in_child)
 
 
 def note(number: int, frame: Any) -> None:
+    """The handler during training. A second Ctrl-C ends the process at once."""
     if number == signal.SIGINT and number in received:
         os._exit(128 + number)  # checkpoints are atomic, so this loses only the steps since the last one
     received.append(number)

@@ -50,7 +50,7 @@ class State:
     plateau: Plateau = field(default_factory=Plateau)
     about: dict[str, Any] = field(default_factory=dict)  # given options, data, environment, resumes
     health: Health = field(default_factory=Health)  # whether it has diverged
-    _loaded: set[str] = field(default_factory=set, init=False)  # added attributes that are still as a file had them
+    _loaded: set[str] = field(default_factory=set, init=False)  # added attributes that keep() has yet to restore
 
     def __post_init__(self) -> None:
         complete_interface(self.model)
@@ -71,7 +71,7 @@ class State:
         return value
 
     def state_dict(self) -> Saved:
-        """Not a copy. All workers must call it; the first one gets the whole."""
+        """Not a copy. All workers must call it, and only the first gets every worker's mems and generators."""
         own = {f.name for f in fields(self)}
         added = {name: value for name, value in vars(self).items() if name not in own}
         my_mems = [mems for _, mems in sorted(self.mems.items()) if mems is not None]
@@ -103,7 +103,7 @@ class State:
         load_weights(self.model, saved["model"], complete)
 
     def load_extra(self, saved: Saved) -> None:
-        """The attributes that edits added."""
+        """Load the attributes that edits have added."""
         vars(self).update(checkpoint.snapshot(saved["extra"]))
         self._loaded = set(saved["extra"])
 
@@ -155,7 +155,7 @@ def save_state(state: State, path: str | Path) -> None:
     saved = state.state_dict()
     if state.workers.is_main:
         checkpoint.write(checkpoint.snapshot(saved), Path(path))
-    state.workers.sum([0])  # no worker goes on before the file is there
+    state.workers.sum([0])  # a barrier: no worker goes on before the file is there
 
 
 def load_state(path: str | Path, model: str | None = None, make: MakeState = new_state) -> State:

@@ -74,7 +74,8 @@ def _bytes_beside_probe(rows: int, training: bool) -> int:
 
     mems = _full_memory(_longest_row(training=True), o.mem_len)
     per_row = sum(mem.nbytes for _, mem in leaves(mems) if isinstance(mem, torch.Tensor))
-    other_rows = max(0, math.ceil(batch / workers) - (rows if training else 0))
+    probed_rows = rows if training else 0  # an evaluation has mems of its own, beside all of training's
+    other_rows = max(0, math.ceil(batch / workers) - probed_rows)
     copies = 2 if training else 1  # a step keeps the old mems until it has all the new ones
     return per_parameter * sum(p.numel() for p in _trained()) + copies * other_rows * per_row
 
@@ -101,7 +102,7 @@ def probe(rows: int, training: bool) -> tuple[float, int]:
         return tensor.detach()
 
     times = []
-    for _ in range(4):
+    for _ in range(4):  # the first is a warm-up
         kept.clear()
         began = time.perf_counter()
         if training:
@@ -125,32 +126,41 @@ def _full_memory(row: Batch, mem_len: int | None) -> Mems:
     return mems
 
 
+def _try_rows(rows: int, training: bool, cpu_budget: float) -> tuple[float, bool]:
+    """The slowest worker's seconds, inf if memory ran out, and whether any worker's memory is too full."""
+    on_cuda = g.device.type == "cuda"
+    memory.reset_peak(g.device)
+    before = memory.peak(g.device)
+    try:
+        beside = _bytes_beside_probe(rows, training) if on_cuda else 0
+        seconds, kept = probe(rows, training)
+    except torch.OutOfMemoryError:
+        seconds, kept, beside = math.inf, 0, 0
+    used = memory.peak(g.device)
+    if on_cuda:
+        full = used + beside > 0.9 * memory.capacity(g.device)
+    else:
+        # On the CPU, running out of memory means being killed, so it is the next size that is judged:
+        # twice this one's activations, and as much again for what is not counted.
+        full = used + 4 * max(kept, used - before) > cpu_budget
+    seconds, any_full = g.workers.max([seconds, full])
+    return seconds, bool(any_full)
+
+
 def grow(name: str, limit: int, training: bool) -> int:
     """Double the rows until speed stops improving, or memory or the limit would be passed."""
+    workers_on_machine = int(g.workers.max([g.workers.local_rank])[0]) + 1
+    cpu_budget = MEMORY_SHARE * memory.capacity(g.device) / workers_on_machine
     best, best_speed = 0, 0.0
-    sharers = int(g.workers.max([g.workers.local_rank])[0]) + 1
-    budget = MEMORY_SHARE * memory.capacity(g.device) / sharers
     rows, reason = 1, "that is the most that it may be"
     while best < limit:
-        memory.reset_peak(g.device)
-        before = memory.peak(g.device)
-        try:
-            beside = _bytes_beside_probe(rows, training) if g.device.type == "cuda" else 0
-            seconds, kept = probe(rows, training)
-        except torch.OutOfMemoryError:
-            seconds, kept, beside = math.inf, 0, 0
-        # On the CPU, running out of memory means being killed, so the next size is judged beforehand:
-        # twice this one's activations, and as much again for what is not counted.
-        used = memory.peak(g.device)
-        if g.device.type == "cuda":
-            full = used + beside > 0.9 * memory.capacity(g.device)
-        else:
-            full = used + 4 * max(kept, used - before) > budget
-        seconds, too_full = g.workers.max([seconds, full])
-        if seconds == math.inf or (too_full and g.device.type == "cuda" and best):
+        seconds, too_full = _try_rows(rows, training, cpu_budget)
+        leaves_no_room = too_full and g.device.type == "cuda" and best > 0  # one row is taken if it runs at all
+        if seconds == math.inf or leaves_no_room:
             reason = f"{rows} rows do not fit in memory"
             break
-        if rows / seconds < WORTHWHILE ** math.log2(rows / max(best, 1)) * best_speed:
+        doublings = math.log2(rows / max(best, 1))  # the step to the limit may be less than one
+        if rows / seconds < WORTHWHILE**doublings * best_speed:
             reason = f"{rows} rows are no faster"
             break
         best, best_speed = rows, rows / seconds
@@ -171,7 +181,7 @@ def tune_batch() -> None:
     if o.batch_size == "auto":
         one_row = copy.copy(o)
         one_row.batch_size = 1
-        limit = max(1, g.corpus.batches_per_epoch(one_row) // 5)
+        limit = max(1, g.corpus.batches_per_epoch(one_row) // 5)  # so that an epoch has five steps
         if o.micro_batch_size in (None, "auto"):
             o.micro_batch_size = grow("micro_batch_size", max(1, limit // workers), training=True)
         o.batch_size = min(o.micro_batch_size * workers, limit)
@@ -180,7 +190,7 @@ def tune_batch() -> None:
             f"tuned: --batch_size={o.batch_size} (a micro-batch for each worker, within a fifth of the data's segments)"
         )
     elif o.micro_batch_size == "auto":
-        g.corpus.batches_per_epoch(o)
+        g.corpus.batches_per_epoch(o)  # refuses too little text
         o.micro_batch_size = grow("micro_batch_size", math.ceil(o.batch_size / workers), training=True)
     else:
         return
@@ -194,4 +204,5 @@ def tune_evaluation() -> None:
         raise Refusal("an auto batch is tuned for training. With --eval, give --eval_batch_size=auto.")
     if o.eval_batch_size == "auto":
         limit = math.ceil(o.batch_size / g.workers.size)
-        o.eval_batch_size = grow("eval_batch_size", limit, training=False) if g.corpus.can_score("valid") else 1
+        has_text = g.corpus.can_score("valid")
+        o.eval_batch_size = grow("eval_batch_size", limit, training=False) if has_text else 1

@@ -59,7 +59,7 @@ def _new_prefix(store: dist.Store, rank: int, size: int) -> str:
         return prefix
 
     waiting = list(range(1, size))
-    while waiting:  # the key that is read may still be a dead worker's
+    while waiting:  # ask again until each has heard: a key that is read may still be a dead worker's
         for other in waiting:
             theirs = store.get(f"asks/{other}").decode()
             store.set(f"answers/{theirs}", key)
@@ -69,9 +69,9 @@ def _new_prefix(store: dist.Store, rank: int, size: int) -> str:
 
 
 def leave(code: int = 0) -> None:
-    """`code` is the exit code to come. After an error, the process is ended if the others do not leave too.
+    """Leave the process group. After an error, which is a `code` other than 0, exit by force if that hangs.
 
-    NCCL's shutdown waits for all workers, and those that had no error are waiting for this one, in gloo.
+    It would hang on GPUs: NCCL's shutdown waits for all workers, and those without an error are waiting for this one.
     """
     if not (dist.is_available() and dist.is_initialized()):
         return
@@ -108,13 +108,17 @@ class Workers:
     def share(self, rows: int, at_a_time: int) -> dict[int, slice]:
         """Cut the rows into micro-batches. Returns this worker's: index among all of them -> rows."""
         n = math.ceil(rows / at_a_time)
-        mine = range(math.ceil(n * self.rank / self.size), math.ceil(n * (self.rank + 1) / self.size))
-        return {i: slice(i * at_a_time, min((i + 1) * at_a_time, rows)) for i in mine}
+        first = math.ceil(n * self.rank / self.size)
+        end = math.ceil(n * (self.rank + 1) / self.size)
+        return {i: slice(i * at_a_time, min((i + 1) * at_a_time, rows)) for i in range(first, end)}
 
     def gradient_group(self, device: torch.device) -> Any:
-        if device.type == "cuda" and self.nccl is None:
+        """The process group for gradients. None is the default one, on gloo."""
+        if device.type != "cuda":
+            return None
+        if self.nccl is None:
             self.nccl = dist.new_group(backend="nccl")
-        return self.nccl if device.type == "cuda" else None
+        return self.nccl
 
     def sum(self, values: list[float]) -> list[float]:
         """Exact, and so the same on any number of workers, if only one worker fills each place."""
@@ -131,18 +135,27 @@ class Workers:
         return tensor.tolist()
 
     def gather(self, value: T, everywhere: bool = False) -> list[T]:
-        """Every worker's plain data and tensors, in rank order: on the first worker, or everywhere."""
+        """Every worker's plain data and tensors, in rank order. Unless `everywhere`, only the first worker gets all."""
         if self.size == 1:
             return [value]
         buffer = io.BytesIO()
         torch.save(value, buffer)  # not gather_object, which would unpickle whatever arrives
         data = buffer.getvalue()
-        sizes = [int(n) for n in self.sum([len(data) * (rank == self.rank) for rank in range(self.size)])]
+        only_my_size = [0.0] * self.size
+        only_my_size[self.rank] = len(data)
+        sizes = [int(size) for size in self.sum(only_my_size)]
         mine = torch.frombuffer(bytearray(data.ljust(max(sizes), b"\0")), dtype=torch.uint8)
-        parts = [torch.empty_like(mine) for _ in sizes] if everywhere or self.is_main else []
-        self.talk(lambda: dist.all_gather(parts, mine) if everywhere else dist.gather(mine, parts or None, dst=0))
-        files = (io.BytesIO(part[:n].numpy().tobytes()) for part, n in zip(parts, sizes, strict=False))
-        return [torch.load(file, map_location="cpu", weights_only=True) for file in files] or [value]
+        if not (everywhere or self.is_main):
+            self.talk(lambda: dist.gather(mine, dst=0))
+            return [value]
+
+        parts = [torch.empty_like(mine) for _ in sizes]
+        if everywhere:
+            self.talk(lambda: dist.all_gather(parts, mine))
+        else:
+            self.talk(lambda: dist.gather(mine, parts, dst=0))
+        files = (io.BytesIO(part[:size].numpy().tobytes()) for part, size in zip(parts, sizes, strict=True))
+        return [torch.load(file, map_location="cpu", weights_only=True) for file in files]
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Run a function on the first worker only. All workers get its result, or its refusal."""
@@ -158,6 +171,7 @@ class Workers:
         return result
 
     def talk(self, collective: Callable[[], Any]) -> None:
+        """Run a collective operation. If another worker has died, say so without a traceback."""
         try:
             collective()
         except RuntimeError as error:
