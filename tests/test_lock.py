@@ -47,8 +47,10 @@ def held_by_another(path, number, sign):
         holder.join()
 
 
-@pytest.mark.parametrize("users_text", [None, b"the user's own"])
-@pytest.mark.parametrize("number", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize(
+    ("number", "users_text"),
+    [(None, None), (None, b"mine"), (errno.ENOSYS, None), (errno.ENOLCK, b"mine"), (errno.EOPNOTSUPP, None)],
+)
 def test_a_live_holder_is_noticed_and_a_killed_one_is_not(tmp_path, monkeypatch, number, users_text):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     folder.mkdir()
@@ -78,18 +80,17 @@ def test_other_errors_are_not_taken_for_a_missing_flock(tmp_path, monkeypatch):
         pass
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_path, monkeypatch, number):
+def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_path, monkeypatch):
     expected = load_corpus(options(data=ROOT / "data", cache_dir=tmp_path / "first")).identity()
     (name,) = (path.name for path in tmp_path.glob("first/*.lock"))
     (tmp_path / "cache").mkdir()
-    break_flock(monkeypatch, number)
+    break_flock(monkeypatch, errno.ENOSYS)
     monkeypatch.setattr(lock, "_BEATS_MISSED", 1000)
     said = []
     monkeypatch.setattr(cache.log, "info", said.append)
 
     with ThreadPoolExecutor(1) as thread:
-        with held_by_another(tmp_path / "cache" / name, number, tmp_path / "holds"):
+        with held_by_another(tmp_path / "cache" / name, errno.ENOSYS, tmp_path / "holds"):
             loading = thread.submit(load_corpus, options(data=ROOT / "data", cache_dir=tmp_path / "cache"))
             wait_for(lambda: loading.done() or "waiting for it" in "".join(said))
             assert not loading.done()

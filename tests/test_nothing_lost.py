@@ -8,11 +8,28 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_run, flags, options, records, saved_steps, summary
+from helpers import ROOT, TINY, Runner, assert_same_run, flags, options, records, saved_steps, summary
 
 from utils import ownership
 from utils.errors import Refusal
 from utils.run import checkpoint, outputs
+
+SHORT = TINY | {"max_steps": 3, "max_eval_steps": 1, "max_new_tokens": 0}
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    """Runs that several tests read or copy."""
+    runner = Runner(tmp_path_factory.mktemp("originals"))
+    runner("a", base=SHORT, save_interval=1)
+    runner("on_one_file", base=SHORT, data=ROOT / "data/train.txt")
+    return runner.folder
+
+
+@pytest.fixture
+def finished(originals, tmp_path):
+    """A SHORT run with a checkpoint at each step, as the test's own folder a."""
+    return shutil.copytree(originals / "a", tmp_path / "a")
 
 
 def contents(folder):
@@ -31,7 +48,7 @@ def assert_whole(planted):
 
 
 def from_python(script, **changes):
-    return f"import pytest\ng.args = train.parse_args({flags(**TINY | changes)})\n{script}\nos._exit(0)"
+    return f"import pytest\ng.args = train.parse_args({flags(**SHORT | changes)})\n{script}\nos._exit(0)"
 
 
 def test_only_one_module_removes_or_renames_what_it_has_not_just_made():
@@ -47,14 +64,14 @@ def test_only_one_module_removes_or_renames_what_it_has_not_just_made():
 def test_the_users_files_in_a_run_stay_as_they_are(run, tmp_path):
     names = ".code/a.py", ".a.partial", ".a.1.partial", ".b.partial/c", "trace.json", "train.log", "plot.png"
     planted = plant(tmp_path / "a", *names)
-    run("a", profile=True, save_interval=2, stop_at_step=4)
-    planted |= plant(tmp_path / "a", "checkpoint-2/notes", "runs/mine/events.out.tfevents.1.host")
+    run("a", base=SHORT, max_steps=6, profile=True, save_interval=1, stop_at_step=2)
+    planted |= plant(tmp_path / "a", "checkpoint-1/notes", "runs/mine/events.out.tfevents.1.host")
     plant(tmp_path / "a", ".config.yaml.1.partial", ".saving/state.pt")  # these two are a killed launch's
-    assert "checkpoint-2 is not rotated away" in run.command("--resume", "--logdir=a", "--profile").out
+    assert "checkpoint-1 is not rotated away" in run.command("--resume", "--logdir=a", "--profile").out
     for _ in range(2):
         run.command("--plot", "a", "--logdir=a")
     assert_whole(planted)
-    assert saved_steps(tmp_path / "a") == [2, 8, 10, 12] and not (tmp_path / "a/.config.yaml.1.partial").exists()
+    assert saved_steps(tmp_path / "a") == [1, 4, 5, 6] and not (tmp_path / "a/.config.yaml.1.partial").exists()
     assert sorted(path.name for path in tmp_path.glob("a/*-[23].*")) == ["plot-2.png", "trace-2.json", "train-2.log"]
 
 
@@ -73,33 +90,32 @@ for i in range({len(names)}):
     assert contents(tmp_path / "mine") == before
 
 
-def test_a_script_sets_aside_the_run_or_the_steps_that_it_replaces(run, tmp_path):
-    run("a", save_interval=4)
+def test_a_script_sets_aside_the_run_or_the_steps_that_it_replaces(run, tmp_path, finished):
     first = {name: content for name, content in contents(tmp_path / "a").items() if name.name[0] != "."}
-    run("unused", edit=from_python("train.main_loop()", logdir="a", seed=2, save_interval=4))
+    run("unused", edit=from_python("train.main_loop()", logdir="a", seed=2, save_interval=1))
     (aside,) = tmp_path.glob("a/earlier-*")
     assert [name.name for name in first if contents(aside).get(name) != first[name]] == ["train.log"]
 
     second = records(tmp_path / "a")
-    back = {"logdir": "a", "seed": 2, "load_state_fn": "a/checkpoint-4", "lr": 0.1, "max_steps": 6}
+    back = {"logdir": "a", "seed": 2, "load_state_fn": "a/checkpoint-1", "lr": 0.1, "max_steps": 2}
     run("unused", edit=from_python("train.main_loop()", **back))
     (later,) = set(tmp_path.glob("a/earlier-*")) - {aside}
-    assert records(later) == second and saved_steps(later) == [8, 12] and saved_steps(tmp_path / "a") == [4, 6]
+    assert records(later) == second and saved_steps(later) == [2, 3] and saved_steps(tmp_path / "a") == [1, 2]
     run.command("--config=a/config.yaml", "--logdir=repeat")
-    assert records(tmp_path / "repeat") == records(tmp_path / "a") and records(tmp_path / "a")[:4] == second[:4]
+    assert records(tmp_path / "repeat") == records(tmp_path / "a") and records(tmp_path / "a")[0] == second[0]
 
 
-def test_an_older_checkpoint_is_not_mistaken_for_the_newest(run, tmp_path):
-    run("a", save_interval=4)
+def test_an_older_checkpoint_is_not_mistaken_for_the_newest(run, tmp_path, finished):
+    shutil.rmtree(finished / "checkpoint-1")
     before = contents(tmp_path / "a")
-    back = "--load_state_fn=a/checkpoint-4"
+    back = "--load_state_fn=a/checkpoint-2"
     for more in ([], ["--resume"]):
         refusal = run.command(back, "--logdir=a", *more, code=2).err
         assert "--resume" not in refusal and "--config=a/config.yaml" in refusal
-    for older in ("--init_from=a/checkpoint-4", "--load_state_fn=a/checkpoint-2"):  # the second one is long gone
+    for older in ("--init_from=a/checkpoint-2", "--load_state_fn=a/checkpoint-1"):  # the second one is gone
         assert "later steps" in run.command(older, "--logdir=a", "--resume", code=2).err
-    assert "belongs to the run" in run("a/checkpoint-8", code=2).err
-    assert "belongs to the run" in run.command("--init_from=a", "--export=a/checkpoint-8/x", code=2).err
+    assert "belongs to the run" in run("a/checkpoint-3", code=2).err
+    assert "belongs to the run" in run.command("--init_from=a", "--export=a/checkpoint-3/x", code=2).err
     run.command(back, "--logdir=b", "--config=a/config.yaml")
     assert summary(tmp_path / "b")["fingerprint"] == summary(tmp_path / "a")["fingerprint"]
     assert contents(tmp_path / "a") == before
@@ -142,9 +158,9 @@ def test_outputs_are_checked_before_any_work_and_may_replace_an_earlier_one(run,
     (tmp_path / "texts/a.jsonl").write_text(text)
     assert "would overwrite" in run("a", code=2, data="texts", save_state_fn="texts/a.jsonl").err
     assert not (tmp_path / "a").exists()
-    run("a", data="texts", save_state_fn="texts/state.pt", stop_at_step=3)
-    run("b", data="texts", save_state_fn="texts/state.pt", load_state_fn="texts/state.pt")
-    assert checkpoint.read(tmp_path / "texts/state.pt")["step"] == 12
+    run("a", base=SHORT, data="texts", save_state_fn="texts/state.pt", stop_at_step=1)
+    run("b", base=SHORT, data="texts", save_state_fn="texts/state.pt", load_state_fn="texts/state.pt")
+    assert checkpoint.read(tmp_path / "texts/state.pt")["step"] == 3
     assert "would overwrite" in run.command("--eval", "--init_from=a", "--token_losses=texts/a.jsonl", code=2).err
     assert "among the data" in run.command("--eval", "--init_from=a", "--token_losses=texts/b.jsonl").out
     (tmp_path / "texts/b.jsonl").unlink()
@@ -153,12 +169,11 @@ def test_outputs_are_checked_before_any_work_and_may_replace_an_earlier_one(run,
     assert (tmp_path / "texts/a.jsonl").read_text() == text
 
 
-def test_an_evaluation_only_adds_to_a_run(run, tmp_path):
-    run("a")
-    run("b", code=-9, edit="in_step(3, lambda: send(9))")
+def test_an_evaluation_only_adds_to_a_run(run, tmp_path, finished):
+    run("b", code=-9, edit="in_step(2, lambda: send(9))")
     before = contents(tmp_path / "a"), contents(tmp_path / "b")
     run.command("--eval", "--logdir=a", f"--data={ROOT / 'README.md'}", "--max_eval_steps=1")
-    run.command("--eval", "--logdir=a")
+    run.command("--eval", "--logdir=a", "--max_eval_steps=1")
     assert "--resume" not in run.command("--eval", "--init_from=a", "--logdir=b", "--resume", code=2).err
     after = contents(tmp_path / "a")
     assert {name.name for name in after if after[name] != before[0].get(name)} == {"train.log", "evaluations.jsonl"}
@@ -170,24 +185,23 @@ def test_an_evaluation_only_adds_to_a_run(run, tmp_path):
 
 
 def test_a_merged_model_outlives_its_checkpoint_and_a_killed_merge_blocks_nothing(run, job, tmp_path):
-    run("a", base=job, save_interval=2, keep=2, stop_at_step=2)
+    run("a", base=job, max_steps=4, save_interval=1, keep=2, stop_at_step=1)
     dies = "from utils.run import exports; before(exports, 'write', lambda *_: send(9))"
-    run.command("--merge_lora", "--init_from=a/checkpoint-2", code=-9, edit=dies)
-    run.command("--resume", "--logdir=a", "--stop_at_step=4")
-    run.command("--merge_lora", "--init_from=a/checkpoint-2/state.pt")
+    run.command("--merge_lora", "--init_from=a/checkpoint-1", code=-9, edit=dies)
+    run.command("--resume", "--logdir=a", "--stop_at_step=2")
+    run.command("--merge_lora", "--init_from=a/checkpoint-1/state.pt")
     run.command("--resume", "--logdir=a")
-    assert saved_steps(tmp_path / "a") == [8, 10] and (tmp_path / "a/merged-2/model.safetensors").exists()
+    assert saved_steps(tmp_path / "a") == [3, 4] and (tmp_path / "a/merged-1/model.safetensors").exists()
     assert not list(tmp_path.glob("a/.*.partial"))
 
 
 @pytest.mark.parametrize(("logdir", "data"), [(".", "texts/*.txt"), ("texts", "texts"), ("texts", "texts/**/*")])
-def test_a_run_beside_its_data_resumes(run, tmp_path, logdir, data):
+def test_a_run_beside_its_data_resumes(run, tmp_path, originals, logdir, data):
     (tmp_path / "texts").mkdir()
     shutil.copy(ROOT / "data/train.txt", tmp_path / "texts/story.txt")
-    run(logdir, data=data, stop_at_step=5, profile=True)
+    run(logdir, base=SHORT, data=data, stop_at_step=1, profile=True)
     run.command("--resume", f"--logdir={logdir}")
-    run("a", data=ROOT / "data/train.txt")
-    assert_same_run(tmp_path / "a", tmp_path / logdir)
+    assert_same_run(originals / "on_one_file", tmp_path / logdir)
 
 
 @pytest.mark.parametrize("data", ["texts", "texts/*/*.txt", "texts/more/**"])
@@ -199,13 +213,12 @@ def test_a_run_that_would_hide_a_part_of_its_data_is_refused(tmp_path, monkeypat
         outputs.check_hides_no_data(tmp_path / "texts/more", options(data=data))
 
 
-def test_a_folder_whose_name_is_not_utf8(run, tmp_path):
+def test_a_folder_whose_name_is_not_utf8(run, tmp_path, originals):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     shutil.copytree(ROOT / "data", folder / "data")
-    run("a")
-    run(folder / "b", data=folder / "data", stop_at_step=5, profile=True)
+    run(folder / "b", base=SHORT, data=folder / "data", stop_at_step=1, profile=True)
     run.command("--resume", f"--logdir={folder}/b")
-    assert_same_run(tmp_path / "a", folder / "b")
+    assert_same_run(originals / "a", folder / "b")
     run.command(f"--config={folder}/b/config.yaml", f"--logdir={folder}/c", f"--init_from={folder}/b")
     run.command(f"--init_from={folder}/c", f"--export={folder}/export")
     run.command(f"--init_from={folder}/export", "--generate=x", "--max_new_tokens=1")
@@ -231,34 +244,32 @@ def test_only_a_files_content_makes_it_damaged(tmp_path, monkeypatch, error):
     assert not isinstance(caught.value, checkpoint.Damaged)
 
 
-def test_a_folder_that_a_script_names_after_setup_keeps_its_run(run, tmp_path):
-    run("b", seed=5, save_interval=4)
-    before = contents(tmp_path / "b")
-    script = "train.setup()\ng.args.logdir = 'b'\ntrain.main_loop(new=False)"
-    run("unused", edit=from_python(script, logdir="a", resume=True, max_steps=4))
-    (aside,) = tmp_path.glob("b/earlier-*")
-    assert saved_steps(aside) == [4, 8, 12] and saved_steps(tmp_path / "b") == [4]
+def test_a_folder_that_a_script_names_after_setup_keeps_its_run(run, finished):
+    before = contents(finished)
+    script = "train.setup()\ng.args.logdir = 'a'\ntrain.main_loop(new=False)"
+    run("unused", edit=from_python(script, logdir="b", seed=5, resume=True, max_steps=1))
+    (aside,) = finished.glob("earlier-*")
+    assert saved_steps(aside) == [1, 2, 3] and saved_steps(finished) == [1]
     assert all(contents(aside)[name] == before[name] for name in before if name.suffix in (".pt", ".jsonl"))
 
 
-def test_a_script_goes_on_in_its_folder_after_an_exception(run, tmp_path):
-    run("a")
+def test_a_script_goes_on_in_its_folder_after_an_exception(run, tmp_path, originals):
     script = """
 errors = [KeyError()]
 def fail():
     if errors:
         raise errors.pop()
-in_step(8, fail)
+in_step(3, fail)
 with pytest.raises(KeyError):
     train.main_loop()
 train.main_loop(new=False)
 """
     run("unused", edit=from_python(script, logdir="b"))
-    assert records(tmp_path / "b") == records(tmp_path / "a") and not list(tmp_path.glob("b/earlier-*"))
+    assert records(tmp_path / "b") == records(originals / "a") and not list(tmp_path.glob("b/earlier-*"))
 
 
 def test_an_export_is_no_run_and_a_copied_checkpoint_takes_no_file(run, tmp_path):
-    run("a", stop_at_step=4, save_state_fn="a/last.pt")
+    run("a", base=SHORT, stop_at_step=2, save_state_fn="a/last.pt")
     run.command("--eval", "--logdir=a", "--load_state_fn=a/last.pt", *flags(**TINY))
     run.command("--init_from=a", "--export=export")
     planted = plant(tmp_path / "export", "metrics.jsonl")
@@ -267,7 +278,7 @@ def test_an_export_is_no_run_and_a_copied_checkpoint_takes_no_file(run, tmp_path
 
     plant(tmp_path / "mine", "metrics.jsonl")
     (tmp_path / "mine/train.log").write_text("2024-05-01 10:00:00 | INFO | mine\n")
-    shutil.copytree(tmp_path / "a/checkpoint-4", tmp_path / "mine/checkpoint-4")
+    shutil.copytree(tmp_path / "a/checkpoint-2", tmp_path / "mine/checkpoint-2")
     run.command("--resume", "--logdir=mine")
     assert [path.read_text() for path in tmp_path.glob("mine/earlier-*/metrics.jsonl")] == ["my own metrics.jsonl"]
     assert (tmp_path / "mine/train.log").read_text().endswith("mine\n")

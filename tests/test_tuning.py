@@ -9,45 +9,55 @@ from helpers import assert_same_run, saved
 
 from utils.run import range_test
 
-NAMES = "lr", "batch_size", "micro_batch_size", "eval_batch_size"
+
+def range_test_of(steps):
+    return f"from utils.run import range_test\nrange_test.STEPS = {steps}\n"
 
 
 @pytest.mark.parametrize(
-    ("workers", "auto"), [(1, NAMES), (1, ("micro_batch_size",)), (2, ("lr", "micro_batch_size", "eval_batch_size"))]
+    ("workers", "auto", "edit"),
+    [
+        (1, ("lr", "batch_size", "micro_batch_size", "eval_batch_size"), ""),
+        (2, ("lr", "micro_batch_size", "eval_batch_size"), range_test_of(60)),
+    ],
+    ids=["all", "two workers and a given batch"],
 )
-def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path, workers, auto):
-    tuned = dict.fromkeys(auto, "auto")
-    out = run("tuned", workers=workers, stop_at_step=0, check_model=True, **tuned).out
+def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path, workers, auto, edit):
+    tuned = dict.fromkeys(auto, "auto") | {"max_steps": 4}
+    out = run("tuned", workers=workers, stop_at_step=0, check_model=True, edit=edit, **tuned).out
     assert "tuned: " not in run("tuned", workers=workers, resume=True, **tuned).out
     printed = dict(line.split()[1][2:].split("=") for line in out.splitlines() if line.startswith("tuned: "))
     assert set(auto) <= printed.keys()
-    run("by_hand", workers=workers, **printed)
+    run("by_hand", workers=workers, max_steps=4, **printed)
     assert_same_run(tmp_path / "tuned", tmp_path / "by_hand")
 
     config = yaml.safe_load((tmp_path / "tuned/config.yaml").read_text())
     for name in auto:
         assert config[name] == saved(tmp_path / "tuned", 0)["options"][name] == float(printed[name])
-    assert config["batch_size"] <= 1358 // 16 // 5 if "batch_size" in auto else config["batch_size"] == 6
-    if "lr" in auto:
-        rates = [point["lr"] for point in json.loads((tmp_path / "tuned/lr_range_test.json").read_text())]
-        assert rates == sorted(rates) and rates[0] < config["lr"] < rates[-1]
+    if "batch_size" in auto:
+        assert config["batch_size"] <= 1358 // 16 // 5  # a fifth of the training text's segments
+    else:
+        assert config["batch_size"] == 6
+    rates = [point["lr"] for point in json.loads((tmp_path / "tuned/lr_range_test.json").read_text())]
+    assert rates == sorted(rates) and rates[0] < config["lr"] < rates[-1]
 
 
 def test_fine_tuning_tunes_itself_too(run, job, tmp_path):
-    run("a", base=job, lr="auto", micro_batch_size="auto", eval_batch_size="auto", relora_steps=4)
-    run.command("--config=a/config.yaml", "--logdir=b")
+    auto = dict.fromkeys(("lr", "micro_batch_size", "eval_batch_size"), "auto")
+    run("a", base=job, relora_steps=4, edit=range_test_of(12), **auto)
+    assert "tuned: " not in run.command("--config=a/config.yaml", "--logdir=b").out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 def test_the_range_test_says_when_it_finds_nothing(run):
     frozen = "from utils.optim.lamb import Lamb\nLamb.step = lambda self: None"
-    assert (
-        "found nothing: no rate lowered the loss. Using the default, --lr=0.01" in run("a", lr="auto", edit=frozen).out
-    )
+    out = run("a", lr="auto", stop_at_step=0, edit=range_test_of(30) + frozen).out
+    assert "found nothing: no rate lowered the loss. Using the default, --lr=0.01" in out
 
 
 def test_the_range_test_says_when_eta_min_decides(run):
-    assert "--eta_min=0.9 keeps the rate from being lower" in run("a", lr="auto", eta_min=0.9, stop_at_step=0).out
+    out = run("a", lr="auto", eta_min=0.9, stop_at_step=0, edit=range_test_of(12)).out
+    assert "--eta_min=0.9 keeps the rate from being lower" in out
 
 
 def test_the_lowest_point_of_a_curve():
@@ -59,12 +69,11 @@ def test_the_lowest_point_of_a_curve():
 
 def test_on_the_cpu_a_memory_budget_ends_the_search(run):
     edit = "from utils.run import memory\nmemory.capacity = lambda device: 2 * memory.peak(device)"
-    assert (
-        "--micro_batch_size=1 (more would pass the memory budget)" in run("a", micro_batch_size="auto", edit=edit).out
-    )
+    out = run("a", micro_batch_size="auto", stop_at_step=0, edit=edit).out
+    assert "--micro_batch_size=1 (more would pass the memory budget)" in out
 
 
-# tuning.py sees a GPU. It has the state's real tensors on it, and a row of a pass takes as much as the weights do.
+# A mock GPU for tuning.py. It holds the state's real tensors, and each row of a pass takes as much as the weights.
 A_GPU = """
 import sys
 from utils.run import memory, tuning

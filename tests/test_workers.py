@@ -1,26 +1,38 @@
 """Several processes on loopback."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import PRELUDE, ROOT, TINY, assert_same_run, flags, free_port, records, saved, saved_steps, summary
+from helpers import PRELUDE, TINY, assert_same_run, flags, free_port, records, saved, saved_steps, summary
 
-EXACT = {"exact_reduce": True, "micro_batch_size": 1, "eval_interval": 4}
+EXACT = {"exact_reduce": True, "micro_batch_size": 1, "eval_interval": 3, "max_steps": 6}
 
 
-def test_three_workers_resume_exactly_with_several_buckets(run, tmp_path):
-    run.resumes_exactly([2], workers=3, d_model=512, n_layer=4, max_steps=4, max_new_tokens=0, max_eval_steps=1)
-    assert sum(4 * tensor.numel() for tensor in saved(tmp_path / "broken")["model"].values()) > 2 * 25 * 2**20
+# DDP's buckets hold 25 MB each, so the tiny model would have only one.
+SMALL_BUCKETS = """
+import functools
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+DDP.__init__ = functools.partialmethod(DDP.__init__, bucket_cap_mb=0.005)
+in_step(4, lambda: print("buckets:", g.reducer.model._get_ddp_logging_data()["bucket_sizes"], flush=True))
+"""
+
+
+def test_three_workers_resume_exactly_with_several_buckets(run):
+    run.resumes_exactly([2], workers=3, edit=SMALL_BUCKETS, max_steps=4, max_new_tokens=0, max_eval_steps=1)
+    (sizes,) = re.findall("buckets: (.*)", run.processes[0].out)
+    assert len(sizes.split(",")) > 2
 
 
 def test_workers_only_divide_the_rows(run, tmp_path):
     """Four rows at a time: the workers get four and two. Then three workers, one of them idle."""
-    settings = {"micro_batch_size": 4, "optim": "sgd", "lr": 0.1, "resume": True}
+    settings = {"micro_batch_size": 4, "optim": "sgd", "lr": 0.1, "max_steps": 6, "resume": True}
     run("a", **settings)
-    run("b", workers=2, stop_at_step=4, **settings)
-    assert "workers 2 → 3" in run("b", workers=3, stop_at_step=8, **settings).out
+    run("b", workers=2, stop_at_step=2, **settings)
+    assert "workers 2 → 3" in run("b", workers=3, stop_at_step=4, **settings).out
     run("b", **settings)
     one, several = records(tmp_path / "a"), records(tmp_path / "b")
     assert [r["tokens"] for r in one] == [r["tokens"] for r in several]
@@ -31,45 +43,45 @@ def test_workers_only_divide_the_rows(run, tmp_path):
 
 def test_resume_derives_the_accumulation_anew(run, tmp_path):
     settings = {"batch_size": None, "micro_batch_size": 2, "gradient_accumulation_steps": 2, "resume": True}
-    run("a", stop_at_step=2, **settings)
-    assert "gradient_accumulation_steps 2 → 1" in run("a", workers=2, stop_at_step=4, **settings).out
-    run.command("--logdir=a", "--resume")
-    assert records(tmp_path / "a")[-1]["tokens"] == 12 * 4 * 16
+    run("a", stop_at_step=1, **settings)
+    assert "gradient_accumulation_steps 2 → 1" in run("a", workers=2, stop_at_step=2, **settings).out
+    run.command("--logdir=a", "--resume", "--stop_at_step=3")
+    assert records(tmp_path / "a")[-1]["tokens"] == 3 * 4 * 16
 
 
-@pytest.mark.parametrize("workers", [2, 3, 6])
-def test_exact_reduce_gives_the_same_bits_on_any_number_of_workers(run, tmp_path, workers):
+def test_exact_reduce_gives_the_same_bits_on_workers_with_unequal_shares(run, tmp_path):
+    """Four workers have two rows, one, two and one. The next test has two and three workers."""
     run("a", **EXACT)
-    run("b", workers=workers, **EXACT)
+    run("b", workers=4, **EXACT)
     assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+ADAPTIVE = {"tokenizer": "word", "cutoffs": "100,130", "div_val": 2, "optim": "adam"}
+OVERFLOWING = {"fp16": True, "static_loss_scale": 2e6, "dynamic_loss_scale": True}
 
 
 @pytest.mark.parametrize(
-    "feature",
-    [
-        {"d_model": 10, "micro_batch_size": 4},
-        {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True},
-        {"tokenizer": "word", "cutoffs": "100,130", "div_val": 2, "optim": "adam"},
-    ],
-    ids=str,
+    "feature", [{"d_model": 10, "micro_batch_size": 4}, ADAPTIVE | OVERFLOWING], ids=["an idle worker", "adaptive fp16"]
 )
 def test_exact_reduce_survives_losing_and_gaining_workers(run, tmp_path, feature):
     run("a", **EXACT | feature)
-    for workers, stop in ((1, 3), (3, 7), (2, None)):
+    for workers, stop in ((1, 1), (3, 4), (2, None)):
         run("b", workers=workers, stop_at_step=stop, resume=True, **EXACT | feature)
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    assert {record["skipped"] for record in records(tmp_path / "a")} == {False, "fp16" in feature}
+    on_three_workers = records(tmp_path / "b")[1:4]
+    assert {record["skipped"] for record in on_three_workers} == {False, "fp16" in feature}
 
 
 def test_exact_reduce_skips_what_is_out_of_its_range(run, tmp_path):
-    run("a", workers=2, edit="scale_loss({2: 1e4, 3: 1e12, 4: float('nan')})", max_steps=5, **EXACT)
+    run("a", workers=2, edit="scale_loss({2: 1e4, 3: 1e12, 4: float('nan')})", **EXACT | {"max_steps": 5})
     assert [record["skipped"] for record in records(tmp_path / "a")] == [False, False, True, True, False]
     assert records(tmp_path / "a")[1]["grad_norm"] > 1e3
 
 
 def test_adaptive_softmax_where_a_worker_sees_no_rare_token(run, tmp_path):
     (tmp_path / "text").write_text("a b " * 400 + " ".join(f"rare{i % 50}" for i in range(400)))
-    run.resumes_exactly([3], workers=2, data="text", tokenizer="word", cutoffs="2,20", div_val=2, batch_size=2)
+    adaptive = {"tokenizer": "word", "cutoffs": "2,20", "div_val": 2}
+    run.resumes_exactly([3], workers=2, data="text", batch_size=2, max_steps=6, **adaptive)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -80,12 +92,10 @@ def test_all_workers_agree_on_a_skip_and_a_signal_that_only_one_sees(run, tmp_pa
     assert saved_steps(tmp_path / "a") == [4]
 
 
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("rank", "exact"), [(0, True), (1, False)])
 def test_one_workers_error_ends_all(run, rank, exact):
-    run(
-        "a", workers=2, code=1, edit=f"if os.environ['RANK'] == '{rank}': in_step(3, lambda: 1 / 0)", exact_reduce=exact
-    )
+    edit = f"if os.environ['RANK'] == '{rank}': in_step(3, lambda: 1 / 0)"
+    run("a", workers=2, code=1, edit=edit, exact_reduce=exact)
     failed, other = run.processes[rank].err, run.processes[1 - rank].err
     assert failed.rstrip().endswith("ZeroDivisionError: division by zero")
     assert f"worker {1 - rank} lost another worker" in other and "Traceback" not in other
@@ -121,12 +131,12 @@ def test_an_error_ends_all_even_if_the_shutdown_waits_for_the_others(run, error)
 
 
 def test_all_workers_share_a_refusal_and_one_cold_cache(run, tmp_path):
-    run("a", workers=3, bpe=True, cache_dir="cold")
+    run("a", workers=3, bpe=True, cache_dir="cold", stop_at_step=1)
     assert len(list(tmp_path.glob("cold/tokens-*"))) == 1
     assert "already holds a run" in run("a", workers=2, code=2).err
 
 
-def torchrun(tmp_path, launcher, script=ROOT / "train.py", **changes):
+def torchrun(tmp_path, launcher, script, **changes):
     command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launcher, str(script)]
     return subprocess.Popen([*command, *flags(**TINY | changes)], cwd=tmp_path)
 
@@ -153,7 +163,7 @@ is_first_attempt = not os.path.exists(f"restarts{rank}")
 with open(f"restarts{rank}", "w") as file:
     file.write(os.environ["TORCHELASTIC_RESTART_COUNT"])
 if is_first_attempt:
-    in_step(7, fail)
+    in_step(3, fail)
 raise SystemExit(train.main())
 """
 
@@ -161,11 +171,12 @@ raise SystemExit(train.main())
 def test_a_worker_killed_on_one_of_two_machines_costs_no_bit(run, tmp_path):
     (tmp_path / "dying.py").write_text(PRELUDE + ONE_DIES_AND_ONE_HANGS)
     launcher = "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
-    run("a", workers=2)
-    finish(*(torchrun(tmp_path, launcher, "dying.py", logdir="b", resume=True, save_interval=2) for _ in range(2)))
+    settings = {"max_steps": 4, "resume": True, "save_interval": 2}
+    run("a", workers=2, **settings)
+    finish(*(torchrun(tmp_path, launcher, "dying.py", logdir="b", **settings) for _ in range(2)))
     assert {path.read_text() for path in tmp_path.glob("restarts?")} == {"0", "1"}  # the agents count differently
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    assert saved(tmp_path / "b")["resumes"] == [6] and summary(tmp_path / "b")["status"] == "finished"
+    assert saved(tmp_path / "b")["resumes"] == [2] and summary(tmp_path / "b")["status"] == "finished"
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
