@@ -11,7 +11,7 @@ from .imports import ROOT
 def assert_exact_resume(*flags: str | os.PathLike[str], script: str | os.PathLike[str] | None = None) -> str:
     """Raise AssertionError unless a run with these flags resumes bit for bit. Returns what the check covered.
 
-    This is --verify_resume, in new processes. `script` is a program that calls train.main(), in train.py's place.
+    It runs `python train.py FLAGS --verify_resume`. `script` replaces train.py, and must call train.main().
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     command = [sys.executable, str(script or ROOT / "train.py"), *map(str, flags), "--verify_resume"]

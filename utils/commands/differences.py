@@ -1,4 +1,4 @@
-"""How this process differs from the launches whose steps it computes again: in code, machine, workers and options."""
+"""Explains why a recomputed step may differ from the run's: other code, machine, workers or options."""
 
 import difflib
 from pathlib import Path
@@ -12,67 +12,81 @@ from .history import History, PastLaunch
 _MAX_DIFF = 40  # lines
 
 
+def file_diff(old: Path, new: Path) -> list[str]:
+    """The lines of a unified diff. A missing file counts as empty."""
+
+    def lines(path: Path) -> list[str]:
+        return path.read_text(encoding="utf-8", errors="replace").splitlines() if path.is_file() else []
+
+    return list(difflib.unified_diff(lines(old), lines(new), str(old), str(new), n=1, lineterm=""))
+
+
 class Differences:
     def __init__(self, history: History, overrides: Options) -> None:
         self._history = history
-        self._options = [f"--{name}={advice.as_typed(value)}" for name, value in overrides.items()]
+        self._options = " ".join(f"--{name}={advice.as_typed(value)}" for name, value in overrides.items())
         self._launch = history.launches[0]
-        self._machine: dict[str, None] = {}  # a set, in order
-        self._edits: dict[str, tuple[Path | None, Path]] = {}  # name -> the run's copy, and the present file
+        self._machine: dict[str, None] = {}  # used as an ordered set
+        self._edits: dict[str, tuple[Path, Path]] = {}  # name -> the run's copy, and the present file
         self._compared_code: list[list[Path]] = []
         self._needed_workers: int | None = None
 
     def note(self, launch: PastLaunch) -> None:
-        """Once g.state is set up for its steps."""
+        """Compare this process with a past launch. Call it once g.state is set up for that launch's steps."""
         self._launch = launch
-        then, now = launch.environment, code.without(g.state.about["environment"])
-        changes = environment.differences(then, now) if then else {}
-        if g.options.portable:
-            changes = {name: pair for name, pair in changes.items() if name not in environment.HARMLESS_IF_PORTABLE}
-        if "workers" in changes:
-            workers, _ = changes.pop("workers")
-            self._needed_workers = self._needed_workers if g.options.exact_reduce else workers
-        self._machine |= dict.fromkeys(f"{name} {old} → {new}" for name, (old, new) in changes.items())
+        if launch.environment:
+            self._note_machine(launch)
+        if launch.code[0].is_dir() and launch.code not in self._compared_code:
+            self._note_code(launch)
 
-        if launch.code not in self._compared_code and launch.code[0].is_dir():
-            self._compared_code.append(launch.code)
-            for name, path in code.unlike_copies(launch.code, {}).items():
-                copies = [folder / name for folder in launch.code if (folder / name).is_file()]
-                self._edits.setdefault(name, (copies[-1] if copies else None, path))
+    def _note_machine(self, launch: PastLaunch) -> None:
+        now = code.without(g.state.about["environment"])
+        for name, (old, new) in environment.differences(launch.environment, now).items():
+            if g.options.portable and name in environment.HARMLESS_IF_PORTABLE:
+                continue
+            if name != "workers":
+                self._machine[f"{name} {old} → {new}"] = None
+            elif not g.options.exact_reduce:
+                self._needed_workers = old
 
-    def _findings(self) -> dict[str, str]:
-        """Of each kind, what differs, or ""."""
+    def _note_code(self, launch: PastLaunch) -> None:
+        self._compared_code.append(launch.code)
+        for name, path in code.unlike_copies(launch.code, {}).items():
+            copies = [folder / name for folder in launch.code if (folder / name).is_file()]
+            copy = copies[-1] if copies else launch.code[0] / name  # a new file has no copy
+            self._edits.setdefault(name, (copy, path))
+
+    def _edited_files(self) -> str:
+        if not self._compared_code:
+            return "unknown, as the run has no code/"
+        return listed(sorted(self._edits), most=5)
+
+    def report(self) -> list[str]:
+        """A line each for code, machine and options, and a diff of the code if that is short."""
+
+        def line(kind: str, finding: str, same: str = "the same") -> str:
+            return f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: {same}"
+
+        lines = [line("code", self._edited_files())]
+        diff = [text for name in sorted(self._edits) for text in file_diff(*self._edits[name])]
+        if len(diff) <= _MAX_DIFF:
+            lines += [f"  {text}" for text in diff]
+
         machine = list(self._machine)
         if self._needed_workers:
             machine.append(f"workers {self._needed_workers} → {g.workers.size}")
-        edited = listed(sorted(self._edits), most=5) if self._compared_code else "unknown, as the run has no code/"
-        return {"code": edited, "machine": ", ".join(machine), "options": " ".join(self._options)}
-
-    def report(self) -> list[str]:
-        lines = []
-        for kind, finding in self._findings().items():
-            same = "the same, as far as --portable needs" if kind == "machine" and g.options.portable else "the same"
-            lines.append(f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: {same}")
-            if kind == "code":
-                lines += [f"  {line}" for line in self._diff()]
+        same = "the same, as far as --portable needs" if g.options.portable else "the same"
+        lines.append(line("machine", ", ".join(machine), same))
+        lines.append(line("options", self._options))
         return lines
 
-    def _diff(self) -> list[str]:
-        def lines(path: Path | None) -> list[str]:
-            return path.read_text(encoding="utf-8", errors="replace").splitlines() if path else []
-
-        diff: list[str] = []
-        for name, (copy, path) in sorted(self._edits.items()):
-            diff += difflib.unified_diff(lines(copy), lines(path), str(copy or name), str(path), n=1, lineterm="")
-        return diff if len(diff) <= _MAX_DIFF else []
-
     def causes(self, step: int) -> str:
-        """Why that step may differ, each with its remedy."""
-        found, folder, causes = self._findings(), self._history.folder, []
+        """Why that step may differ, each cause with its remedy."""
+        causes = []
         if not self._history.is_recorded(step):
             causes.append("The run is older than launches.jsonl, so the options or weights of that step are a guess")
-        if found["options"]:
-            causes.append(f"The run did not have {found['options']}")
+        if self._options:
+            causes.append(f"The run did not have {self._options}")
         if self._needed_workers:
             n = self._needed_workers
             launcher = f"torchrun --nproc_per_node={n}" if n > 1 else "python"
@@ -80,18 +94,19 @@ class Differences:
                 f"The run had {n} worker(s) and no --exact_reduce, so its bits depend on that number: "
                 f"start this command with {launcher}"
             )
-            if len({launch.environment.get("workers") for launch in self._history.launches}) > 1:
-                causes.append("That gives only the steps of that launch, since its others had another number")
+            worker_counts = {launch.environment.get("workers") for launch in self._history.launches}
+            if len(worker_counts) > 1:
+                causes.append("A resume changed the number of workers, so that reproduces only some of the steps")
         if self._machine:
             causes.append(f"The machine is not the run's: {', '.join(self._machine)}")
         if self._edits:
             copies = " and ".join(map(str, self._launch.code))
-            causes.append(f"The code differs in {found['code']}; the run's is in {copies}")
+            causes.append(f"The code differs in {self._edited_files()}; the run's is in {copies}")
         if not g.options.deterministic or g.device.type == "mps":
             causes.append("The run is not deterministic")
         if not causes:
             causes.append(
-                f"Code and machine are those of {folder}: look for a clock, an unseeded generator, state that a "
-                "resume has lost, or a script's changes"
+                f"Code and machine are those of {self._history.folder}: look for a clock, an unseeded generator, "
+                "state that a resume has lost, or a script's changes"
             )
         return ". ".join(causes) + "."

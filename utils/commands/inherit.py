@@ -1,4 +1,4 @@
-"""The options that --branch_from, --replay and --inspect take over from the run that they name."""
+"""The options that --branch_from, --replay and --inspect inherit from the run that they name."""
 
 import itertools
 import os
@@ -13,9 +13,10 @@ from .history import History
 
 
 def options_of_named_run(args: Namespace, given: Options, noted: Options) -> Options:
-    """Its latest, under the rules of a resume. The result also has `overridden`: the names of those that are given.
+    """The run's latest options, under the rules of a resume. The extra key `overridden` lists the given ones.
 
-    `noted` is the config.yaml that --resume has found in --logdir, of a launch that was killed before it began.
+    `noted` is empty, unless --resume has found in --logdir the config.yaml of a branch that was killed before
+    its first step.
     """
     flag = next((name for name in REVISITS if getattr(args, name)), "branch_from")
     if given.get("init_from"):
@@ -24,8 +25,8 @@ def options_of_named_run(args: Namespace, given: Options, noted: Options) -> Opt
     history = History(name)
     latest = history.launches[-1].saved
     options = pass_on(latest, Use.RESUME, given, history.folder).options
-    options |= {"init_from": None, "wandb_name": None, "earlier_options": _all_stretches(history)}
-    # Only the micro-batch says how a step is divided on any number of workers.
+    options |= {"init_from": None, "wandb_name": None, "earlier_options": _earlier_options(history)}
+    # The same accumulation steps would give another micro-batch size, and other bits, on another number of workers.
     if options["gradient_accumulation_steps"]:
         options |= {key: latest["resolved"][key] for key in ("batch_size", "micro_batch_size")}
         options["gradient_accumulation_steps"] = None
@@ -35,20 +36,22 @@ def options_of_named_run(args: Namespace, given: Options, noted: Options) -> Opt
         options["micro_batch_size"] = None
 
     overridden = parse.overridden_by(given, options)
-    if "earlier_options" in given:  # as a run's config.yaml does, which tells the run's story once more
+    if "earlier_options" in given:  # by --config=RUN/config.yaml, where only a changed value is an override
         overridden = {key for key in overridden if key in given and given[key] != latest["options"].get(key)}
     return parse.without_overridden_stretches(given, options) | {"overridden": sorted(overridden)}
 
 
-def _all_stretches(history: History) -> list[Options] | None:
-    """--earlier_options, with the changes that the first release's resumes made."""
-    own = history.launches[-1].saved["options"]["earlier_options"] or []
-    earlier = []
+def _earlier_options(history: History) -> list[Options] | None:
+    """The run's --earlier_options, plus the changes that resumes made in the first release, which lacked the flag."""
+    recorded = history.launches[-1].saved["options"]["earlier_options"] or []
+    unrecorded = []
     for before, after in itertools.pairwise(history.before_record):
-        was, now = before.saved, after.saved
-        changed = {name: was["options"][name] for name in STRETCHED if was["options"][name] != now["options"][name]}
-        if was["resolved"]["micro_batch_size"] != now["resolved"]["micro_batch_size"]:
-            changed["micro_batch_size"] = was["resolved"]["micro_batch_size"]
-        if changed and all(after.step < stretch["until_step"] for stretch in own):
-            earlier.append({"until_step": after.step} | changed)
-    return FLAGS["earlier_options"].kind(earlier + own)
+        was, now = before.saved["options"], after.saved["options"]
+        changed = {name: was[name] for name in STRETCHED if was[name] != now[name]}
+        micro_batch_size = before.saved["resolved"]["micro_batch_size"]
+        if micro_batch_size != after.saved["resolved"]["micro_batch_size"]:
+            changed["micro_batch_size"] = micro_batch_size
+        precedes_record = all(after.step < entry["until_step"] for entry in recorded)
+        if changed and precedes_record:
+            unrecorded.append({"until_step": after.step} | changed)
+    return FLAGS["earlier_options"].kind(unrecorded + recorded)

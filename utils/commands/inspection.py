@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch import Tensor
-
 from .. import g, ownership
 from ..config.flags import DATA
 from ..config.parse import recorded
@@ -18,27 +16,25 @@ from ..errors import Refusal
 from ..optim import guard
 from ..run import advice, origin, outputs
 from ..run.commands import Loop
-from ..run.console import show
+from ..run.console import show, show_table
 from ..run.metrics import Record, to_json
-from ..text.batches import IGNORE
-from ..text.places import Place, places_of_targets
-from . import findings, recompute
+from . import recompute
 from .checking import Differs
 from .history import History
-from .probe import Probe, Scored
+from .probe import Probe
 from .recompute import Recomputation
 
 log = logging.getLogger("samebits")
 
-_SHOWN_TOKENS = 200  # of a row, around its worst
-_WORST_TOKENS = 5
-_PLACES = *DATA, "valid_data", "base_model", "cache_dir"
+_SHOWN_ROWS = 16
+_PATH_FLAGS = *DATA, "valid_data", "base_model", "cache_dir"
 
 
 def inspect(loop: Loop) -> None:
-    args, history = g.args, History(g.args.inspect)
+    args = g.args
+    history = History(args.inspect)
     recompute.check_options(history)
-    step = _checked_step(args, history)
+    step = _choose_step(args, history)
     path = ownership.place_for(Path(args.logdir) / "inspect.json") if args.logdir else None
     if path:
         g.workers.on_main(lambda: outputs.check_report(path, "--inspect"))
@@ -46,12 +42,13 @@ def inspect(loop: Loop) -> None:
     run, before = _reach_step_before(step, history, loop)
     probe = Probe(scores_tokens=True)
     report = _watch(run, step, probe)
-    by_worker = g.workers.gather([micro._asdict() for micro in probe.scored])
+    report |= {"rows": probe.gather_rows(), "before": before}
     if not g.workers.is_main:
         return
 
-    report |= {"rows": _rows([Scored(**micro) for micros in by_worker for micro in micros]), "before": before}
-    findings.show_report(report)
+    _show_rows(report)
+    _show_parameters(report)
+    _show_totals(report)
     if step not in (g.options.skip_steps or ()):
         show(f"To go on without this step: {_command_to_skip(step, args, history)}")
     if path:
@@ -59,7 +56,7 @@ def inspect(loop: Loop) -> None:
 
 
 def _reach_step_before(step: int, history: History, loop: Loop) -> tuple[Recomputation, Record | None]:
-    """Also returns what that step did, unless the run began with it, or only its checkpoint can be had."""
+    """Bring g.state to `step - 1`. Also returns the report of that step, or None if it cannot be recomputed."""
     args, overrides = g.args, recompute.given_overrides(history)
     run = Recomputation(history, loop, history.nearest_to(step - 2), overrides)
     run.announce(step)
@@ -69,14 +66,16 @@ def _reach_step_before(step: int, history: History, loop: Loop) -> tuple[Recompu
         run.go_to(step - 2)
         return run, _watch(run, step - 1, Probe(scores_tokens=False))
     except Differs as error:
-        if not (kept := next(history.checkpoints(step - 1, step - 1), None)):
+        kept = history.checkpoint_at(step - 1)
+        if kept is None:
             raise
         log.warning(f"{error} So step {step} is computed from {kept.path.parent}, and shown without the one before")
         g.args = args
         return Recomputation(history, loop, kept, overrides), None
 
 
-def _checked_step(args: Namespace, history: History) -> int:
+def _choose_step(args: Namespace, history: History) -> int:
+    # With --spike_action=stop, the run ends before the spike's update, so that step is not in its log.
     has_stopped = origin.read_summary(history.folder).get("status") == "spike"
     stops_before_spike = history.launches[-1].saved["resolved"]["spike_action"] == "stop"
     untaken = history.last_step + 1 if has_stopped and stops_before_spike else None
@@ -100,11 +99,13 @@ def _sharpest_rise(history: History) -> int:
     for (step, split), line in history.logged.items():
         if split != "train":
             continue
-        norm = math.inf if line["grad_norm"] is None else line["grad_norm"]
-        if math.isinf(norm) and line["loss"] is not None and history.launch_after(step - 1).saved["resolved"]["fp16"]:
-            continue  # the loss scale overflowed
-        if len(recent) >= guard.ENOUGH and (usual := statistics.median(recent)):
-            rises[step] = norm / usual
+        norm = math.inf if line["grad_norm"] is None else line["grad_norm"]  # the log has null for inf and nan
+        is_fp16 = history.launch_after(step - 1).saved["resolved"]["fp16"]
+        if is_fp16 and math.isinf(norm) and line["loss"] is not None:
+            continue  # an overflow of the loss scale is no spike
+        median = statistics.median(recent) if len(recent) >= guard.ENOUGH else 0
+        if median:
+            rises[step] = norm / median
         if math.isfinite(norm):
             recent.append(norm)
     if not rises:
@@ -113,9 +114,11 @@ def _sharpest_rise(history: History) -> int:
 
 
 def _watch(run: Recomputation, step: int, probe: Probe) -> Record:
+    """Take the step. Returns its line of the log, with each parameter's norms."""
+
     @contextmanager
     def watched() -> Iterator[None]:
-        if step > run.history.last_step:
+        if step > run.history.last_step:  # the guard stopped the run here, and would do so again
             g.options.spike_action = "skip"
         with probe.watching():
             yield
@@ -124,53 +127,53 @@ def _watch(run: Recomputation, step: int, probe: Probe) -> Record:
     return run.checker.last_record | {"parameters": probe.parameters}
 
 
-def _rows(scored: list[Scored]) -> list[Record]:
-    """Worst first, without those that are only padding."""
-    numbers = sorted({micro.number for micro in scored})
-    indices, places = places_of_targets(g.corpus, g.options, numbers)
-    rows = []
-    for micro in scored:
-        of_batch = indices[numbers.index(micro.number)]
-        for i, targets in enumerate(micro.targets):
-            if (targets != IGNORE).any():
-                row: Record = {"batch": micro.number, "row": micro.first_row + i}
-                row |= _describe(micro.inputs[i], targets, micro.losses[i])
-                own = of_batch[row["row"]].tolist() if row["row"] < len(of_batch) else []
-                rows.append(row | _located(own, len(targets), row["worst_tokens"][0]["position"], places))
-    return sorted(rows, key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"])
+def _show_rows(report: Record) -> None:
+    rows = report["rows"]
+    show(f"\nThe rows of step {report['step']}, worst first:")
+    for row in rows[:_SHOWN_ROWS]:
+        sources = "; ".join(row["sources"]) or "an unknown file"
+        show(f"\nrow {row['row']}: loss {row['loss']:.4f}, from {sources}")
+        show(f"  {row['excerpt']!r}")
+        show("  worst tokens: " + ", ".join(map(_token_with_loss, row["worst_tokens"])))
+    if len(rows) > _SHOWN_ROWS:
+        show(f"\n{len(rows) - _SHOWN_ROWS:,} more rows are in inspect.json, which --logdir=DIR writes")
 
 
-def _describe(inputs: Tensor, targets: Tensor, losses: Tensor) -> Record:
-    trained = (targets != IGNORE).nonzero()[:, 0]
-    last = int(trained[-1])
-    ids = [*inputs[: last + 1].tolist(), int(targets[last])]
-    worst = trained[losses[trained].argsort(descending=True, stable=True)[:_WORST_TOKENS]].tolist()
-    begin = max(0, min(worst[0] - _SHOWN_TOKENS // 2, len(ids) - _SHOWN_TOKENS))
-    return {
-        "loss": float(losses[trained].double().mean()),
-        "targets": len(trained),
-        "text": g.state.tokenizer.decode(ids),
-        "excerpt": g.state.tokenizer.decode(ids[begin : begin + _SHOWN_TOKENS]),
-        "worst_tokens": [{"position": at, **_token(int(targets[at])), "loss": float(losses[at])} for at in worst],
-    }
+def _token_with_loss(token: Record) -> str:
+    is_part_of_character = "\ufffd" in token["text"]
+    name = f"id {token['id']}" if is_part_of_character else repr(token["text"])
+    return f"{name} {token['loss']:.1f}"
 
 
-def _token(token: int) -> Record:
-    return {"id": token, "text": g.state.tokenizer.decode([token])}
+def _show_parameters(report: Record) -> None:
+    table = [["parameter", "gradient norm", "before", "update norm", "before", "weight norm"]]
+    for name, now in report["parameters"].items():
+        then = report["before"]["parameters"][name] if report["before"] else {}
+        norms = now["grad_norm"], then.get("grad_norm"), now["update_norm"], then.get("update_norm"), now["weight_norm"]
+        cells = ["-" if norm is None else f"{norm:.3g}" for norm in norms]
+        table.append([name, *cells])
+    show("")
+    show_table(table)
 
 
-def _located(indices: list[int], width: int, worst: int, places: list[Place]) -> Record:
-    """A row may span files, or pack chats. Its `file` is that of its worst token."""
-    indices = indices[-width:]  # Batch.shortened() keeps a row's end
-    worst_first = dict.fromkeys(indices[worst : worst + 1] + indices)
-    found = [places[index] for index in worst_first if 0 <= index < len(places)]
-    return {"file": found[0].file if found else None, "sources": list(map(str, found))}
+def _show_totals(report: Record) -> None:
+    show("")
+    for record in (report["before"], report):
+        if record:
+            line = f"step {record['step']}: loss {record['loss']:.4f}, gradient norm {record['grad_norm']:.4g}"
+            show(f"{line}, skipped" if record["skipped"] else line)
+    rows = report["rows"]
+    if rows and rows[0]["sources"]:
+        show(f"The worst row, with a loss of {rows[0]['loss']:.4f}, is from {rows[0]['sources'][0]}")
 
 
 def _command_to_skip(step: int, args: Namespace, history: History) -> str:
-    """It keeps the run's own later skips, and the places of data that has moved."""
-    skipped = [step, *(later for later in args.skip_steps or () if later > step)]
-    flags = [f"--branch_from={args.inspect}", f"--at_step={step - 1}", f"--skip_steps={','.join(map(str, skipped))}"]
+    """It keeps the run's own later skips, and the new paths of data that has moved."""
+    later_skips = [later for later in args.skip_steps or () if later > step]
+    skips = ",".join(map(str, [step, *later_skips]))
+    flags = [f"--branch_from={args.inspect}", f"--at_step={step - 1}", f"--skip_steps={skips}"]
     latest = history.launches[-1].saved["options"]
-    moved = {name: value for name, value in recorded(args).items() if name in _PLACES and value != latest[name]}
-    return advice.command(*flags, *(f"--{name}={advice.as_typed(value)}" for name, value in moved.items()))
+    for name, value in recorded(args).items():
+        if name in _PATH_FLAGS and value != latest[name]:
+            flags.append(f"--{name}={advice.as_typed(value)}")
+    return advice.command(*flags)

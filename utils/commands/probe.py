@@ -1,6 +1,7 @@
 """Watching one training step from inside: each token's loss, and each parameter's gradient and update."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -12,13 +13,18 @@ from .. import g
 from ..interfaces import Mems
 from ..optim.precision import autocast
 from ..run import evaluation, randomness
-from ..text.batches import Batch
+from ..run.metrics import Record
+from ..text.batches import IGNORE, Batch
+from ..text.places import Place, places_of_targets
+
+_EXCERPT_TOKENS = 200  # of a row, around its worst token
+_WORST_TOKENS = 5
 
 
-class Scored(NamedTuple):
-    """A micro-batch."""
+class _Scored(NamedTuple):
+    """A micro-batch, with the loss of each target."""
 
-    number: int  # of its batch
+    number: int  # of the batch that it is a part of
     first_row: int
     inputs: Tensor  # [rows, T], like the next two
     targets: Tensor
@@ -27,7 +33,7 @@ class Scored(NamedTuple):
 
 @contextmanager
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside, owner.name(...) is wrapper(the method, ...)."""
+    """Inside the block, owner.name(...) calls wrapper(original_method, ...)."""
     method = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
     try:
@@ -37,11 +43,11 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
 
 
 class Probe:
-    """It hooks into the reducer and the optimizer, and so sees the step as an edited train_step takes it."""
+    """Hooks into the reducer and the optimizer, so that it also works with an edited train_step()."""
 
     def __init__(self, scores_tokens: bool) -> None:
         self.parameters: dict[str, dict[str, float]] = {}
-        self.scored: list[Scored] = []  # this worker's
+        self._scored: list[_Scored] = []  # this worker's
         self._scores_tokens = scores_tokens
         self._passes: list[tuple[Batch, Mems, dict[str, Any]]] = []
 
@@ -60,7 +66,7 @@ class Probe:
         return losses(batch, mems)
 
     def _note_gradients(self, finish: Callable[[], Tensor]) -> Tensor:
-        """They are now summed and unscaled, and not yet clipped."""
+        """After finish(), the gradients are summed and unscaled, and not yet clipped."""
         norm = finish()
         for name, p in _trained().items():
             grad_norm = 0.0 if p.grad is None else _norm(p.grad)
@@ -69,18 +75,19 @@ class Probe:
         return norm
 
     def _score_tokens(self) -> None:
-        """Training gives only the sum. So each pass is done once more, with the same memory and the same dropout."""
+        """Training gives only the summed loss, so repeat each forward pass, with the same memory and dropout."""
         o, model = g.options, g.state.model
         shares = g.workers.share(o.batch_size, o.micro_batch_size).values()
+        # Each pass's batch number and first row, in the order of forward_backward()'s loops.
         places = ((number, rows.start) for number in itertools.count(g.state.cursor) for rows in shares)
-        buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # which a pass in training mode may change
+        buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # a forward pass may change them
         with ExitStack() as stack, torch.no_grad(), randomness.keyed(g.device, "probing"), autocast(o, g.device):
             if o.compile:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for (batch, mems, generators), place in zip(self._passes, places, strict=False):
                 randomness.set_state(g.device, generators)
                 scores, _ = evaluation.score(batch, mems, accuracy=False, as_in_training=True)
-                self.scored.append(Scored(*place, batch.inputs, batch.targets, scores[0]))
+                self._scored.append(_Scored(*place, batch.inputs, batch.targets, scores[0]))
             for buffer, value in buffers.items():
                 buffer.copy_(value)
         self._passes.clear()
@@ -91,6 +98,62 @@ class Probe:
         for name, p in _trained().items():
             self.parameters[name]["update_norm"] = _norm(p.detach().cpu() - before[name])
         return result
+
+    def gather_rows(self) -> list[Record]:
+        """The step's rows, worst first, without those that are only padding.
+
+        All workers call this, and the first one gets the rows.
+        """
+        by_worker = g.workers.gather([micro._asdict() for micro in self._scored])
+        if not g.workers.is_main:
+            return []
+        scored = [_Scored(**micro) for micros in by_worker for micro in micros]
+        numbers = sorted({micro.number for micro in scored})
+        indices, places = places_of_targets(g.corpus, g.options, numbers)
+
+        rows = []
+        for micro in scored:
+            batch_indices = indices[numbers.index(micro.number)]  # [rows, T] indices into `places`
+            for i, targets in enumerate(micro.targets):
+                if (targets == IGNORE).all():
+                    continue
+                number = micro.first_row + i
+                row: Record = {"batch": micro.number, "row": number}
+                row |= _describe(micro.inputs[i], targets, micro.losses[i])
+                row_indices = batch_indices[number].tolist() if number < len(batch_indices) else []
+                row_indices = row_indices[-len(targets) :]  # Batch.shortened() keeps a row's end
+                rows.append(row | _sources(row_indices, row["worst_tokens"][0]["position"], places))
+        return sorted(rows, key=lambda row: math.inf if math.isnan(row["loss"]) else row["loss"], reverse=True)
+
+
+def _describe(inputs: Tensor, targets: Tensor, losses: Tensor) -> Record:
+    """One row's mean loss, its text, and its tokens with the highest losses."""
+    decode = g.state.tokenizer.decode
+    trained = (targets != IGNORE).nonzero()[:, 0]
+    last = int(trained[-1])
+    ids = [*inputs[: last + 1].tolist(), int(targets[last])]
+
+    worst_first = trained[losses[trained].argsort(descending=True, stable=True)].tolist()
+    worst_tokens = []
+    for position in worst_first[:_WORST_TOKENS]:
+        token, loss = int(targets[position]), float(losses[position])
+        worst_tokens.append({"position": position, "id": token, "text": decode([token]), "loss": loss})
+
+    begin = max(0, min(worst_first[0] - _EXCERPT_TOKENS // 2, len(ids) - _EXCERPT_TOKENS))
+    return {
+        "loss": float(losses[trained].double().mean()),
+        "targets": len(trained),
+        "text": decode(ids),
+        "excerpt": decode(ids[begin : begin + _EXCERPT_TOKENS]),
+        "worst_tokens": worst_tokens,
+    }
+
+
+def _sources(indices: list[int], worst: int, places: list[Place]) -> Record:
+    """A row may span several files or chats. Its `file` is that of the token at position `worst`."""
+    worst_first = dict.fromkeys(indices[worst : worst + 1] + indices)
+    found = [places[index] for index in worst_first if 0 <= index < len(places)]
+    return {"file": found[0].file if found else None, "sources": list(map(str, found))}
 
 
 def _trained() -> dict[str, Tensor]:

@@ -16,7 +16,8 @@ log = logging.getLogger("samebits")
 
 
 def replay(loop: Loop) -> None:
-    args, history = g.args, History(g.args.replay)
+    args = g.args
+    history = History(args.replay)
     recompute.check_options(history)
     end = recompute.last_step(history) if args.at_step is None else args.at_step
     history.check_has_state(end, "--replay")
@@ -44,9 +45,10 @@ def replay(loop: Loop) -> None:
     if args.save_state_fn:
         save_state(g.state, args.save_state_fn)
     splits = [split for _, split in run.checker.logs.agreeing]
+    n_steps = splits.count("train")
     log.info(
-        f"the replay is exact: {splits.count('train'):,} step(s), {len(splits) - splits.count('train'):,} "
-        f"evaluation(s) and {run.checker.agreeing_states} saved state(s) are equal, up to step {end}"
+        f"the replay is exact: {n_steps:,} step(s), {len(splits) - n_steps:,} evaluation(s) "
+        f"and {run.checker.agreeing_states} saved state(s) are equal, up to step {end}"
     )
     log.info(f"fingerprint {checkpoint.fingerprint(state)}")
 
@@ -59,6 +61,7 @@ def _check_no_evaluation_is_missing(run: Recomputation) -> None:
 
 
 def _repeat_final_evaluation(run: Recomputation) -> None:
+    """train() does this one after main_loop(), so the recomputed steps do not include it."""
     logs = run.checker.logs
     for split in ("valid", "test"):
         place = g.state.step, split

@@ -1,4 +1,4 @@
-"""Which command the options ask for, instead of training. Each is in commands/, and is imported when it is chosen."""
+"""Chooses the command that the options ask for instead of training, and imports it from commands/."""
 
 import functools
 import sys
@@ -15,63 +15,57 @@ from . import evaluation, folder, start
 
 
 class Loop(NamedTuple):
-    """train.py's own functions. Commands that compute steps again are handed them, so that edits there hold."""
+    """train.py's functions. Commands that recompute steps call these, so a user's edits apply to them too."""
 
     setup: Callable[[], None]
     main_loop: Callable[..., list[float]]
     train: Callable[[], None]
 
 
-_BY_FLAG = {
-    "branch_from": "branch",
-    "replay": "replay",
-    "inspect": "inspect",
-    "prepare": "prepare",
-    "eval": "score",
-    "generate": "generate",
-    "export": "export",
-    "merge_lora": "export",
-    "verify_resume": "verify_resume",
-    "compare": "compare",
-    "plot": "plot",
-}
-# Each function that this module offers from commands/ -> its file there.
-_FILES = {
-    "branch": "branch",
-    "replay": "replay",
-    "inspect": "inspection",
-    "prepare": "prepare",
-    "score": "score",
-    "write_token_losses": "score",
-    "generate": "generate",
-    "export": "export",
-    "load_model": "loading",
-    "do_without_checkpoint": "loading",
-    "verify_resume": "verify",
-    "compare": "compare",
-    "plot": "plot",
+# flag -> the file in commands/, and the function in it
+_COMMANDS = {
+    "branch_from": ("branch", "branch"),
+    "replay": ("replay", "replay"),
+    "inspect": ("inspection", "inspect"),
+    "prepare": ("prepare", "prepare"),
+    "eval": ("score", "score"),
+    "generate": ("generate", "generate"),
+    "export": ("export", "export"),
+    "merge_lora": ("export", "export"),
+    "verify_resume": ("verify", "verify_resume"),
+    "compare": ("compare", "compare"),
+    "plot": ("plot", "plot"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _FILES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"..commands.{_FILES[name]}", __package__), name)
+    """The commands can be imported from here, and so can three helpers that the first release had here."""
+    helpers = ("score", "write_token_losses"), ("loading", "load_model"), ("loading", "do_without_checkpoint")
+    for file, function in (*_COMMANDS.values(), *helpers):
+        if function == name:
+            return getattr(import_module(f"..commands.{file}", __package__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def chosen(
     args: Namespace, makers: start.Makers = start.UNEDITED, loop: Loop | None = None
 ) -> Callable[[], int | None] | None:
-    flag = next((flag for flag in _BY_FLAG if getattr(args, flag, None) not in (None, False)), None)
-    if flag is None:
+    """The command, ready to call, or None if the options ask for training."""
+    flags = [flag for flag in _COMMANDS if getattr(args, flag, None) not in (None, False)]
+    if not flags:
         return None
+    flag = flags[0]
     if flag not in ("prepare", "eval", *REVISITS) and g.workers.size > 1:
         raise Refusal(f"--{flag} runs in one process. Start it with python, not torchrun.")
-    command = getattr(sys.modules[__name__], _BY_FLAG[flag])
-    if flag in REVISITS:  # these check their options themselves, against the run's
+
+    _, function = _COMMANDS[flag]
+    command = getattr(sys.modules[__name__], function)  # a script may have replaced it in this module
+    if flag in REVISITS:  # these check their options themselves, against those of the run that they name
         return functools.partial(command, loop)
-    start.resolve_options()  # refuses two commands at once, among the rest
-    return functools.partial(command, makers) if "makers" in signature(command).parameters else command
+    start.resolve_options()  # refuses bad options, such as two commands at once
+    if "makers" in signature(command).parameters:
+        return functools.partial(command, makers)
+    return command
 
 
 def final_evaluation() -> None:
@@ -80,6 +74,8 @@ def final_evaluation() -> None:
 
 
 def conclude() -> None:
-    summary, g.summary = getattr(g, "summary", {}), {}
+    """Write g.summary to summary.json, if the run got as far as having a status."""
+    summary = getattr(g, "summary", {})
+    g.summary = {}
     if "status" in summary:
         folder.conclude(summary)
