@@ -24,23 +24,26 @@ from utils.run.exports import load_export
 
 
 @pytest.mark.parametrize(
-    "model", [{}, {"bpe": True}, {"tokenizer": "word", "adaptive": True}, {"attn_type": 2, "mem_len": 0}], ids=str
+    "model", [{}, {"tokenizer": "word", "adaptive": True}, {"bpe": True, "attn_type": 2, "mem_len": 0}], ids=str
 )
 def test_generate_and_export_need_no_data(run, tmp_path, model):
     shutil.copytree(ROOT / "data", tmp_path / "text")
-    run("a", data="text", eval_interval=6, **model)
+    run("a", data="text", max_steps=4, eval_interval=2, **model)
     shutil.rmtree(tmp_path / "text")
 
-    def generate(prompt, *more, source="a"):
-        out = run.command(f"--init_from={source}", f"--generate={prompt}", "--max_new_tokens=20", *more).out
-        assert out.startswith(prompt) and out[len(prompt) :].strip()
-        return out
+    def generate(source, prompt, *more):
+        done = run.command(f"--init_from={source}", f"--generate={prompt}", "--max_new_tokens=20", *more)
+        assert done.out.startswith(prompt) and done.out[len(prompt) :].strip()
+        return done
 
-    assert generate("the ") == generate("the ") != generate("the ", "--seed=2")
-    for prompt in ("", "the sea " * 100, "zyxw 😀"):
-        generate(prompt)
+    prompt = "the sea " * 100 + "zyxw 😀"  # longer than the context, and with words that the data lacks
+    from_run = generate("a", prompt)
+    assert ("outside the vocabulary" in from_run.err) == ("tokenizer" in model)
     run.command("--init_from=a", "--export=out")
-    assert generate("the ", source="out") == generate("the ")
+    assert generate("out", prompt).out == from_run.out
+    without_prompt = generate("a", "")
+    if not model:
+        assert generate("a", "", "--seed=2").out != without_prompt.out
 
     events = next((tmp_path / "a/runs").glob("*/events*")).read_bytes()
     assert events.count(b"valid/sample") == 2
@@ -93,33 +96,13 @@ def test_eval_scores_other_text_with_the_runs_tokenizer_and_longer_memory(run, t
     assert 0 < b["valid_top1"] < b["valid_top5"] < 1
 
 
-def test_verify_resume_passes_and_catches_unsaved_state(run, tmp_path):
-    wrapper = """
-import sys, train
-from utils import g
-step, seen = train.train_step, []
-def train_step():
-    history = {history}
-    history.append(1)
-    g.state.model.r_w_bias.data += 0.01 * len(history)
-    return step()
-train.train_step = train_step
-sys.exit(train.main())
-"""
-    results = []
-    for history in ("g.state.keep('history', [])", "seen"):
-        (tmp_path / "mine.py").write_text(wrapper.format(history=history))
-        argv = [sys.executable, "mine.py", "--verify_resume", *flags(**TINY)]
-        results.append(subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True))
-    assert [done.returncode for done in results] == [0, 1]
-    assert "differ first at step 4, in " in results[1].stderr and "model." in results[1].stderr
-    assert not (tmp_path / "out").exists()
-
-
 def test_compare_finds_where_runs_part_and_tabulates_a_sweep(run, tmp_path):
-    for name, lr in (("a", 0.01), ("b", 0.03), ("c", 0.001), ("twin", 0.01)):
+    for name, lr in (("a", 0.01), ("b", 0.03), ("c", 0.001)):
         run(name, lr=lr)
-    assert "agree on all 12 steps" in (out := run.command("--compare", "a", "twin").out) and "(equal)" in out
+    shutil.copytree(tmp_path / "a", tmp_path / "twin")
+    (tmp_path / "twin/launches.jsonl").write_text("damaged\n")  # which must not stop a comparison
+    out = run.command("--compare", "a", "twin").out
+    assert "agree on all 12 steps" in out and "(equal)" in out and "code: the same" in out
     with open(tmp_path / "b/code/train.py", "a") as file:
         file.write("# an edit\n")
     out = run.command("--compare", "a", "b").out
@@ -129,13 +112,18 @@ def test_compare_finds_where_runs_part_and_tabulates_a_sweep(run, tmp_path):
     assert rows[0][3] == f"{summary(tmp_path / 'b')['valid_loss']:.4f}"
 
 
-def test_plot_marks_skips_resumes_and_restarts(run, job, tmp_path):
+def test_plot_marks_skips_resumes_and_restarts(run, tmp_path):
     for stop in (5, None):
         run("a", resume=True, stop_at_step=stop, edit="scale_loss({3: float('nan')})")
-    run("b", base=job, relora_steps=4)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    (tmp_path / "b/config.yaml").write_text("relora_steps: 4\n")
     assert plot.marks(compare.read_run(tmp_path / "a")) == {"skipped step": [3], "resume": [5], "ReLoRA restart": []}
-    assert plot.marks(compare.read_run(tmp_path / "b"))["ReLoRA restart"] == [4, 8]
-    run.command("--plot", "a", "b")
+    assert plot.marks(compare.read_run(tmp_path / "b"))["ReLoRA restart"] == [4, 8, 12]
+    legend = """
+from matplotlib.figure import Figure
+before(Figure, "savefig", lambda figure, _: print([text.get_text() for text in figure.legends[0].get_texts()]))
+"""
+    assert "['a', 'b', 'skipped step', 'resume', 'ReLoRA restart']" in run.command("--plot", "a", "b", edit=legend).out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from .. import g, ownership
 from ..errors import Refusal, require
 from ..files import atomic
-from ..run import checkpoint
-from .runs import Run, by_seed, fork_of, read_run
+from .runs import Run, by_seed, fork_of, newest_checkpoint, read_run
 
 log = logging.getLogger("samebits")
 PANELS = {
@@ -29,19 +28,18 @@ MARKS: dict[str, dict[str, Any]] = {
 
 
 def marks(run: Run) -> dict[str, list[int]]:
-    try:
-        newest = checkpoint.newest_good(run.folder)
-    except Refusal:  # the curves are worth drawing all the same
-        newest = None
+    """Each kind of mark -> the steps that get it."""
+    newest = newest_checkpoint(run)
     every = run.options.get("relora_steps")
-    fork = fork_of(run)
-    resumes = newest[1]["resumes"] if newest else []
     marked = {
         "skipped step": [step for step, record in run.steps.items() if record["skipped"]],
-        "resume": [step for step in resumes if not fork or step > fork.step],  # the others are its parent's
+        "resume": newest["resumes"] if newest else [],
         "ReLoRA restart": [step for step in run.steps if every and step % every == 0],
     }
-    return marked | {"fork": [fork.step]} if fork else marked
+    if fork := fork_of(run):
+        marked["fork"] = [fork.step]
+        marked["resume"] = [step for step in marked["resume"] if step > fork.step]  # the others are its parent's
+    return marked
 
 
 def _curve(run: Run, key: str) -> dict[int, float]:
@@ -62,9 +60,8 @@ def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
                 ax.axvline(step, color=color, alpha=0.6, **MARKS[kind])
         if key in ("loss", "grad_norm"):  # along the top, since a skipped step's value may not be finite
             skips = marked["skipped step"]
-            ax.plot(
-                skips, [0.97] * len(skips), color=color, transform=ax.get_xaxis_transform(), **MARKS["skipped step"]
-            )
+            heights = [0.97] * len(skips)
+            ax.plot(skips, heights, color=color, transform=ax.get_xaxis_transform(), **MARKS["skipped step"])
     return [kind for kind, steps in marked.items() if steps]
 
 
@@ -77,7 +74,7 @@ def draw(run: Run, axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
 
 
 def _draw_band(runs: list[Run], axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
-    """As draw(), for several seeds: their mean and standard deviation, at each step over those that have it."""
+    """Like draw(), for several seeds: at each step, the mean and standard deviation of the runs that reached it."""
     for key, ax in axes.items():
         curves = [_curve(run, key) for run in runs]
         steps = sorted({step for curve in curves for step in curve})
@@ -99,21 +96,29 @@ def plot() -> None:
     groups = by_seed([read_run(name) for name in g.options.plot])
     figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 8), layout="constrained")
     axes = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    drawn = []
+    legend = {}  # line -> label
+    kinds_drawn = set()
     for i, runs in enumerate(groups):
-        drawn.append(draw(runs[0], axes, f"C{i}") if len(runs) == 1 else _draw_band(runs, axes, f"C{i}"))
-    legend = [(line, _label(runs)) for runs, (line, _) in zip(groups, drawn, strict=True)]
+        color = f"C{i}"
+        line, kinds = draw(runs[0], axes, color) if len(runs) == 1 else _draw_band(runs, axes, color)
+        legend[line] = _label(runs)
+        kinds_drawn.update(kinds)
     for kind, style in MARKS.items():
-        if any(kind in kinds for _, kinds in drawn):
-            legend.append((axes["lr"].plot([], [], color="black", **style)[0], kind))
+        if kind in kinds_drawn:
+            (sample,) = axes["lr"].plot([], [], color="black", **style)
+            legend[sample] = kind
+
     for key, ax in axes.items():
         ax.set(title=PANELS[key], xlabel="step" if key in ("lr", "grad_norm") else None)
         ax.grid(alpha=0.25)
     axes["grad_norm"].set_yscale("log")
-    columns = 4 if all(len(runs) == 1 for runs in groups) else 2
-    figure.legend(
-        *zip(*legend, strict=True), loc="outside lower center", ncols=min(columns, len(legend)), frameon=False
-    )
+    has_long_labels = any(len(runs) > 1 for runs in groups)
+    columns = min(2 if has_long_labels else 4, len(legend))
+    figure.legend(list(legend), list(legend.values()), loc="outside lower center", ncols=columns, frameon=False)
+    _save(figure)
+
+
+def _save(figure: Any) -> None:
     path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
     ownership.check_outside_runs(path.parent, "--plot")
     try:

@@ -1,4 +1,4 @@
-"""Runs as --compare and --plot see them: their options and curves, their forks, and their groups of seeds."""
+"""Reads runs for --compare and --plot, and groups those that differ only in seed."""
 
 import json
 from pathlib import Path
@@ -9,17 +9,17 @@ import yaml
 from ..config.flags import names as flag_names
 from ..config.parse import defaults
 from ..errors import Refusal
+from ..run import checkpoint, record
 from ..run.metrics import Record, read_records
-from ..run.record import first_with_parent
-from ..run.record import read as read_launches
 
 
 class Run(NamedTuple):
     folder: Path
     options: dict[str, Any]  # given and derived
     steps: dict[int, Record]
-    valid: dict[int, float]
+    valid: dict[int, float]  # step -> validation loss
     evaluations: dict[tuple[int, str], Record] = {}  # by step and split
+    launches: list[dict[str, Any]] = []  # the lines of launches.jsonl
 
     def json(self, name: str) -> dict[str, Any]:
         try:
@@ -31,31 +31,42 @@ class Run(NamedTuple):
 def read_run(name: str) -> Run:
     folder = Path(name)
     try:
-        given, _, derived = (folder / "config.yaml").read_text(encoding="utf-8").partition("\n# Derived:\n")
-        options = yaml.safe_load("\n".join(line[2:] for line in derived.splitlines())) or {}
-        options = yaml.safe_load(given) | options
-        for flag, default in defaults().items():  # of flags that are younger than the run
-            if default is not None and default is not False:
-                options.setdefault(flag, default)
-        records = [record for _, record in read_records(folder / "metrics.jsonl")]
+        options = _read_options(folder / "config.yaml")
+        lines = [line for _, line in read_records(folder / "metrics.jsonl")]
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise Refusal(
             f"{name} is not a run's folder ({error}). Name one that has config.yaml and metrics.jsonl."
         ) from None
-    steps = {record["step"]: record for record in records if "split" not in record}
-    valid = {r["step"]: r["loss"] for r in records if r.get("split") == "valid" and r["loss"] is not None}
-    evaluations = {(record["step"], record["split"]): record for record in records if "split" in record}
-    run = Run(folder, options, steps, valid, evaluations)
-    if fork_of(run):  # which says more
+    try:
+        launches = record.read(folder)
+    except Refusal:  # the file is damaged, but the curves are still worth comparing
+        launches = []
+
+    steps = {line["step"]: line for line in lines if "split" not in line}
+    evaluations = {(line["step"], line["split"]): line for line in lines if "split" in line}
+    valid = {line["step"]: line["loss"] for line in lines if line.get("split") == "valid" and line["loss"] is not None}
+    run = Run(folder, options, steps, valid, evaluations, launches)
+    if fork_of(run):  # the fork is reported, so its state file need not show as a differing option
         options.pop("load_state_fn", None)
     return run
 
 
-def _launches(run: Run) -> list[dict[str, Any]]:
+def _read_options(config: Path) -> dict[str, Any]:
+    given, _, comments = config.read_text(encoding="utf-8").partition("\n# Derived:\n")
+    derived = "\n".join(line[2:] for line in comments.splitlines())
+    options = yaml.safe_load(given) | (yaml.safe_load(derived) or {})
+    for flag, default in defaults().items():  # a run of an older release lacks the newer flags
+        if default is not None and default is not False:
+            options.setdefault(flag, default)
+    return options
+
+
+def newest_checkpoint(run: Run) -> checkpoint.Saved | None:
     try:
-        return read_launches(run.folder)
-    except Refusal:  # the curves are worth comparing all the same
-        return []
+        found = checkpoint.newest_good(run.folder)
+    except Refusal:  # all are damaged, but the curves are still worth comparing
+        return None
+    return found[1] if found else None
 
 
 class Fork(NamedTuple):
@@ -64,20 +75,22 @@ class Fork(NamedTuple):
 
 
 def fork_of(run: Run) -> Fork | None:
-    """Where the run went on from another's whole state, if it did."""
-    first = first_with_parent(_launches(run))
+    """Where the run branched from another's whole state, if it did."""
+    first = record.first_with_parent(run.launches)
     if first is None or first["parent"]["weights_only"] or not first["parent"]["path"]:
         return None
     return Fork(first["parent"]["path"], first["parent"]["step"])
 
 
 def _all_but_seed(run: Run) -> dict[str, Any]:
+    """What two runs must share to count as two seeds of one experiment."""
     ignored = "seed", *flag_names("Weights & Biases")
-    launches, fork = _launches(run), fork_of(run)
+    launches = run.launches
+    fork = fork_of(run)
     return {
         "options": {name: value for name, value in run.options.items() if name not in ignored},
         "options before a fork": launches[-1]["options"].get("earlier_options") if launches else None,
-        "fork": fork and fork.step,
+        "fork": fork.step if fork else None,
         "data": launches[-1]["data"] if launches else None,
         "code": run.json("environment.json").get("code"),
         "edits": [(launch["step"], launch["code"]) for launch in launches if launch["step"] and launch["code"]],
@@ -86,12 +99,13 @@ def _all_but_seed(run: Run) -> dict[str, Any]:
 
 
 def by_seed(runs: list[Run]) -> list[list[Run]]:
-    """Every run once. Those that differ only in their seeds share a list."""
+    """Group the runs that differ only in seed. Each run is in exactly one group, and a group has no seed twice."""
     groups: list[tuple[Any, list[Run]]] = []
     for run in runs:
-        own, seed = _all_but_seed(run), run.options.get("seed")
+        own = _all_but_seed(run)
         for theirs, group in groups:
-            if theirs == own and all(other.options.get("seed") != seed for other in group):  # a repeat is no sample
+            seeds = [other.options.get("seed") for other in group]
+            if theirs == own and run.options.get("seed") not in seeds:
                 group.append(run)
                 break
         else:
