@@ -21,11 +21,14 @@ from .loading import load_model
 
 log = logging.getLogger("samebits")
 
-_PROBE = "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
+_TEST_TEXT = (
+    "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
+)
 
 
-def _beside(model: Path) -> Path:
-    """Where --merge_lora writes. Never into a checkpoint, whose folder is the run's to rotate away."""
+def _default_target(o: Namespace) -> Path:
+    """Where --merge_lora writes: beside the model, but never inside a checkpoint, which the run may delete."""
+    model = Path(o.logdir or o.init_from or o.load_state_fn or ".")
     folder = model.parent if model.is_file() else model
     part = ownership.part_of_run(folder)
     if part and part.name.startswith("checkpoint-"):
@@ -36,7 +39,7 @@ def _beside(model: Path) -> Path:
 def export(makers: start.Makers = start.UNEDITED) -> None:
     o = g.options
     flag = "--export" if o.export else "--merge_lora"
-    target = Path(o.export) if o.export else _beside(Path(o.logdir or o.init_from or o.load_state_fn or "."))
+    target = Path(o.export) if o.export else _default_target(o)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
     ownership.check_outside_runs(target, f"{flag}: {target}")
@@ -45,12 +48,14 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
         hub.check_name(target.absolute(), flag)
 
     dtype = _asked_dtype()
-    # Here --fp16 and --bf16 name the type of the files. The model that those are compared with must stay exact.
-    args, g.args = g.args, Namespace(**vars(g.args) | {"fp16": False, "bf16": False})
+    # Here --fp16 and --bf16 give the type of the files. The model is loaded unrounded, to compare the files with it.
+    args = g.args
+    g.args = Namespace(**vars(args) | {"fp16": False, "bf16": False})
     try:
         load_model(flag, makers)
     finally:
         g.args = args
+
     scratch = target.absolute().with_name(partial_name(target.absolute()))
     try:
         ownership.remove_unfinished_exports(target.absolute())
@@ -65,19 +70,22 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
         raise Refusal(f"{flag}: {target} cannot be written: {error}. Name another folder.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    log.info(f"exported to {target}" + (f", in {str(dtype).removeprefix('torch.')}" if dtype else ""))
+    in_dtype = f", in {str(dtype).removeprefix('torch.')}" if dtype else ""
+    log.info(f"exported to {target}{in_dtype}")
     _report_distance(target)
 
 
 def _asked_dtype() -> torch.dtype | None:
-    is_auto = str(g.args.bf16) == "auto"  # which chooses by the device, and so says nothing of files
+    is_auto = str(g.args.bf16) == "auto"  # `auto` picks a type for the device, and is no request to round the files
     if g.options.bf16 and not is_auto:
         return torch.bfloat16
-    return torch.float16 if g.options.fp16 and g.args.fp16 else None
+    if g.options.fp16 and g.args.fp16:
+        return torch.float16
+    return None
 
 
 def _convert(folder: Path, dtype: torch.dtype) -> None:
-    """The model's weights, a shard at a time. An adapter beside them stays float32, as peft keeps it."""
+    """Round the exported weights, one shard at a time. An adapter beside them stays float32, as in peft."""
     size = 0
     for shard in folder.glob("*.safetensors"):
         stored = load(shard.read_bytes())
@@ -96,17 +104,21 @@ def _convert(folder: Path, dtype: torch.dtype) -> None:
 def _report_distance(folder: Path) -> None:
     """Load what was written, and compare it with the run's model on one text."""
     model, o, tokenizer = g.state.model, g.options, g.state.tokenizer
-    ids = range(min(tokenizer.size, 64)) if tokenizer.kind == "ids" else tokenizer.encode(_PROBE)
-    tokens = torch.tensor([[*tokenizer.opening, *map(int, ids)][: o.tgt_len]])
+    if tokenizer.kind == "ids":  # it cannot encode text
+        ids = list(range(min(tokenizer.size, 64)))
+    else:
+        ids = [int(token) for token in tokenizer.encode(_TEST_TEXT)]
+    tokens = torch.tensor([[*tokenizer.opening, *ids][: o.tgt_len]])
     try:
         with evaluation.observing():
             compare = getattr(model, "logits_here_and_in", _log_probs_here_and_in)
             ours, theirs = compare(folder, tokens)
-    except Exception as error:  # for want of memory, or in a user's model. The export is whole, and stays.
+    except Exception as error:  # out of memory, or an error in a user's model; the export is complete anyway
         log.warning(f"the export could not be compared with the run: {error}")
         return
     is_masked = ours.isinf() & (ours == theirs)  # a user's model may rule tokens out
-    distance, spread = (ours - theirs)[~is_masked].abs().max(), ours[~is_masked].std()
+    distance = (ours - theirs)[~is_masked].abs().max()
+    spread = ours[~is_masked].std()
     agreeing = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
     line = (
         f"the export's logits are within {distance:.2g} of the run's, whose standard deviation is "
@@ -118,13 +130,18 @@ def _report_distance(folder: Path) -> None:
 
 
 def _log_probs_here_and_in(folder: Path, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """For a model that only we can build. They are logits too, up to a constant."""
+    """The run's log-probabilities and the export's, for a model that transformers cannot load.
+
+    They stand in for logits, from which they differ by a constant at each position.
+    """
     model = g.state.model
 
     def log_probs() -> Tensor:
-        return model.vocabulary.log_probs(model.states(tokens, None, g.options.eval_mem_len)[0][0])
+        hidden, _ = model.states(tokens, None, g.options.eval_mem_len)
+        return model.vocabulary.log_probs(hidden[0])
 
-    ours, weights = log_probs(), checkpoint.snapshot(model.state_dict())
+    ours = log_probs()
+    weights = checkpoint.snapshot(model.state_dict())
     try:
         load_weights(model, read_export(folder, g.options), complete=True)
         return ours, log_probs()

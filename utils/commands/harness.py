@@ -1,7 +1,6 @@
-"""Any of our models, as lm-evaluation-harness calls one. It follows the conventions of the harness's `hf` back end."""
+"""Adapts the model in g.state to lm-evaluation-harness, with the conventions of the harness's `hf` back end."""
 
 import copy
-import itertools
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
@@ -26,30 +25,33 @@ _Score = tuple[float, bool]  # a continuation's log-probability, and whether gre
 
 
 class _Row(NamedTuple):
-    request: int
+    request: int  # its index
     ids: list[int]
-    n_scored: int  # the last so many
+    n_scored: int  # how many of the last ids are scored
 
 
-class Harnessed(TemplateLM):
+class HarnessModel(TemplateLM):
     def __init__(self) -> None:
         super().__init__()
         model, o, tokenizer = g.state.model, g.options, g.state.tokenizer
-        self._separator = self._prefix = tokenizer.separator
+        self._separator = tokenizer.separator
+        self._prefix = tokenizer.separator
         self._backend = None
         self._stops = set(tokenizer.stops)
-        if isinstance(tokenizer, BaseTokenizer):  # in a task, as in transformers, a special token's name is that token
+        if isinstance(tokenizer, BaseTokenizer):
+            # In a task's text, as in transformers, a string such as "<s>" stands for that special token.
             self._backend = copy.deepcopy(tokenizer.model)
             self._backend.encode_special_tokens = False
             if bos := tokenizer.about["special"].get("bos_token"):
                 self._prefix = self._backend.token_to_id(bos)
             self._stops.update(tokenizer.about.get("stops", ()))
-        if tokenizer.decode([self._separator]) != "\n":
+        if tokenizer.decode([self._separator]) != "\n":  # a newline must not end a generated answer
             self._stops.add(self._separator)
 
-        # A model with memory reads any length, in segments. Another sees a window.
+        # A model with memory reads a text of any length, in segments. One without sees a window of it.
         self._window = None
-        if model.states(torch.tensor([[self._prefix]]), None, o.eval_mem_len)[1] is None:
+        _, mems = model.states(torch.tensor([[self._prefix]]), None, o.eval_mem_len)
+        if mems is None:
             self._window = model.context or o.max_positions or o.eval_tgt_len
             log.info(f"the model sees {self._window:,} tokens at a time")
         else:
@@ -61,7 +63,7 @@ class Harnessed(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        """What a text without context follows."""
+        """The token that is put before a text that has no context."""
         return self._prefix
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
@@ -86,7 +88,9 @@ class Harnessed(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[_Score]:
         """Each request is its text, its context's tokens and its continuation's."""
-        rows = [row for i, (_, *tokens) in enumerate(requests) for row in self._rows(i, *tokens)]
+        rows: list[_Row] = []
+        for i, (_text, context, continuation) in enumerate(requests):
+            rows += self._rows(i, context, continuation)
         rows.sort(key=lambda row: -len(row.ids))  # so that a batch has little padding
         scores = [(0.0, True)] * len(requests)
         with tqdm(total=len(rows), desc="scoring", disable=None, leave=False, delay=1) as bar:
@@ -98,7 +102,7 @@ class Harnessed(TemplateLM):
         return scores
 
     def _rows(self, request: int, context: list[int], continuation: list[int]) -> Iterator[_Row]:
-        """A continuation that outgrows the window is scored in parts, each after as much of the text as fits."""
+        """A continuation that is longer than the window is scored in parts, each with as much context as fits."""
         context = context or [self._prefix]
         window = self._window or len(context) + len(continuation)
         for start in range(0, len(continuation), window):
@@ -106,8 +110,9 @@ class Harnessed(TemplateLM):
             yield _Row(request, (context + continuation[:stop])[-(window + 1) :], stop - start)
 
     def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
-        """A pass has no more tokens than one of an evaluation, unless a single row does."""
-        o, start = g.options, 0
+        """A forward pass gets no more tokens than one of --eval does, unless a single row has more."""
+        o = g.options
+        start = 0
         while start < len(rows):
             length = len(rows[start].ids) if self._window else o.eval_tgt_len
             size = max(1, o.eval_batch_size * o.eval_tgt_len // length)
@@ -122,7 +127,8 @@ class Harnessed(TemplateLM):
             targets[i, end - row.n_scored : end] = torch.tensor(row.ids[-row.n_scored :])
 
         length = self._window or g.options.eval_tgt_len
-        totals, mems = torch.zeros(3, len(rows), dtype=torch.float64), None
+        totals = torch.zeros(3, len(rows), dtype=torch.float64)  # loss, top-1 hits and top-5 hits
+        mems = None
         for inputs, segment_targets in zip(ids[:, :-1].split(length, 1), targets.split(length, 1), strict=True):
             scores, mems = evaluation.score(Batch(inputs, segment_targets, first=mems is None), mems, accuracy=True)
             totals += scores.double().sum(-1)
@@ -135,15 +141,17 @@ class Harnessed(TemplateLM):
 
     def _generate(self, seed: int, context: str, given: dict[str, Any]) -> str:
         settings = dict(normalize_gen_kwargs(given))
-        until, length = [end for end in settings.pop("until") if end], settings.pop("max_gen_toks")
+        until = [end for end in settings.pop("until") if end]
+        length = settings.pop("max_gen_toks")
         o = self._sampling_options(settings, seed)
         prompt = self.tok_encode(context) or [self._prefix]
         if self._window and self._window > length:
-            prompt = prompt[length - self._window :]
+            prompt = prompt[-(self._window - length) :]  # leave room for the answer
 
         ids: list[int] = []
-        tokens = sampling.generate(g.state.model, prompt, length, o)
-        for token in itertools.takewhile(lambda token: token not in self._stops, tokens):
+        for token in sampling.generate(g.state.model, prompt, length, o):
+            if token in self._stops:
+                break
             ids.append(token)
             if any(end in self._decode(ids) for end in until):
                 break
@@ -153,10 +161,11 @@ class Harnessed(TemplateLM):
         return text
 
     def _sampling_options(self, settings: dict[str, Any], seed: int) -> Namespace:
-        samples = settings.pop("do_sample")
+        do_sample = settings.pop("do_sample")
         chosen = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
         if unknown := settings.keys() - chosen.keys():
             raise Refusal(f"--tasks: generation with {min(unknown)} is not offered. Take it out of the task's file.")
-        chosen |= settings if samples else {"temperature": 0}
-        window = {"eval_tgt_len": self._window} if self._window else {}
-        return Namespace(**vars(g.options) | chosen | window | {"seed": seed})
+        chosen |= settings if do_sample else {"temperature": 0}
+        if self._window:
+            chosen["eval_tgt_len"] = self._window
+        return Namespace(**vars(g.options) | chosen | {"seed": seed})

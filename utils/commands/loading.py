@@ -1,4 +1,4 @@
-"""A trained model for the commands that use one."""
+"""Loads the trained model for --eval, --generate and --export."""
 
 import logging
 
@@ -18,14 +18,15 @@ def load_model(flag: str, makers: start.Makers = start.UNEDITED) -> None:
     source = start.resolve_options()
     o = g.options
     if source is None:
-        if not (o.base_model and flag == "--generate"):
+        uses_base_model = o.base_model and flag == "--generate"
+        if not uses_base_model:
             raise Refusal(f"{flag} needs a trained model. Add --init_from=RUN.")
         do_without_checkpoint()
-    start.start_using(source, tokenizer_for(source), makers.state)
+    start.start_using(source, load_tokenizer(source), makers.state)
 
 
-def tokenizer_for(source: Origin | None) -> Tokenizer:
-    """Without reading any data. It also sets the size of the vocabulary in g.options."""
+def load_tokenizer(source: Origin | None) -> Tokenizer:
+    """Make the model's tokenizer without reading any data, and set g.options.vocab_size."""
     o = g.options
     tokenizer = start.saved_tokenizer(source)
     if tokenizer is None:
@@ -37,6 +38,7 @@ def tokenizer_for(source: Origin | None) -> Tokenizer:
 
 
 def do_without_checkpoint() -> None:
+    """Warn that the model has not been trained here, or refuse if --resume expects a checkpoint."""
     o = g.options
     if o.resume:
         raise Refusal(f"{o.logdir} has no checkpoint to use. Check --logdir.")

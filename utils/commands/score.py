@@ -20,13 +20,14 @@ from ..run.metrics import Metrics, to_json
 from ..run.origin import Origin
 from ..text.batches import IGNORE
 from . import tasks
-from .loading import do_without_checkpoint, tokenizer_for
+from .loading import do_without_checkpoint, load_tokenizer
 
 log = logging.getLogger("samebits")
 
 
 def score(makers: start.Makers = start.UNEDITED) -> None:
     source = start.resolve_options()
+    # With --logdir=RUN, the scores are added to that run. Otherwise they get a folder of their own.
     in_its_run = bool(source and g.options.logdir and _lies_in_run(source.path, Path(g.options.logdir)))
     if source is None:
         do_without_checkpoint()
@@ -48,12 +49,14 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
         summary = {"status": "evaluated", "step": saved["step"], "tokens": saved["tokens"], "tokens_per_second": 0.0}
         summary["fingerprint"] = checkpoint.fingerprint(saved)
         for split in splits:
-            details: list[Any] | None = [] if g.options.token_losses and split == splits[0] else None
+            writes_token_losses = g.options.token_losses and split == splits[0]
+            details: list[Any] | None = [] if writes_token_losses else None
             summary[split] = evaluation.evaluate(split, accuracy=True, details=details)
             g.metrics.write(summary[split])
             if details is not None:
                 write_token_losses(details, Path(g.options.token_losses))
         g.metrics.close()
+
         if results and g.logdir:
             summary["tasks"] = results
             tasks.write(results, g.logdir)
@@ -64,16 +67,12 @@ def score(makers: start.Makers = start.UNEDITED) -> None:
 
 
 def _load(source: Origin | None, makers: start.Makers) -> list[str]:
-    """Set g.state, and return the splits to score. Beside --tasks, a text is scored only if it is asked for."""
+    """Set g.state, and return the splits to score. With --tasks, there are none unless the flags ask for a text."""
     o = g.options
-    trained = source.saved["options"] if source and source.described else None
-    if trained:
-        names_text = not origin.same_data(g.args, trained) or recorded(o)["valid_data"] != trained["valid_data"]
-    else:
-        names_text = bool(sources_of(vars(o)) or o.valid_data)
-    if o.tasks and not (names_text or o.token_losses):
-        o.eval_batch_size = 1 if o.eval_batch_size == "auto" else o.eval_batch_size  # tuning measures it on a text
-        start.start_using(source, tokenizer_for(source), makers.state)
+    if o.tasks and not (_names_new_text(source) or o.token_losses):
+        if o.eval_batch_size == "auto":  # tuning it would need a text
+            o.eval_batch_size = 1
+        start.start_using(source, load_tokenizer(source), makers.state)
         return []
 
     start.load_data(source, again=True, make=makers.data)
@@ -85,13 +84,22 @@ def _load(source: Origin | None, makers: start.Makers) -> list[str]:
     return splits
 
 
+def _names_new_text(source: Origin | None) -> bool:
+    """Whether the options name a text, other than the one that they inherit from the checkpoint."""
+    o = g.options
+    if not (source and source.described):
+        return bool(sources_of(vars(o)) or o.valid_data)
+    trained = source.saved["options"]
+    return not origin.same_data(g.args, trained) or recorded(o)["valid_data"] != trained["valid_data"]
+
+
 def _lies_in_run(path: Path, logdir: Path) -> bool:
-    above = *Path(os.path.abspath(path)).parents, *path.resolve().parents  # a checkpoint may be a link
-    return ownership.is_run(logdir) and any(map(logdir.samefile, above))
+    parents = [*Path(os.path.abspath(path)).parents, *path.resolve().parents]  # a checkpoint may be a symlink
+    return ownership.is_run(logdir) and any(map(logdir.samefile, parents))
 
 
 def _add_to_run(summary: dict[str, Any]) -> None:
-    """The run's own summary and metrics are about its training, and stay as they are."""
+    """Append to evaluations.jsonl. The run's summary.json and metrics.jsonl are about its training, and stay."""
     if g.workers.is_main and g.logdir:
         path = g.logdir / "evaluations.jsonl"
         options = {name: value for name, value in recorded(g.options).items() if value is not None}
@@ -104,7 +112,7 @@ def _add_to_run(summary: dict[str, Any]) -> None:
 
 
 def write_token_losses(details: list[Any], path: Path) -> None:
-    """In the text's order, from its second token on."""
+    """Write each token's loss in the order of the text. The first token has none."""
     by_row = defaultdict(list)
     for of_worker in g.workers.gather(details):
         for first_row, targets, losses in of_worker:

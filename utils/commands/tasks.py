@@ -18,15 +18,15 @@ Results = dict[str, dict[str, float | None]]  # task -> metric -> value
 
 
 def find_tasks(o: Namespace) -> Any:
-    """The harness's index of tasks, which has all of --tasks. Its own take seconds to index, so those come second."""
+    """A TaskManager that has all of --tasks. The built-in tasks take seconds to index, so --tasks_dir comes first."""
     if g.workers.size > 1:
         raise Refusal("--tasks runs in one process. Start it with python, not torchrun.")
     if o.tasks_dir and not Path(o.tasks_dir).is_dir():
         raise Refusal(f"--tasks_dir={o.tasks_dir} is not a folder. Name the folder that has the tasks' .yaml files.")
-    index = require("lm_eval.tasks", "tasks", "--tasks").TaskManager
-    manager = index(include_path=o.tasks_dir, include_defaults=False)
+    lm_eval_tasks = require("lm_eval.tasks", "tasks", "--tasks")
+    manager = lm_eval_tasks.TaskManager(include_path=o.tasks_dir, include_defaults=False)
     if not set(o.tasks) <= set(manager.all_subtasks):
-        manager = index(include_path=o.tasks_dir)
+        manager = lm_eval_tasks.TaskManager(include_path=o.tasks_dir)
     for name in o.tasks:
         if name not in manager.all_tasks:
             nearest = difflib.get_close_matches(name, manager.all_tasks, n=3)
@@ -41,15 +41,15 @@ def find_tasks(o: Namespace) -> Any:
 def run_tasks(manager: Any) -> Results:
     from lm_eval.evaluator import simple_evaluate
 
-    from .harness import Harnessed
+    from .harness import HarnessModel
 
     with evaluation.observing():
-        model = Harnessed()
+        model = HarnessModel()
         try:
             found = simple_evaluate(model, tasks=list(g.options.tasks), task_manager=manager, log_samples=False)
         except Refusal:
             raise
-        except Exception as error:  # a task's file, its data and its code each have their own
+        except Exception as error:  # a task's file, data and code can raise any type
             raise Refusal(f"--tasks: the harness fails with {located(error)}. Check the task and its data.") from None
 
     results = {task: _metrics(values) for task, values in found["results"].items()}
@@ -62,9 +62,12 @@ def write(results: Results, logdir: Path) -> None:
 
 
 def _metrics(values: dict[str, Any]) -> dict[str, float | None]:
-    """The harness writes "metric,filter", and calls no filter "none". ownership.py knows the file by its first key."""
-    numbers = {name.removesuffix(",none"): value for name, value in values.items() if not isinstance(value, str | dict)}
-    return {"sample_len": None} | numbers
+    """The harness's keys are "metric,filter", where the filter may be "none"."""
+    metrics: dict[str, float | None] = {"sample_len": None}  # first, because ownership.py recognises the file by it
+    for name, value in values.items():
+        if not isinstance(value, str | dict):
+            metrics[name.removesuffix(",none")] = value
+    return metrics
 
 
 def _show(results: Results) -> None:
@@ -72,7 +75,8 @@ def _show(results: Results) -> None:
     for task, metrics in results.items():
         for name, value in metrics.items():
             metric, comma, filter_ = name.partition(",")
-            if name != "sample_len" and not metric.endswith("_stderr") and value is not None:
-                error = metrics.get(f"{metric}_stderr{comma}{filter_}")
-                rows.append([task, name, f"{value:.4f}", "-" if error is None else f"{error:.4f}"])
+            if name == "sample_len" or metric.endswith("_stderr") or value is None:
+                continue
+            error = metrics.get(f"{metric}_stderr{comma}{filter_}")
+            rows.append([task, name, f"{value:.4f}", "-" if error is None else f"{error:.4f}"])
     show_table(rows)

@@ -25,7 +25,7 @@ _SECONDS_TO_FINISH = 30
 
 
 class Mirror:
-    """Made once the launch is in the record, and metrics.jsonl is cut back to its step."""
+    """Starts wandb_sender.py. Make it after launches.jsonl is written and metrics.jsonl is rewound to the step."""
 
     def __init__(self, logdir: Path, o: Namespace) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -37,31 +37,33 @@ class Mirror:
                 stderr=subprocess.DEVNULL,
                 text=True,
                 errors="replace",
-                start_new_session=True,  # a signal that ends the run must let it send the last steps
+                start_new_session=True,  # so that it outlives a Ctrl-C, and sends the last steps
             )
         except OSError as error:
             log.warning(f"wandb cannot be started, and training goes on without it: {error}")
             return
         self._listener = threading.Thread(target=_relay, args=(self._process,), daemon=True)
         self._listener.start()
-        self._send(_task(logdir, o))
+        _send(self._process, _task(logdir, o))
         atexit.register(self.close)
 
-    def _send(self, message: dict[str, Any], last: bool = False) -> None:
-        assert self._process and self._process.stdin
-        with suppress(OSError):  # it has died, and _relay() says so
-            print(json.dumps(message), file=self._process.stdin, flush=True)
-        if last:
-            with suppress(OSError):
-                self._process.stdin.close()
-
     def close(self, outcome: dict[str, Any] | None = None) -> None:
-        if self._process:
-            self._send(outcome or {}, last=True)
-            self._listener.join(_SECONDS_TO_FINISH)
-            if self._listener.is_alive():
-                log.warning(f"wandb has not finished, and goes on in the background as process {self._process.pid}")
-            self._process = None
+        """Send the run's outcome, and give the sender some time to finish."""
+        if self._process is None:
+            return
+        _send(self._process, outcome or {})
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
+        self._listener.join(_SECONDS_TO_FINISH)
+        if self._listener.is_alive():
+            log.warning(f"wandb has not finished, and goes on in the background as process {self._process.pid}")
+        self._process = None
+
+
+def _send(process: subprocess.Popen[str], message: dict[str, Any]) -> None:
+    with suppress(OSError):  # the sender has died, which _relay() reports
+        print(json.dumps(message), file=process.stdin, flush=True)
 
 
 def _task(logdir: Path, o: Namespace) -> dict[str, Any]:
@@ -85,7 +87,7 @@ def _task(logdir: Path, o: Namespace) -> dict[str, Any]:
 
 
 def _relay(process: subprocess.Popen[str]) -> None:
-    """Each line of the sender is a notice. If it fails, the last one says why."""
+    """Log the sender's notices and, if it fails, the cause."""
     assert process.stdout
     cause = "its process was ended"
     for line in process.stdout:

@@ -1,9 +1,11 @@
-"""The process that wandb_mirror.py starts. It imports nothing of ours, which would bring in torch.
+"""The process that wandb_mirror.py starts. It imports no other file of samebits, since those import torch.
 
-Its input is a line with its task and, when the run ends, one with the outcome. A killed run just closes it.
+Standard input brings two lines of JSON: the task at the start, and the run's outcome at the end. If the run is
+killed, the input ends without the second line.
 """
 
 import json
+import math
 import os
 import sys
 import threading
@@ -11,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_SECONDS = 1.0
 
 
 def _say(kind: str, text: str) -> None:
@@ -20,15 +22,20 @@ def _say(kind: str, text: str) -> None:
 
 
 def _send_new_lines(metrics: BinaryIO, run: Any, sent: Path) -> None:
-    """Under the names that TensorBoard has for them."""
+    """Log each new line's numbers as <split>/<name>, as TensorBoard has them, and note the offset in `sent`."""
     while (line := metrics.readline()).endswith(b"\n"):
         try:
             record = json.loads(line)
             step, split = record.pop("step"), record.pop("split", "train")
         except (ValueError, KeyError):  # a line that a kill has cut off
             continue
-        numbers = {name: float("nan") if value is None else value for name, value in record.items()}
-        run.log({f"{split}/{name}": float(x) for name, x in numbers.items() if isinstance(x, int | float)}, step=step)
+        numbers = {}
+        for name, value in record.items():
+            if value is None:  # metrics.jsonl has null for inf and nan
+                value = math.nan
+            if isinstance(value, int | float):
+                numbers[f"{split}/{name}"] = float(value)
+        run.log(numbers, step=step)
     metrics.seek(-len(line), os.SEEK_CUR)  # to the start of a line that is still being written
     sent.write_text(str(metrics.tell()))
 
@@ -36,8 +43,8 @@ def _send_new_lines(metrics: BinaryIO, run: Any, sent: Path) -> None:
 def _mirror() -> None:
     task = json.loads(sys.stdin.readline())
     outcome: list[str] = []
-    run_is_live = threading.Thread(target=lambda: outcome.append(sys.stdin.readline()), daemon=True)
-    run_is_live.start()
+    reader = threading.Thread(target=lambda: outcome.append(sys.stdin.readline()), daemon=True)  # ends with the run
+    reader.start()
 
     import wandb
 
@@ -45,12 +52,13 @@ def _mirror() -> None:
     sent.parent.mkdir(exist_ok=True)
     quiet = wandb.Settings(console="off", silent=True, disable_git=True)
     run = wandb.init(**task["settings"], resume="allow", allow_val_change=True, settings=quiet)
-    _say("notice", f"wandb: {os.path.dirname(run.dir) + ' (offline)' if run.offline else run.url}")
+    place = f"{os.path.dirname(run.dir)} (offline)" if run.offline else run.url
+    _say("notice", f"wandb: {place}")
     with open(task["metrics"], "rb") as metrics:
         metrics.seek(task["offset"])
-        while run_is_live.is_alive():
+        while reader.is_alive():
             _send_new_lines(metrics, run, sent)
-            run_is_live.join(_SECONDS_BETWEEN_LOOKS)
+            reader.join(_POLL_SECONDS)
         _send_new_lines(metrics, run, sent)
     was_killed = not outcome[0]
     run.summary.update({} if was_killed else json.loads(outcome[0]))
@@ -60,7 +68,7 @@ def _mirror() -> None:
 if __name__ == "__main__":
     try:
         _mirror()
-    except Exception as error:  # wandb, the network and the disk each have their own
+    except Exception as error:  # wandb, the network and the disk can raise any type
         is_missing = isinstance(error, ImportError)
         remedy = ". In the samebits checkout, run: pip install '.[wandb]'" if is_missing else ""
         _say("failure", f"{type(error).__name__}: {error}{remedy}")
