@@ -1,6 +1,8 @@
-"""--verify_resume, --compare and assert_exact_resume can be trusted."""
+"""--verify_resume, --compare and assert_exact_resume find what differs."""
 
 import json
+import re
+import runpy
 import subprocess
 import sys
 
@@ -24,49 +26,77 @@ def with_average(split):
     return record
 train.evaluation.evaluate = with_average
 """
-UNSAVED_UNTIL = """
-seen = []
+# A count of the steps, which is used only `when`.
+COUNTER = """
+unsaved = []
 def count():
+    seen = {seen}
     seen.append(1)
     if {when}:
         g.state.model.r_w_bias.data += 0.01 * len(seen)
 before(train, "train_step", count)
 """
-FAULTS = {
-    "an average that only evaluation uses": (UNSAVED_AVERAGE, "at step 4, in .*valid.*not saved"),
-    "every tenth step": (UNSAVED_UNTIL.format(when="g.state.step % 10 == 9"), "at step 10, .*not saved"),
-    "an epoch's end": (
-        UNSAVED_UNTIL.format(when="g.state.step and g.corpus.train_batch(g.options, g.state.cursor).first"),
-        "at step 13, .*not saved",
-    ),
-    "the order of a set": (
-        "in_step(1, lambda: g.state.keep('order', list(set('abcdefgh'))))",
-        "at step 1, in extra.order.*order of a set",
-    ),
-}
+AT_EPOCHS_END = "g.state.step and g.corpus.train_batch(g.options, g.state.cursor).first"
+
+# Each launch of the check is a fork, which saves the seconds of importing. The process that forks never trains.
+FORKED_LAUNCHES = """
+import multiprocessing, subprocess, sys, types
+from utils.commands import verify
+
+def launch(flags):
+    sys.stdout = open(os.devnull, "w")
+    sys.exit(train.main(flags))
+
+def fork(command, **_):
+    child = multiprocessing.get_context("fork").Process(target=launch, args=[command[len(verify.script()) :]])
+    child.start()
+    child.join()
+    return subprocess.Popen(["sh", "-c", f"exit {child.exitcode}"])
+
+verify.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": fork})
+"""
+LONG_RUN = TINY | {"max_steps": 100_000, "batch_size": 1, "n_layer": 1}  # 84 steps an epoch, 500 between evaluations
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_check_finds_unsaved_state_wherever_it_is_used(tmp_path, fault):
-    edit, message = FAULTS[fault]
+def verify(run, edit, steps=None, code=0, base=LONG_RUN):
+    return run.command("--verify_resume", *flags(**base, stop_at_step=steps), edit=edit + FORKED_LAUNCHES, code=code)
+
+
+@pytest.mark.parametrize(
+    ("edit", "steps", "message"),
+    [
+        (UNSAVED_AVERAGE, 6, "at step 4, in .*valid.*not saved"),
+        (COUNTER.format(seen="unsaved", when="g.state.step % 10 == 9"), 10, "at step 10, in .*model[.].*not saved"),
+        (COUNTER.format(seen="unsaved", when=AT_EPOCHS_END), None, "at step 13, .*not saved"),
+    ],
+    ids=["an average that only evaluation uses", "every tenth step", "an epoch's end"],
+)
+def test_the_check_finds_unsaved_state_wherever_it_is_used(run, edit, steps, message):
+    assert re.search(message, verify(run, edit, steps, code=1).err)
+
+
+def test_the_check_passes_once_that_state_is_kept_and_leaves_no_folder(run, tmp_path):
+    out = verify(run, COUNTER.format(seen="g.state.keep('seen', [])", when=True), steps=4).out
+    assert "equal after each of 4 steps" in out and not (tmp_path / "out").exists()
+
+
+def test_the_check_runs_a_users_script_with_a_new_hash_seed_for_each_launch(tmp_path):
+    edit = "in_step(1, lambda: g.state.keep('order', list(set('abcdefgh'))))"
     (tmp_path / "mine.py").write_text(f"{PRELUDE}\n{edit}\nraise SystemExit(train.main())")
-    long_run = TINY | {"max_steps": 100_000, "batch_size": 1}  # an epoch is 84 steps, and evaluations are 500 apart
-    with pytest.raises(AssertionError, match=message):
-        assert_exact_resume(*flags(**long_run), script=tmp_path / "mine.py")
+    with pytest.raises(AssertionError, match="at step 1, in extra.order.*order of a set"):
+        assert_exact_resume(*flags(**LONG_RUN, stop_at_step=2), script=tmp_path / "mine.py")
 
 
 def test_the_check_scales_a_runs_intervals_down_and_says_what_it_did_not_cover(run, job):
-    out = run.command(
-        "--verify_resume", *flags(**job | {"relora_steps": 300, "max_steps": None}), "--stop_at_step=6"
-    ).out
+    out = verify(run, "", steps=4, base=job | {"relora_steps": 300, "max_steps": None}).out
     covered, not_covered = out.partition("covered: ")[2].split("not covered: ")
-    assert "relora_steps=2" in covered and "eval_interval=1" in covered and "max_epoch_batches=3" in covered
-    assert "after step 6" in not_covered and "several workers" in not_covered
+    assert "relora_steps=2" in covered and "eval_interval=1" in covered and "max_epoch_batches=2" in covered
+    assert "after step 4" in not_covered and "several workers" in not_covered
 
 
-def test_the_example_test_passes_and_a_script_that_checks_nothing_fails(tmp_path):
-    argv = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "docs/examples/test_determinism.py"]
-    assert "1 passed" in subprocess.check_output(argv, cwd=tmp_path, text=True)
+def test_the_example_test_passes_and_a_script_that_checks_nothing_fails(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "docs/examples/test_determinism.py"))["test_my_model_resumes_exactly"]()
     (tmp_path / "empty.py").touch()
     with pytest.raises(AssertionError, match="did not run the check"):
         assert_exact_resume(script=tmp_path / "empty.py")

@@ -76,26 +76,27 @@ def test_the_figures_are_the_steps_own_with_dropout_memory_and_a_change_of_optio
 
 
 SHORTENS = "whole = train.forward_backward; train.forward_backward = lambda all: whole([b.shortened(5) for b in all])"
+PLATEAUS = {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1}
 
 
-@pytest.mark.parametrize("kind", ["a file", "workers", "an edit", "two segments", "step 1"])
-def test_each_kind_of_step_adds_up(run, tmp_path, kind):
-    base = LSTM if kind == "a file" else TINY
-    workers, step = 2 if kind == "workers" else 1, 1 if kind == "step 1" else 11
-    edit = SHORTENS if kind == "an edit" else ""
-    plateau = {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1}
-    run("a", base=base, workers=workers, edit=edit, **plateau if kind == "two segments" else {})
+@pytest.mark.parametrize(
+    ("base", "workers", "edit", "step", "n_rows"),
+    [(LSTM, 1, "", 3, 6), (TINY, 2, "", 3, 6), (TINY, 1, SHORTENS, 1, 6), (TINY | PLATEAUS, 1, "", 11, 12)],
+    ids=["a model's file", "workers", "an edit, at step 1", "two segments"],
+)
+def test_each_kind_of_step_adds_up(run, tmp_path, base, workers, edit, step, n_rows):
+    run("a", base=base, workers=workers, edit=edit, stop_at_step=step + 1)
     run("look", base={"model": base.get("model")}, workers=workers, edit=edit, inspect="a", at_step=step)
     found = report(tmp_path / "look")
     assert_adds_up(found, records(tmp_path / "a")[step - 1])
-    assert len({(row["batch"], row["row"]) for row in found["rows"]}) == (12 if kind == "two segments" else 6)
+    assert len({(row["batch"], row["row"]) for row in found["rows"]}) == n_rows
     assert (found["before"] is None) == (step == 1)
     text = (TINY["data"] / "train.txt").read_text()
     assert all(row["file"].endswith("train.txt") and row["text"] in text for row in found["rows"])
 
 
 def test_a_chat_is_named_by_its_line(run, tmp_path, job):
-    run("a", base=job)
+    run("a", base=job, stop_at_step=4)
     run.command("--inspect=a", "--at_step=4", "--logdir=look")
     found = report(tmp_path / "look")
     assert_adds_up(found, records(tmp_path / "a")[3])

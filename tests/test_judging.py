@@ -20,7 +20,7 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
         run(f"s{seed}", seed=seed)
     run("faster", seed=4, lr=0.02)
     shutil.copytree(tmp_path / "s1", tmp_path / "again")
-    run("edited", seed=5)
+    shutil.copytree(tmp_path / "s3", tmp_path / "edited")  # it is named before s3, so it would take its place
     environment = json.loads((tmp_path / "edited/environment.json").read_text())
     environment["code"]["train.py"] = "another"
     (tmp_path / "edited/environment.json").write_text(json.dumps(environment))
@@ -48,7 +48,8 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     assert groups == [["s1", "s3"], ["branch", "branch2"], ["paused"]]
     marks = plot.marks(compare.read_run(str(tmp_path / "branch")))
     assert (marks["fork"], marks["resume"]) == ([4], [])
-    run.command("--plot", *names, "branch")
+    bands = "from utils.commands import plot; before(plot, '_draw_band', lambda runs, *_: print(len(runs), 'seeds'))"
+    assert run.command("--plot", *names, "branch", edit=bands).out.splitlines()[:-1] == ["3 seeds"]
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
@@ -137,7 +138,7 @@ def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, t
 
 
 def test_a_task_that_cannot_run_is_refused_and_leaves_nothing(run, tmp_path, tasks):
-    run("a")
+    run("a", max_steps=1)
     judge = "--init_from=a", "--eval", "--logdir=judged"
     assert "belongs to --eval" in run.command("--init_from=a", *tasks, code=2).err
     assert "is not a folder" in run.command(*judge, "--tasks=roll", "--tasks_dir=nowhere", code=2).err

@@ -1,4 +1,4 @@
-"""Any step of a run can be had again: --replay, --branch_from and --skip_steps."""
+"""Going back to any step of a run: --replay, --branch_from and --skip_steps."""
 
 import json
 import shlex
@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 from helpers import (
-    GPT,
     LSTM,
     ROOT,
     TINY,
+    Runner,
     assert_equal,
     assert_same_run,
     flags,
@@ -26,6 +26,10 @@ import train
 from utils.config.kinds import step_set
 from utils.errors import Refusal
 from utils.run import checkpoint
+
+# Most tests here compute a run's steps several times, so the steps and evaluations are as cheap as can be.
+SMALL = TINY | {"n_layer": 1, "max_eval_steps": 2, "max_new_tokens": 0}
+EVENTFUL = SMALL | {"max_steps": 24, "eval_interval": 5, "micro_batch_size": 3}
 
 
 def contents(folder):
@@ -49,13 +53,19 @@ def remove_checkpoints(logdir):
         shutil.rmtree(logdir / f"checkpoint-{step}")
 
 
-@pytest.fixture
-def eventful(run, tmp_path):
-    """Killed, resumed from step 8 with another rate and memory, and rotated."""
-    run("a", max_steps=24, save_interval=4, keep=2, eval_interval=5, micro_batch_size=3, **killed_in(10))
+@pytest.fixture(scope="module")
+def eventful_original(tmp_path_factory):
+    run = Runner(tmp_path_factory.mktemp("eventful"))
+    run("a", base=EVENTFUL, save_interval=4, keep=2, **killed_in(10))
     run.command("--resume", "--logdir=a", "--lr=0.003", "--mem_len=8")
-    assert saved(tmp_path / "a")["resumes"] == [8] and min(saved_steps(tmp_path / "a")) > 15
-    return tmp_path / "a"
+    assert saved(run.folder / "a")["resumes"] == [8] and min(saved_steps(run.folder / "a")) > 15
+    return run.folder / "a"
+
+
+@pytest.fixture
+def eventful(eventful_original, tmp_path):
+    """A run that was killed and resumed from step 8 with another rate and memory. Its early checkpoints are gone."""
+    return shutil.copytree(eventful_original, tmp_path / "a")
 
 
 def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp_path, eventful):
@@ -63,7 +73,8 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     out = run.command("--replay=a").out
     assert "exact: 24 step(s), 6 evaluation(s) and 2 saved state(s)" in out and "machine: the same" in out
     assert summary(eventful)["fingerprint"] in out
-    run.command("--replay=a", "--at_step=20", "--save_state_fn=20.pt")
+    out = run.command("--replay=a", "--config=a/config.yaml", "--at_step=20", "--save_state_fn=20.pt").out
+    assert "options: the same" in out
     assert_equal(train.load_state(tmp_path / "20.pt").model.state_dict(), saved(eventful, 20)["model"])
 
     assert "step 14 differs: loss" in run.command("--replay=a", code=1, edit="scale_loss({14: 1.000001})").err
@@ -74,10 +85,8 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     )
     for change, finding in (("1", "step 5 differs: in the evaluation on valid"), ("(s == 'test')", "24 differs: in")):
         assert finding in run.command("--replay=a", code=1, edit=scores % change).err
-    failed = run.command("--replay=a", "--clip=0.001", code=1)
-    assert "step 2 differs" in failed.err and "The run did not have --clip=0.001" in failed.err
-    assert "step 1 differs: lr" in run.command("--replay=a", "--lr=0.003", code=1).err  # its rate from step 8 on
-    assert "options: the same" in run.command("--replay=a", "--config=a/config.yaml").out
+    failed = run.command("--replay=a", "--lr=0.003", code=1)  # its rate from step 8 on
+    assert "step 1 differs: lr" in failed.err and "The run did not have --lr=0.003" in failed.err
     never = "train.evaluation.is_due = lambda: False"
     assert "step 5 differs: the run evaluated" in run.command("--replay=a", code=1, edit=never).err
     assert contents(eventful) == before and not (tmp_path / "out").exists()
@@ -91,6 +100,8 @@ def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_pa
     (tmp_path / "m.py").write_text(source + "# tidied\n")
     out = run.command("--replay=a", "--model=m.py:LSTM").out
     assert "code: differs from the run's in m.py" in out and "+# tidied" in out
+    run.command("--branch_from=a", "--at_step=5", "--logdir=tidied", "--model=m.py:LSTM")
+    assert_ends_as(tmp_path / "tidied", tmp_path / "a", 5)
     (tmp_path / "m.py").write_text(source.replace("nn.Dropout(dropout)", "nn.Dropout(2 * dropout)"))
     for command in (["--replay=a"], ["--inspect=a", "--at_step=5"], ["--branch_from=a", "--at_step=5", "--logdir=b"]):
         failed = run.command(*command, "--model=m.py:LSTM", code=1)
@@ -109,7 +120,7 @@ def test_an_unchanged_branch_ends_as_its_parent(run, tmp_path, eventful):
 
 
 def test_a_changed_branch_is_the_resume_that_might_have_been_and_survives_kills(run, tmp_path, eventful):
-    run("wanted", max_steps=24, eval_interval=5, micro_batch_size=3, stop_at_step=6)
+    run("wanted", base=EVENTFUL, stop_at_step=6)
     run.command("--resume", "--logdir=wanted", "--lr=0.003", "--stop_at_step=8")
     run.command("--resume", "--logdir=wanted", "--mem_len=8")
 
@@ -132,37 +143,36 @@ def test_a_changed_branch_is_the_resume_that_might_have_been_and_survives_kills(
 
 
 def test_a_cool_down_branched_from_a_constant_rate_is_the_run_that_planned_it(run, tmp_path):
-    run("a", scheduler="constant", max_steps=30)
+    run("a", base=SMALL, scheduler="constant", max_steps=30, stop_at_step=17)
     cool_down = {"scheduler": "wsd", "max_steps": 20, "decay_fraction": 0.25}
-    run("planned", **cool_down)
+    run("planned", base=SMALL, **cool_down)
     run.command("--branch_from=a", "--at_step=15", "--logdir=b", *flags(**cool_down))
     assert_ends_as(tmp_path / "b", tmp_path / "planned", 15)
     assert "b forks from a after step 15" in run.command("--compare", "a", "b").out
 
 
 FEATURES = {
-    "plateaus": {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "ema": 0.5},
-    "auto": {"lr": "auto", "micro_batch_size": "auto", "bpe": True, "vocab_size": 300, "threads": None},
-    "fp16": {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True, "shuffle": 2},
+    "plateaus": TINY | {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "ema": 0.5},
+    "auto": SMALL | {"lr": "auto", "micro_batch_size": "auto", "bpe": True, "vocab_size": 300, "threads": None},
+    "fp16 and init_from": SMALL | {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True, "shuffle": 2},
 }
 
 
-@pytest.mark.parametrize("feature", [*FEATURES, "a file", "relora", "init_from"])
-def test_each_kind_of_run_can_be_had_again(run, tmp_path, job, feature):
-    options = TINY | FEATURES.get(feature, {})
-    model = [f"--model={GPT['model']}"] if feature == "a file" else []
-    if feature == "a file":
-        options = GPT
-    if feature == "relora":
-        options = job | {"relora_steps": 3, "relora_warmup_steps": 1}
-    if feature == "init_from":
-        run("weights")
-        options |= {"init_from": "weights"}
+@pytest.mark.parametrize("feature", [*FEATURES, "relora"])
+def test_each_kind_of_run_can_be_replayed_and_branched(run, tmp_path, job, feature):
+    options = job | {"relora_steps": 3, "relora_warmup_steps": 1} if feature == "relora" else FEATURES[feature]
+    if feature == "fp16 and init_from":
+        run("weights", base=SMALL, max_steps=2)
+        options = options | {"init_from": "weights"}
     run("a", base=options)
-    shutil.rmtree(tmp_path / "weights", ignore_errors=True)
+    if feature == "plateaus":
+        assert saved(tmp_path / "a")["plateau"]["segments"] > 1
+    if feature == "fp16 and init_from":
+        assert {record["skipped"] for record in records(tmp_path / "a")} == {True, False}
+        shutil.rmtree(tmp_path / "weights")
     remove_checkpoints(tmp_path / "a")
-    run.command("--replay=a", *model, edit="torch.set_num_threads(3)")
-    run.command("--branch_from=a", "--at_step=6", "--logdir=b", *model)
+    assert "the replay is exact" in run.command("--replay=a", edit="torch.set_num_threads(3)").out
+    run.command("--branch_from=a", "--at_step=6", "--logdir=b")
     assert_ends_as(tmp_path / "b", tmp_path / "a", 6)
 
 
@@ -175,13 +185,13 @@ def test_a_cuda_run_can_be_had_again(run, tmp_path):
     assert_ends_as(tmp_path / "b", tmp_path / "a", 6)
 
 
-def test_a_mix_whose_weights_changed_and_whose_files_moved_can_be_had_again(run, tmp_path):
+def test_a_mix_whose_weights_changed_and_whose_files_moved_can_be_replayed_and_branched(run, tmp_path):
     for name in ("x", "y"):
         shutil.copytree(ROOT / "data" / ("git" if name == "x" else "wikiextracted"), tmp_path / "old" / name)
-    run("a", data=None, mix="{old/x: 1, old/y: 1}", shuffle=2, stop_at_step=5, max_steps=14)
+    run("a", base=SMALL, data=None, mix="{old/x: 1, old/y: 1}", shuffle=2, stop_at_step=5, max_steps=14)
     run.command("--resume", "--logdir=a", "--mix={old/x: 5, old/y: 1}")
     remove_checkpoints(tmp_path / "a")
-    run.command("--branch_from=a", "--at_step=2", "--logdir=sooner", "--mix={old/x: 5, old/y: 1}")
+    run.command("--branch_from=a", "--at_step=2", "--stop_at_step=3", "--logdir=sooner", "--mix={old/x: 5, old/y: 1}")
     assert records(tmp_path / "sooner")[0] != records(tmp_path / "a")[2]
     (tmp_path / "old").rename(tmp_path / "new")
     moved = "--mix={new/x: 5, new/y: 1}"
@@ -193,7 +203,7 @@ def test_a_mix_whose_weights_changed_and_whose_files_moved_can_be_had_again(run,
 
 def test_stops_of_the_guard_and_an_evaluation_that_a_signal_put_off_are_replayed(run, tmp_path):
     spikes = "scale_loss({3: 1e4, 4: 1e4, 5: 1e4})\n"
-    run("a", code=1, edit=spikes, spike_threshold=100, spike_limit=2, eval_interval=8)
+    run("a", base=SMALL, code=1, edit=spikes, spike_threshold=100, spike_limit=2, eval_interval=8)
     run.command("--resume", "--logdir=a", code=1, edit=spikes)
     unseen = "before(train.launch, 'note_loss', lambda step, _: step == 4 and g.state.model.r_w_bias.data.neg_())"
     assert "step 4 differs: its log" in run.command("--replay=a", "--at_step=4", code=1, edit=spikes + unseen).err
@@ -204,10 +214,10 @@ def test_stops_of_the_guard_and_an_evaluation_that_a_signal_put_off_are_replayed
 
 
 def test_a_run_of_several_workers_needs_as_many_or_exact_reduce(run, tmp_path):
-    run("exact", workers=2, exact_reduce=True, micro_batch_size=1)
+    run("exact", base=SMALL, workers=2, exact_reduce=True, micro_batch_size=1, max_steps=4)
     assert "machine: the same" in run.command("--replay=exact").out
 
-    run("a", workers=2, micro_batch_size=1, stop_at_step=4)
+    run("a", base=SMALL, workers=2, micro_batch_size=1, stop_at_step=4, max_steps=9)
     run("a", workers=2, base={}, resume=True, lr=0.003)
     remove_checkpoints(tmp_path / "a")
     failed = run.command("--replay=a", code=1)
@@ -219,7 +229,7 @@ def test_a_run_of_several_workers_needs_as_many_or_exact_reduce(run, tmp_path):
 
 def test_a_live_run_is_only_read_and_a_damaged_checkpoint_is_passed_over(run, tmp_path):
     waits = "import helpers; in_step(10, lambda: helpers.wait_for(lambda: os.path.exists('go')))"
-    live = run.start(flags(**TINY, logdir="a", save_interval=4), edit=waits)
+    live = run.start(flags(**SMALL, logdir="a", save_interval=4), edit=waits)
     wait_for(
         lambda: (tmp_path / "a/checkpoint-8").exists() and (tmp_path / "a/metrics.jsonl").read_text().count("\n") > 8
     )
@@ -238,7 +248,7 @@ def test_a_live_run_is_only_read_and_a_damaged_checkpoint_is_passed_over(run, tm
 
 
 def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_path):
-    run("a", stop_at_step=5, reader_version=1)
+    run("a", base=SMALL, stop_at_step=5, reader_version=1)
     run.command("--resume", "--logdir=a", "--lr=0.003", "--save_interval=4")
     (tmp_path / "a/launches.jsonl").unlink()
     for path in tmp_path.glob("a/checkpoint-*/state.pt"):  # as the first release wrote them
@@ -256,9 +266,9 @@ def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_pat
     assert_ends_as(tmp_path / "b", tmp_path / "a", 10)
 
 
-def test_what_cannot_be_had_is_refused_with_its_cause_and_leaves_nothing(run, tmp_path):
-    run("a", save_interval=6)
-    run("other", max_steps=2)
+def test_a_bad_command_is_refused_with_its_cause_and_leaves_nothing(run, tmp_path):
+    run("a", base=SMALL, save_interval=6)
+    run("other", base=SMALL, max_steps=2)
     run.command("--branch_from=other", "--at_step=1", "--logdir=branch")
     before = contents(tmp_path / "a")
     for command, cause in {
@@ -290,7 +300,7 @@ def test_what_cannot_be_had_is_refused_with_its_cause_and_leaves_nothing(run, tm
 
 
 def test_skipped_steps_read_their_batch_make_no_update_and_resume_exactly(run, tmp_path):
-    run.resumes_exactly([6, 7], skip_steps="7,9-10", save_interval=1, keep=0, ema=0.5)
+    run.resumes_exactly([6, 7], base=SMALL, skip_steps="7,9-10", save_interval=1, keep=0, ema=0.5)
     a = tmp_path / "straight"
     assert [record["step"] for record in records(a) if record["skipped"]] == [7, 9, 10]
     for key in ("model", "extra"):
@@ -298,7 +308,7 @@ def test_skipped_steps_read_their_batch_make_no_update_and_resume_exactly(run, t
     assert_equal(saved(a, 8)["optimizer"]["state"], saved(a, 10)["optimizer"]["state"])
     assert saved(a, 10)["cursor"] == 10 and len(saved(a)["guard"]["recent"]) == 9
 
-    run("plain", ema=0.5)
+    run("plain", base=SMALL, ema=0.5)
     run.command("--branch_from=plain", "--skip_steps=7,9,10", "--logdir=b")
     assert_ends_as(tmp_path / "b", a, 6)
     assert "step 3 is taken already" in run.command("--resume", "--logdir=plain", "--skip_steps=3").out
@@ -315,8 +325,8 @@ def test_skipped_steps_stop_neither_the_guard_nor_the_watchdog(run, tmp_path):
 
 def test_the_guards_messages_give_a_command_that_shows_the_step(run):
     spike = "scale_loss({7: 1e4})"
-    skipped = run("a", edit=spike, spike_threshold=100).out
-    stopped = run("b", edit=spike, spike_threshold=100, spike_action="stop", code=1).err
+    skipped = run("a", base=SMALL, stop_at_step=7, edit=spike, spike_threshold=100).out
+    stopped = run("b", base=SMALL, edit=spike, spike_threshold=100, spike_action="stop", code=1).err
     for message in (skipped, stopped):
         command = shlex.split(message.partition("To see its batch: ")[2].splitlines()[0])
         assert "The rows of step 7" in run.command(*command[2:], edit=spike).out
@@ -324,7 +334,7 @@ def test_the_guards_messages_give_a_command_that_shows_the_step(run):
 
 
 def test_a_given_division_of_the_batch_holds_from_the_fork(run, tmp_path):
-    run("a", gradient_accumulation_steps=2, stop_at_step=8)
+    run("a", base=SMALL, gradient_accumulation_steps=2, stop_at_step=8)
     run.command("--resume", "--logdir=a", "--gradient_accumulation_steps=3")
     for given, micro in (("--seed=1111", 3), ("--gradient_accumulation_steps=3", 2), ("--micro_batch_size=1", 1)):
         run.command("--branch_from=a", "--at_step=4", given, f"--logdir=b{micro}", "--stop_at_step=5")
