@@ -108,7 +108,7 @@ class Recomputation:
     def follow_options(self) -> None:
         """Set up again if a resume changed the options at this step."""
         launch = self.history.launch_after(g.state.step)
-        if self._has_other_options(launch) or g.state.step == getattr(g.options, "options_until", None):
+        if self._has_other_options(launch) or g.state.step == g.options.options_until:
             self._set_up(self.copy_state())
         self.differences.note(launch)
 
@@ -142,7 +142,7 @@ class Recomputation:
     def _next_pause(self, step: int) -> int:
         """The next step at which the options may change, or `step` if that comes first."""
         pauses = [launch.step for launch in self.history.launches]
-        pauses.append(getattr(g.options, "options_until", step))  # see run/plan.py
+        pauses.append(g.options.options_until or step)  # see run/plan.py
         return min(pause for pause in (*pauses, step) if pause > g.state.step)
 
     def _take_steps(self, until: int) -> None:
