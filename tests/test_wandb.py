@@ -84,7 +84,7 @@ while not os.path.exists("released") and time.monotonic() < deadline:
 """
 BROKEN = {
     FAILING: "ZeroDivisionError",
-    "raise ImportError('none here')": "pip install '.[wandb]'",
+    "raise ImportError('none here')": "pip install wandb",
     "import os; os.abort()": "its process was ended",
     HANGING: "wandb has not finished",
 }

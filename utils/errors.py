@@ -20,9 +20,13 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise Refusal(
-            f"{purpose} needs {module} ({error}). In the samebits checkout, run: pip install '.[{extra}]'"
-        ) from None
+        raise Refusal(f"{purpose} needs {module} ({error}). {how_to_install(extra)}") from None
+
+
+def how_to_install(extra: str) -> str:
+    if __package__ == "utils":
+        return f"In the samebits checkout, run: pip install '.[{extra}]'"
+    return f"Run: pip install 'samebits[{extra}]'"  # pip keeps the installed samebits, and adds the extra's packages
 
 
 def located(error: Exception) -> str:

@@ -69,7 +69,6 @@ if __name__ == "__main__":
     try:
         _mirror()
     except Exception as error:  # wandb, the network and the disk can raise any type
-        is_missing = isinstance(error, ImportError)
-        remedy = ". In the samebits checkout, run: pip install '.[wandb]'" if is_missing else ""
+        remedy = ". Run: pip install wandb" if isinstance(error, ImportError) else ""
         _say("failure", f"{type(error).__name__}: {error}{remedy}")
         sys.exit(1)
