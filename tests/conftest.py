@@ -1,5 +1,8 @@
 import os
 
+# Tests run side by side, where a thread that spins while it waits takes another test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # before torch is imported
+
 import pytest
 from helpers import ROOT, Runner
 from hypothesis import settings
@@ -7,9 +10,6 @@ from tiny_base import CHATS, make_base, write_jsonl
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
-
-# Tests run side by side, where a thread that spins while it waits takes another test's core.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from utils import gpu
 from utils.model import attention, loss
 from utils.model.config import XLConfig
-from utils.model.loss_edit import relative_attention_is_edited
+from utils.model.edits import relative_attention_is_edited
 from utils.model.xl import TransformerXL
 from utils.optim.lamb import Lamb
 

@@ -1,8 +1,6 @@
 """Every edit takes effect, or says that it does not."""
 
 import shutil
-import subprocess
-import sys
 from collections import Counter, OrderedDict, defaultdict, namedtuple
 
 import numpy as np
@@ -24,15 +22,25 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-from utils.model.loss_edit import plain_loss_is_edited
+from utils.model.edits import plain_loss_is_edited
 from utils.optim import schedules
 from utils.run import checkpoint, kept
 
+# Forgets the code that the fork has imported, and runs the copy in the working folder.
+FROM_THE_COPY = """
+import sys
+for name in [name for name in sys.modules if name.partition(".")[0] in ("train", "globals", "utils")]:
+    del sys.modules[name]
+sys.path.insert(0, os.getcwd())
+sys.dont_write_bytecode = True  # it would hide a second edit within one second
+train.main = __import__("train").main
+"""
+
 
 @pytest.fixture
-def edited(tmp_path):
+def edited(run, tmp_path):
     """A copy of the source, to edit and to train with."""
-    shutil.copytree(ROOT / "utils", tmp_path / "utils", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "utils", tmp_path / "utils")
     for name in ("train.py", "globals.py"):
         shutil.copy(ROOT / name, tmp_path)
 
@@ -42,12 +50,9 @@ def edited(tmp_path):
             assert source.count(old) == 1
             (tmp_path / name).write_text(source.replace(old, new))
 
-        def train(self, logdir, code=0, **changes):
-            given = TINY | {"check_model": None} | changes
-            argv = [sys.executable, "-B", "-E", "train.py", *flags(**given, logdir=logdir, cache_dir="cache")]
-            done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
-            assert done.returncode == code, done.stderr
-            return done.stdout + done.stderr
+        def train(self, logdir, **changes):
+            done = run(logdir, edit=FROM_THE_COPY, check_model=None, cache_dir="cache", **changes)
+            return done.out + done.err
 
     return Copy()
 

@@ -120,17 +120,26 @@ def test_the_slurm_script_waits_for_a_save_when_it_is_cancelled(slurm, checkout)
     assert re.search(r"#SBATCH.* --cpus-per-task=\d", script)
 
 
+WAITS_FOR_SIGNAL = """\
+    while step == 3 and not signals.pending():
+        Path("waiting").touch()
+        time.sleep(0.01)
+"""
+
+
 def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, checkout):
     folder = checkout["cwd"]
-    job = TINY | {"data": str(ROOT / "data"), "max_steps": 150}
+    job = TINY | {"data": str(ROOT / "data"), "max_steps": 6}
     (folder / "big.yaml").write_text(yamlfile.dump(job, {}))
+    source, anchor = (folder / "train.py").read_text(), "    loss, norm, mems = forward_backward(batches)\n"
+    (folder / "train.py").write_text(source.replace(anchor, anchor + WAITS_FOR_SIGNAL))
 
     logdir = folder / "out/big"
     with subprocess.Popen(["bash", "job.sh"], **checkout) as first:
-        wait_for(lambda: (logdir / "metrics.jsonl").exists() and (logdir / "metrics.jsonl").stat().st_size)
+        wait_for((folder / "waiting").exists)
         first.send_signal(signal.SIGUSR1)
     assert (folder / "requeued").read_text() == "requeue 7\n"
-    assert summary(logdir)["status"] == "interrupted" and saved_steps(logdir)[-1] < 150
+    assert summary(logdir)["status"] == "interrupted" and saved_steps(logdir) == [3]
 
     for name in ("train.py", "big.yaml"):
         (folder / name).write_text("a later edit, half done")

@@ -26,16 +26,18 @@ from utils.config.flags import OPTIMIZERS, SCHEDULERS
 from utils.run.checkpoint import fingerprint
 
 FEATURES = [
-    *({"optim": optim} for optim in OPTIMIZERS),
-    {"optim": "sgd", "mom": 0.9},
-    {"optim": "fused_lamb", "wd": 0.01},
-    *({"scheduler": scheduler} for scheduler in SCHEDULERS if scheduler != "cosine"),
+    {"optim": "lamb", "scheduler": "constant"},
+    {"optim": "fused_lamb", "scheduler": "inv_sqrt"},
+    {"optim": "adam", "scheduler": "linear"},
+    {"optim": "adamw", "scheduler": "wsd"},
+    {"optim": "adagrad", "scheduler": "one_cycle"},
+    {"optim": "adamw_8bit"},
+    {"optim": "sgd"},
+    {"optim": "sgd", "mom": 0.9, "ema": 0.9},
+    {"optim": "fused_lamb", "wd": 0.01, "max_epoch_batches": 4},
     {"fp16": True},
     {"fp16": True, "static_loss_scale": 128, "optim": "adam"},
     {"fp16": True, "static_loss_scale": 2**24, "dynamic_loss_scale": True},  # stopped while the scale falls
-    {"bf16": True},
-    {"tokenizer": "word"},
-    {"bpe": True},
     {"bpe": True, "data": ROOT / "data/wikiextracted", "dataset": "wiki", "batch_size": 2, "tgt_len": 3},
     {"data": ROOT / "data/git", "dataset": "git", "batch_size": 2},
     {"tokenizer": "word", "adaptive": True, "div_val": 2, "fp16": True},
@@ -46,23 +48,25 @@ FEATURES = [
     {"layer_embeddings": True, "bf16": True},
     {"tgt_len": 130, "batch_size": 2},  # attention in blocks
     {"pre_lnorm": True, "same_length": True, "clamp_len": 5, "not_tied": True, "d_embed": 10},
-    {"micro_batch_size": 4},
+    {"micro_batch_size": 4, "shuffle": 3},
     {"micro_batch_size": 2, "exact_reduce": True},
     {"gradient_checkpointing": True},
     {"autograd": True},
     {"threads": 2, "d_model": 128},
     {"max_steps": None, "epochs": 0.9, "warmup_steps": None, "warmup_tokens": 300},
-    {"ema": 0.9},
     {"wd": 0.1, "param_groups": '[{match: "*norm*", wd: 0}, {match: "*tables*", lr_scale: 3}]'},
     {"optim": "muon", "param_groups": '[{match: "layers.0.*", lr_scale: 0.5}]'},
-    {"max_epoch_batches": 4},
-    {"shuffle": 3},
 ]
 # Options that must not change the fingerprint, and ones that need not: these data sets' files are found without
 # --dataset, and a matmul may be too small to share between threads.
 NO_EFFECT = {("optim", "lamb"), ("gradient_checkpointing", True)}
 EITHER = {"dataset", "threads"}
 fingerprints = {}
+
+
+def test_each_optimizer_and_schedule_is_among_the_features():
+    assert {feature.get("optim", "lamb") for feature in FEATURES} == set(OPTIMIZERS)
+    assert {feature.get("scheduler", "cosine") for feature in FEATURES} == set(SCHEDULERS)
 
 
 def fingerprint_of(run, changes):
@@ -86,7 +90,7 @@ def test_each_feature_resumes_exactly(run, tmp_path, feature):
 
 
 @pytest.mark.parametrize("kind", ["words", "bpe", "a file", "relora"])
-def test_real_interpreters_with_different_hash_seeds_resume_exactly(run, job, tmp_path, kind):
+def test_a_run_from_an_interpreter_with_another_hash_seed_resumes_exactly(run, job, tmp_path, kind):
     base = {
         "words": TINY | {"tokenizer": "word", "vocab_size": 50, "adaptive": True, "optim": "muon"},
         "bpe": TINY | {"bpe": True, "ema": 0.9, "param_groups": '[{match: "*norm*", lr_scale: 2}]'},
@@ -95,7 +99,7 @@ def test_real_interpreters_with_different_hash_seeds_resume_exactly(run, job, tm
     }[kind]
     run("straight", base=base, cache_dir="one")
     run.interpreter("broken", 1, base, cache_dir="two", stop_at_step=5)
-    run.interpreter("broken", 2, base, cache_dir="three", resume=True)
+    run("broken", base=base, cache_dir="three", resume=True)  # forks have a random hash seed
     assert_same_run(tmp_path / "straight", tmp_path / "broken")
 
 
@@ -106,9 +110,8 @@ def test_each_feature_resumes_exactly_on_cuda(run, feature):
     run.resumes_exactly([5], eval_interval=4, check_model=True, device="cuda", **feature)
 
 
-@pytest.mark.parametrize("stops", [[0], [2], [13], [14], [15], [3, 14, 20]], ids=str)
-def test_stops_in_warm_up_and_around_an_epochs_end(run, tmp_path, stops):
-    run.resumes_exactly(stops, max_steps=31)
+def test_stops_in_warm_up_and_around_an_epochs_end(run, tmp_path):
+    run.resumes_exactly([0, 2, 13, 14, 15, 20], max_steps=31)
     assert "an epoch is 14 batches" in (tmp_path / "straight" / "train.log").read_text()
 
 
@@ -126,25 +129,18 @@ def test_the_comparison_can_fail(run, tmp_path):
         assert_same_training(tmp_path / "a", tmp_path / "b")
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"eval_interval": 1, "eval_batch_size": 4, "eval_tgt_len": 5, "eval_mem_len": 50},
-        {"log_interval": 1, "verbose_log_steps": 3, "max_new_tokens": 0},
-        {"save_interval": 1},
-        {"save_minutes": 1e-9},
-        {"gradient_checkpointing": True},
-        {"profile": True},
-        {"check_model": True},
-        {"eval_batch_size": "auto"},
-    ],
-    ids=str,
-)
-def test_observing_changes_no_bit(run, tmp_path, change):
-    run("a")
-    run("b", **change)
-    assert_same_training(tmp_path / "a", tmp_path / "b")
-    assert (tmp_path / "b" / "trace.json").exists() == ("profile" in change)
+def test_observing_changes_no_bit(run, tmp_path):
+    changes = {
+        "evaluating": {"eval_interval": 1, "eval_batch_size": 4, "eval_tgt_len": 5, "eval_mem_len": 50},
+        "logging": {"log_interval": 1, "verbose_log_steps": 3, "max_new_tokens": 0, "save_interval": 1},
+        "probing": {"check_model": True, "eval_batch_size": "auto", "save_minutes": 1e-9},
+        "profiling": {"profile": True},
+    }
+    run("plain")
+    for name, change in changes.items():
+        run(name, **change)
+        assert_same_training(tmp_path / "plain", tmp_path / name)
+        assert (tmp_path / name / "trace.json").exists() == ("profile" in change)
 
 
 def test_a_constant_rate_run_extends_exactly(run, tmp_path):
@@ -276,10 +272,12 @@ def test_clipping_bounds_the_update(run, tmp_path):
 
 def test_compiled_runs_resume_exactly_from_a_cold_cache_without_recompiling(run):
     edit = """
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("second-cache" if os.path.exists("broken") else "first-cache")
+import torch._functorch.config, torch._inductor.config
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("inductor")
+if os.path.exists("broken"):  # generate the kernels anew. Only a binary whose C++ is the very same is used again.
+    torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
 torch._inductor.config.compile_threads = 1
 torch._inductor.config.cpp.vec_isa_ok = True  # spares a trial compilation for each instruction set
 torch._dynamo.config.error_on_recompile = True
 """
-    edit = "import torch._inductor.config\n" + edit
     run.resumes_exactly([1], edit=edit, compile=True, check_model=True, max_steps=16, eval_interval=4)

@@ -336,7 +336,7 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     config.write_text(config.read_text().replace("reader_version: 1\n", ""))
     (tmp_path / "copy.yaml").write_text(config.read_text())
     repeated = run.command("--config=copy.yaml", "--data=data", "--logdir=copy")
-    assert "is of a run with --reader_version=1" in repeated.out + repeated.err
+    assert "comes from a run with --reader_version=1" in repeated.out + repeated.err
     assert_same_run(tmp_path / "straight", tmp_path / "copy")
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "other", READ_DIFFERENTLY)

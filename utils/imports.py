@@ -27,9 +27,10 @@ def user_modules() -> dict[str, Path]:
     """Module name -> file, for all that is imported by now and is no library."""
     found = {}
     for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in _OF_LIBRARIES:
+            continue
         file = getattr(module, "__dict__", {}).get("__file__")  # getattr would make a lazy module import
-        if isinstance(file, str) and name.partition(".")[0] not in _OF_LIBRARIES:
-            path = source_file(file)
-            if path and path.is_file():
-                found[name] = path
+        path = source_file(file) if isinstance(file, str) else None
+        if path and path.is_file():
+            found[name] = path
     return found

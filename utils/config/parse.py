@@ -155,7 +155,7 @@ def _read_keys(flags: Options, problems: list[str], notices: list[str]) -> Optio
         if keys.get("base_model") and "base_model" not in flags:
             keys["legacy_layers"] = True
         notices.append(
-            f"{config} is of a run with --reader_version=1, so the data is read as it was then. "
+            f"{config} comes from a run with --reader_version=1, so the data is read as it was then. "
             "For other data, add --reader_version=2"
         )
     return keys

@@ -113,7 +113,7 @@ def _fill_model(o: Namespace) -> None:
 def fill_fine_tuning(o: Namespace) -> None:
     fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, like LoRA's B
     if o.dataset == "chat" and (o.data or o.mix):
-        # Other code tells chats from text by o.datasets. In a mix, text/mix.py finds out which sources are chats.
+        # Other code tells chats from text by o.datasets. In a mix, text/mix_sources.py finds out which are chats.
         fill(o, datasets=[{"path": path} for path in sorted(o.mix or [o.data])])
     is_alpaca = o.datasets and all(entry.get("type") == "alpaca" for entry in o.datasets)
     if is_alpaca and not o.chat_template_jinja:  # in axolotl, that type also chooses the prompt's format

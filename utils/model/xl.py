@@ -14,8 +14,8 @@ from ..interfaces import LanguageModel, Mems
 from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
 from .dropout import add_dropout, dropout, relu_dropout
+from .edits import relative_attention_is_edited
 from .linear import ScaledLinear, is_hooked
-from .loss_edit import relative_attention_is_edited
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 

@@ -15,7 +15,7 @@ def own_files() -> list[Path]:
 
 def named_files() -> dict[str, Path]:
     """Name in a run's code/ -> file. The names keep the packages' layout, so that the copies can be imported."""
-    files = {path.relative_to(ROOT).as_posix(): path for path in own_files()}
+    files = {str(path).removeprefix(f"{ROOT}/"): path for path in own_files()}
     ours = set(files.values())
     for module, path in user_modules().items():
         if path in ours:
@@ -55,9 +55,10 @@ def note(environment: dict[str, Any]) -> list[str]:
 def copy(folder: Path, files: dict[str, Path] | None = None) -> None:
     """Copy into the folder the files that it lacks."""
     for name, path in (files or named_files()).items():
-        if not (folder / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
+        target = folder / name
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
 
 
 def unlike_copies(folders: list[Path], more: dict[str, Path]) -> dict[str, Path]:

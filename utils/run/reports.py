@@ -9,7 +9,7 @@ from ..config.flags import SHAPE, STRETCH_END
 from ..config.parse import recorded
 from ..errors import Refusal
 from ..model.config import RELATIVE
-from ..model.loss_edit import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited
+from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules

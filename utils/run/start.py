@@ -15,7 +15,7 @@ from ..interfaces import Data
 from ..lazy import ema, tuning
 from ..model import contract
 from ..model.build import load_state_dict_file
-from ..model.loss_edit import plain_loss_is_edited
+from ..model.edits import plain_loss_is_edited
 from ..optim import schedules
 from ..text.corpus import load_corpus
 from ..text.tokenizers import Tokenizer, from_state

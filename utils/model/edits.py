@@ -1,4 +1,4 @@
-"""Has a plain function been edited? Its fast twin equals it only as long as it is not, and must then give way."""
+"""Whether the user has edited the plain loss or attention. If so, its fast equivalent must not run in its place."""
 
 import ast
 import hashlib
