@@ -143,7 +143,7 @@ class Corpus:
     def describe_epoch(self, o: Namespace) -> str:
         line = (
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} x {o.tgt_len} tokens, "
-            f"and leaves out {self.left_out(o):,} tokens, which the seed divides between the text's start and its end"
+            f"and leaves out {self.left_out(o):,} tokens at the text's two ends"
         )
         shuffle = getattr(o, "shuffle", None)
         if shuffle and shuffle > self.batches_per_epoch(o):
