@@ -117,6 +117,36 @@ def scale_loss(factors):
 """
 
 
+# This edit forgets the code that the fork has imported, and runs the copy in the working folder.
+FROM_THE_COPY = """
+import sys
+for name in [name for name in sys.modules if name.partition(".")[0] in ("train", "globals", "utils")]:
+    del sys.modules[name]
+sys.path.insert(0, os.getcwd())
+sys.dont_write_bytecode = True  # it would hide a second edit within one second
+import train as edited
+train.main, train = edited.main, edited
+"""
+
+# With this edit, each launch of --verify_resume is a fork, which saves the seconds of importing.
+FORKED_LAUNCHES = """
+import multiprocessing, subprocess, sys, types
+from utils.commands import verify
+
+def launch(flags):
+    sys.stdout = open(os.devnull, "w")
+    sys.exit(train.main(flags))
+
+def fork(command, **_):
+    child = multiprocessing.get_context("fork").Process(target=launch, args=[command[len(verify.script()) :]])
+    child.start()
+    child.join()
+    return subprocess.Popen(["sh", "-c", f"exit {child.exitcode}"])
+
+verify.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": fork})
+"""
+
+
 def killed_in(step):
     """Arguments of a run that dies in this step, with all its earlier checkpoints.
 

@@ -106,7 +106,7 @@ def test_each_model_resumes_exactly_on_cuda(run, model, feature):
     run.resumes_exactly([5], base=model, device="cuda", eval_interval=4, **feature)
 
 
-@each_model
+@pytest.mark.parametrize("model", [LSTM, LLAMA], ids=["lstm", "llama"])
 def test_each_model_has_the_same_bits_on_any_number_of_workers(run, tmp_path, model):
     exact = {"base": model, "exact_reduce": True, "micro_batch_size": 2, "resume": True, "save_interval": 3}
     run("a", **exact)

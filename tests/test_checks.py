@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ANY, PRELUDE, ROOT, TINY, assert_same_run, flags, records
+from helpers import ANY, FORKED_LAUNCHES, PRELUDE, ROOT, TINY, assert_same_run, flags, records
 
 from utils.testing import assert_exact_resume
 
@@ -38,23 +38,6 @@ before(train, "train_step", count)
 """
 AT_EPOCHS_END = "g.state.step and g.corpus.train_batch(g.options, g.state.cursor).first"
 
-# Each launch of the check is a fork, which saves the seconds of importing. The process that forks never trains.
-FORKED_LAUNCHES = """
-import multiprocessing, subprocess, sys, types
-from utils.commands import verify
-
-def launch(flags):
-    sys.stdout = open(os.devnull, "w")
-    sys.exit(train.main(flags))
-
-def fork(command, **_):
-    child = multiprocessing.get_context("fork").Process(target=launch, args=[command[len(verify.script()) :]])
-    child.start()
-    child.join()
-    return subprocess.Popen(["sh", "-c", f"exit {child.exitcode}"])
-
-verify.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": fork})
-"""
 LONG_RUN = TINY | {"max_steps": 100_000, "batch_size": 1, "n_layer": 1}  # 84 steps an epoch, 500 between evaluations
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    FROM_THE_COPY,
     GPT,
     ROOT,
     TINY,
@@ -25,16 +26,6 @@ from safetensors.torch import load_file
 from utils.model.edits import plain_loss_is_edited
 from utils.optim import schedules
 from utils.run import checkpoint, kept
-
-# Forgets the code that the fork has imported, and runs the copy in the working folder.
-FROM_THE_COPY = """
-import sys
-for name in [name for name in sys.modules if name.partition(".")[0] in ("train", "globals", "utils")]:
-    del sys.modules[name]
-sys.path.insert(0, os.getcwd())
-sys.dont_write_bytecode = True  # it would hide a second edit within one second
-train.main = __import__("train").main
-"""
 
 
 @pytest.fixture

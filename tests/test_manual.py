@@ -10,7 +10,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, assert_same_run, flags, free_port, records, saved_steps, summary, wait_for
+from helpers import (
+    FORKED_LAUNCHES,
+    FROM_THE_COPY,
+    ROOT,
+    TINY,
+    assert_same_run,
+    flags,
+    free_port,
+    records,
+    saved_steps,
+    summary,
+    wait_for,
+)
 
 from docs.make_flags import reference
 from utils.config import yamlfile
@@ -54,18 +66,23 @@ def test_flags_and_links_exist(page):
         assert (page.parent / link).exists(), link
 
 
-def test_the_quick_commands_run(checkout):
+def test_the_quick_commands_run(run, checkout):
     """As a reader meets them: the README's demonstration makes the runs that the other pages use."""
     shown = shell("".join(blocks("README.md", "sh")), checkout)
     first, second, portable = re.findall(r"^fingerprint (\w+)", shown, re.MULTILINE)
     assert f"# fingerprint {portable}\n" in (ROOT / "README.md").read_text()
     assert first == second and "resuming from" in (checkout["cwd"] / "out/killed/train.log").read_text()
-    shell("".join(block for page in PAGES[1:] for block in blocks(page, "sh")), checkout)
+
+    one_thread = "torch.set_num_threads(1)\n"  # as the shell's runs had
+    for block in (block for page in PAGES[1:] for block in blocks(page, "sh")):
+        python, script, *argv = shlex.split(block.replace("\\\n", ""), comments=True)
+        assert (python, script) == ("python", "train.py")
+        run.command(*argv, edit=one_thread + FORKED_LAUNCHES)
     for block in blocks("docs/using.md", "python"):
-        subprocess.run([sys.executable, "-c", block], check=True, **checkout)
+        run.command(edit=f"{one_thread}{block}\nraise SystemExit")
 
 
-def test_the_worked_edits_apply_and_resume_exactly(checkout):
+def test_the_worked_edits_apply_and_resume_exactly(run, checkout):
     folder = checkout["cwd"]
     for block in blocks("docs/changing.md", "diff"):
         for name, body in re.findall(r"^--- (\S+)\n((?:(?!--- ).*\n)+)", block, re.MULTILINE):
@@ -73,9 +90,10 @@ def test_the_worked_edits_apply_and_resume_exactly(checkout):
             source = (folder / name).read_text()
             assert source.count(old) == 1, old
             (folder / name).write_text(source.replace(old, new))
-    options = " ".join(flags(**TINY | {"check_model": True}, noise=0.01, optim="rmsprop"))
-    assert "resume is exact" in shell(f"python train.py {options} --verify_resume", checkout)
-    shell(f"python train.py {options} --logdir=a", checkout)
+    options = flags(**TINY | {"check_model": True}, noise=0.01, optim="rmsprop")
+    edit = f"{FROM_THE_COPY}{FORKED_LAUNCHES}"
+    assert "resume is exact" in run.command(*options, "--verify_resume", edit=edit).out
+    run.command(*options, "--logdir=a", edit=edit)
     assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss", "z_loss"}
     assert records(folder / "a")[0]["tokens"] == 6 * 8  # the length warm-up
 

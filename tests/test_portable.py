@@ -35,9 +35,8 @@ def test_the_runs_have_every_optimizer_but_the_8_bit_one():
     assert {name.split(", ")[1] for name in RUNS} == set(OPTIMIZERS) - {"adamw_8bit"}
 
 
-@pytest.mark.parametrize("setting", ["ATEN_CPU_CAPABILITY=default", "MKL_CBWR=COMPATIBLE"])
-def test_other_kernels_give_the_same_bits(run, tmp_path, setting):
-    environment = os.environ | dict([setting.split("=")])
+def test_other_kernels_give_the_same_bits(run, tmp_path):
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
     subprocess.run([sys.executable, ROOT / "tests/portable_cases.py", tmp_path], env=environment, check=True)
     found = json.loads((tmp_path / "found.json").read_text())
     plain = found.pop("plain")

@@ -21,8 +21,10 @@ from helpers import (
 )
 
 import train
+from benchmarks.common import start_run
 from utils import g
 from utils.config.flags import OPTIMIZERS, SCHEDULERS
+from utils.errors import Refusal
 from utils.run.checkpoint import fingerprint
 
 FEATURES = [
@@ -61,7 +63,6 @@ FEATURES = [
 # --dataset, and a matmul may be too small to share between threads.
 NO_EFFECT = {("optim", "lamb"), ("gradient_checkpointing", True)}
 EITHER = {"dataset", "threads"}
-fingerprints = {}
 
 
 def test_each_optimizer_and_schedule_is_among_the_features():
@@ -69,13 +70,15 @@ def test_each_optimizer_and_schedule_is_among_the_features():
     assert {feature.get("scheduler", "cosine") for feature in FEATURES} == set(SCHEDULERS)
 
 
-def fingerprint_of(run, changes):
-    """None if the options are refused. Each set of them runs once."""
-    if (key := str(changes)) not in fingerprints:
-        logdir = f"without{len(run.processes)}"
-        done = run(logdir, code=None, eval_interval=0, max_new_tokens=0, stop_at_step=20, **changes)
-        fingerprints[key] = None if done.process.exitcode == 2 else summary(run.folder / logdir)["fingerprint"]
-    return fingerprints[key]
+def fingerprint_of(changes):
+    """Of a run in this process, which needs no folder. None if the options are refused."""
+    try:
+        start_run(*flags(**TINY | changes))
+    except Refusal:
+        return None
+    while g.state.step < min(20, train.start.progress()[1]):
+        train.train_step()
+    return fingerprint(g.state.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_each_feature_resumes_exactly(run, tmp_path, feature):
     run.resumes_exactly([5], eval_interval=4, check_model=True, **feature)
     for name, value in feature.items():  # and each of its options has done something
         if value is not None and name not in EITHER:
-            without = fingerprint_of(run, {other: feature[other] for other in feature if other != name})
+            without = fingerprint_of({other: feature[other] for other in feature if other != name})
             assert (without == summary(tmp_path / "broken")["fingerprint"]) == ((name, value) in NO_EFFECT), name
 
 

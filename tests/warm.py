@@ -2,17 +2,26 @@
 
 import functools
 import gc
+import sys
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+from utils import imports
 from utils.config import parse
-from utils.imports import user_modules
-from utils.run import code
+from utils.run import code, environment
 
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
-user_modules()
-for module, name in ((parse, "make_parser"), (code, "own_files")):
+
+# Each run looks for the user's files among all modules, and the server has thousands more than a real run.
+ours = {name.partition(".")[0] for name in (*imports.user_modules(), "__main__", "__mp_main__")}
+libraries = {name.partition(".")[0] for name in sys.modules} - ours
+imports._OF_LIBRARIES = libraries.union(imports._OF_LIBRARIES)
+
+for module, name in ((parse, "make_parser"), (code, "own_files"), (environment, "_git")):
     setattr(module, name, functools.cache(getattr(module, name)))
-    getattr(module, name)()
+parse.make_parser()
+code.own_files()
+environment.provenance()
+
 gc.freeze()  # or a fork's collections would go through, and so copy, all the modules' objects
 gc.set_threshold(100_000)  # a run is too short to need many
