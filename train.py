@@ -7,7 +7,7 @@ setup() makes the data, the model and the optimizer. main_loop(), train_step() a
 algorithm, and utils/interfaces.py says what they need of data and models. docs/changing.md maps the rest.
 
     the loss        plain_loss in utils/model/loss.py, or logits_loss there for a --model
-    the data order  Corpus.train_batch in utils/text/batches.py
+    the data order  Corpus.train_batch in utils/text/batches.py. --mix and chats each have their own train_batch
     the optimizer   build_optimizer in utils/optim/optimizers.py; its learning rate is in schedules.py
     the model       utils/model/xl.py, or a file of your own with --model=FILE.py:NAME
 """
@@ -78,7 +78,7 @@ def make_state(o: Namespace, device: torch.device, workers: workers.Workers, tok
 def setup() -> None:
     """Leave a whole run in g, new or loaded, so that train_step() can be called. The run has no folder yet."""
     g.origin = start.resolve_options()  # sets g.options and g.device, and finds the checkpoint to start from, if any
-    start.load_data(g.origin, again=False, make=make_data)  # sets g.corpus, unless data_setup() has
+    start.load_data(g.origin, again=False, make=make_data)  # sets g.corpus, or keeps that of data_setup()
     start.check_and_set_up_device(g.origin)  # threads, deterministic kernels, and the arithmetic of --portable
 
     def build() -> None:  # sets g.state, and loads the checkpoint into it
@@ -119,7 +119,7 @@ def forward_backward(batches: list[Batch]) -> tuple[float, float, dict[int, Mems
     grad_norm = g.reducer.finish()
 
     mean, extra_means, norm = tally.collect(g.workers, n_targets, grad_norm)
-    g.reducer.extra_losses = extra_means  # for the step's record. Scripts rely on there being three results.
+    g.reducer.extra_losses = extra_means  # for the step's record; not returned, to keep the signature
     if not math.isfinite(mean):  # so that the guard skips the step
         norm = math.nan
     return mean, norm, mems
@@ -190,7 +190,7 @@ def should_save(events: launch.Events) -> bool:
     on_schedule = o.save_interval > 0 and state.step > 0 and state.step % o.save_interval == 0
     is_best = state.plateau.best_step == state.step
     has_new_auto_values = state.step == 0 and bool(state.about["tuned"])  # a resume must not search for them again
-    return on_schedule or is_best or has_new_auto_values or events.time_to_save or events.files_wait
+    return on_schedule or is_best or has_new_auto_values or events.time_to_save or events.has_attachments
 
 
 def main_loop(new: bool = True) -> list[float]:
@@ -225,7 +225,8 @@ def main_loop(new: bool = True) -> list[float]:
                 relora.restart(run.saver)
             if record["skipped"] and len(state.guard.streak) >= o.spike_limit:
                 raise guard.SpikeError(f"{len(state.guard.streak)} spikes in a row, up to step {state.step}")
-    if new and run.options_change:  # it repeats a run whose options were changed by a resume at this step
+    # When a run is repeated from its config.yaml, the loop ends wherever a resume had changed the options.
+    if new and run.options_change:  # so set it up with the next options, and go on
         with run.as_resumed():
             losses += main_loop()
     return losses
@@ -233,7 +234,7 @@ def main_loop(new: bool = True) -> list[float]:
 
 def train() -> None:
     """What the command line does around the loop: the last evaluation, summary.json and the fingerprint."""
-    g.launch = None
+    g.launch = None  # becomes main_loop's `run`
     with folder.claimed(must_be_unused=True):
         data_setup()
         try:
@@ -271,7 +272,7 @@ def data_setup() -> None:
 def load_state(path: str | Path, model: str | None = None) -> State:
     """The state in a file. Assign it to g.state, and main_loop() goes on from it."""
     model = model or getattr(vars(g).get("args"), "model", None)  # a model's file is run only if the caller names it
-    return read_state(path, model, start.unless_patched(make_state))
+    return read_state(path, model, start.unless_patched(make_state))  # a script may have replaced new_state instead
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -152,7 +152,7 @@ def steady_table(args: argparse.Namespace) -> None:
         rows.append(
             [fifth * len(times), f"{1e3 * median(times):.1f}", f"{cost:.2f}", f"{proc_status('VmRSS') / 1e9:.3f}"]
         )
-    table("A long run, in fifths.", ["up to step", "ms per step", "in GFLOP of the matmul", "resident GB"], rows)
+    table("A long run, in fifths.", ["up to step", "ms per step", "time × matmul speed, GFLOP", "resident GB"], rows)
 
 
 def main() -> None:

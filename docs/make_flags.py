@@ -104,7 +104,7 @@ def reference() -> str:
     renamed += axolotl.DESCRIBED.items()
     text += section("Spellings of the original Transformer-XL and of axolotl", "Stands for", renamed)
 
-    idle = [(_together(keys), f"they choose only {what}") for what, keys in axolotl.WITHOUT_EFFECT.items()]
+    idle = [(_together(keys), f"they affect only {what}") for what, keys in axolotl.WITHOUT_EFFECT.items()]
     accepted = [*spellings.NOTICES.items(), *spellings.ALWAYS.items(), *idle]
     text += section("Accepted, without effect", "Because", accepted)
     text += (

@@ -301,6 +301,11 @@ def test_refused_types(changes, message):
         build(LLAMA, **changes)
 
 
+def test_a_type_without_the_extra_says_what_to_install(run):
+    missing = "import sys; sys.modules['transformers'] = sys.modules['tokenizers'] = None"
+    assert "pip install '.[hf]'" in run("a", base=LLAMA, edit=missing, code=2).err
+
+
 def test_a_type_takes_its_size_from_our_flags_unless_model_args_say_otherwise():
     def config(model="llama", **changes):
         return build({"model": model}, **changes)[0].net.config

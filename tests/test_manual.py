@@ -93,7 +93,7 @@ def test_the_worked_edits_apply_and_resume_exactly(run, checkout):
     options = flags(**TINY | {"check_model": True}, noise=0.01, optim="rmsprop")
     edit = f"{FROM_THE_COPY}{FORKED_LAUNCHES}"
     assert "resume is exact" in run.command(*options, "--verify_resume", edit=edit).out
-    run.command(*options, "--logdir=a", edit=edit)
+    assert "no effect" not in run.command(*options, "--logdir=a", "--mom=0.9", edit=edit).out
     assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss", "z_loss"}
     assert records(folder / "a")[0]["tokens"] == 6 * 8  # the length warm-up
 

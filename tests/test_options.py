@@ -137,6 +137,7 @@ def test_default_cutoffs_fit_the_vocabulary(size, expected):
     [
         ("--optim=sgd --adam_beta2=0.9", "--adam_beta2: no effect"),
         ("--mom=0.9", "--mom has no effect on lamb"),
+        ("--mom=0.9 --optim=adagrad", "adagrad, which has no momentum"),
         ("--decay_fraction=0.5", "--scheduler=wsd"),
         ("--loss_watchdog_patience=5", "without --loss_watchdog_threshold"),
         ("--wandb_entity=team", "without --wandb_project"),

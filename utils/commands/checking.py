@@ -83,7 +83,7 @@ class Checker:
 
     def agree_on_events(self) -> launch.Events:
         self.compare_state()  # the loop calls this at the point where it would save
-        return launch.Events(signal=0, time_is_up=False, time_to_save=False, files_wait=False)
+        return launch.Events(signal=0, time_is_up=False, time_to_save=False, has_attachments=False)
 
     def watch_loss(self) -> None:
         """Not needed: if the loss watchdog stopped the run, there are no later steps to recompute."""

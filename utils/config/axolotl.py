@@ -83,7 +83,7 @@ WITHOUT_EFFECT = {
         "use_kernels", "experts_implementation", "use_scattermoe", "use_sonicmoe", "llama4_linearized_experts",
         "torch_compile", "torch_compile_*", "resize_token_embeddings_to_32x", "ddp_*", "eval_sample_packing",
     ),
-    "paging": (
+    "where tensors are stored": (
         "activation_offloading", "gradient_checkpointing_kwargs", "tiled_mlp*", "low_cpu_mem_usage", "device_map",
         "experimental_skip_move_to_device",
     ),

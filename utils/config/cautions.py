@@ -19,8 +19,10 @@ def _without_effect(o: Namespace) -> Iterator[str]:
     adam = [f"--{name}" for name in ("adam_beta1", "adam_beta2", "adam_epsilon") if getattr(o, name) is not None]
     if adam and o.optim in ("sgd", "adagrad"):
         yield f"{', '.join(adam)}: no effect, {o.optim} has no Adam moments"
-    if o.mom and o.optim not in ("sgd", "muon"):
+    if o.mom and o.optim in ("lamb", "fused_lamb", "adam", "adamw", "adamw_8bit"):
         yield f"--mom has no effect on {o.optim}; its momentum is --adam_beta1"
+    if o.mom and o.optim == "adagrad":
+        yield "--mom has no effect on adagrad, which has no momentum"
     if o.decay_fraction is not None and o.scheduler != "wsd":
         yield "--decay_fraction has no effect without --scheduler=wsd"
     if o.loss_watchdog_patience != FLAGS["loss_watchdog_patience"].default and not o.loss_watchdog_threshold:

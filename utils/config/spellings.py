@@ -109,7 +109,7 @@ def translate(given: dict[str, Any], problems: list[str], notices: list[str]) ->
 
 
 def _notice_of(idle: list[str]) -> str:
-    notice = f"no effect here, since they choose only kernels, paging, caches or classes: {', '.join(idle)}"
+    notice = f"no effect here, since they only choose kernels, classes, or where things are stored: {', '.join(idle)}"
     if any("attention" in name or "attn" in name for name in idle):
         notice += ". The model falls back to torch's fused attention, which has flash kernels where the GPU allows"
     return notice

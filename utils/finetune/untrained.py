@@ -16,7 +16,6 @@ from ..interfaces import Mems
 from ..model.user import UserModel
 from ..run import memory
 from ..text.tokenizers import Tokenizer
-from . import tokenizer_export
 
 log = logging.getLogger("samebits")
 
@@ -60,6 +59,8 @@ class Untrained(UserModel):
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
         """In transformers' own layout."""
+        from . import tokenizer_export  # it needs the hf extra, of which _build() has made sure
+
         net: Any = self.net
         net.generation_config.eos_token_id = tokenizer_export.end_of_document(tokenizer)
         net.save_pretrained(folder)

@@ -30,7 +30,7 @@ class Events(NamedTuple):
     signal: int  # its number, or 0
     time_is_up: bool  # --stop_after_minutes
     time_to_save: bool  # --save_minutes
-    files_wait: bool  # files that go into this step's checkpoint, such as ReLoRA's after a restart
+    has_attachments: bool  # files that go into this step's checkpoint, such as ReLoRA's after a restart
 
 
 class _LossTooHigh(SpikeError):
@@ -130,7 +130,7 @@ class Launch:
         on_schedule = state.step > 0 and o.save_interval and state.step % o.save_interval == 0
         just_tuned = state.step == 0 and state.about["tuned"]
         is_best = state.plateau.best_step == state.step
-        reasons = self.status, events.time_to_save, events.files_wait, on_schedule, just_tuned, is_best
+        reasons = self.status, events.time_to_save, events.has_attachments, on_schedule, just_tuned, is_best
         self.save_is_due = any(reasons)
         if not self.status:
             self.watch_loss()

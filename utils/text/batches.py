@@ -82,11 +82,12 @@ class Corpus:
         per_epoch = self.batches_per_epoch(o)
         epoch, index = divmod(number, per_epoch)
         offset = _epoch_offset(o.seed, epoch, spare=self.left_out(o))
-        segments = np.arange(o.batch_size) * per_epoch + index  # [rows]
-        first = index == 0
         if shuffle := getattr(o, "shuffle", None):  # after so many segments, all rows move to new places
             segments = shuffled_segments(o.batch_size, per_epoch, shuffle, index, o.seed, epoch)
             first = index % shuffle == 0
+        else:
+            segments = np.arange(o.batch_size) * per_epoch + index  # [rows]
+            first = index == 0
         ids = self.read_rows("train", (offset + segments * o.tgt_len).tolist(), o.tgt_len + 1)
         return Batch(ids[:, :-1], ids[:, 1:], first)
 
