@@ -103,6 +103,7 @@ def test_compare_finds_where_runs_part_and_tabulates_a_sweep(run, tmp_path):
     (tmp_path / "twin/launches.jsonl").write_text("damaged\n")  # which must not stop a comparison
     out = run.command("--compare", "a", "twin").out
     assert "agree on all 12 steps" in out and "(equal)" in out and "code: the same" in out
+    assert "twin/launches.jsonl cannot be read" in out
     with open(tmp_path / "b/code/train.py", "a") as file:
         file.write("# an edit\n")
     out = run.command("--compare", "a", "b").out

@@ -76,7 +76,8 @@ def names(value):
     ids=names,
 )
 def test_a_container_gives_its_documents(tmp_path, name, content):
-    assert whole(write(tmp_path, {name: content})) == JOINED
+    write(tmp_path, {name: content})
+    assert whole(tmp_path) == whole(tmp_path / name) == JOINED
 
 
 def test_zstd_is_read_through_all_its_frames_and_a_cut_is_noticed(tmp_path):

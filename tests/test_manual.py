@@ -79,7 +79,7 @@ def test_the_quick_commands_run(run, checkout):
         assert (python, script) == ("python", "train.py")
         run.command(*argv, edit=one_thread + FORKED_LAUNCHES)
     for block in blocks("docs/using.md", "python"):
-        run.command(edit=f"{one_thread}{block}\nraise SystemExit")
+        run.command(edit=f"{one_thread}exec({block!r}, {{}})\nraise SystemExit")
 
 
 def test_the_worked_edits_apply_and_resume_exactly(run, checkout):

@@ -93,16 +93,16 @@ def test_each_feature_resumes_exactly(run, tmp_path, feature):
 
 
 @pytest.mark.parametrize("kind", ["words", "bpe", "a file", "relora"])
-def test_a_run_from_an_interpreter_with_another_hash_seed_resumes_exactly(run, job, tmp_path, kind):
+def test_a_resumed_run_equals_that_of_an_interpreter_with_another_hash_seed(run, job, tmp_path, kind):
     base = {
         "words": TINY | {"tokenizer": "word", "vocab_size": 50, "adaptive": True, "optim": "muon"},
         "bpe": TINY | {"bpe": True, "ema": 0.9, "param_groups": '[{match: "*norm*", lr_scale: 2}]'},
         "a file": LSTM | {"optim": "muon"},
         "relora": job | {"relora_steps": 4, "lora_target_modules": "q_proj,v_proj,up_proj"},
     }[kind]
-    run("straight", base=base, cache_dir="one")
-    run.interpreter("broken", 1, base, cache_dir="two", stop_at_step=5)
-    run("broken", base=base, cache_dir="three", resume=True)  # forks have a random hash seed
+    run.interpreter("straight", 1, base, cache_dir="one")
+    run("broken", base=base, cache_dir="two", stop_at_step=5)  # forks have a random hash seed
+    run("broken", base=base, cache_dir="three", resume=True)
     assert_same_run(tmp_path / "straight", tmp_path / "broken")
 
 

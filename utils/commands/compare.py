@@ -52,13 +52,13 @@ def _later_edits(run: Run) -> list[str]:
             lines += [f"{run.folder} was resumed with an edited {name} {where}" for name in launch["code"]]
             copied.update(launch["code"])
 
-    # The first release kept no copies of such edits, but its checkpoints have each file's hash.
+    # An edit that launches.jsonl does not list still shows in the checkpoints, which have each file's hash.
     newest = newest_checkpoint(run)
     last_hashes = newest["environment"]["code"] if newest else {}
     for name, first_hash in run.json("environment.json").get("code", {}).items():
         was_edited = last_hashes.get(name, first_hash) != first_hash
         if was_edited and name not in copied:
-            lines.append(f"{run.folder} was resumed with an edited {name}, of which it has no copy")
+            lines.append(f"{run.folder} was resumed with an edited {name}")
     return lines
 
 

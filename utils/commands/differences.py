@@ -52,8 +52,7 @@ class Differences:
     def _note_code(self, launch: PastLaunch) -> None:
         self._compared_code.append(launch.code)
         for name, path in code.unlike_copies(launch.code, {}).items():
-            copies = [folder / name for folder in launch.code if (folder / name).is_file()]
-            copy = copies[-1] if copies else launch.code[0] / name  # a new file has no copy
+            copy = code.latest_copy(launch.code, name) or launch.code[0] / name  # a new file has no copy
             self._edits.setdefault(name, (copy, path))
 
     def _edited_files(self) -> str:

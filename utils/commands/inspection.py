@@ -19,7 +19,7 @@ from ..run.commands import Loop
 from ..run.console import show, show_table
 from ..run.metrics import Record, to_json
 from . import recompute
-from .checking import Differs
+from .checker import Differs
 from .history import History
 from .probe import Probe
 from .recompute import Recomputation

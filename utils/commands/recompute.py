@@ -17,7 +17,7 @@ from ..ownership import START
 from ..run import checkpoint, start
 from ..run.commands import Loop
 from ..run.origin import Origin, Revisit
-from .checking import Checker, Differs
+from .checker import Checker, Differs
 from .differences import Differences
 from .history import History, PastLaunch, step_of
 

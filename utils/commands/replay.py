@@ -8,7 +8,7 @@ from ..run import checkpoint, evaluation
 from ..run.commands import Loop
 from ..run.state import save_state
 from . import recompute
-from .checking import Differs
+from .checker import Differs
 from .history import History
 from .recompute import Recomputation
 

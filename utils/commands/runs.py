@@ -1,6 +1,7 @@
 """Reads runs for --compare and --plot, and groups those that differ only in seed."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +10,11 @@ import yaml
 from ..config.flags import names as flag_names
 from ..config.parse import defaults
 from ..errors import Refusal
+from ..ownership import RECORD
 from ..run import checkpoint, record
 from ..run.metrics import Record, read_records
+
+log = logging.getLogger("samebits")
 
 
 class Run(NamedTuple):
@@ -39,7 +43,8 @@ def read_run(name: str) -> Run:
         ) from None
     try:
         launches = record.read(folder)
-    except Refusal:  # the file is damaged, but the curves are still worth comparing
+    except Refusal:
+        log.warning(f"{folder / RECORD} cannot be read, so the run's forks and resumes may not be shown in full")
         launches = []
 
     steps = {line["step"]: line for line in lines if "split" not in line}

@@ -7,11 +7,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from .flags import FLAGS, names
+from .parse import defaults
 
 
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
-    defaults = {name: flag.default for name, flag in FLAGS.items()}
-    o = Namespace(**defaults | vars(o))  # a script's own Namespace may lack newer flags
+    o = Namespace(**defaults() | vars(o))  # a script's own Namespace may lack newer flags
     return [*_without_effect(o), *_doubtful(o, total_steps, warmup_steps, workers)]
 
 
@@ -69,8 +69,8 @@ def _doubtful(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -
             f"with --shuffle={o.shuffle}, memory empties before it is full, so only evaluation sees a full memory; "
             "raise --shuffle, or lower --mem_len"
         )
-    # A source may be 2 * shuffle segments off its share, and 1,000 steps have 1000 * batch_size segments.
-    if o.mix and 2 * o.shuffle > 0.01 * 1000 * o.batch_size:
+    segments_in_1000_steps = 1000 * o.batch_size
+    if o.mix and 2 * o.shuffle > 0.01 * segments_in_1000_steps:  # a source may be 2 * shuffle segments off its share
         yield (
             f"with --shuffle={o.shuffle} and {o.batch_size} row(s), 1,000 steps may miss the weights of --mix by over "
             "1%; lower --shuffle"

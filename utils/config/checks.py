@@ -9,6 +9,7 @@ from .cautions import cautions as cautions  # released under this module's name
 from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, PORTABLE_VERSION, REVISITS, WARMUPS, names
 from .kinds import is_model_file
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
+from .parse import defaults
 from .yamlfile import shown
 
 _Rules = list[tuple[Any, str]]  # (whether the rule is broken, what to say then)
@@ -269,8 +270,7 @@ def _training_conflicts(o: Namespace) -> _Rules:
 
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
-    defaults = {name: flag.default for name, flag in FLAGS.items()}
-    o = Namespace(**defaults | vars(o))  # a script's own Namespace may lack newer flags
+    o = Namespace(**defaults() | vars(o))  # a script's own Namespace may lack newer flags
     rules = _command_conflicts(o) + _model_conflicts(o) + _training_conflicts(o) + _revisit_conflicts(o)
     if o.portable:
         rules += _portable_conflicts(o)

@@ -427,12 +427,11 @@ TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may
 
 # When a resume changes an option, --earlier_options records the old value. STRETCHED are the options that it
 # records: all that a resume may change, except those that only say where files are, or when to save and print.
-_NOT_STRETCHED = (set(names("Data", "Weights & Biases")) - {"mix"}).union(
-    ("datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"),
-    ("save_interval", "saves_per_epoch", "save_minutes", "keep"),
-    ("log_interval", "verbose_log_steps", "check_model"),
-    ("gradient_accumulation_steps",),  # micro_batch_size is recorded in its place
-)
+_NOT_STRETCHED = set(names("Data", "Weights & Biases")) - {"mix"}
+_NOT_STRETCHED |= {"datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"}
+_NOT_STRETCHED |= {"save_interval", "saves_per_epoch", "save_minutes", "keep"}
+_NOT_STRETCHED |= {"log_interval", "verbose_log_steps", "check_model"}
+_NOT_STRETCHED |= {"gradient_accumulation_steps"}  # micro_batch_size is recorded in its place
 _MAY_CHANGE = [name for name in FLAGS if name not in (*ONE_LAUNCH, *SHAPE, *LAYOUT)]
 STRETCHED = tuple(name for name in _MAY_CHANGE if name not in _NOT_STRETCHED)
 

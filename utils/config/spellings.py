@@ -23,7 +23,7 @@ RENAMED = {
     **axolotl.RENAMED,
 }
 
-# (option, value) -> the options that it stands for. Values are in lower case and with _ for -, so _1 is -1.
+# (option, value) -> the options that it stands for. Values are looked up in lower case, with each - as _: -1 is "_1".
 MEANS: dict[tuple[str, str], dict[str, Any]] = {
     ("scheduler", "dev_perf"): {"scheduler": "constant", "reduce_lr_on_plateau": 1000},
     ("attn_type", "rotary"): {"attn_type": 4},

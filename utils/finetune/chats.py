@@ -44,10 +44,10 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
         if held_out:
             splits["valid"] = held_out
 
-    samples = {split: [sample for _, own in chats for sample in own] for split, chats in splits.items()}
-    is_split = any(len(own) > 1 for chats in splits.values() for _, own in chats)
+    samples = {split: [sample for _, of_chat in chats for sample in of_chat] for split, chats in splits.items()}
+    is_split = any(len(of_chat) > 1 for chats in splits.values() for _, of_chat in chats)
     data = Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
-    data.records = [where for where, own in splits["train"] for _ in own]
+    data.records = [where for where, of_chat in splits["train"] for _ in of_chat]
     return data
 
 

@@ -87,12 +87,12 @@ def encode_all(
 
 
 def _write(path: Path, by_chat: list[list[Sample]], counts: dict[str, int]) -> None:
-    samples = [sample for own in by_chat for sample in own]
+    samples = [sample for of_chat in by_chat for sample in of_chat]
     arrays = {
         "ids": np.concatenate([sample.ids for sample in samples]),
         "trained": np.concatenate([sample.trained for sample in samples]),
         "ends": np.cumsum([len(sample.ids) for sample in samples]),
-        "pieces": np.array([len(own) for own in by_chat]),  # how many samples each chat has
+        "pieces": np.array([len(of_chat) for of_chat in by_chat]),  # how many samples each chat has
         "notes": np.frombuffer(json.dumps(counts).encode(), np.uint8),
     }
     with atomic(path) as file:
@@ -109,8 +109,10 @@ def _read(path: Path) -> tuple[list[list[Sample]], Counter[str]]:
 
 def keep_usable(chats: Tokenized, name: str, length: int) -> Tokenized:
     """Those chats whose samples all have a target, and are no longer than `length`."""
-    answered = [(where, own) for where, own in chats if own and all(sample.trained[1:].any() for sample in own)]
-    kept = [(where, own) for where, own in answered if all(len(sample.ids) <= length for sample in own)]
+    answered = [
+        (where, samples) for where, samples in chats if samples and all(sample.trained[1:].any() for sample in samples)
+    ]
+    kept = [(where, of_chat) for where, of_chat in answered if all(len(sample.ids) <= length for sample in of_chat)]
     dropped = (
         f"{len(answered) - len(kept):,} longer than --sequence_len={length} "
         f"and {len(chats) - len(answered):,} with nothing to train on"

@@ -61,13 +61,16 @@ def copy(folder: Path, files: dict[str, Path] | None = None) -> None:
             shutil.copyfile(path, target)
 
 
+def latest_copy(folders: list[Path], name: str) -> Path | None:
+    return next((folder / name for folder in reversed(folders) if (folder / name).is_file()), None)
+
+
 def unlike_copies(folders: list[Path], more: dict[str, Path]) -> dict[str, Path]:
     """Which of the run's files, and of `more`, differ from their latest copy. `folders` has the oldest first."""
     unlike = {}
     for name, path in (more | named_files()).items():
-        copies = [folder / name for folder in folders if (folder / name).is_file()]
-        latest = copies[-1].read_bytes() if copies else None
-        if path.is_file() and path.read_bytes() != latest:
+        copied = latest_copy(folders, name)
+        if path.is_file() and not (copied and copied.read_bytes() == path.read_bytes()):
             unlike[name] = path
     return unlike
 

@@ -97,7 +97,7 @@ def given_options(resumed: bool) -> Options:
     workers_may_have_changed = resumed and given["gradient_accumulation_steps"]
     if batch_was_tuned or micro_batch_changes or workers_may_have_changed:
         given["batch_size"] = o.batch_size
-        has_earlier_micro_batch = micro_batch_changes and getattr(o, "options_until", None)
+        has_earlier_micro_batch = micro_batch_changes and o.options_until
         if not has_earlier_micro_batch:
             given["micro_batch_size"] = o.micro_batch_size
     return given

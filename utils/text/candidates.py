@@ -55,6 +55,10 @@ class Candidates:
     def files(self) -> list[Source]:
         return flattened(self.splits)
 
+    @property
+    def has_own_splits(self) -> bool:
+        return len(self.splits) > 1 and not self.o.valid_data
+
     def size(self, files: Iterable[Source]) -> int:
         return sum(self.types[source].size for source in files)
 

@@ -52,7 +52,7 @@ def learn_bpe(text: Span, size: int | None) -> Pieces:
     # uses as marks, since it skips a sentence that has one. The sentence "a" ensures that it has some input.
     characters = Counter("".join(sentences))
     ranked = [character for character, _ in characters.most_common() if character not in " a"]
-    n_kept = max(0, (size - BPE_RESERVED) * 3 // 4 - 2)  # a quarter of the vocabulary is left for merges
+    n_kept = max(0, (size - BPE_RESERVED) * 3 // 4 - 2)  # a quarter is left for merges, and 2 for " " and "a"
     table = dict.fromkeys(map(ord, [*ranked[n_kept:], "▅", Pieces.MARK, "\0"]), " ")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Refusal
-from . import checks
+from . import selection_checks as checks
 from .candidates import Candidates
 from .sources import Source, flattened, listed
 from .survey import hashes_of

@@ -86,8 +86,7 @@ def refuse_if_only_metadata_is_left(data: Candidates) -> None:
     if not train or not all(METADATA.fullmatch(source.path.name) for source in train):
         return
     is_from_hub = any(path.name in _LEFT_BY_HUB for paths in data.skipped.paths.values() for path in paths)
-    has_own_splits = len(data.splits) > 1 and not o.valid_data
-    lacks_files = data.missed or data.skipped[BROKEN] or is_from_hub or has_own_splits
+    lacks_files = data.missed or data.skipped[BROKEN] or is_from_hub or data.has_own_splits
     if lacks_files and not os.path.isfile(o.data):
         raise Refusal(
             f"{o.data} has nothing to read but {listed([source.name for source in train])}. Is the download "
@@ -117,8 +116,7 @@ def refuse_if_a_split_is_lost(data: Candidates) -> None:
 def warn_of_splits(data: Candidates) -> None:
     o, train = data.o, data.splits["train"]
     if o.eval:
-        has_own_splits = len(data.splits) > 1 and not o.valid_data
-        if has_own_splits and train and "train" not in map(split_named, train):
+        if data.has_own_splits and train and "train" not in map(split_named, train):
             names = listed([source.name for source in train])
             log.warning(f"only files that are named as held out are scored, and not {names}")
         return
