@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run side by side, where a thread that spins while it waits takes another test's core.
@@ -10,6 +11,8 @@ from tiny_base import CHATS, make_base, write_jsonl
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+gc.set_threshold(100_000)  # with torch and transformers imported, each full collection is slow
 
 
 @pytest.fixture(scope="session", autouse=True)

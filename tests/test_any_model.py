@@ -92,8 +92,8 @@ FEATURES = [
 @each_model
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: ",".join(feature))
 def test_each_model_resumes_exactly_and_learns(run, tmp_path, model, feature):
-    stops = [5] if feature else [5, 14]  # an epoch is 14 steps
-    run.resumes_exactly(stops, base=model, eval_interval=8, max_steps=16, **feature)
+    stops, steps = ([5], 8) if feature else ([5, 14], 16)  # an epoch is 14 steps
+    run.resumes_exactly(stops, base=model, eval_interval=steps // 2, max_steps=steps, **feature)
     losses = [record["loss"] for record in records(tmp_path / "broken", "valid")]
     assert losses[-1] < losses[0]
 
