@@ -21,7 +21,9 @@ from utils.run.metrics import read_records
 from .common import ROOT, summary
 from .victim import Changes, Strike, launch
 
-MODEL = "--n_layer=1 --d_model=16 --n_head=2 --tgt_len=16 --batch_size=4 --dropout=0.1 --threads=1 --device=cpu"
+MODEL = "--n_layer=1 --n_head=2 --tgt_len=16 --batch_size=4 --dropout=0.1 --device=cpu"
+# Every third history has two threads, and tensors large enough for torch to split between them.
+SIZES = "--d_model=16 --threads=1", "--d_model=128 --threads=2", "--d_model=16 --threads=1"
 RUN = "--warmup_steps=3 --eval_interval=5 --max_eval_steps=2 --max_new_tokens=2 --keep=2 --spike_limit=999"
 FIRST: dict[str, Any] = {"lr": 0.01, "clip": 0.25, "scheduler": "cosine", "max_steps": 16}
 CHOICES: dict[str, list[Any]] = {"lr": [0.02, 0.005, 0.001], "clip": [0.1, 1.0], "scheduler": ["constant", "linear"]}
@@ -46,7 +48,7 @@ class History:
         self.logdir = folder / self.rng.choice(["run", "texts"])  # the second is the data's own folder
         self.plant(folder / "texts/a.txt", (ROOT / "data/train.txt").read_bytes())
         self.flags = [*MODEL.split(), *RUN.split(), f"--data={folder}/texts/*.txt", f"--cache_dir={folder}/cache"]
-        self.flags += [f"--optim={self.rng.choice(['lamb', 'adam'])}"]
+        self.flags += [f"--optim={self.rng.choice(['lamb', 'adam'])}", *SIZES[seed % len(SIZES)].split()]
 
     def run(self, n_events: int) -> Counter[str]:
         """Raises AssertionError if an invariant breaks."""

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import moved  # noqa: F401 (it makes the old paths of moved modules importable)
+from .first_use import call_each_kernel_once
 
 if TYPE_CHECKING or __package__ == "utils":
     import globals as g
@@ -10,3 +11,5 @@ else:
     from .. import globals as g
 
 __all__ = ["g"]
+
+call_each_kernel_once()  # here, so that it comes before any code of a user's that imports samebits

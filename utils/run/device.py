@@ -90,6 +90,8 @@ def configure(o: Namespace, device: torch.device) -> None:
     # This is use_deterministic_algorithms, without its import of the compiler.
     torch.set_deterministic_debug_mode("error" if o.deterministic and device.type != "mps" else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    # Or TorchScript would rewrite a function after its first call, and that call would have other gradients.
+    torch._C._jit_set_profiling_mode(False)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = o.tf32
