@@ -6,21 +6,16 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT, assert_equal, records, saved, summary
+from helpers import ROOT, assert_equal, board, records, saved, summary
 
-from utils.run.checkpoint import FORMAT
 from utils.run.exports import load_export
 
-FORMATS = [ROOT / "tests/fixtures" / f"format{n}" for n in range(1, FORMAT + 1)]
-RUNS = [
-    pytest.param(folder, kind, expected, id=f"{folder.name}/{kind}")
-    for folder in FORMATS
-    for kind, expected in json.loads((folder / "expected.json").read_text()).items()
-]
+FIRST = ROOT / "tests/fixtures/format1"
 
 
-@pytest.mark.parametrize(("folder", "kind", "expected"), RUNS)
-def test_a_stored_run_loads_and_goes_on(run, tmp_path, folder, kind, expected):
+@pytest.mark.parametrize("kind", json.loads((FIRST / "expected.json").read_text()))
+def test_a_stored_run_loads_and_goes_on(run, tmp_path, kind):
+    folder, expected = FIRST, json.loads((FIRST / "expected.json").read_text())[kind]
     shutil.copytree(folder / kind, tmp_path / "a")
     config = yaml.safe_load((folder / kind / "config.yaml").read_text())
     moved = [f"--{name}={folder / Path(config[name]).name}" for name in ("data", "base_model") if name in config]
@@ -32,8 +27,43 @@ def test_a_stored_run_loads_and_goes_on(run, tmp_path, folder, kind, expected):
     run.command("--config=a/config.yaml", "--logdir=b", "--stop_at_step=1", *moved)
 
 
-@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
-def test_a_stored_export_loads(folder):
+LAUNCHES = ROOT / "tests/fixtures/format1-launches"  # of the first release that wrote launches.jsonl
+EXPECTED = json.loads((LAUNCHES / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("kind", EXPECTED)
+def test_a_stored_run_with_launches_goes_on_and_repeats(run, tmp_path, kind):
+    shutil.copytree(LAUNCHES, tmp_path, dirs_exist_ok=True)
+    expected, logdir = EXPECTED[kind], tmp_path / kind
+    resume = "--resume", f"--logdir={kind}", *expected["inputs"]
+    if "fingerprint" in expected:
+        run.command(*resume, "--stop_at_step=3")
+        assert summary(logdir)["fingerprint"] == expected["fingerprint"]
+    run.command(*resume)
+    losses = [record["loss"] for record in records(logdir)]
+    assert losses == pytest.approx(expected["losses"], rel=1e-3)  # as above
+    assert [step for step, _ in board(logdir, "train/loss")] == [record["step"] for record in records(logdir)]
+    if "last_fingerprint" in expected:  # --portable has the same bits on every machine
+        assert losses == expected["losses"] and summary(logdir)["fingerprint"] == expected["last_fingerprint"]
+        run.command(f"--config={kind}/config.yaml", "--logdir=again")
+        assert summary(tmp_path / "again")["fingerprint"] == expected["last_fingerprint"]
+
+
+@pytest.mark.parametrize("kind", ["changed", "branch", "init_from", "mix"])
+def test_a_stored_run_replays_and_branches(run, tmp_path, kind):
+    shutil.copytree(LAUNCHES, tmp_path, dirs_exist_ok=True)
+    expected = EXPECTED[kind]
+    assert f"fingerprint {expected['fingerprint']}" in run.command(f"--replay={kind}", *expected["inputs"]).out
+    run.command(f"--branch_from={kind}", "--at_step=1", "--logdir=b", *expected["inputs"])
+    assert summary(tmp_path / "b")["fingerprint"] == expected["last_fingerprint"]
+
+
+def test_stored_runs_compare(run):
+    assert "the runs part at step 2" in run.command("--compare", LAUNCHES / "changed", LAUNCHES / "branch").out
+
+
+@pytest.mark.parametrize(("folder", "kind"), [(FIRST, "bpe-muon"), (LAUNCHES, "records")], ids=["first", "launches"])
+def test_a_stored_export_loads(folder, kind):
     model, tokenizer = load_export(folder / "export")
-    assert_equal(dict(model.state_dict()), saved(folder / "bpe-muon")["model"])
+    assert_equal(dict(model.state_dict()), saved(folder / kind)["model"])
     assert tokenizer.decode(tokenizer.encode_prompt("the sea")) == "the sea"
