@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
     from torch import device as Device
 
-    from utils.interfaces import Data
     from utils.run.gradients import Reducer
     from utils.run.launch import Launch
     from utils.run.metrics import Metrics
     from utils.run.origin import Origin
     from utils.run.state import State
     from utils.run.workers import Workers
+    from utils.text.interface import Data
 
 args: Namespace  # the options as given; callers may edit them
 logger: Logger

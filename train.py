@@ -24,39 +24,41 @@ import torch
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils import arithmetic, errors, g
-    from utils.config import parse, resolve
-    from utils.interfaces import Data, Mems
+    from utils.build import build_model, load_corpus
+    from utils.config import options, resolve
+    from utils.config.given import read_given
     from utils.lazy import ema, relora
-    from utils.model.build import build_model
+    from utils.model.interface import Mems
     from utils.optim import groups, guard, precision, schedules
     from utils.optim.optimizers import build_optimizer
+    from utils.randomness import keyed
     from utils.run import advice, commands, console, evaluation, folder, launch, origin, signals, start, workers
     from utils.run.gradients import make_reducer
     from utils.run.metrics import Record
-    from utils.run.randomness import keyed
     from utils.run.state import State, save_state
     from utils.run.state import load_state as read_state
     from utils.run.tally import Tally
     from utils.text.batches import Batch
-    from utils.text.corpus import load_corpus
+    from utils.text.interface import Data
     from utils.text.tokenizers import Tokenizer
 else:  # installed, as samebits.train
     from .utils import arithmetic, errors, g
-    from .utils.config import parse, resolve
-    from .utils.interfaces import Data, Mems
+    from .utils.build import build_model, load_corpus
+    from .utils.config import options, resolve
+    from .utils.config.given import read_given
     from .utils.lazy import ema, relora
-    from .utils.model.build import build_model
+    from .utils.model.interface import Mems
     from .utils.optim import groups, guard, precision, schedules
     from .utils.optim.optimizers import build_optimizer
+    from .utils.randomness import keyed
     from .utils.run import advice, commands, console, evaluation, folder, launch, origin, signals, start, workers
     from .utils.run.gradients import make_reducer
     from .utils.run.metrics import Record
-    from .utils.run.randomness import keyed
     from .utils.run.state import State, save_state
     from .utils.run.state import load_state as read_state
     from .utils.run.tally import Tally
     from .utils.text.batches import Batch
-    from .utils.text.corpus import load_corpus
+    from .utils.text.interface import Data
     from .utils.text.tokenizers import Tokenizer
 
 __all__ = ["data_setup", "load_state", "logging_setup", "main", "main_loop", "parse_args", "save_state", "setup"]
@@ -251,12 +253,12 @@ def train() -> None:
 def parse_args(argv: list[str] | None = None) -> Namespace:
     """defaults < a checkpoint's options < --config < flags. What is left as None is derived when it is used."""
     problems: list[str] = []
-    given = parse.read_given(sys.argv[1:] if argv is None else argv, problems)
-    args = Namespace(**parse.merge(parse.defaults(), given))
+    given = read_given(sys.argv[1:] if argv is None else argv, problems)
+    args = Namespace(**options.merge(options.defaults(), given))
     if problems:  # report with them whatever else is wrong
         _, n_workers = workers.launched(args.local)
         resolve.resolve(args, n_workers, problems=problems)
-    return Namespace(**parse.merge(parse.defaults(), origin.inherited_options(args, given), given))
+    return Namespace(**options.merge(options.defaults(), origin.inherited_options(args, given), given))
 
 
 def logging_setup() -> None:

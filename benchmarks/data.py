@@ -14,9 +14,9 @@ from statistics import median
 import numpy as np
 import torch
 
+from utils.build import load_corpus
 from utils.config.resolve import resolve
 from utils.run import checkpoint
-from utils.text.corpus import load_corpus
 
 from .common import command, table, timed
 

@@ -12,10 +12,10 @@ from statistics import median
 
 import numpy as np
 
+from utils.build import load_corpus
 from utils.config.resolve import resolve
 from utils.run import checkpoint
 from utils.text import shards
-from utils.text.corpus import load_corpus
 
 from .common import table
 from .data import measured

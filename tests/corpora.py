@@ -3,9 +3,9 @@
 import numpy as np
 from helpers import options
 
+from utils.build import load_corpus
 from utils.text.batches import Corpus
 from utils.text.cache import Split
-from utils.text.corpus import load_corpus
 from utils.text.tokenizers import Bytes
 
 

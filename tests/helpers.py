@@ -68,7 +68,7 @@ def flags(**options):
 
 def options(**changes):
     """Resolved options, for testing the parts in this process."""
-    from utils.config.parse import defaults
+    from utils.config.options import defaults
     from utils.config.resolve import resolve
 
     given = {name: value for name, value in changes.items() if value is not None}

@@ -26,11 +26,11 @@ from helpers import (
 from safetensors.torch import load_file
 
 import train
+from utils.build import build_model
 from utils.config.flags import OPTIMIZERS
 from utils.config.resolve import resolve
 from utils.errors import Refusal
-from utils.interfaces import LanguageModel
-from utils.model.build import build_model
+from utils.model.interface import LanguageModel
 from utils.optim.optimizers import build_optimizer
 from utils.run.exports import load_export
 from utils.text.batches import Batch

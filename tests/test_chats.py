@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tiny_base import BRACKETS, CHATS, PAIRS, SPECIAL, make_base, openai, sharegpt, write_jsonl
 from utils.text.packing import pack_in_order, pack_tightly
 
+from utils.build import load_corpus
 from utils.errors import Refusal
 from utils.text.batches import IGNORE
-from utils.text.corpus import load_corpus
 
 
 @pytest.fixture

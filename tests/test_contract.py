@@ -6,9 +6,9 @@ import pytest
 import torch
 from helpers import ANY, GPT, assert_equal, assert_same_run, options
 
+from utils.build import build_model
 from utils.errors import Refusal
 from utils.model import contract
-from utils.model.build import build_model
 from utils.text.tokenizers import Bytes
 
 MODEL = """

@@ -9,11 +9,10 @@ from helpers import options, records, summary
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import COMPOSITES, PAIRS, make_base, openai, write_jsonl
 
+from utils.build import build_model, load_corpus
 from utils.errors import Refusal
 from utils.finetune.pretrained import Head
-from utils.model.build import build_model
 from utils.text.batches import IGNORE
-from utils.text.corpus import load_corpus
 
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0**i for i in range(8)]}
 EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}

@@ -26,14 +26,13 @@ from tiny_base import PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
 from utils.optim.pruning import prune_moments
 
 import train
+from utils.build import build_model, load_corpus
 from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.finetune import adapters
 from utils.finetune.frozen import FrozenLinear
-from utils.model.build import build_model
 from utils.optim.schedules import relora_factor
 from utils.run import device
-from utils.text.corpus import load_corpus
 
 RELORA = {"relora_steps": 4, "relora_warmup_steps": 2, "relora_anneal_steps": 2}
 INT8, NF4 = {"load_in_8bit": True}, {"load_in_4bit": True, "adapter": "qlora"}

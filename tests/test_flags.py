@@ -11,8 +11,9 @@ from helpers import ROOT, TINY, flags, options, saved
 
 import train
 from utils import g, hub
-from utils.config import parse
+from utils.build import load_corpus
 from utils.config.flags import FLAGS
+from utils.config.given import read_given
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.config.spellings import RENAMED
 from utils.optim import schedules
@@ -20,7 +21,6 @@ from utils.optim.optimizers import build_optimizer
 from utils.optim.plateau import Plateau
 from utils.run import console, device
 from utils.run.workers import Workers
-from utils.text.corpus import load_corpus
 
 CPU = torch.device("cpu")
 
@@ -56,7 +56,7 @@ def test_the_examples_in_help_are_valid(help_text, said):
     assert len(examples) >= 5
     for example in examples:
         problems = []
-        given = parse.read_given(shlex.split(example, comments=True), problems)
+        given = read_given(shlex.split(example, comments=True), problems)
         resolve(Namespace(**given), workers=1, problems=problems)
     assert said.messages == []
 

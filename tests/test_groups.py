@@ -6,9 +6,9 @@ from helpers import GPT, LLAMA, LSTM, assert_equal, options, records, saved, sum
 from torch import nn
 
 import train
+from utils.build import build_model
 from utils.config.flags import OPTIMIZERS
 from utils.errors import Refusal
-from utils.model.build import build_model
 from utils.model.user import UserModel
 from utils.optim import groups
 from utils.optim.lamb import Lamb

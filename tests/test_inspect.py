@@ -11,8 +11,8 @@ import torch
 from helpers import LSTM, TINY, options, records, saved, saved_steps
 from tiny_base import CHATS
 
+from utils.build import load_corpus
 from utils.text import staging
-from utils.text.corpus import load_corpus
 from utils.text.places import places_of_targets
 
 STRAY = "§¶þÿ¤©®±µ¿"

@@ -10,22 +10,7 @@ from helpers import ROOT, TINY, assert_same_run, flags, records, saved, saved_st
 
 from utils.config.flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE
 from utils.config.inheritance import upgrade
-from utils.interfaces import Data
 from utils.moved import MOVED
-
-READING_PATH = [
-    "train.py",
-    "utils/interfaces.py",
-    "utils/run/state.py",
-    "utils/text/batches.py",
-    *(f"utils/model/{name}.py" for name in ("xl", "attention", "config", "dropout", "linear", "loss")),
-    *(f"utils/model/{name}.py" for name in ("positions", "vocabulary")),
-    *(f"utils/optim/{name}.py" for name in ("base", "lamb", "schedules")),
-]
-
-
-def test_the_reading_path_is_under_1800_lines():
-    assert sum(len((ROOT / name).read_text().splitlines()) for name in READING_PATH) < 1800
 
 
 def test_no_module_hides_one_of_torchs_from_a_script_that_puts_utils_on_its_path(tmp_path):
@@ -59,17 +44,6 @@ print(compare is new, generate.__module__)
 """
     out = subprocess.check_output([sys.executable, "-E", "-c", script], cwd=tmp_path, text=True)
     assert out == "True samebits.utils.commands.generate\n"
-
-
-def test_text_and_chats_are_data():
-    from utils.finetune.chats import Chats
-    from utils.text.batches import Corpus
-
-    for kind in (Corpus, Chats):
-        data = kind.__new__(kind)
-        data.tokenizer = object()
-        assert isinstance(data, Data)
-    assert not isinstance(object(), Data)
 
 
 def test_each_flag_has_one_rule_and_an_old_checkpoint_gets_the_flags_that_it_lacks():

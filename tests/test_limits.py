@@ -10,16 +10,15 @@ from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
 
 import train
 from utils import g
+from utils.build import build_model, load_corpus
 from utils.config import kinds
 from utils.config.flags import FLAGS
-from utils.config.parse import recorded
+from utils.config.options import recorded
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.errors import Refusal
 from utils.model import sampling, xl
-from utils.model.build import build_model
 from utils.model.config import XLConfig
 from utils.run import memory
-from utils.text.corpus import load_corpus
 
 LIMITED = [name for name, flag in FLAGS.items() if isinstance(flag.kind, kinds.Limited)]
 # Four levels of 200 aliases, which stand for 1.6e9 values.

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import pytest
 from helpers import ROOT, options, server, wait_for
 
-from utils.run import lock
+from utils import lock
+from utils.build import load_corpus
 from utils.text import cache
-from utils.text.corpus import load_corpus
 
 BEAT_SECONDS = 0.02
 

@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
 import train
+from utils.build import build_model, load_corpus
+from utils.config.given import read_given
 from utils.config.inheritance import upgrade
-from utils.config.parse import read_given
 from utils.errors import Refusal
 from utils.finetune import notices
 from utils.finetune.template import stops_of
-from utils.model.build import build_model, load_weights
+from utils.model.weights import load_weights
 from utils.optim.optimizers import build_optimizer
 from utils.run.origin import weights_at
-from utils.text.corpus import load_corpus
 
 FULL = {"adapter": None, "lora_r": None, "lora_dropout": None}
 TOKENS = torch.arange(5, 25)[None]

@@ -25,13 +25,13 @@ from hypothesis import strategies as st
 from tiny_base import CHATS, write_jsonl
 
 import train
+from utils.build import load_corpus
 from utils.commands.compare import _best_step, read_run
-from utils.config.parse import recorded
+from utils.config.options import recorded
 from utils.config.resolve import resolve
 from utils.text import corpus as corpus_module
 from utils.text.batches import IGNORE, Corpus
 from utils.text.cache import Split
-from utils.text.corpus import load_corpus
 from utils.text.mix import Mix, _apportion
 from utils.text.shuffle import permuted
 from utils.text.tokenizers import Bytes

@@ -9,11 +9,11 @@ from helpers import SHARED, flags, needs_shared, summary
 from safetensors.torch import load_file
 
 from utils.model import attention, loss
-from utils.model.build import load_weights
 from utils.model.config import XLConfig
 from utils.model.dropout import add_dropout, dropout, relu_dropout
 from utils.model.original import from_original
 from utils.model.positions import sinusoids
+from utils.model.weights import load_weights
 from utils.model.xl import TransformerXL
 
 BASE = XLConfig(vocab_size=30, n_layer=2, n_head=2, d_head=6, d_model=8, d_embed=8, d_inner=12, mem_len=7, init_std=0.3)

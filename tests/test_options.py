@@ -7,7 +7,7 @@ from helpers import ROOT, options, records, saved
 
 import train
 from utils.config import checks, yamlfile
-from utils.config.parse import recorded
+from utils.config.options import recorded
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.errors import Refusal
 from utils.run import device, plan

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import train
 from utils.config import stretches
 from utils.config.inheritance import upgrade
-from utils.config.parse import defaults
+from utils.config.options import defaults
 from utils.errors import Refusal
 from utils.run import origin, record
 

@@ -10,8 +10,9 @@ from helpers import TINY, assert_same_run, options, saved
 from tiny_base import CHATS
 
 import train
+from utils.build import load_corpus
 from utils.run import checkpoint
-from utils.text.corpus import load_corpus, load_text
+from utils.text.corpus import load_text
 
 
 def content(name, text):

@@ -11,8 +11,8 @@ import pytest
 from corpora import load, texts, whole, write
 from helpers import options
 
+from utils.build import load_corpus
 from utils.text import decoding, readers
-from utils.text.corpus import load_corpus
 
 TEXT = "Première ligne, 日本語 😀\n\n\tindented  twice\nlast line\n" * 8
 

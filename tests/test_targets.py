@@ -8,9 +8,9 @@ from helpers import ROOT, options
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import BRACKETS, make_base, openai, write_jsonl
 
+from utils.build import load_corpus
 from utils.config.kinds import token_list
 from utils.errors import Refusal
-from utils.text.corpus import load_corpus
 
 TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Brest"}}}

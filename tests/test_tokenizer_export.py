@@ -9,8 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tiny_base import make_base
 
+from utils.build import load_corpus
 from utils.finetune import tokenizer_export
-from utils.text.corpus import load_corpus
 from utils.text.tokenizers import Bytes, Pieces, load_tokenizer
 
 SOURCE = (ROOT / "tests/fixtures/format1/text.txt").read_text() + "".join(f"{' ' * n}x\n" * 9 for n in range(20))

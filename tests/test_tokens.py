@@ -15,9 +15,9 @@ from helpers import ROOT, TINY, flags, options, saved, wait_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from utils.build import load_corpus
 from utils.text import cache, corpus, file_types, learning, parallel, staging, survey, words
 from utils.text.batches import IGNORE
-from utils.text.corpus import load_corpus
 from utils.text.staging import Span
 from utils.text.tokenizers import Bytes, from_state, load_tokenizer
 

@@ -15,10 +15,9 @@ class _Lazy:
 
 
 if TYPE_CHECKING:
-    from .finetune import relora
-    from .run import ema, tuning, wandb_mirror
+    from .run import ema, relora, tuning, wandb_mirror
 else:
     ema = _Lazy(".run.ema")
-    relora = _Lazy(".finetune.relora")
+    relora = _Lazy(".run.relora")
     tuning = _Lazy(".run.tuning")
     wandb_mirror = _Lazy(".run.wandb_mirror")

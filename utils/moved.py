@@ -16,7 +16,6 @@ MOVED = {
     "optim.pruning": "finetune.pruning",
     "run.compare": "commands.compare",
     "run.plot": "commands.plot",
-    "run.relora": "finetune.relora",
     "run.verify": "commands.verify",
     "text.chats": "finetune.chats",
     "text.conversations": "finetune.conversations",

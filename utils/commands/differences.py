@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 
 from .. import g
-from ..config.parse import Options
+from ..config.options import Options
 from ..run import advice, code, environment
 from ..text.sources import listed
 from .history import History, PastLaunch

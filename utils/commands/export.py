@@ -11,10 +11,11 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from .. import g, hub, ownership
+from ..build import read_export
 from ..config.checks import family
 from ..errors import Refusal
 from ..files import partial_name, settle
-from ..model.build import load_weights, read_export
+from ..model.weights import load_weights
 from ..ownership import RUN_MARK
 from ..run import checkpoint, evaluation, exports, start
 from .loading import load_model

@@ -4,10 +4,10 @@ import itertools
 import os
 from argparse import Namespace
 
-from ..config import parse
 from ..config.flags import FLAGS, REVISITS, STRETCHED
+from ..config.given import overridden_by, without_overridden_stretches
 from ..config.inheritance import Use, pass_on
-from ..config.parse import Options
+from ..config.options import Options
 from ..errors import Refusal
 from .history import History
 
@@ -35,10 +35,10 @@ def options_of_named_run(args: Namespace, given: Options, noted: Options) -> Opt
     if "gradient_accumulation_steps" in given:
         options["micro_batch_size"] = None
 
-    overridden = parse.overridden_by(given, options)
+    overridden = overridden_by(given, options)
     if "earlier_options" in given:  # by --config=RUN/config.yaml, where only a changed value is an override
         overridden = {key for key in overridden if key in given and given[key] != latest["options"].get(key)}
-    return parse.without_overridden_stretches(given, options) | {"overridden": sorted(overridden)}
+    return without_overridden_stretches(given, options) | {"overridden": sorted(overridden)}
 
 
 def _earlier_options(history: History) -> list[Options] | None:

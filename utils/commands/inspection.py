@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .. import g, ownership
 from ..config.flags import DATA
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..errors import Refusal
 from ..optim import guard
 from ..run import advice, origin, outputs

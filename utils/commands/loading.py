@@ -3,11 +3,11 @@
 import logging
 
 from .. import g
+from ..build import base_tokenizer
 from ..config.resolve import fit_vocabulary
 from ..errors import Refusal
 from ..run import start
 from ..run.origin import Origin
-from ..text.corpus import base_tokenizer
 from ..text.tokenizers import Bytes, Ids, Tokenizer
 
 log = logging.getLogger("samebits")

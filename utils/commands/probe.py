@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import g
-from ..interfaces import Mems
+from .. import g, randomness
+from ..model.interface import Mems
 from ..optim.precision import autocast
-from ..run import evaluation, randomness
+from ..run import evaluation
 from ..run.metrics import Record
 from ..text.batches import IGNORE, Batch
 from ..text.places import Place, places_of_targets

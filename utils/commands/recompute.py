@@ -11,7 +11,7 @@ from tqdm import tqdm
 from .. import g
 from ..config import stretches
 from ..config.flags import STRETCHED
-from ..config.parse import Options, recorded
+from ..config.options import Options, recorded
 from ..optim.guard import SpikeError
 from ..ownership import START
 from ..run import checkpoint, start

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ..config.flags import names as flag_names
-from ..config.parse import defaults
+from ..config.options import defaults
 from ..errors import Refusal
 from ..ownership import RECORD
 from ..run import checkpoint, record

@@ -12,7 +12,7 @@ import torch
 
 from .. import g, ownership
 from ..config.inheritance import sources_of
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..errors import Failure, Refusal
 from ..files import append_line, atomic
 from ..run import checkpoint, console, evaluation, folder, origin, outputs, start, tuning

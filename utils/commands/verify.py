@@ -19,7 +19,7 @@ from .. import g
 from ..config import yamlfile
 from ..config.flags import names as flag_names
 from ..config.kinds import is_model_file
-from ..config.parse import Options, recorded
+from ..config.options import Options, recorded
 from ..errors import Failure, Refusal
 from ..run import checkpoint, environment
 from .runs import Run, read_run

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from .flags import FLAGS, names
-from .parse import defaults
+from .options import defaults
 
 
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:

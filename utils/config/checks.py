@@ -9,7 +9,7 @@ from .cautions import cautions as cautions  # released under this module's name
 from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, PORTABLE_VERSION, REVISITS, WARMUPS, names
 from .kinds import is_model_file
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
-from .parse import defaults
+from .options import defaults
 from .yamlfile import shown
 
 _Rules = list[tuple[Any, str]]  # (whether the rule is broken, what to say then)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import Refusal
 from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, TUNABLE, Rule, names, ruled_by
 from .kinds import is_model_file
-from .parse import Options, defaults, give_model_again, recorded, refuse
+from .options import Options, defaults, give_model_again, recorded, refuse
 from .stretches import in_force, without
 
 # What --init_from inherits besides the flags of our own models: those of the base model and its template.

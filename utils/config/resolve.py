@@ -8,7 +8,7 @@ from .checks import conflicts, family, misplaced
 from .flags import BUDGETS, FLAGS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION, SHAPE
 from .inheritance import Use, pass_on
 from .limits import beyond_limits
-from .parse import Options, convert, defaults, refuse
+from .options import Options, convert, defaults, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
 LEARNING_RATES = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import hub, ownership
 from ..config.flags import FLAGS
-from ..config.parse import defaults, recorded
+from ..config.options import defaults, recorded
 from ..errors import Refusal
 from ..run import checkpoint
 from ..text.tokenizers import BaseTokenizer

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import Refusal, located
-from ..interfaces import LanguageModel
+from ..model.interface import LanguageModel
 from ..model.linear import is_hooked
 from ..model.loss import linear_loss
 from ..model.vocabulary import Logits, send

@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 
 from .. import hub
-from ..config.parse import defaults
+from ..config.options import defaults
 from ..errors import Refusal, require
 from ..moved import kept_in_reader1
 

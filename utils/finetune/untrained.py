@@ -12,7 +12,7 @@ from .. import hub
 from ..config.flags import FLAGS
 from ..config.kinds import Limited
 from ..errors import Refusal, located
-from ..interfaces import Mems
+from ..model.interface import Mems
 from ..model.user import UserModel
 from ..run import memory
 from ..text.tokenizers import Tokenizer

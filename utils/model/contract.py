@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import arithmetic
 from ..errors import Refusal, located
-from ..interfaces import LanguageModel, Mems, map_mems
 from ..optim.precision import autocast
-from ..run.randomness import keyed
+from ..randomness import keyed
+from .interface import LanguageModel, Mems, map_mems
 
 _LENGTH = 16  # of the rows on which causality is checked
 _LONG_ENOUGH = 4096  # to try a model that is meant to take any length

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..interfaces import LanguageModel
+from .interface import LanguageModel
 
 log = logging.getLogger("samebits")
 

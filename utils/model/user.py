@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import Refusal
-from ..interfaces import LanguageModel, Mems, map_mems
 from ..optim.precision import autocast
 from . import contract
+from .interface import LanguageModel, Mems, map_mems
 from .vocabulary import send
 
 log = logging.getLogger("samebits")

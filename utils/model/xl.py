@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import gpu
-from ..interfaces import LanguageModel, Mems
 from .attention import Attention, Cache
 from .config import ABSOLUTE, RELATIVE, XLConfig
 from .dropout import add_dropout, dropout, relu_dropout
 from .edits import relative_attention_is_edited
+from .interface import LanguageModel, Mems
 from .linear import ScaledLinear, is_hooked
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..hub import import_bitsandbytes
-from ..interfaces import LanguageModel, listed_modules
+from ..model.interface import LanguageModel, listed_modules
 from . import groups
 from .groups import AnyOptimizer
 from .lamb import Lamb

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import arithmetic, g
-from ..interfaces import Mems
+from .. import arithmetic, g, randomness
 from ..lazy import ema
 from ..model import sampling
-from ..model.build import complete_interface
+from ..model.interface import Mems
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
+from ..model.weights import complete_interface
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
-from . import randomness, signals
+from . import signals
 from .metrics import Record
 
 log = logging.getLogger("samebits")

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from ..build import build_model, read_export
 from ..config.inheritance import saved_options, upgrade
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..errors import Refusal
-from ..interfaces import LanguageModel
 from ..lazy import ema
-from ..model.build import build_model, load_weights, read_export
+from ..model.interface import LanguageModel
+from ..model.weights import load_weights
 from ..text.tokenizers import KINDS, Tokenizer, from_state
 from .checkpoint import FORMAT, Saved
 from .state import State

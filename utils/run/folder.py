@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from .. import g, ownership
+from .. import g, lock, ownership
 from ..errors import Refusal
 from ..files import write_text
 from ..ownership import RUN_MARK
-from . import checkpoint, console, lock, origin, outputs, provenance, record
+from . import checkpoint, console, origin, outputs, provenance, record
 from .metrics import to_json
 
 # For scripts that import it. The checks use the full list, ownership.RESERVED.

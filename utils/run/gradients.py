@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..interfaces import LanguageModel, Mems, Output
-from ..model.build import complete_interface
+from ..model.interface import LanguageModel, Mems, Output
+from ..model.weights import complete_interface
 from ..text.batches import Batch
 from .state import State
 

@@ -15,7 +15,7 @@ from .. import hub
 from ..config import inheritance
 from ..config.flags import LAYOUT, REVISITS, SHAPE
 from ..config.inheritance import OF_BASE, VIA_EXPORT, Use, pass_on  # noqa: F401 (scripts import the first two from here)
-from ..config.parse import Options
+from ..config.options import Options
 from ..errors import Refusal
 from ..ownership import RECORD, START, is_run
 from . import checkpoint, exports, record

@@ -8,7 +8,7 @@ from argparse import Namespace
 from .. import g, hub
 from ..config import stretches
 from ..config.flags import STRETCHED, TUNABLE
-from ..config.parse import Options, recorded
+from ..config.options import Options, recorded
 from ..config.resolve import resolve
 from . import origin
 from .origin import Origin

@@ -12,7 +12,7 @@ from typing import Any
 from .. import g, ownership
 from ..config import stretches, yamlfile
 from ..config.flags import FLAGS
-from ..config.parse import Options, recorded
+from ..config.options import Options, recorded
 from ..errors import Refusal
 from ..files import write_text
 from ..ownership import SCRATCH, START

@@ -7,7 +7,7 @@ from typing import Any
 from ..config import yamlfile
 from ..config.flags import FLAGS, ONE_LAUNCH
 from ..config.inheritance import upgrade
-from ..config.parse import Options, convert, refuse
+from ..config.options import Options, convert, refuse
 from ..errors import Refusal
 from ..files import append_line
 from ..ownership import RECORD, is_run

@@ -6,7 +6,7 @@ from typing import Any
 from .. import g, gpu
 from ..config import checks, stretches
 from ..config.flags import SHAPE, STRETCH_END
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..errors import Refusal
 from ..model.config import RELATIVE
 from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited

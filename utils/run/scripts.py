@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import arithmetic, g
 from ..config.flags import FLAGS
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..errors import Refusal
 from . import checkpoint, plan
 from .origin import Origin

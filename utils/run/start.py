@@ -5,21 +5,21 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import arithmetic, g, hub
+from .. import arithmetic, g, hub, randomness
+from ..build import load_corpus
 from ..config.flags import TUNABLE, names
 from ..config.inheritance import sources_of
-from ..config.parse import defaults, recorded
+from ..config.options import defaults, recorded
 from ..config.resolve import fit_intervals, fit_vocabulary
 from ..errors import Refusal
-from ..interfaces import Data
 from ..lazy import ema, tuning
 from ..model import contract
-from ..model.build import load_state_dict_file
 from ..model.edits import plain_loss_is_edited
+from ..model.weights import load_state_dict_file
 from ..optim import schedules
-from ..text.corpus import load_corpus
+from ..text.interface import Data
 from ..text.tokenizers import Tokenizer, from_state
-from . import console, device, environment, memory, origin, outputs, plan, randomness, reports, scripts, workers
+from . import console, device, environment, memory, origin, outputs, plan, reports, scripts, workers
 from . import state as state_module
 from .gradients import make_reducer
 from .metrics import Record

@@ -9,19 +9,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .. import randomness
+from ..build import build_model
 from ..config.inheritance import saved_options
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..config.weights import shares
 from ..errors import Refusal
-from ..interfaces import LanguageModel, Mems, map_mems
-from ..model.build import build_model, complete_interface, load_weights
+from ..model.interface import LanguageModel, Mems, map_mems
+from ..model.weights import complete_interface, load_weights
 from ..optim.groups import AnyOptimizer, note_settings
 from ..optim.guard import Guard
 from ..optim.optimizers import build_optimizer, load_optimizer
 from ..optim.plateau import Plateau
 from ..optim.precision import LossScale
 from ..text.tokenizers import Tokenizer, from_state
-from . import checkpoint, device, kept, outputs, randomness
+from . import checkpoint, device, kept, outputs
 from .checkpoint import Saved
 from .health import Health
 from .workers import Workers

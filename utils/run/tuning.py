@@ -13,7 +13,7 @@ from .. import g
 from ..config.flags import TUNABLE
 from ..config.resolve import divide_batch
 from ..errors import Refusal
-from ..interfaces import Mems, map_mems
+from ..model.interface import Mems, map_mems
 from ..optim.precision import autocast
 from ..text.batches import Batch
 from . import evaluation, memory, range_test

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..config.parse import recorded
+from ..config.options import recorded
 from ..text.survey import key_of
 from . import record
 

@@ -23,8 +23,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from .. import lock
 from ..files import atomic, write_text
-from ..run import lock
 from .code_key import code_key
 from .learning import learn_bpe, learn_words
 from .parallel import map_chunks

@@ -1,12 +1,10 @@
 """From the data options to a Corpus."""
 
-import json
 import logging
 from argparse import Namespace
 from pathlib import Path
 
 from ..errors import Refusal
-from ..interfaces import Data
 from ..moved import kept_in_reader1
 from .batches import Corpus
 from .cache import Split, Stage, cache_folder, tokenized
@@ -17,43 +15,11 @@ from .shards import load_shards
 from .sources import RAW_DATASETS, Source
 from .staging import HELD_OUT, MAX_HELD_OUT, UNSEPARATED, Span, stage
 from .survey import check_unchanged, key_of
-from .tokenizers import SPECIAL_NAMES_STAY_TEXT, BaseTokenizer, Bytes, HubTokenizer, Ids, Tokenizer, load_tokenizer
+from .tokenizers import SPECIAL_NAMES_STAY_TEXT, Bytes, HubTokenizer, Ids, Tokenizer, load_tokenizer
 
 log = logging.getLogger("samebits")
 
 __getattr__ = kept_in_reader1("is_ids", "load_ids")
-
-
-def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Data:
-    """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text."""
-    newer_flags = {"mix": None, "reader_version": None, "token_dtype": None}  # a script's own Namespace may lack them
-    o = Namespace(**newer_flags | vars(o))
-    try:
-        if o.base_model:
-            tokenizer = base_tokenizer(o, tokenizer)
-        elif tokenizer:
-            tokenizer = _parsing_if_asked(tokenizer, o)
-        if o.mix:
-            from .mix_sources import load_mix
-
-            return load_mix(o, tokenizer, to_score)
-        if o.datasets and isinstance(tokenizer, BaseTokenizer):
-            from ..finetune.chats import load_chats
-
-            return load_chats(o, tokenizer, to_score)
-        return load_text(o, tokenizer, to_score)
-    except OSError as error:
-        raise Refusal(
-            f"cannot prepare the data: {error}. Check permissions, or give a --cache_dir with room."
-        ) from None
-
-
-def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> BaseTokenizer:
-    """The tokenizer and the chat template of --base_model."""
-    from ..finetune import template
-
-    about = template.describe(o, saved.about if isinstance(saved, BaseTokenizer) else None)
-    return BaseTokenizer(json.dumps(about, sort_keys=True).encode())
 
 
 def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:

@@ -3,8 +3,8 @@
 from argparse import Namespace
 from typing import Any, cast
 
-from ..interfaces import Data
 from .batches import Batch
+from .interface import Data
 
 
 class _ShortEpochs:

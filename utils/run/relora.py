@@ -2,13 +2,12 @@
 
 import logging
 
-from .. import g
-from ..run import randomness
-from ..run.saver import Saver
+from .. import g, randomness
+from ..finetune.adapters import factors
+from ..finetune.pretrained import Pretrained
+from ..finetune.pruning import prune_moments
 from ..text.tokenizers import BaseTokenizer
-from .adapters import factors
-from .pretrained import Pretrained
-from .pruning import prune_moments
+from .saver import Saver
 
 log = logging.getLogger("samebits")
 

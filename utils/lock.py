@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..errors import Refusal
+from .errors import Refusal
 
 log = logging.getLogger("samebits")
 

@@ -1,46 +1,14 @@
-"""From options to a model, and from saved weights into one. Only this file chooses among the kinds of model."""
+"""Loading saved weights into a model."""
 
 import logging
-from argparse import Namespace
-from pathlib import Path
 
-import torch
-from safetensors.torch import load
 from torch import Tensor, nn
 
-from ..config.checks import family
 from ..errors import Refusal
-from ..interfaces import LanguageModel
-from ..text.tokenizers import BaseTokenizer, Tokenizer
-from .config import XLConfig
+from .interface import LanguageModel
 from .xl import TransformerXL
 
 log = logging.getLogger("samebits")
-
-
-def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> LanguageModel:
-    """Initialised on the CPU, so that a seed gives the same weights on every device."""
-    model: LanguageModel
-    if isinstance(tokenizer, BaseTokenizer):
-        from ..finetune.pretrained import Pretrained
-
-        return Pretrained(o, device, has_new_tokens=bool(tokenizer.about["added"]))
-    if family(o) == "file":
-        from .user import UserModel
-        from .user_file import from_file
-
-        model = UserModel(from_file(o), o)
-    elif family(o) == "transformers":
-        from ..finetune.untrained import Untrained
-
-        model = Untrained(o)
-    else:
-        model = TransformerXL(XLConfig.from_options(o))
-    model.to(device)
-    if o.compile:
-        for block in model.blocks():  # those that are alike share one compilation
-            block.compile(dynamic=False, options={"deterministic": o.deterministic})  # no kernel is chosen by timing
-    return model
 
 
 def complete_interface(model: nn.Module) -> None:
@@ -53,15 +21,6 @@ def complete_interface(model: nn.Module) -> None:
         return object.__new__, (own,), self.__getstate__()
 
     model.__class__ = type(own.__name__, (own, LanguageModel), {"__reduce_ex__": pickled_as_own_class})
-
-
-def read_export(folder: Path, o: Namespace) -> dict[str, Tensor]:
-    """The weights that a model's export() wrote."""
-    if family(o) == "transformers":
-        from ..finetune.untrained import read_weights
-
-        return read_weights(folder)
-    return load((folder / "model.safetensors").read_bytes())  # load_file takes only names in UTF-8
 
 
 def load_weights(model: LanguageModel, weights: dict[str, Tensor], complete: bool) -> None:

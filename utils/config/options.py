@@ -1,0 +1,102 @@
+"""Sets of options: their defaults, and how they are converted, merged and recorded."""
+
+import argparse
+import glob
+import os
+import shlex
+from typing import Any
+
+from ..errors import Refusal
+from . import kinds, limits, weights
+from .flags import ALTERNATIVES, FEATURES, FLAGS, ONE_LAUNCH
+from .yamlfile import shown
+
+Options = dict[str, Any]
+_MAX_LISTED = 10  # problems in one message
+
+
+def defaults() -> Options:
+    return {name: flag.default for name, flag in FLAGS.items()}
+
+
+def convert(values: Options, problems: list[str]) -> Options:
+    """Each option converted by its flag's kind. A bad one is left out, and described in `problems`."""
+    converted = {}
+    for name, value in values.items():
+        flag = FLAGS[name]
+        try:
+            limits.check_size(value)
+        except ValueError as expected:
+            problems.append(f"--{name} is too large: expected {expected}")
+            continue
+        is_text = flag.kind in (kinds.string, kinds.long_string)
+        says_none = not is_text and str(value) in ("", "none", "None")
+        is_unset = flag.default is None and (value is None or says_none)
+        try:
+            converted[name] = None if is_unset else flag.kind(value)
+        except ValueError as expected:
+            problems.append(f"--{name}={shown(value)}: expected {expected}")
+    return converted
+
+
+def merge(*sources: Options) -> Options:
+    """Later sources win."""
+    merged: Options = {}
+    for source in sources:
+        for names in ALTERNATIVES:
+            if any(_is_set(source.get(name)) for name in names):
+                merged |= {name: FLAGS[name].default for name in names}
+        for name, prefix in FEATURES.items():
+            if name in source and source[name] is None:
+                merged |= {other: FLAGS[other].default for other in merged if other.startswith(prefix)}
+        merged |= source
+    return merged
+
+
+def _is_set(value: Any) -> bool:
+    return value not in (None, "") and value is not False  # 0 equals False, but is a value
+
+
+def recorded(args: argparse.Namespace) -> Options:
+    """The options that describe a run, as config.yaml and checkpoints keep them: with absolute paths."""
+    values = {name: getattr(args, name, flag.default) for name, flag in FLAGS.items() if name not in ONE_LAUNCH}
+    values = convert(values, problems=[])
+    for name, value in values.items():
+        if value and FLAGS[name].kind is kinds.path:
+            values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
+    if values.get("mix"):
+        values["mix"] = _absolute(values["mix"])
+    for stretch in values.get("earlier_options") or ():
+        if "mix" in stretch:
+            stretch["mix"] = _absolute(stretch["mix"])
+    for entry in values.get("datasets") or ():
+        entry["path"] = unless_on_the_hub(entry["path"])
+    if kinds.is_model_file(values.get("model", "")):
+        values["model"] = os.path.abspath(values["model"])
+    return values
+
+
+def _absolute(mix: weights.Weights) -> weights.Weights:
+    return {os.path.abspath(source): weight for source, weight in mix.items()}
+
+
+def unless_on_the_hub(name: str) -> str:
+    """The absolute path, unless this is a hub name or a built-in tokenizer's."""
+    is_local = name not in ("byte", "word", "bpe") and (os.path.exists(name) or glob.glob(name))
+    return os.path.abspath(name) if is_local else name
+
+
+def give_model_again(model: str, source: object) -> str:
+    flag = shlex.quote(f"--model={model}")
+    return f"{source} needs a model in a Python file, which is run only if you name it. If you trust it, add {flag}"
+
+
+def refuse(problems: list[str]) -> None:
+    listed = [shown(problem, 800) for problem in problems[:_MAX_LISTED]]
+    if len(problems) > _MAX_LISTED:
+        listed.append(f"and {len(problems) - _MAX_LISTED} more")
+    if len(problems) == 1:
+        raise Refusal(listed[0])
+    if problems:
+        bullets = "".join(f"\n  - {problem}" for problem in listed)
+        raise Refusal(f"{len(problems)} problems with the options:{bullets}")
