@@ -1,4 +1,4 @@
-"""The live run. train.py fills these in; any file under utils/ reaches them with `from .. import g`."""
+"""The live run. train.py fills these in, and an edit anywhere under utils/ reaches them with `from .. import g`."""
 
 from __future__ import annotations
 
@@ -12,28 +12,26 @@ if TYPE_CHECKING:
 
     from torch import device as Device
 
-    from utils.run.gradients import Reducer
-    from utils.run.launch import Launch
-    from utils.run.metrics import Metrics
-    from utils.run.origin import Origin
-    from utils.run.state import State
-    from utils.run.workers import Workers
-    from utils.text.interface import Data
+    from train import State
+    from utils.run import Folder, Origin, Reducer, Workers
+    from utils.text import Data
 
-args: Namespace  # the options as given; callers may edit them
-logger: Logger
+args: Namespace  # the flags and --config, as given. A script may edit them before any setup().
+
+# From logging_setup():
 workers: Workers
+logger: Logger
 logdir: Path | None  # None until the run's folder exists
 
-# From setup(). The first three also from data_setup().
-options: Namespace  # args, checked, with every derived and tuned value filled in
+# From setup():
+origin: Origin  # the checkpoint or the weights that the state starts from, if any
+given: dict[str, Any]  # args over a checkpoint's options and the defaults, as config.yaml has them
+options: Namespace  # the same, checked, with every derived and tuned value filled in
 device: Device
 corpus: Data
 state: State  # all that affects a later step
 reducer: Reducer
-origin: Origin | None  # the checkpoint or the weights that the state started from
 
 # From main_loop():
-launch: Launch | None  # this call's saves, evaluations and status
-metrics: Metrics
-summary: dict[str, Any]  # for scripts: how the loop ended. What they add goes to summary.json.
+folder: Folder  # this call's logs, saves and status
+summary: dict[str, Any]  # how the loop ended. What a script adds goes to summary.json.

@@ -27,11 +27,12 @@ TABLES = "saving", "reduce", "loop"
 def saving_table(folder: Path, rounds: int) -> None:
     start_run("--n_layer=15", "--d_model=512", "--n_head=8", "--batch_size=2", f"--logdir={folder}/run", "--keep=2")
     times: dict[str, list[float]] = {"samebits": [], "torch.save and fsync": []}
-    with train.launch.running(None) as run:
+    run = train.run.Folder()
+    with run.opened():
         for _ in range(rounds):
             train.train_step()
             began = time.perf_counter()
-            run.save()
+            run.save(g.state.state_dict())
             times["samebits"].append(time.perf_counter() - began)
             run.saver.wait()
 

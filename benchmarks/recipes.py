@@ -10,6 +10,7 @@ from statistics import mean
 
 import train
 from utils import g
+from utils.run import evaluation
 from utils.run.metrics import Record
 
 from .common import start_run, table, timed
@@ -44,9 +45,9 @@ ORDERS = "", "--shuffle=4", "--shuffle=16", "--mem_len=0", "--mem_len=0 --shuffl
 def trained(flags: list[str]) -> Record:
     """A run's last evaluation."""
     start_run("--threads=1", "--device=cpu", *flags)
-    for _ in range(train.start.progress()[1]):
+    for _ in range(train.run.progress()[1]):
         train.train_step()
-    record = train.evaluation.evaluate("valid")
+    record = evaluation.evaluate("valid")
     assert record
     return record
 

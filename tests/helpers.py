@@ -91,6 +91,7 @@ def child(argv, folder, output, environment, edit):
 PRELUDE = """
 import os, random, signal, time, numpy, torch, train
 from utils import g
+from utils.run import evaluation, watch
 
 def before(owner, name, action):
     original = getattr(owner, name)
@@ -102,12 +103,14 @@ def before(owner, name, action):
 def in_step(step, action):
     before(train, "train_step", lambda: g.state.step + 1 == step and action())
 
+def after_step(step, action):  # once it is logged, and before the state is saved or compared
+    before(watch, "note_loss", lambda *_: g.state.step == step and action())
+
 def send(number):
     os.kill(os.getpid(), number)
 
 def kill_once_saved():
-    if launch := vars(g).get("launch"):  # steps that are only computed again have none, and save nothing
-        launch.saver.wait()
+    g.folder.saver.wait()
     send(9)
 
 def scale_loss(factors):

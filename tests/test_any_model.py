@@ -345,10 +345,10 @@ def test_a_types_export_loads_in_plain_transformers_with_its_tokenizer(run, tmp_
     text = "The sea is\n  wide </s>"
     tokenizer, model = (loader.from_pretrained(tmp_path / "out") for loader in (AutoTokenizer, AutoModelForCausalLM))
     inputs = tokenizer(text, return_tensors="pt")
-    assert inputs["input_ids"][0].tolist() == state.tokenizer.encode_prompt(text)
+    assert inputs["input_ids"][0].tolist() == state.about.tokenizer.encode_prompt(text)
     assert torch.equal(model(**inputs).logits, state.model.eval().states(inputs["input_ids"], None, None)[0])
     ids = model.generate(**inputs, max_new_tokens=2, do_sample=False)[0].tolist()
-    assert tokenizer.decode(ids) == state.tokenizer.decode(ids)
+    assert tokenizer.decode(ids) == state.about.tokenizer.decode(ids)
 
 
 def test_a_types_export_is_a_base_model(run, tmp_path):

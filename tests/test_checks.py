@@ -17,14 +17,14 @@ def follow():
     bias = g.state.model.vocabulary.out_biases[0].data
     average[:] = [0.9 * (average or [bias])[0] + 0.1 * bias]
 before(train, "train_step", follow)
-evaluate = train.evaluation.evaluate
+evaluate = evaluation.evaluate
 def with_average(split):
     bias = g.state.model.vocabulary.out_biases[0]
     trained, bias.data = bias.data, (average or [bias.data])[0]
     record = evaluate(split)
     bias.data = trained
     return record
-train.evaluation.evaluate = with_average
+evaluation.evaluate = with_average
 """
 # A count of the steps, which is used only `when`.
 COUNTER = """

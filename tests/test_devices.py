@@ -33,7 +33,7 @@ def test_mps_is_by_request_and_with_a_warning(run):
 
 def test_a_run_that_took_mps_by_default_stays_there_if_it_can(run):
     no_gpu = "torch.cuda.is_available = torch.backends.mps.is_available = lambda: False"
-    says_mps = "before(train, 'train_step', lambda: g.state.about['environment'].update(device='mps'))"
+    says_mps = "before(train, 'train_step', lambda: g.state.about.environment.update(device='mps'))"
     run("a", device=None, stop_at_step=2, edit=f"{no_gpu}\n{says_mps}")
 
     resume = "--resume", "--logdir=a"

@@ -352,6 +352,6 @@ def test_ema_can_be_turned_on_and_off_on_resume(run, tmp_path):
 
 def test_eval_has_kept_state_and_an_export_says_that_it_has_not(run):
     run("a", edit="before(train, 'train_step', lambda: g.state.keep('ema', torch.zeros(())).add_(1))")
-    edit = "before(train.evaluation, 'evaluate', lambda *_: print('it is', int(g.state.keep('ema', torch.zeros(())))))"
+    edit = "before(evaluation, 'evaluate', lambda *_: print('it is', int(g.state.keep('ema', torch.zeros(())))))"
     assert "it is 12" in run.command("--init_from=a", "--eval", edit=edit).out
     assert "state of its own (ema). An export leaves it out" in run.command("--init_from=a", "--export=b").out

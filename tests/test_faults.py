@@ -11,7 +11,7 @@ from helpers import TINY, Runner, assert_same_run, board, flags, records, saved,
 
 import train
 from utils.errors import Refusal
-from utils.run import checkpoint, origin
+from utils.run import checkpoint, init_from
 
 LOGGED = {"save_interval": 4, "eval_interval": 4, "max_steps": 18}  # the save at step 16 deletes the first checkpoint
 
@@ -40,7 +40,7 @@ def paused(paused_original, tmp_path):
 KILLS = {
     "before the first save": "in_step(2, lambda: send(9))",
     "between saves": "in_step(7, kill_once_saved)",
-    "in an evaluation": "before(train.evaluation, 'score', lambda *_: g.state.step == 8 and send(9))",
+    "in an evaluation": "before(evaluation, 'score', lambda *_: g.state.step == 8 and send(9))",
     "with half a file written": """
 def half(value, file):
     if value["step"] == 8:
@@ -48,7 +48,7 @@ def half(value, file):
 before(torch, "save", half)""",
     "before the rename": "before(os, 'rename', lambda old, new: str(new).endswith('-8') and send(9))",
     "while rotating": "import shutil; before(shutil, 'rmtree', lambda p: (p / 'state.pt').exists() and send(9))",
-    "in the final evaluation": "before(train.evaluation, 'evaluate', lambda split: split == 'test' and send(9))",
+    "in the final evaluation": "before(evaluation, 'evaluate', lambda split: split == 'test' and send(9))",
 }
 
 
@@ -76,9 +76,7 @@ def test_a_signal_saves_at_the_steps_end(run, tmp_path, straight):
 
 
 def test_an_interrupted_evaluation_ends_at_once_and_runs_again(run, tmp_path, straight):
-    edit = (
-        "before(train.evaluation, 'score', lambda *_: g.state.step == 8 and (print('scoring', flush=True), send(15)))"
-    )
+    edit = "before(evaluation, 'score', lambda *_: g.state.step == 8 and (print('scoring', flush=True), send(15)))"
     assert run("b", code=143, edit=edit, **LOGGED).out.count("scoring") == 1
     assert saved(tmp_path / "b")["step"] == 8 and [r["step"] for r in records(tmp_path / "b", "valid")] == [4]
     run("b", resume=True, **LOGGED)
@@ -102,15 +100,15 @@ def test_saves_and_pauses_by_the_clock(run, tmp_path):
 
 def test_the_best_checkpoint_and_the_newest_are_kept_and_init_from_takes_the_best(run, tmp_path):
     edit = """
-evaluate = train.evaluation.evaluate
-train.evaluation.evaluate = lambda split: evaluate(split) | {"loss": abs(g.state.step - 4)}
+evaluate = evaluation.evaluate
+evaluation.evaluate = lambda split: evaluate(split) | {"loss": abs(g.state.step - 4)}
 """
     run("a", edit=edit, keep=1, save_interval=1, eval_interval=2)
     assert saved_steps(tmp_path / "a") == [4, 11, 12]
     assert "checkpoint-4" in run.command("--init_from=a", "--generate=x", "--max_new_tokens=1").err
     run("b", eval_interval=0, save_interval=1, max_steps=5)
     assert saved_steps(tmp_path / "b") == [3, 4, 5]
-    assert origin.weights_at(tmp_path / "b").saved["step"] == 5
+    assert init_from.weights_at(tmp_path / "b").saved["step"] == 5
 
 
 def truncate(path):

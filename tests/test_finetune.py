@@ -281,7 +281,7 @@ def test_exported_logits_match(run, job, tmp_path, kind, special, changes):
     state = train.load_state(tmp_path / "a/checkpoint-10/state.pt")
     tokenizer, asked = AutoTokenizer.from_pretrained(tmp_path / "out"), [{"role": "user", "content": PAIRS[0][0]}]
     ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    assert ids[0].tolist() == state.tokenizer.encode_prompt(PAIRS[0][0])
+    assert ids[0].tolist() == state.about.tokenizer.encode_prompt(PAIRS[0][0])
     expected, exported = state.model.eval().net(ids).logits, plain(tmp_path / "out")
     torch.testing.assert_close(exported(ids).logits, expected, atol=1e-4, rtol=0)
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in exported.generation_config.eos_token_id

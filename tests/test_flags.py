@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from argparse import Namespace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ import train
 from utils import g, hub
 from utils.build import load_corpus
 from utils.config.flags import FLAGS
-from utils.config.given import read_given
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.config.spellings import RENAMED
 from utils.optim import schedules
@@ -55,9 +53,7 @@ def test_the_examples_in_help_are_valid(help_text, said):
     examples = re.findall(r"^  python train\.py (.*)", help_text, re.MULTILINE)
     assert len(examples) >= 5
     for example in examples:
-        problems = []
-        given = read_given(shlex.split(example, comments=True), problems)
-        resolve(Namespace(**given), workers=1, problems=problems)
+        resolve(train.parse_args(shlex.split(example, comments=True)), workers=1)
     assert said.messages == []
 
 
@@ -65,7 +61,7 @@ def new_model(base=TINY, **changes):
     o = options(**base | changes)
     tokenizer = load_corpus(o).tokenizer
     fit_vocabulary(o, tokenizer.size)
-    return train.make_state(o, CPU, Workers(), tokenizer).model
+    return train.make_state(train.run.About(o, CPU, Workers(), tokenizer), train.run.Origin()).model
 
 
 def test_zero_init_zeroes_the_last_matrix_of_each_sublayer():

@@ -103,7 +103,7 @@ from utils.optim.lamb import Lamb
 def two_groups(model, o):
     first, *rest = model.parameters()
     return Lamb([{"params": [first], "lr": 0.04}, {"params": rest}], o.lr)
-train.build_optimizer = two_groups
+train.optim.build_optimizer = two_groups
 """
     run.resumes_exactly([5], edit=edit)
     lr = records(tmp_path / "broken")[-1]["lr"]
@@ -126,7 +126,7 @@ class ScheduleFree(torch.optim.Optimizer):
                 z = self.state[p].setdefault("z", p.clone())
                 z -= group["lr"] * p.grad * (1 + group["norms"] / group["k"])
                 p.lerp_(z, group["lr_max"] ** 2 / group["weight_sum"])
-train.build_optimizer = lambda model, o: ScheduleFree(model.parameters(), o.lr)
+train.optim.build_optimizer = lambda model, o: ScheduleFree(model.parameters(), o.lr)
 """
 
 

@@ -19,7 +19,7 @@ from utils.finetune import notices
 from utils.finetune.template import stops_of
 from utils.model.weights import load_weights
 from utils.optim.optimizers import build_optimizer
-from utils.run.origin import weights_at
+from utils.run.init_from import weights_at
 
 FULL = {"adapter": None, "lora_r": None, "lora_dropout": None}
 TOKENS = torch.arange(5, 25)[None]
@@ -280,7 +280,7 @@ def test_an_adapter_or_more_training_on_text_keeps_the_template_the_stop_and_the
         run.command("--resume", f"--logdir=on_{source[0]}")
         assert_same_run(tmp_path / f"straight_{source[0]}", tmp_path / f"on_{source[0]}")
         state = train.load_state(tmp_path / f"on_{source[0]}/checkpoint-2/state.pt")
-        state.model.export(tmp_path / f"of_{source[0]}", state.tokenizer)
+        state.model.export(tmp_path / f"of_{source[0]}", state.about.tokenizer)
         assert stops_of(tmp_path / f"of_{source[0]}") == [0, SPECIAL.index("<|im_end|>")]
 
 

@@ -244,7 +244,7 @@ def test_a_path_keeps_its_spelling_in_a_config_and_a_second_data_flag_is_reporte
 
 def test_a_mix_resumes_exactly_and_logs_each_source_once(run, straight, tmp_path):
     logdir, base = straight
-    killed = "before(train.launch.Launch, 'save', lambda _: g.state.step == 8 and send(9))"  # just after it evaluated
+    killed = "before(train.run.Folder, 'save', lambda *_: g.state.step == 8 and send(9))"  # just after it evaluated
     run("killed", base=base, edit=killed, code=-9, save_interval=4)
     run.command("--resume", "--logdir=killed", "--stop_at_step=10")
     run.command("--resume", "--logdir=killed")

@@ -1,5 +1,4 @@
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
@@ -7,11 +6,8 @@ from helpers import ROOT, options, records, saved
 
 import train
 from utils.config import checks, yamlfile
-from utils.config.options import recorded
 from utils.config.resolve import fit_vocabulary, resolve
-from utils.errors import Refusal
-from utils.run import device, plan
-from utils.run.origin import Origin
+from utils.run import device
 
 
 def parse(line, workers=1):
@@ -65,17 +61,15 @@ def test_all_problems_are_reported_at_once():
         assert part in str(refusal.value)
 
 
+def test_a_run_that_began_without_a_mix_cannot_resume_with_one(run):
+    run("a", stop_at_step=1)
+    assert "--mix cannot replace" in run.command("--resume", "--logdir=a", "--mix={books: 1}", code=2).err
+
+
 def test_a_refused_run_makes_no_folder(run, tmp_path):
     assert "missing" in run.command("--data=missing", code=2).err
     assert "cannot fit in memory" in run("a/b", code=2, d_model=100_000, n_layer=500).err
     assert not list(tmp_path.glob("[!.]*"))
-
-
-def test_a_run_that_began_without_a_mix_cannot_resume_with_one():
-    args = train.parse_args(["--data=books"])
-    state = {"options": recorded(args), "resolved": recorded(resolve(args, 1)), "step": 2, "cursor": 2}
-    with pytest.raises(Refusal, match="--mix cannot replace .* --init_from"):
-        plan.resolve_launch(train.parse_args(["--mix={books: 1}"]), 1, Origin(Path("state.pt"), state, continues=True))
 
 
 @pytest.mark.parametrize(
@@ -179,7 +173,7 @@ def test_a_command_for_the_original_runs(run, tmp_path):
         "--init_range 0.5 --scheduler dev_perf --patience 0 --decay_rate 0.1 --lr_min 1e-5 --eval-interval 1 "
         "--max_new_tokens 0 --no_check_model"
     ).split()
-    edit = "real = train.evaluation.evaluate; train.evaluation.evaluate = lambda split: real(split) | {'loss': 1.0}"
+    edit = "real = evaluation.evaluate; evaluation.evaluate = lambda split: real(split) | {'loss': 1.0}"
     assert "torchrun" in run.command(*line, "--stop_at_step=3", edit=edit).out
     run.command(*line, "--restart", edit=edit)
     assert [r["lr"] for r in records(tmp_path / "a")] == pytest.approx([2.5e-4, 2.5e-4, 2.5e-5, 1e-5, 1e-5, 1e-5])

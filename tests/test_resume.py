@@ -76,7 +76,7 @@ def fingerprint_of(changes):
         start_run(*flags(**TINY | changes))
     except Refusal:
         return None
-    while g.state.step < min(20, train.start.progress()[1]):
+    while g.state.step < min(20, train.run.progress()[1]):
         train.train_step()
     return fingerprint(g.state.state_dict())
 

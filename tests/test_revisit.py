@@ -78,16 +78,14 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     assert_equal(train.load_state(tmp_path / "20.pt").model.state_dict(), saved(eventful, 20)["model"])
 
     assert "step 14 differs: loss" in run.command("--replay=a", code=1, edit="scale_loss({14: 1.000001})").err
-    last_update = "before(train.launch, 'note_loss', lambda step, _: step == 24 and g.state.model.r_w_bias.data.neg_())"
+    last_update = "after_step(24, lambda: g.state.model.r_w_bias.data.neg_())"
     assert "step 24 differs: its log is the same" in run.command("--replay=a", code=1, edit=last_update).err
-    scores = (
-        "report = train.evaluation._report; train.evaluation._report = lambda s, loss, *a: report(s, loss + %s, *a)"
-    )
+    scores = "report = evaluation._report; evaluation._report = lambda s, loss, *a: report(s, loss + %s, *a)"
     for change, finding in (("1", "step 5 differs: in the evaluation on valid"), ("(s == 'test')", "24 differs: in")):
         assert finding in run.command("--replay=a", code=1, edit=scores % change).err
     failed = run.command("--replay=a", "--lr=0.003", code=1)  # its rate from step 8 on
     assert "step 1 differs: lr" in failed.err and "The run did not have --lr=0.003" in failed.err
-    never = "train.evaluation.is_due = lambda: False"
+    never = "train.run.Folder.evaluation_is_due = lambda _: False"
     assert "step 5 differs: the run evaluated" in run.command("--replay=a", code=1, edit=never).err
     assert contents(eventful) == before and not (tmp_path / "out").exists()
 
@@ -205,9 +203,9 @@ def test_stops_of_the_guard_and_an_evaluation_that_a_signal_put_off_are_replayed
     spikes = "scale_loss({3: 1e4, 4: 1e4, 5: 1e4})\n"
     run("a", base=SMALL, code=1, edit=spikes, spike_threshold=100, spike_limit=2, eval_interval=8)
     run.command("--resume", "--logdir=a", code=1, edit=spikes)
-    unseen = "before(train.launch, 'note_loss', lambda step, _: step == 4 and g.state.model.r_w_bias.data.neg_())"
+    unseen = "after_step(4, lambda: g.state.model.r_w_bias.data.neg_())"
     assert "step 4 differs: its log" in run.command("--replay=a", "--at_step=4", code=1, edit=spikes + unseen).err
-    signal = "before(train.evaluation, 'score', lambda *_: send(15))"
+    signal = "before(evaluation, 'score', lambda *_: send(15))"
     run.command("--resume", "--logdir=a", code=143, edit=signal)
     run.command("--resume", "--logdir=a", "--eval_mem_len=2")
     assert "exact: 12 step(s), 3 evaluation(s)" in run.command("--replay=a", edit=spikes).out

@@ -152,7 +152,7 @@ def finish(*agents):
 ONE_DIES_AND_ONE_HANGS = """
 def fail():
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    g.launch.saver.wait()
+    g.folder.saver.wait()
     g.workers.max([0])
     if g.workers.is_main:
         time.sleep(500)  # as in NCCL, so that its agent sees no failure

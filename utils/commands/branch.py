@@ -1,41 +1,54 @@
 """--branch_from: start a new run from another run's state after any of its steps."""
 
-import logging
 from argparse import Namespace
 from pathlib import Path
+from types import ModuleType
 
-from .. import g
+from .. import g, run
+from ..config import stretches
+from ..config.options import Args, recorded
 from ..errors import Refusal
-from ..run import folder, origin, record
-from ..run.commands import Loop
-from ..run.origin import Origin, Revisit
-from . import recompute
-from .history import History, step_of
-
-log = logging.getLogger("samebits")
+from ..run import record
+from ..run.console import log
+from ..run.origin import Origin, copy_of_state, find_in_logdir
+from .history import OF_THE_STEPS, History
+from .recompute import Recomputation, open_run
 
 
-def branch(loop: Loop) -> None:
-    args = g.args
-    _check_logdir(args)
-    if origin.is_resumed(args, origin.find(args)):  # the branch has a state of its own by now
-        loop.train()
+def branch(train: ModuleType) -> None:
+    _check_logdir(g.args)
+    if find_in_logdir(g.args):  # --resume, and the branch has a state of its own by now
+        train.train()
         return
 
-    history = History(args.branch_from)
-    recompute.check_options(history)
-    args.at_step = _step_to_fork_at(args, history)  # recorded, since the parent may still be training
-    history.check_has_state(args.at_step, "--branch_from")
-    if lost := [step for step in history.lost_launches if step > args.at_step]:
+    history, _ = open_run(train, g.args.branch_from)
+    args = g.args
+    step = args.at_step = _step_to_fork_at(args, history)  # recorded, since the parent may still be training
+    history.check_has_state(step, "--branch_from")
+    if lost := [launch["step"] for launch in history.launches if launch.get("guessed") and launch["step"] > step]:
         log.warning(
             f"{history.folder} has no record of the options that its resume at step {min(lost)} changed, "
             "so the branch may differ from it after that step"
         )
-    with folder.claimed(must_be_unused=True):
-        source = _state_after(args.at_step, history, loop)
-        log.info(f"branching from {history.folder} after step {args.at_step}")
-        g.args = Namespace(**vars(args), revisit=Revisit(history.folder, source))
-        loop.train()
+    with run.claimed(must_be_unused=True):
+        origin = _state_after(step, history, train)
+        log.info(f"branching from {history.folder} after step {step}")
+        g.args = args
+        train.train(origin)
+
+
+def _state_after(step: int, history: History, train: ModuleType) -> Origin:
+    nearest = history.nearest_to(step)
+    if nearest.continues and nearest.step == step:  # it was saved, so nothing is recomputed
+        return nearest._replace(path=history.folder, run=nearest.saved)
+    parents = stretches.with_paths_of(recorded(g.args)["mix"], history.options(vars(g.args)))
+    g.args = Args(**vars(g.args) | {name: parents[name] for name in (*OF_THE_STEPS, "earlier_options")})
+    recomputation = Recomputation(train, history, nearest, overrides={})
+    recomputation.announce(step)
+    recomputation.go_to(step)
+    origin = copy_of_state(history.folder)
+    del g.state, g.reducer
+    return origin
 
 
 def _check_logdir(args: Namespace) -> None:
@@ -59,10 +72,10 @@ def _check_logdir(args: Namespace) -> None:
 
 def _step_to_fork_at(args: Namespace, history: History) -> int:
     """--at_step. Without it, the parent's last step, or the step before the first one that is newly skipped."""
-    parents_skips = history.launches[-1].saved["options"]["skip_steps"] or ()
+    parents_skips = history.latest["options"]["skip_steps"] or ()
     new_skips = sorted(set(args.skip_steps or ()) - set(parents_skips))
     if args.at_step is None:
-        last = recompute.last_step(history)
+        last = history.last_step
         return min(last, new_skips[0] - 1) if new_skips else last
     if new_skips and new_skips[0] <= args.at_step:
         raise Refusal(
@@ -70,15 +83,3 @@ def _step_to_fork_at(args: Namespace, history: History) -> int:
             f"Give --at_step={new_skips[0] - 1}."
         )
     return args.at_step
-
-
-def _state_after(step: int, history: History, loop: Loop) -> Origin:
-    source = history.nearest_to(step)
-    if source and source.continues and step_of(source) == step:  # it was saved, so nothing is recomputed
-        return source._replace(path=history.folder)
-    run = recompute.Recomputation(history, loop, source)
-    run.announce(step)
-    run.go_to(step)
-    state = run.copy_state()
-    recompute.free_state()
-    return state

@@ -3,6 +3,7 @@
 import math
 import statistics
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .. import g
@@ -143,7 +144,7 @@ def _tabulate_seeds(groups: list[list[Run]]) -> None:
     show_table([header] + [row for _, row in sorted(rows)])
 
 
-def compare() -> None:
+def compare(train: ModuleType) -> None:
     runs = [read_run(name) for name in g.options.compare]
     if len(runs) < 2:
         raise Refusal("--compare needs two runs or more: --compare RUN RUN")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from .. import g
 from ..config.options import Options
-from ..run import advice, code, environment
+from ..run import advice, code, environment, provenance
+from ..run.record import Entry
 from ..text.sources import listed
-from .history import History, PastLaunch
+from .history import History
 
 _MAX_DIFF = 40  # lines
 
@@ -25,35 +26,31 @@ class Differences:
     def __init__(self, history: History, overrides: Options) -> None:
         self._history = history
         self._options = " ".join(f"--{name}={advice.as_typed(value)}" for name, value in overrides.items())
-        self._launch = history.launches[0]
         self._machine: dict[str, None] = {}  # used as an ordered set
         self._edits: dict[str, tuple[Path, Path]] = {}  # name -> the run's copy, and the present file
         self._compared_code: list[list[Path]] = []
         self._needed_workers: int | None = None
 
-    def note(self, launch: PastLaunch) -> None:
+    def note(self, launch: Entry) -> None:
         """Compare this process with a past launch. Call it once g.state is set up for that launch's steps."""
-        self._launch = launch
-        if launch.environment:
-            self._note_machine(launch)
-        if launch.code[0].is_dir() and launch.code not in self._compared_code:
-            self._note_code(launch)
+        self._note_machine(launch["environment"])
+        launches = self._history.launches
+        copies = provenance.code_copies(self._history.folder, launches[: launches.index(launch) + 1])
+        if copies[0].is_dir() and copies not in self._compared_code:
+            self._compared_code.append(copies)
+            for name, path in code.unlike_copies(copies, {}).items():
+                copy = code.latest_copy(copies, name) or copies[0] / name  # a new file has no copy
+                self._edits.setdefault(name, (copy, path))
 
-    def _note_machine(self, launch: PastLaunch) -> None:
-        now = code.without(g.state.about["environment"])
-        for name, (old, new) in environment.differences(launch.environment, now).items():
+    def _note_machine(self, was: Options) -> None:
+        now = code.without(g.state.about.environment)
+        for name, (old, new) in environment.differences(was, now).items():
             if g.options.portable and name in environment.HARMLESS_IF_PORTABLE:
                 continue
             if name != "workers":
                 self._machine[f"{name} {old} → {new}"] = None
             elif not g.options.exact_reduce:
                 self._needed_workers = old
-
-    def _note_code(self, launch: PastLaunch) -> None:
-        self._compared_code.append(launch.code)
-        for name, path in code.unlike_copies(launch.code, {}).items():
-            copy = code.latest_copy(launch.code, name) or launch.code[0] / name  # a new file has no copy
-            self._edits.setdefault(name, (copy, path))
 
     def _edited_files(self) -> str:
         if not self._compared_code:
@@ -93,13 +90,13 @@ class Differences:
                 f"The run had {n} worker(s) and no --exact_reduce, so its bits depend on that number: "
                 f"start this command with {launcher}"
             )
-            worker_counts = {launch.environment.get("workers") for launch in self._history.launches}
+            worker_counts = {launch["workers"] for launch in self._history.launches}
             if len(worker_counts) > 1:
                 causes.append("A resume changed the number of workers, so that reproduces only some of the steps")
         if self._machine:
             causes.append(f"The machine is not the run's: {', '.join(self._machine)}")
         if self._edits:
-            copies = " and ".join(map(str, self._launch.code))
+            copies = " and ".join(map(str, self._compared_code[-1]))
             causes.append(f"The code differs in {self._edited_files()}; the run's is in {copies}")
         if not g.options.deterministic or g.device.type == "mps":
             causes.append("The run is not deterministic")

@@ -1,9 +1,9 @@
 """--export and --merge_lora: write the model to a folder that appears whole, or not at all."""
 
-import logging
 import shutil
 from argparse import Namespace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from safetensors import SafetensorError
@@ -17,10 +17,9 @@ from ..errors import Refusal
 from ..files import partial_name, settle
 from ..model.weights import load_weights
 from ..ownership import RUN_MARK
-from ..run import checkpoint, evaluation, exports, start
-from .loading import load_model
-
-log = logging.getLogger("samebits")
+from ..run import checkpoint, evaluation, exports
+from ..run.console import log
+from .using import check_has_model, load_model, load_tokenizer
 
 _TEST_TEXT = (
     "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
@@ -37,7 +36,7 @@ def _default_target(o: Namespace) -> Path:
     return folder / "merged"
 
 
-def export(makers: start.Makers = start.UNEDITED) -> None:
+def export(train: ModuleType) -> None:
     o = g.options
     flag = "--export" if o.export else "--merge_lora"
     target = Path(o.export) if o.export else _default_target(o)
@@ -50,12 +49,10 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
 
     dtype = _asked_dtype()
     # Here --fp16 and --bf16 give the type of the files. The model is loaded unrounded, to compare the files with it.
-    args = g.args
-    g.args = Namespace(**vars(args) | {"fp16": False, "bf16": False})
-    try:
-        load_model(flag, makers)
-    finally:
-        g.args = args
+    for options in (vars(o), g.given):
+        options.update(fp16=False, bf16=False)
+    check_has_model(flag)
+    load_model(train, load_tokenizer())
 
     scratch = target.absolute().with_name(partial_name(target.absolute()))
     try:
@@ -104,7 +101,7 @@ def _convert(folder: Path, dtype: torch.dtype) -> None:
 
 def _report_distance(folder: Path) -> None:
     """Load what was written, and compare it with the run's model on one text."""
-    model, o, tokenizer = g.state.model, g.options, g.state.tokenizer
+    model, o, tokenizer = g.state.model, g.options, g.state.about.tokenizer
     if tokenizer.kind == "ids":  # it cannot encode text
         ids = list(range(min(tokenizer.size, 64)))
     else:

@@ -1,7 +1,6 @@
 """Adapts the model in g.state to lm-evaluation-harness, with the conventions of the harness's `hf` back end."""
 
 import copy
-import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,10 +15,9 @@ from .. import g
 from ..errors import Refusal
 from ..model import sampling
 from ..run import evaluation
+from ..run.console import log
 from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import BaseTokenizer, HubTokenizer
-
-log = logging.getLogger("samebits")
 
 _Score = tuple[float, bool]  # a continuation's log-probability, and whether greedy decoding gives it
 
@@ -33,7 +31,7 @@ class _Row(NamedTuple):
 class HarnessModel(TemplateLM):
     def __init__(self) -> None:
         super().__init__()
-        model, o, tokenizer = g.state.model, g.options, g.state.tokenizer
+        model, o, tokenizer = g.state.model, g.options, g.state.about.tokenizer
         self._separator = tokenizer.separator
         self._prefix = tokenizer.separator
         self._backend = None
@@ -68,13 +66,13 @@ class HarnessModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if self._backend is None:
-            return g.state.tokenizer.encode_prompt(string)
+            return g.state.about.tokenizer.encode_prompt(string)
         if add_special_tokens is None:
             add_special_tokens = not string.startswith(self._backend.id_to_token(self._prefix))
         return self._backend.encode(string, add_special_tokens=add_special_tokens).ids
 
     def _decode(self, ids: list[int]) -> str:
-        tokenizer = g.state.tokenizer
+        tokenizer = g.state.about.tokenizer
         if isinstance(tokenizer, HubTokenizer):
             return tokenizer.model.decode(ids, skip_special_tokens=True)
         return tokenizer.decode(ids)

@@ -1,6 +1,5 @@
 """--inspect: what one step of a run read, and what it did to each parameter."""
 
-import logging
 import math
 import statistics
 from argparse import Namespace
@@ -8,38 +7,35 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from .. import g, ownership
+from ..config import stretches
 from ..config.flags import DATA
-from ..config.options import recorded
+from ..config.options import Options, recorded
 from ..errors import Refusal
 from ..optim import guard
-from ..run import advice, origin, outputs
-from ..run.commands import Loop
-from ..run.console import show, show_table
+from ..run import advice, outputs
+from ..run.console import log, show, show_table
 from ..run.metrics import Record, to_json
-from . import recompute
-from .checker import Differs
+from ..run.record import read_summary
 from .history import History
 from .probe import Probe
-from .recompute import Recomputation
-
-log = logging.getLogger("samebits")
+from .recompute import Differs, Recomputation, open_run
 
 _SHOWN_ROWS = 16
 _PATH_FLAGS = *DATA, "valid_data", "base_model", "cache_dir"
 
 
-def inspect(loop: Loop) -> None:
+def inspect(train: ModuleType) -> None:
+    history, overrides = open_run(train, g.args.inspect)
     args = g.args
-    history = History(args.inspect)
-    recompute.check_options(history)
     step = _choose_step(args, history)
     path = ownership.place_for(Path(args.logdir) / "inspect.json") if args.logdir else None
     if path:
         g.workers.on_main(lambda: outputs.check_report(path, "--inspect"))
 
-    run, before = _reach_step_before(step, history, loop)
+    run, before = _reach_step_before(step, history, train, overrides)
     probe = Probe(scores_tokens=True)
     report = _watch(run, step, probe)
     report |= {"rows": probe.gather_rows(), "before": before}
@@ -55,10 +51,11 @@ def inspect(loop: Loop) -> None:
         outputs.write_report(path, to_json({"comment": ownership.SIGNATURE} | report, indent=1))
 
 
-def _reach_step_before(step: int, history: History, loop: Loop) -> tuple[Recomputation, Record | None]:
+def _reach_step_before(
+    step: int, history: History, train: ModuleType, overrides: Options
+) -> tuple[Recomputation, Record | None]:
     """Bring g.state to `step - 1`. Also returns the report of that step, or None if it cannot be recomputed."""
-    args, overrides = g.args, recompute.given_overrides(history)
-    run = Recomputation(history, loop, history.nearest_to(step - 2), overrides)
+    run = Recomputation(train, history, history.nearest_to(step - 2), overrides)
     run.announce(step)
     if g.state.step == step - 1:
         return run, None
@@ -70,18 +67,17 @@ def _reach_step_before(step: int, history: History, loop: Loop) -> tuple[Recompu
         if kept is None:
             raise
         log.warning(f"{error} So step {step} is computed from {kept.path.parent}, and shown without the one before")
-        g.args = args
-        return Recomputation(history, loop, kept, overrides), None
+        return Recomputation(train, history, kept, overrides), None
 
 
 def _choose_step(args: Namespace, history: History) -> int:
     # With --spike_action=stop, the run ends before the spike's update, so that step is not in its log.
-    has_stopped = origin.read_summary(history.folder).get("status") == "spike"
-    stops_before_spike = history.launches[-1].saved["resolved"]["spike_action"] == "stop"
+    has_stopped = read_summary(history.folder).get("status") == "spike"
+    stops_before_spike = history.latest["resolved"]["spike_action"] == "stop"
     untaken = history.last_step + 1 if has_stopped and stops_before_spike else None
     step = args.at_step
     if step is None:
-        step = untaken or _sharpest_rise(history)
+        step = untaken or g.workers.on_main(lambda: _sharpest_rise(history))
         cause = "the guard stopped the run" if untaken else "the gradient norm rose the most"
         log.info(f"no --at_step, so this is step {step}, at which {cause}")
     if step == 0:
@@ -95,22 +91,27 @@ def _choose_step(args: Namespace, history: History) -> int:
 def _sharpest_rise(history: History) -> int:
     """The step whose gradient norm is the highest multiple of the median before it, as the guard measures."""
     recent: deque[float] = deque(maxlen=guard.WINDOW)
-    rises = {}
-    for (step, split), line in history.logged.items():
-        if split != "train":
+    sharpest, sharpest_rise = 0, 0.0
+    for line in history.lines():
+        if line["split"] != "train" or "grad_norm" not in line:
             continue
         norm = math.inf if line["grad_norm"] is None else line["grad_norm"]  # the log has null for inf and nan
-        is_fp16 = history.launch_after(step - 1).saved["resolved"]["fp16"]
-        if is_fp16 and math.isinf(norm) and line["loss"] is not None:
+        if math.isinf(norm) and line["loss"] is not None and _had_fp16(history, line["step"]):
             continue  # an overflow of the loss scale is no spike
         median = statistics.median(recent) if len(recent) >= guard.ENOUGH else 0
-        if median:
-            rises[step] = norm / median
+        if median and norm / median > sharpest_rise:
+            sharpest, sharpest_rise = line["step"], norm / median
         if math.isfinite(norm):
             recent.append(norm)
-    if not rises:
+    if not sharpest:
         raise Refusal(f"--inspect: {history.folder} has too few steps to choose a spike from. Give --at_step.")
-    return g.workers.on_main(lambda: max(rises, key=rises.__getitem__))
+    return sharpest
+
+
+def _had_fp16(history: History, step: int) -> bool:
+    launch = history.launch_after(step - 1)
+    is_derived = launch["derived"].get("fp16")  # from --bf16=auto
+    return is_derived or stretches.in_force(history.latest["options"], step - 1)["fp16"]
 
 
 def _watch(run: Recomputation, step: int, probe: Probe) -> Record:
@@ -124,7 +125,7 @@ def _watch(run: Recomputation, step: int, probe: Probe) -> Record:
             yield
 
     run.go_to(step, watched)
-    return run.checker.last_record | {"parameters": probe.parameters}
+    return run.last_record | {"parameters": probe.parameters}
 
 
 def _show_rows(report: Record) -> None:
@@ -172,7 +173,7 @@ def _command_to_skip(step: int, args: Namespace, history: History) -> str:
     later_skips = [later for later in args.skip_steps or () if later > step]
     skips = ",".join(map(str, [step, *later_skips]))
     flags = [f"--branch_from={args.inspect}", f"--at_step={step - 1}", f"--skip_steps={skips}"]
-    latest = history.launches[-1].saved["options"]
+    latest = history.latest["options"]
     for name, value in recorded(args).items():
         if name in _PATH_FLAGS and value != latest[name]:
             flags.append(f"--{name}={advice.as_typed(value)}")

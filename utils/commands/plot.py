@@ -1,8 +1,8 @@
 """--plot: the curves of several runs in one picture."""
 
-import logging
 import math
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from .. import g, ownership
 from ..errors import Refusal, require
 from ..files import atomic
+from ..run.console import log
 from .runs import Run, by_seed, fork_of, newest_checkpoint, read_run
 
-log = logging.getLogger("samebits")
 PANELS = {
     "loss": "training loss (nats)",
     "valid": "validation loss (nats)",
@@ -92,7 +92,7 @@ def _label(runs: list[Run]) -> str:
     return label if len(runs) == 1 else f"{label} and {len(runs) - 1} more seed(s): mean ± standard deviation"
 
 
-def plot() -> None:
+def plot(train: ModuleType) -> None:
     groups = by_seed([read_run(name) for name in g.options.plot])
     figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 8), layout="constrained")
     axes = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))

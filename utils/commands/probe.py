@@ -1,6 +1,5 @@
 """Watching one training step from inside: each token's loss, and each parameter's gradient and update."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,8 +12,9 @@ from .. import g, randomness
 from ..model.interface import Mems
 from ..optim.precision import autocast
 from ..run import evaluation
+from ..run.gradients import Micro
 from ..run.metrics import Record
-from ..text.batches import IGNORE, Batch
+from ..text.batches import IGNORE
 from ..text.places import Place, places_of_targets
 
 _EXCERPT_TOKENS = 200  # of a row, around its worst token
@@ -49,7 +49,7 @@ class Probe:
         self.parameters: dict[str, dict[str, float]] = {}
         self._scored: list[_Scored] = []  # this worker's
         self._scores_tokens = scores_tokens
-        self._passes: list[tuple[Batch, Mems, dict[str, Any]]] = []
+        self._passes: list[tuple[Micro, Mems, dict[str, Any]]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -60,34 +60,33 @@ class Probe:
         ):
             yield
 
-    def _note_pass(self, losses: Callable[..., Any], batch: Batch, mems: Mems) -> Any:
+    def _note_pass(self, losses: Callable[..., Any], micro: Micro, mems: Mems) -> Any:
         if self._scores_tokens:
-            self._passes.append((batch, mems, randomness.get_state(g.device)))
-        return losses(batch, mems)
+            self._passes.append((micro, mems, randomness.get_state(g.device)))
+        return losses(micro, mems)
 
-    def _note_gradients(self, finish: Callable[[], Tensor]) -> Tensor:
+    def _note_gradients(self, finish: Callable[[int], Any], n_targets: int) -> Any:
         """After finish(), the gradients are summed and unscaled, and not yet clipped."""
-        norm = finish()
+        result = finish(n_targets)
         for name, p in _trained().items():
             grad_norm = 0.0 if p.grad is None else _norm(p.grad)
             self.parameters[name] = {"grad_norm": grad_norm, "update_norm": 0.0, "weight_norm": _norm(p)}
         self._score_tokens()
-        return norm
+        return result
 
     def _score_tokens(self) -> None:
         """Training gives only the summed loss, so repeat each forward pass, with the same memory and dropout."""
         o, model = g.options, g.state.model
-        shares = g.workers.share(o.batch_size, o.micro_batch_size).values()
-        # Each pass's batch number and first row, in the order of forward_backward()'s loops.
-        places = ((number, rows.start) for number in itertools.count(g.state.cursor) for rows in shares)
+        per_batch = math.ceil(o.batch_size / o.micro_batch_size)
         buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # a forward pass may change them
         with ExitStack() as stack, torch.no_grad(), randomness.keyed(g.device, "probing"), autocast(o, g.device):
             if o.compile:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for (batch, mems, generators), place in zip(self._passes, places, strict=False):
+            for micro, mems, generators in self._passes:
                 randomness.set_state(g.device, generators)
-                scores, _ = evaluation.score(batch, mems, accuracy=False, as_in_training=True)
-                self._scored.append(_Scored(*place, batch.inputs, batch.targets, scores[0]))
+                scores, _ = evaluation.score(micro.batch, mems, accuracy=False, as_in_training=True)
+                number, first_row = g.state.cursor + micro.number // per_batch, micro.place * o.micro_batch_size
+                self._scored.append(_Scored(number, first_row, micro.batch.inputs, micro.batch.targets, scores[0]))
             for buffer, value in buffers.items():
                 buffer.copy_(value)
         self._passes.clear()
@@ -128,7 +127,7 @@ class Probe:
 
 def _describe(inputs: Tensor, targets: Tensor, losses: Tensor) -> Record:
     """One row's mean loss, its text, and its tokens with the highest losses."""
-    decode = g.state.tokenizer.decode
+    decode = g.state.about.tokenizer.decode
     trained = (targets != IGNORE).nonzero()[:, 0]
     last = int(trained[-1])
     ids = [*inputs[: last + 1].tolist(), int(targets[last])]

@@ -1,181 +1,187 @@
-"""Recomputes the state after any step of a run with train.py's own loop, and checks it against the run's log."""
+"""Recomputes any step of a run with train.py's own loop, and checks it against the run's log."""
 
-import logging
-from argparse import Namespace
+import json
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tqdm import tqdm
 
-from .. import g
-from ..config import stretches
-from ..config.flags import STRETCHED
-from ..config.options import Options, recorded
+from .. import g, run
+from ..config.options import Args, Options
+from ..errors import Failure
 from ..optim.guard import SpikeError
 from ..ownership import START
-from ..run import checkpoint, start
-from ..run.commands import Loop
-from ..run.origin import Origin, Revisit
-from .checker import Checker, Differs
+from ..run import checkpoint, record, watch
+from ..run.console import log, quietly
+from ..run.metrics import Record, plain_record, to_json
+from ..run.origin import Origin, release_state
 from .differences import Differences
-from .history import History, PastLaunch, step_of
+from .history import History
 
-log = logging.getLogger("samebits")
-
-# The options that are taken from each past launch. All others, such as the path of the data, come from g.args.
-_PER_LAUNCH = *STRETCHED, "gradient_accumulation_steps"
+# Fields that a user's edit adds to the log are not compared, since they may be timings.
+_COMPARED = "loss", "grad_norm", "lr", "tokens", "skipped", "targets"
 _NO_FOLDER = {"logdir": None, "resume": False, "stop_at_step": None, "stop_after_minutes": None, "save_state_fn": None}
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the loop's messages, which the run's train.log has already."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
+class Differs(Failure):
+    """A recomputed step differs from the original run's."""
 
 
-def check_options(history: History) -> None:
-    """Refuse bad options in g.args now, rather than after the steps have been recomputed."""
-    args = g.args
-    g.args = Namespace(**vars(args), revisit=Revisit(history.folder, None, history.launches[-1].saved))
-    try:
-        start.resolve_options()
-    finally:
-        g.args = args
+def open_run(train: ModuleType, name: str) -> tuple[History, Options]:
+    """Put the run's options under g.args, and refuse bad ones now. Also returns the given ones that change a step."""
+    history, given = History(name), vars(g.args)
+    g.args = history.args_under(given)
+    train.options_setup(Origin(history.folder, run=history.latest))
+    return history, history.overrides(given)
 
 
-def last_step(history: History) -> int:
-    """The first worker decides, since a run that is still training may show each worker another last step."""
-    return g.workers.on_main(lambda: history.last_step)
+class Recomputation(run.Folder):
+    """A folder that writes nothing. It compares each result with the run's, and raises Differs at the first mismatch.
 
-
-def free_state() -> None:
-    for name in ("state", "reducer", "origin"):
-        vars(g).pop(name, None)
-
-
-class Recomputation:
-    """Sets up the run in g from `source`. go_to() then takes it forward. All workers do both.
-
-    The `overrides` replace the run's options in every step.
+    It sets up the run in g from `origin`, and go_to() then takes it forward. All workers do both.
     """
 
-    def __init__(self, history: History, loop: Loop, source: Origin | None, overrides: Options | None = None) -> None:
-        self.history = history
-        self.checker = Checker(history)
-        self.differences = Differences(history, overrides or {})
-        self._loop = loop
-        self._args = g.args
-        self._overrides = overrides or {}
-        self._source_name = "its start"
-        if source and source.continues and source.path.name != START:
-            self._source_name = str(source.path.parent)
-        self._set_up(source)
+    def __init__(self, train: ModuleType, history: History, origin: Origin, overrides: Options) -> None:
+        super().__init__(by_script=True)  # so that the loop pauses where the options change
+        self.history, self.differences = history, Differences(history, overrides)
+        self.last_record: Record = {}
+        self.agreeing = {"steps": 0, "evaluations": 0, "states": 0}
+        self.expects_evaluations = False  # whether one that the run has logged must happen again
+        self._train = train
+        self._lines = history.lines()
+        self._next_line = next(self._lines, None)
+        self._logged: dict[str, Record] = {}  # split -> the line of the present step, until it has been compared
+        self._unlogged: list[int] = []
+        self._steps_to_compare = set(g.workers.on_main(history.steps_with_fingerprints))
+        is_checkpoint = origin.continues and origin.path.name != START
+        self._origin_name = origin.path.parent if is_checkpoint else "its start"
+        g.args = Args(**vars(g.args) | _NO_FOLDER)
+        vars(g).pop("state", None)
+        self._set_up(origin)
 
-    def _options_of(self, launch: PastLaunch) -> Options:
-        past = stretches.with_paths_of(recorded(self._args)["mix"], launch.saved["options"])
-        earlier = stretches.without(past["earlier_options"], set(self._overrides))
-        options = {name: past[name] for name in _PER_LAUNCH}
-        return options | self._overrides | {"earlier_options": earlier or None}
-
-    def _set_up(self, source: Origin | None) -> None:
-        """Load `source` into g, with the options that the run had for its next step."""
-        self._launch = self.history.launch_after(step_of(source))
-        revisit = Revisit(self.history.folder, source, self._launch.saved, self.checker)
-        g.args = Namespace(**vars(self._args) | self._options_of(self._launch) | _NO_FOLDER, revisit=revisit)
-        free_state()
-        with _quietly():
-            self._loop.setup()
-        g.metrics, g.summary = self.checker.logs, {}
+    def _set_up(self, origin: Origin) -> None:
+        """What was derived, such as the number of threads, is as in the launch that took the next step."""
+        self._launch = self.history.launch_after(origin.step)
+        options = origin.run["options"] if origin.run else self.history.latest["options"]
+        data = origin.saved["data"] if origin.continues else self.history.data
+        past = record.as_saved(self._launch) | {"options": options, "data": data}
+        with quietly():
+            self._train.setup(origin._replace(run=past))
         self.differences.note(self._launch)
 
-    def copy_state(self) -> Origin:
-        """A copy of g.state for the next setup(), as if it had been saved and loaded."""
-        saved = checkpoint.snapshot(g.state.state_dict())
-        # Only the first worker's state_dict() has all workers' memory and generators.
-        by_worker = g.workers.gather({key: saved[key] for key in ("mems", "random")}, everywhere=True)
-        return Origin(self.history.folder, saved | by_worker[0], continues=True)
-
-    def _has_other_options(self, launch: PastLaunch) -> bool:
-        ours, theirs = self._launch.saved["resolved"], launch.saved["resolved"]
-        return any(ours[name] != theirs[name] for name in (*STRETCHED, "earlier_options"))
-
     def follow_options(self) -> None:
-        """Set up again if a resume changed the options at this step."""
-        launch = self.history.launch_after(g.state.step)
-        if self._has_other_options(launch) or g.state.step == g.options.options_until:
-            self._set_up(self.copy_state())
-        self.differences.note(launch)
+        if run.options_change():
+            self._set_up(release_state(self.history.folder))
 
     def announce(self, step: int) -> None:
-        """Say which steps will be recomputed, and warn of those that cannot be checked."""
-        folder = self.history.folder
-        steps = range(g.state.step + 1, step + 1)
-        if steps:
-            log.info(f"computing steps {steps[0]} to {step} of {folder} again, from {self._source_name}")
-        taken = [at for at in steps if at <= self.history.last_step]
-        unlogged = [at for at in taken if (at, "train") not in self.history.logged]
-        if unlogged:
-            log.warning(
-                f"{folder / 'metrics.jsonl'} has no line in UTF-8 JSON for {len(unlogged):,} of them, the first being "
-                f"step {unlogged[0]}, so those are not checked"
-            )
+        if step > g.state.step:
+            steps = f"steps {g.state.step + 1} to {step}"
+            log.info(f"computing {steps} of {self.history.folder} again, from {self._origin_name}")
 
     def go_to(self, step: int, watched: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
-        """Take the steps up to `step`, inside `watched()`. Raises Differs at the first that differs from the log."""
+        """Take the steps up to `step`, inside `watched()`."""
+        self._last_step = step
         hidden = None if g.workers.is_main else True
-        with tqdm(initial=g.state.step, total=step, unit="step", disable=hidden, leave=False, delay=0.5) as bar:
-            self.checker.bar = bar
+        with tqdm(initial=g.state.step, total=step, unit="step", disable=hidden, leave=False, delay=0.5) as self._bar:
+            while (began := g.state.step) < step:
+                self.follow_options()
+                with watched(), quietly(), suppress(SpikeError):  # the run may have been resumed after such a stop
+                    self._train.main_loop(new=False, folder=self)
+                self._compare_state()
+                if g.state.step == began:
+                    raise self.differs(began + 1, "the run took it, and now ends or stops before it")
+        if self._unlogged:
+            log.warning(
+                f"{self.history.folder / 'metrics.jsonl'} has no line in UTF-8 JSON for {len(self._unlogged):,} of "
+                f"them, the first being step {self._unlogged[0]}, so those are not checked"
+            )
+            self._unlogged.clear()
+
+    def differs(self, step: int, finding: str) -> Differs:
+        return Differs(f"step {step} differs: {finding}. {self.differences.causes(step)}")
+
+    def uncompared_splits(self) -> list[str]:
+        """Those that the run has logged for the present step, and that have not been computed again."""
+        return list(self._logged)
+
+    # What the loop calls.
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """An edit of the loop may write files of its own to the folder, so it gets an empty one."""
+        logdir, g.summary = g.logdir, {}
+        with tempfile.TemporaryDirectory() as scratch:
+            g.folder, g.logdir = self, Path(scratch)
+            self.logdir = g.logdir
             try:
-                while g.state.step < step:
-                    self.follow_options()
-                    with watched():
-                        self._take_steps(until=self._next_pause(step))
-            except Differs as error:
-                raise self.explained(error) from None
+                yield
+            finally:
+                g.logdir = logdir
 
-    def _next_pause(self, step: int) -> int:
-        """The next step at which the options may change, or `step` if that comes first."""
-        pauses = [launch.step for launch in self.history.launches]
-        pauses.append(g.options.options_until or step)  # see run/plan.py
-        return min(pause for pause in (*pauses, step) if pause > g.state.step)
+    def evaluation_is_due(self) -> bool:
+        """If a signal interrupted it, the next launch did it, with its own options."""
+        following = self.history.launch_after(g.state.step) if run.options_change() else {}
+        was_put_off = following.get("step") == g.state.step != following.get("evaluated", g.state.step)
+        return not was_put_off and super().evaluation_is_due()
 
-    def _take_steps(self, until: int) -> None:
-        """One call of main_loop(). It ends before `until` if the spike guard stopped the run there."""
-        began = g.state.step
-        g.options.stop_at_step = until
+    def poll(self) -> run.Events:
+        self._compare_state()  # at the point where the run saved
+        return run.Events(time_is_up=g.state.step >= self._last_step)
 
-        # If a signal interrupted the evaluation at `until`, the next launch did it, with its own options.
-        following = self.history.launch_after(until)
-        was_put_off = following.step == until and not following.had_evaluated
-        self.checker.no_evaluation_at = until if was_put_off and self._has_other_options(following) else None
+    def save(self, saved: checkpoint.Saved) -> None:
+        pass
 
-        eval_interval = g.options.eval_interval
-        try:
-            with _quietly(), suppress(SpikeError):
-                self._loop.main_loop(new=False)
-        finally:
-            g.options.eval_interval = eval_interval
-        self.checker.compare_state()
-        if g.state.step == began:
-            raise Differs(began + 1, "the run took it, and now ends or stops before it")
+    def log_step(self, record: Record) -> None:
+        step = record["step"]
+        if self.expects_evaluations and "valid" in self._logged:
+            raise self.differs(step - 1, "the run evaluated after it, and now does not")
+        if (launch := self.history.launch_after(step - 1)) is not self._launch:
+            self._launch = launch
+            self.differences.note(launch)
+        self._read_lines_of(step)
+        if "train" not in self._logged and step <= self.history.last_step:
+            self._unlogged.append(step)
+        self.last_record = plain_record(record)
+        self.log(self.last_record)
+        watch.note_loss(step, self.last_record["loss"], follows_save=False)
+        self._bar.update()
 
-    def explained(self, error: Differs) -> Differs:
-        """The error, with its likely causes added."""
-        return Differs(error.step, f"{error.finding}. {self.differences.causes(error.step)}")
+    def log(self, record: Record) -> None:
+        for part in record.get("parts", ()):
+            self.log(part)
+        split = record.get("split", "train")
+        logged = self._logged.pop(split, None)
+        if not logged:
+            return
+        compared = {name: record[name] for name in _COMPARED if name in record and name in logged}
+        now = json.loads(to_json(compared))  # as metrics.jsonl would have it, with null for nan
+        changes = [f"{name} {logged[name]} → {value}" for name, value in now.items() if value != logged[name]]
+        if changes:
+            where = "" if split == "train" else f"in the evaluation on {split}, "
+            raise self.differs(record["step"], where + ", ".join(changes))
+        self.agreeing["steps" if split == "train" else "evaluations"] += 1
 
+    def _read_lines_of(self, step: int) -> None:
+        self._logged = {}
+        while (line := self._next_line) and line["step"] <= step:
+            if line["step"] == step:  # an edit may log a second line for a step
+                self._logged[line["split"]] = self._logged.get(line["split"], {}) | line
+            self._next_line = next(self._lines, None)
 
-def given_overrides(history: History) -> Options:
-    """The options from the command line that differ from those of at least one launch of the run."""
-    now = recorded(g.args)
-    past = [stretches.with_paths_of(now["mix"], launch.saved["options"]) for launch in history.launches]
-    names = set(g.args.overridden) & set(_PER_LAUNCH)
-    if "micro_batch_size" in names:
-        names.add("gradient_accumulation_steps")
-    differing = [name for name in sorted(names) if any(then[name] != now[name] for then in past)]
-    return {name: now[name] for name in differing}
+    def _compare_state(self) -> None:
+        """The log is not enough, because a wrong update shows there only in the next step's loss."""
+        step = g.state.step
+        if not (self.last_record.get("step") == step and step in self._steps_to_compare):
+            return
+        self._steps_to_compare.remove(step)
+        state = g.state.state_dict()
+        then, now = g.workers.on_main(lambda: (self.history.fingerprint_at(step), checkpoint.fingerprint(state)))
+        if then is None:  # the run is still training, and has just deleted that checkpoint
+            return
+        if then != now:
+            raise self.differs(step, f"its log is the same, but the state after it has the fingerprint {then} → {now}")
+        self.agreeing["states"] += 1

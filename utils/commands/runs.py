@@ -1,7 +1,6 @@
 """Reads runs for --compare and --plot, and groups those that differ only in seed."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +11,8 @@ from ..config.options import defaults
 from ..errors import Refusal
 from ..ownership import RECORD
 from ..run import checkpoint, record
+from ..run.console import log
 from ..run.metrics import Record, read_records
-
-log = logging.getLogger("samebits")
 
 
 class Run(NamedTuple):

@@ -1,96 +1,93 @@
 """--eval: score a text with a trained model, or run --tasks on it."""
 
 import json
-import logging
 import os
 from collections import defaultdict
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import g, ownership
-from ..config.inheritance import sources_of
+from ..config.inheritance import names_same_data, sources_of
 from ..config.options import recorded
 from ..errors import Failure, Refusal
 from ..files import append_line, atomic
-from ..run import checkpoint, console, evaluation, folder, origin, outputs, start, tuning
+from ..run import checkpoint, console, evaluation, folder, outputs, provenance, room, tuning
+from ..run.claim import claimed
+from ..run.console import log
 from ..run.metrics import Metrics, to_json
-from ..run.origin import Origin
 from ..text.batches import IGNORE
 from . import tasks
-from .loading import do_without_checkpoint, load_tokenizer
-
-log = logging.getLogger("samebits")
+from .using import check_has_model, load_data, load_model, load_tokenizer
 
 
-def score(makers: start.Makers = start.UNEDITED) -> None:
-    source = start.resolve_options()
+def score(train: ModuleType) -> None:
+    o, origin = g.options, g.origin
     # With --logdir=RUN, the scores are added to that run. Otherwise they get a folder of their own.
-    in_its_run = bool(source and g.options.logdir and _lies_in_run(source.path, Path(g.options.logdir)))
-    if source is None:
-        do_without_checkpoint()
-    if g.options.wandb_project:
+    in_its_run = bool(origin.saved and o.logdir and _lies_in_run(origin.path, Path(o.logdir)))
+    check_has_model("--eval", may_be_untrained=True)
+    if o.wandb_project:
         log.info("--wandb_project mirrors only training, so it has no effect here")
-    task_index = tasks.find_tasks(g.options) if g.options.tasks else None
-    with folder.claimed(must_be_unused=not in_its_run):
-        splits = _load(source, makers)
-        saved = source.saved if source and "step" in source.saved else g.state.state_dict()
+    task_index = tasks.find_tasks(o) if o.tasks else None
+    with claimed(must_be_unused=not in_its_run) as logdir:
+        splits = _load(train)
+        saved = origin.saved if "step" in origin.saved else g.state.state_dict()
         g.state.step = saved["step"]
         results = tasks.run_tasks(task_index) if task_index else None  # first, so that a bad task leaves no folder
 
-        g.metrics = Metrics(g.logdir if g.workers.is_main and not in_its_run else None)
-        if g.workers.is_main and g.logdir:
-            if in_its_run:
-                console.log_to(ownership.place_for(g.logdir / "train.log"))
-            else:
-                folder.begin(g.logdir, fresh=True)
+        metrics = Metrics(logdir if g.workers.is_main and not in_its_run else None)
+        if metrics.logdir:
+            room.prepare(logdir)
+            ownership.remove(logdir, "summary.json")  # it would describe an earlier evaluation
+            provenance.write_without_record(logdir)
+        elif g.workers.is_main:
+            console.log_to(ownership.place_for(logdir / "train.log"))
         summary = {"status": "evaluated", "step": saved["step"], "tokens": saved["tokens"], "tokens_per_second": 0.0}
         summary["fingerprint"] = checkpoint.fingerprint(saved)
         for split in splits:
-            writes_token_losses = g.options.token_losses and split == splits[0]
-            details: list[Any] | None = [] if writes_token_losses else None
+            details: list[Any] | None = [] if o.token_losses and split == splits[0] else None
             summary[split] = evaluation.evaluate(split, accuracy=True, details=details)
-            g.metrics.write(summary[split])
+            metrics.write(summary[split])
             if details is not None:
-                write_token_losses(details, Path(g.options.token_losses))
-        g.metrics.close()
+                write_token_losses(details, Path(o.token_losses))
+        metrics.close()
 
-        if results and g.logdir:
+        if results:
             summary["tasks"] = results
-            tasks.write(results, g.logdir)
+            tasks.write(results, logdir)
         if in_its_run:
-            _add_to_run(folder.flattened(summary))
+            _add_to_run(logdir, folder.flattened(summary))
         else:
-            folder.conclude(summary)
+            folder.write_summary(logdir, summary)
 
 
-def _load(source: Origin | None, makers: start.Makers) -> list[str]:
+def _load(train: ModuleType) -> list[str]:
     """Set g.state, and return the splits to score. With --tasks, there are none unless the flags ask for a text."""
     o = g.options
-    if o.tasks and not (_names_new_text(source) or o.token_losses):
+    if o.tasks and not (_names_new_text() or o.token_losses):
         if o.eval_batch_size == "auto":  # tuning it would need a text
             o.eval_batch_size = 1
-        start.start_using(source, load_tokenizer(source), makers.state)
+        load_model(train, load_tokenizer())
         return []
 
-    start.load_data(source, again=True, make=makers.data)
+    load_data(train)
     splits = [split for split in ("valid", "test") if g.corpus.can_score(split)]
     if not splits:
         raise Refusal("there is nothing to score: no validation split, or under 2 tokens. Give --valid_data.")
-    start.start_using(source, g.corpus.tokenizer, makers.state)
+    load_model(train, g.corpus.tokenizer)
     tuning.tune_evaluation()
     return splits
 
 
-def _names_new_text(source: Origin | None) -> bool:
+def _names_new_text() -> bool:
     """Whether the options name a text, other than the one that they inherit from the checkpoint."""
-    o = g.options
-    if not (source and source.described):
-        return bool(sources_of(vars(o)) or o.valid_data)
-    trained = source.saved["options"]
-    return not origin.same_data(g.args, trained) or recorded(o)["valid_data"] != trained["valid_data"]
+    if not g.origin.described:
+        return bool(sources_of(g.given) or g.given["valid_data"])
+    trained = g.origin.described["options"]
+    return not names_same_data(g.given, trained) or g.given["valid_data"] != trained["valid_data"]
 
 
 def _lies_in_run(path: Path, logdir: Path) -> bool:
@@ -98,10 +95,10 @@ def _lies_in_run(path: Path, logdir: Path) -> bool:
     return ownership.is_run(logdir) and any(map(logdir.samefile, parents))
 
 
-def _add_to_run(summary: dict[str, Any]) -> None:
+def _add_to_run(logdir: Path, summary: dict[str, Any]) -> None:
     """Append to evaluations.jsonl. The run's summary.json and metrics.jsonl are about its training, and stay."""
-    if g.workers.is_main and g.logdir:
-        path = g.logdir / "evaluations.jsonl"
+    if g.workers.is_main:
+        path = logdir / "evaluations.jsonl"
         options = {name: value for name, value in recorded(g.options).items() if value is not None}
         try:
             append_line(path, to_json(summary | {"options": options}))
@@ -130,7 +127,7 @@ def write_token_losses(details: list[Any], path: Path) -> None:
                 np.save(file, losses.numpy())
             else:
                 for token, loss in zip(ids.tolist(), losses.tolist(), strict=True):
-                    line = {"id": token, "text": g.state.tokenizer.decode([token]), "loss": loss}
+                    line = {"id": token, "text": g.state.about.tokenizer.decode([token]), "loss": loss}
                     file.write(json.dumps(line).encode() + b"\n")
     except OSError as error:
         raise Refusal(f"--token_losses={path} cannot be written: {error.strerror}. Name another file.") from None

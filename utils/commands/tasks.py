@@ -1,7 +1,6 @@
 """--eval --tasks: EleutherAI's lm-evaluation-harness, on the model in g.state."""
 
 import difflib
-import logging
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ from ..errors import Refusal, located, require
 from ..run import evaluation, outputs
 from ..run.console import show_table
 from ..run.metrics import to_json
-
-log = logging.getLogger("samebits")
 
 Results = dict[str, dict[str, float | None]]  # task -> metric -> value
 

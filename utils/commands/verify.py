@@ -4,7 +4,6 @@ It runs a miniature of the run twice, straight and interrupted. Budget, epochs a
 a few steps pass through all that a long run does.
 """
 
-import logging
 import os
 import shutil
 import subprocess
@@ -13,18 +12,19 @@ import tempfile
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .. import g
 from ..config import yamlfile
 from ..config.flags import names as flag_names
 from ..config.kinds import is_model_file
-from ..config.options import Options, recorded
+from ..config.options import Options
 from ..errors import Failure, Refusal
 from ..run import checkpoint, environment
+from ..run.console import log
 from .runs import Run, read_run
 
-log = logging.getLogger("samebits")
 STEPS = 24  # --stop_at_step sets another number
 
 _States = dict[int, dict[str, str]]  # step -> entries()
@@ -116,10 +116,10 @@ def _logged(run: Run, step: int) -> dict[str, Any]:
     return run.steps.get(step, {}) | evaluations
 
 
-def verify_resume() -> int:
+def verify_resume(train: ModuleType) -> None:
     o = g.options
     planned = o.stop_at_step or STEPS
-    options = recorded(g.args) | _miniature(o, planned)
+    options = g.given | _miniature(o, planned)
     options = {name: value for name, value in options.items() if value is not None}
     straight_states: _States = {}
     resumed_states: _States = {}
@@ -145,11 +145,9 @@ def verify_resume() -> int:
         in_state = environment.differences(straight_states[step], resumed_states.get(step, {}))
         in_log = environment.differences(_logged(straight, step), _logged(resumed, step))
         if in_state or in_log:
-            log.error(_explain(step, list(in_state), in_log, stops[0]))
-            return 1
+            raise Failure(_explain(step, list(in_state), in_log, stops[0]))
     log.info(f"resume is exact: the whole state and the log are equal after each of {steps} steps")
     _report_coverage(straight, steps, stops)
-    return 0
 
 
 def _explain(step: int, in_state: list[str], in_log: dict[str, tuple[Any, Any]], first_stop: int) -> str:

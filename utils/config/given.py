@@ -1,28 +1,15 @@
-"""What the user gave."""
+"""How flags override a config, also one that a run wrote, with its first state and its earlier options."""
 
-import logging
-import os
 from pathlib import Path
 
 from ..ownership import START
-from . import kinds, parse, stretches, weights
-from .flags import DATA
+from . import kinds, stretches, weights
 from .options import Options, _absolute, give_model_again, merge
 
 
-def read_given(argv: list[str], problems: list[str]) -> Options:
-    flags, keys = parse.read(argv, problems)
-    config = flags.get("config")
-    if config and _names_code_in_a_run(flags, keys):
-        problems.append(give_model_again(keys["model"], config))
-    if config and _repeats_run_of_reader_1(flags, keys):
-        keys["reader_version"] = 1
-        if keys.get("base_model") and "base_model" not in flags:
-            keys["legacy_layers"] = True
-        logging.getLogger("samebits").warning(
-            f"{config} comes from a run with --reader_version=1, so the data is read as it was then. "
-            "For other data, add --reader_version=2"
-        )
+def flags_over_config(flags: Options, keys: Options, problems: list[str]) -> Options:
+    if keys and _names_code_in_a_run(flags, keys):
+        problems.append(give_model_again(keys["model"], flags["config"]))
     return merge(_adjusted_for_flags(keys, flags), flags)
 
 
@@ -71,17 +58,3 @@ def _names_code_in_a_run(flags: Options, keys: Options) -> bool:
         return False
     folder = Path(flags["config"]).parent
     return any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json"))
-
-
-def _repeats_run_of_reader_1(flags: Options, keys: Options) -> bool:
-    """Whether --config is the config.yaml of a run from before --reader_version, and the data is still that run's.
-
-    Every run's config.yaml ends with the derived options, as comments. A newer run has reader_version among them.
-    """
-    config = Path(flags["config"])
-    if not config.is_file() or "reader_version" in flags or keys.get("mix"):
-        return False
-    is_same_path = os.path.abspath(flags.get("data") or "") == keys.get("data")
-    has_other_data = flags.keys() & set(DATA) and not ("data" in flags and is_same_path)
-    text = config.read_bytes()
-    return b"\n# Derived:" in text and b"reader_version" not in text and not has_other_data

@@ -2,7 +2,6 @@
 
 import enum
 from argparse import Namespace
-from typing import NamedTuple
 
 from ..errors import Refusal
 from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, TUNABLE, Rule, names, ruled_by
@@ -10,8 +9,6 @@ from .kinds import is_model_file
 from .options import Options, defaults, give_model_again, recorded, refuse
 from .stretches import in_force, without
 
-# What --init_from inherits besides the flags of our own models: those of the base model and its template.
-OF_BASE = tuple(name for name in ruled_by(Rule.MODEL) if name not in names("Model"))
 VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
 
 
@@ -19,29 +16,23 @@ class Use(enum.Enum):
     """What a launch does with a checkpoint."""
 
     RESUME = "the whole state goes on"
+    NEXT_STRETCH = "the same launch goes on, with the next of its --earlier_options"
     NEW_RUN = "--init_from trains on from the weights"
     MODEL = "--eval, --generate or --export use the weights"
 
 
-class Inherited(NamedTuple):
-    options: Options  # as they were given then. They take the place of the defaults.
-    derived: Options  # as they were derived or tuned then, for the options that are left open now
+def with_present_flags(saved: Options) -> Options:
+    """A checkpoint or an export, with a default for each flag that was added since, and without any that was removed.
 
-
-def upgrade(saved: Options) -> Options:
-    """A checkpoint or export of any release, with the flags that were added since at their defaults."""
+    Users add flags to flags.py, and delete them again.
+    """
     recordable = {name: value for name, value in defaults().items() if name not in ONE_LAUNCH}
-    recordable["reader_version"] = 1  # the only one that there was before this flag
-    recordable["legacy_layers"] = bool((saved.get("resolved") or {}).get("base_model"))
-    described = [key for key in ("options", "resolved") if saved.get(key) is not None]
-    return saved | {key: _without_removed_flags(recordable | saved[key]) for key in described}
-
-
-def _without_removed_flags(options: Options) -> Options:
-    """A user may have added a flag to flags.py, and deleted it again since this checkpoint."""
-    earlier = options["earlier_options"] or []
-    removed = {name for stretch in earlier for name in stretch} - {*STRETCH_END, *FLAGS}
-    return options | {"earlier_options": without(earlier, removed) or None}
+    saved = dict(saved)
+    for key in ("options", "resolved"):
+        earlier = saved[key].get("earlier_options") or []
+        removed = {name for stretch in earlier for name in stretch} - {*STRETCH_END, *FLAGS}
+        saved[key] = recordable | saved[key] | {"earlier_options": without(earlier, removed) or None}
+    return saved
 
 
 def saved_options(saved: Options, model: str | None, source: object) -> Namespace:
@@ -54,45 +45,20 @@ def saved_options(saved: Options, model: str | None, source: object) -> Namespac
     return o
 
 
-def pass_on(saved: Options, use: Use, given: Options, source: object) -> Inherited:
-    """What a launch with the `given` options inherits from `saved`, which messages call `source`."""
-    saved = upgrade(saved)
-    was = saved["resolved"]
-    check_model_is_named(was, given, source)
-    check_model_is_named(saved["options"], given, source)
-    if was["adapter"] and "adapter" in given and given["adapter"] is None:
-        raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
-    frozen = (*SHAPE, *LAYOUT) if use is Use.RESUME else SHAPE
-    # A peft adapter's config may spell the same target layers in many ways, so those are not compared.
-    checked = ("lora_r", "lora_alpha") if saved.get("is_adapter") else frozen
-    # model_args are inherited key by key. Only the model knows which of them its weights depend on. So outside a
-    # resume any may change, and a mismatch shows when the weights are loaded.
-    model_args = ((was["model_args"] or {}) | (given.get("model_args") or {})) or None
-    checked_args = model_args if use is Use.RESUME else None
-    refuse_changes(saved, checked, given | {"model_args": checked_args}, source)
-
-    derived = {name: was[name] for name in frozen if name not in given} | {"model_args": model_args}
-    if "base_model" not in given:
-        derived["base_model"] = saved["options"]["base_model"]
-    if was["base_model"] and given.get("model_revision") in (None, saved["options"]["model_revision"]):
-        derived["model_revision"] = was["model_revision"]  # the commit that its branch was at then
-    same_chats = names_same_data(given, saved["options"]) and given.get("dataset") == saved["options"]["dataset"]
-    if same_chats and (use is Use.RESUME or given.get("eval")):
-        derived["datasets"] = was["datasets"]  # hub data sets stay at their commits
-    if use is Use.RESUME:
-        derived |= _tuned(saved, given)
-    return Inherited(_as_given(saved, use, given), derived)
-
-
 def check_model_is_named(stored: Options, given: Options, source: object) -> None:
     if is_model_file(stored.get("model", "xl")) and given.get("model", "xl") == "xl":
         raise Refusal(give_model_again(stored["model"], source))
 
 
-def _as_given(saved: Options, use: Use, given: Options) -> Options:
-    """Inherited.options: those of the saved options that this use takes over."""
+def inherited(saved: Options, use: Use | None, given: Options, source: object) -> Options:
+    """The saved options that take the place of the defaults. Messages call `saved` the `source`."""
+    check_model_is_named(saved["options"], given, source)
+    if use is None:  # --load_state_fn has the options that are given now
+        return {}
+    if saved["resolved"]["adapter"] and "adapter" in given and given["adapter"] is None:
+        raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
     options = {name: value for name, value in saved["options"].items() if name in FLAGS}
-    if use is Use.RESUME:
+    if use in (Use.RESUME, Use.NEXT_STRETCH):
         return options
     if "step" in saved:  # as they were when the weights were trained
         options = in_force(options, saved["step"] - 1)
@@ -115,6 +81,31 @@ def _as_given(saved: Options, use: Use, given: Options) -> Options:
     return {name: value for name, value in options.items() if name not in left_out}
 
 
+def derived_then(saved: Options, resuming: bool, o: Namespace, source: object) -> Options:
+    """The values that were derived or tuned for `saved`, for the options that `o` leaves open. Refuses a change."""
+    given = {name: value for name, value in vars(o).items() if value is not None}
+    if not resuming:  # the checkpoint's shape wins over the defaults
+        given = {name: value for name, value in given.items() if name not in SHAPE or value != FLAGS[name].default}
+    was = saved["resolved"]
+    frozen = (*SHAPE, *LAYOUT) if resuming else SHAPE
+    # A peft adapter's config may spell the same target layers in many ways, so those are not compared.
+    checked = ("lora_r", "lora_alpha") if saved.get("is_adapter") else frozen
+    # model_args are inherited key by key. Only the model knows which of them its weights depend on. So outside a
+    # resume any may change, and a mismatch shows when the weights are loaded.
+    model_args = ((was["model_args"] or {}) | (given.get("model_args") or {})) or None
+    _refuse_changes(saved, checked, given | {"model_args": model_args if resuming else None}, source)
+
+    derived = {name: was[name] for name in frozen if name not in given} | {"model_args": model_args}
+    if "base_model" not in given:
+        derived["base_model"] = saved["options"]["base_model"]
+    if was["base_model"] and given.get("model_revision") in (None, saved["options"]["model_revision"]):
+        derived["model_revision"] = was["model_revision"]  # the commit that its branch was at then
+    same_chats = names_same_data(given, saved["options"]) and given.get("dataset") == saved["options"]["dataset"]
+    if same_chats and (resuming or o.eval):
+        derived["datasets"] = was["datasets"]  # hub data sets stay at their commits
+    return derived | _tuned(saved, given) if resuming else derived
+
+
 def _tuned(saved: Options, given: Options) -> Options:
     """The choices that a resume must not make anew, because the bits depend on them."""
     was = saved["resolved"]
@@ -129,11 +120,10 @@ def _tuned(saved: Options, given: Options) -> Options:
     return tuned
 
 
-def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, source: object) -> None:
+def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, source: object) -> None:
     """Refuse the `given` values of `frozen` options that differ from the saved ones."""
-    saved = upgrade(saved)
     was = saved["resolved"]
-    now = recorded(Namespace(**given))
+    now = _recorded(given, *frozen, "bpe", "base_model", "adaptive")
     now = {name: value for name, value in now.items() if name in given and value not in (None, "auto")}
     if now.get("bpe"):
         now["tokenizer"] = "bpe"
@@ -154,7 +144,7 @@ def refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sour
 
 def sources_of(options: Options) -> set[str]:
     """The paths that name the training data."""
-    now = recorded(Namespace(**options))
+    now = _recorded(options, *DATA)
     paths = {now["data"]} - {None}
     paths.update(now["mix"] or ())
     paths.update(entry["path"] for entry in now["datasets"] or ())
@@ -162,6 +152,11 @@ def sources_of(options: Options) -> set[str]:
 
 
 def names_same_data(options: Options, saved: Options) -> bool:
-    now = recorded(Namespace(**options))
+    now = _recorded(options, *DATA)
     same_sources = set(now["mix"] or ()) == set(saved.get("mix") or ())
     return same_sources and now["data"] == saved["data"] and now["datasets"] == saved["datasets"]
+
+
+def _recorded(options: Options, *names: str) -> Options:
+    """These options as recorded, and the others at their defaults."""
+    return recorded(Namespace(**{name: options[name] for name in names if name in options}))

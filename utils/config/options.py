@@ -13,6 +13,20 @@ from .yamlfile import shown
 
 Options = dict[str, Any]
 _MAX_LISTED = 10  # problems in one message
+OF_PARENT = "load_state_fn", "branch_from", "at_step"  # they hold until a run has a state of its own
+
+
+class Args(argparse.Namespace):
+    """The options that were given are its attributes, so vars() lists them. Any other reads as its default."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in FLAGS:
+            raise AttributeError(name)
+        return FLAGS[name].default
+
+
+def only_uses_model(o: argparse.Namespace) -> bool:
+    return bool(o.eval or o.export or o.generate is not None or o.merge_lora)
 
 
 def defaults() -> Options:

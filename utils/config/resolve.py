@@ -5,8 +5,8 @@ from argparse import Namespace
 from typing import Any
 
 from .checks import conflicts, family, misplaced
-from .flags import BUDGETS, FLAGS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION, SHAPE
-from .inheritance import Use, pass_on
+from .flags import BUDGETS, FLAGS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION
+from .inheritance import derived_then
 from .limits import beyond_limits
 from .options import Options, convert, defaults, refuse
 
@@ -20,11 +20,6 @@ LEARNING_RATES = {
     "sgd": 1.0,
     "adagrad": 0.02,
     "muon": 0.03,
-}
-# What resolved options hold besides the flags. No checkpoint or config has these.
-_NOT_FLAGS = {
-    "trained_on": (),  # the data paths that the resumed or evaluated run trained on. run/start.py sets it.
-    "options_until": None,  # the step at which --earlier_options next changes an option. run/plan.py sets it.
 }
 
 
@@ -48,7 +43,7 @@ def resolve(
     """
     problems = list(problems or [])
     ours = {name: value for name, value in vars(args).items() if name in FLAGS}
-    o = Namespace(**_NOT_FLAGS | vars(args) | defaults() | convert(ours, problems))
+    o = Namespace(**vars(args) | defaults() | convert(ours, problems))
     if o.bpe and o.tokenizer not in (None, "bpe"):
         problems.append(f"--bpe and --tokenizer={o.tokenizer} disagree: give one of them")
     if o.bpe:
@@ -58,7 +53,7 @@ def resolve(
         setattr(o, name, FLAGS[name].default)  # or it would cause other problems, which mislead
     problems += misplaced(o, inherited=saved["resolved"] if saved else {})
     if saved:
-        inherit(o, saved, resuming, source)
+        vars(o).update(derived_then(saved, resuming, o, source))
 
     _fill_model(o)
     fill_optimizer(o)
@@ -84,15 +79,6 @@ def _mixing_interval(o: Namespace) -> int:
     if o.mem_len == 0:
         return 1
     return 4 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
-
-
-def inherit(o: Namespace, saved: Options, resuming: bool, source: object = "the checkpoint") -> None:
-    """Give the options that `o` leaves open the values that were derived for a checkpoint."""
-    given = {name: value for name, value in vars(o).items() if value is not None}
-    if not resuming:  # a Namespace cannot say if a default was given, so the checkpoint's shape wins over defaults
-        given = {name: value for name, value in given.items() if name not in SHAPE or value != FLAGS[name].default}
-    use = Use.RESUME if resuming else Use.NEW_RUN
-    vars(o).update(pass_on(saved, use, given, source).derived)
 
 
 def _fill_model(o: Namespace) -> None:
@@ -142,7 +128,7 @@ def fill_optimizer(o: Namespace) -> None:
         fill(o, adam_epsilon=1e-6 if "lamb" in o.optim else 1e-8)
     if o.scheduler == "wsd":
         fill(o, decay_fraction=0.2)
-    has_other_warmup = o.warmup_tokens is not None or getattr(o, "warmup_ratio", None) is not None
+    has_other_warmup = o.warmup_tokens is not None or o.warmup_ratio is not None
     if not has_other_warmup and o.scheduler != "one_cycle":
         fill(o, warmup_steps=50)
 

@@ -5,6 +5,7 @@ A run's options are always its latest ones, and --earlier_options says how they 
 A "stretch" is one entry of that list: a range of steps in which no option changed.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import Refusal
@@ -19,13 +20,18 @@ def ahead(options: _Options, step: int) -> list[_Options]:
     return [stretch for stretch in options.get("earlier_options") or () if stretch["until_step"] > step]
 
 
-def in_force(options: _Options, step: int) -> _Options:
-    """The options for the step that follows `step` others."""
-    options = dict(options)
+def going_back(options: _Options, step: int) -> Iterator[_Options]:
+    """The options of each stretch that lies ahead of the step, from the last one to the next."""
     for stretch in reversed(ahead(options, step)):
+        options = dict(options)
         for name in stretch.keys() - set(STRETCH_END):
             options[name] = None if stretch[name] is None else FLAGS[name].kind(stretch[name])
-    return options
+        yield options
+
+
+def in_force(options: _Options, step: int) -> _Options:
+    """The options for the step that follows `step` others."""
+    return dict([options, *going_back(options, step)][-1])
 
 
 def without(stretches: list[_Options], names: set[str]) -> list[_Options]:
@@ -37,7 +43,7 @@ def without(stretches: list[_Options], names: set[str]) -> list[_Options]:
 def with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
     """The options with each source at its path in `mix`, so that moving a source does not count as a change."""
     earlier = [weights.relocated(stretch, mix) for stretch in options.get("earlier_options") or ()]
-    return weights.relocated(options, mix) | {"earlier_options": earlier}
+    return weights.relocated(options, mix) | {"earlier_options": earlier or None}
 
 
 def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batches: int) -> list[_Options] | None:

@@ -1,1 +1,4 @@
-"""Transformer-XL, the loss, the wrapper for a user's model, and build.py, which chooses among the models."""
+"""Transformer-XL, the losses, and the wrapper for a user's model."""
+
+from .interface import LanguageModel, Mems
+from .weights import load_weights

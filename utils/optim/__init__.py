@@ -1,1 +1,8 @@
-"""Optimizers, schedules, precision, and the guards that watch a run."""
+"""Optimizers, their schedules, the loss scale, the spike guard and plateaus."""
+
+from .groups import AnyOptimizer, note_settings, set_rate
+from .guard import Guard
+from .optimizers import build_optimizer, load_optimizer
+from .plateau import Plateau
+from .precision import LossScale, autocast
+from .schedules import learning_rate, relora_factor

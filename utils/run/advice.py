@@ -37,10 +37,9 @@ def command(*flags: str) -> str:
 
 def how_to_inspect(step: int) -> str:
     """A line for a message about a spike. Empty for a script's own train_step(), which has no folder."""
-    logdir = getattr(g, "logdir", None)
-    if not logdir:
+    if not g.logdir:
         return ""
-    return "\n  To see its batch: " + command(f"--inspect={logdir}", f"--at_step={step}")
+    return "\n  To see its batch: " + command(f"--inspect={g.logdir}", f"--at_step={step}")
 
 
 def diagnosis(logdir: Path) -> str:
@@ -79,7 +78,7 @@ def _new_logdir(logdir: Path, step: int) -> Path:
 
 def _safer_options(step: int) -> dict[str, Any]:
     """Undo what resumes have changed since that step. If none of them raised the rate, lower it."""
-    o, given = g.options, g.state.about["options"]
+    o, given = g.options, g.state.about.given
     then = stretches.in_force(given, step - 1)
     risky = [name for name in names("Optimizer", "Model", "Device") if name in STRETCHED]
     safer = {name: then[name] for name in risky if then[name] != given[name]}

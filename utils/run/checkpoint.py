@@ -7,6 +7,7 @@ import pickle
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..config.inheritance import upgrade
+from ..config.inheritance import with_present_flags
 from ..errors import Failure, Refusal, located
 from ..files import atomic
 from ..ownership import CHECKPOINT
 
-FORMAT = 1
+FORMAT = 2
 Saved = dict[str, Any]
 
 
@@ -156,7 +157,7 @@ def _is_damage(path: Path, error: Exception) -> bool:
 
 @lru_cache(maxsize=16)
 def verify(path: Path, stamp: tuple[int, ...]) -> None:
-    """Raise unless the file is intact. Cached, because a launch reads its checkpoint several times.
+    """Raise unless the file is intact. Cached, because a script may set a run up several times.
 
     `stamp` is only a part of the cache's key: it changes when the file does.
     """
@@ -164,7 +165,7 @@ def verify(path: Path, stamp: tuple[int, ...]) -> None:
         saved = load(path)
         version, checksum = saved["format"], saved.pop("checksum", None)
         intact = checksum == digest(saved)
-        only_version_is_damaged = not intact and checksum == digest({**saved, "format": FORMAT})
+        only_version_is_damaged = not intact and any(checksum == digest(saved | {"format": n}) for n in (1, 2))
     except Exception as error:
         if _is_damage(path, error):
             raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None
@@ -182,17 +183,33 @@ def read(path: Path) -> Saved:
     try:
         stat = os.stat(path)
         verify(path, (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns))
-        return upgrade(load(path))
+        return in_present_format(load(path))
     except (FileNotFoundError, NotADirectoryError):
         raise Damaged(f"{path} does not exist") from None
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.") from None
 
 
+def in_present_format(saved: Saved) -> Saved:
+    """Also for an export's options.json."""
+    if saved["format"] < FORMAT:
+        from ..stored.migrate import migrate
+
+        saved = migrate(saved)
+    return with_present_flags(saved)
+
+
 def in_folder(logdir: Path) -> dict[int, Path]:
     """step -> checkpoint folder, oldest first."""
     folders = [path for path in logdir.glob("checkpoint-*") if CHECKPOINT.fullmatch(path.name) and path.is_dir()]
     return dict(sorted((int(folder.name.partition("-")[2]), folder) for folder in folders))
+
+
+def all_good(logdir: Path) -> Iterator[Saved]:
+    """Oldest first."""
+    for folder in in_folder(logdir).values():
+        with suppress(Damaged):
+            yield read(folder / "state.pt")
 
 
 def newest_good(logdir: Path) -> tuple[Path, Saved, dict[Path, str]] | None:

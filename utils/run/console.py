@@ -5,7 +5,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -69,12 +70,22 @@ def handler() -> Handler:
     return next(known for known in log.handlers if isinstance(known, Handler))
 
 
-def setup(speaks: bool, to_stderr: bool = False) -> logging.Logger:
+def make_logger(speaks: bool, to_stderr: bool = False) -> logging.Logger:
     """A worker that does not speak, which is any but the first, prints only errors."""
     log.setLevel(logging.INFO if speaks else logging.ERROR)
     log.propagate = False
     handler().file, handler().to_stderr = None, to_stderr
     return log
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def log_to(file: Path) -> None:
@@ -113,6 +124,7 @@ class Progress:
         self.losses.append(record["loss"])
         speed = f"{self.tokens_per_second:,.0f} tokens/s"
         self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
+        self.bar.total = total
         self.bar.update(done - self.bar.n)
         if line:
             pace = (time.monotonic() - self.started) / max(1, done - self.first_done)

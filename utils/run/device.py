@@ -1,7 +1,6 @@
 """Choose the device, and set it up to give the same bits each time."""
 
 import ctypes
-import logging
 import os
 import platform
 from argparse import Namespace
@@ -12,8 +11,7 @@ import torch.utils.deterministic
 
 from .. import arithmetic
 from ..errors import Refusal
-
-log = logging.getLogger("samebits")
+from .console import log
 
 
 def choose(o: Namespace, local_rank: int, workers: int, was_on: str | None = None) -> torch.device:
@@ -79,12 +77,6 @@ def warn(given: Namespace, device: torch.device) -> None:
         log.warning(f"{flag} works on the CPU, but on most it is much slower than float32")
 
 
-def adapt(o: Namespace, device: torch.device) -> None:
-    """Change the options that this device cannot follow, and say so."""
-    warn(o, device)
-    vars(o).update(settings(o, device))
-
-
 def configure(o: Namespace, device: torch.device) -> None:
     torch.set_num_threads(o.threads or torch.get_num_threads())
     # This is use_deterministic_algorithms, without its import of the compiler.
@@ -98,7 +90,7 @@ def configure(o: Namespace, device: torch.device) -> None:
         torch.backends.cudnn.benchmark = False
     elif device.type == "cpu":
         keep_freed_memory()
-    arithmetic.use(portable=getattr(o, "portable", False))  # a script's own Namespace may lack it
+    arithmetic.use(portable=o.portable)
 
 
 def keep_freed_memory() -> None:

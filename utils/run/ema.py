@@ -1,18 +1,19 @@
 """--ema: an exponential moving average of the trained weights, which evaluation, sampling and exports use."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ..config.options import only_uses_model
 from ..errors import Refusal
-from .origin import Origin, only_uses_model
-from .state import State
+from .console import log
+from .origin import Origin
 
-log = logging.getLogger("samebits")
+if TYPE_CHECKING:
+    from train import State
 
 _NAME = "ema.weights"  # in the state's `extra`. The dot keeps it apart from any attribute that an edit adds.
 
@@ -40,32 +41,36 @@ class _Average:
         self.total_weight = saved["total_weight"]
 
 
-def _average(state: State) -> _Average:
+def _average(state: "State") -> _Average:
     params = {name: p for name, p in state.model.network.named_parameters() if p.requires_grad}
     return state.keep(_NAME, _Average(params))
 
 
-def follow_options(state: State, source: Origin) -> None:
-    """After loading: drop the source's average if --ema is off now, and say which weights are used."""
-    o = state.options
-    saved_decay = source.saved.get("resolved", {}).get("ema")
-    if not o.ema:
-        vars(state).pop(_NAME, None)
-    if only_uses_model(o):
-        if o.ema and o.ema != saved_decay:
-            raise Refusal(f"--ema={o.ema}: {source.path} was trained with --ema={saved_decay}. Leave it out.")
-        if o.ema:
-            log.info("using the moving average of the weights; --ema=none takes the trained ones")
-    elif saved_decay and not source.continues:
-        log.info("a new run starts from the trained weights. To start from their average, --export it first")
+def drop_average(state: "State") -> None:
+    vars(state).pop(_NAME, None)
 
 
-def update(state: State) -> None:
-    _average(state).update(state.options.ema)
+def choose_weights(state: "State", origin: Origin) -> None:
+    """After taking only the origin's weights: say whether those are the average."""
+    o = state.about.options
+    saved_decay = origin.saved.get("resolved", {}).get("ema")
+    if not only_uses_model(o):
+        if saved_decay:
+            log.info("a new run starts from the trained weights. To start from their average, --export it first")
+    elif not o.ema:
+        drop_average(state)
+    elif o.ema == saved_decay:
+        log.info("using the moving average of the weights; --ema=none takes the trained ones")
+    else:
+        raise Refusal(f"--ema={o.ema}: {origin.path} was trained with --ema={saved_decay}. Leave it out.")
+
+
+def update_average(state: "State") -> None:
+    _average(state).update(state.about.options.ema)
 
 
 @contextmanager
-def applied(state: State) -> Iterator[None]:
+def applied(state: "State") -> Iterator[None]:
     """Inside, the model has the averaged weights. Nothing is copied, and the trained ones come back untouched."""
     trained = {}
     try:

@@ -18,10 +18,6 @@ from .checkpoint import leaves
 HARMLESS_IF_PORTABLE = {"hardware", "threads", "workers", "versions.python"}  # keys of describe()
 
 
-def source_files() -> list[Path]:
-    return code.own_files()
-
-
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -33,6 +29,12 @@ def hardware(device: torch.device) -> str:
 
 
 def describe(device: torch.device, workers: int) -> dict[str, Any]:
+    described = machine(device, workers)
+    code.note(described)
+    return described
+
+
+def machine(device: torch.device, workers: int) -> dict[str, Any]:
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -42,15 +44,13 @@ def describe(device: torch.device, workers: int) -> dict[str, Any]:
     for name in ("transformers", "peft", "bitsandbytes"):
         if name in sys.modules:
             versions[name] = sys.modules[name].__version__
-    described = {
+    return {
         "versions": versions,
         "device": device.type,
         "hardware": hardware(device),
         "threads": torch.get_num_threads(),
         "workers": workers,
     }
-    code.note(described)
-    return described
 
 
 def _git(*words: str) -> str | None:

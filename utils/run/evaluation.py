@@ -1,7 +1,6 @@
 """Scoring a split, and sampling. Neither changes a bit of training."""
 
 import itertools
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,18 +11,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import arithmetic, g, randomness
-from ..lazy import ema
 from ..model import sampling
 from ..model.interface import Mems
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
-from ..model.weights import complete_interface
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
-from . import signals
+from . import ema, signals
+from .console import log
+from .folder import Folder
 from .metrics import Record
-
-log = logging.getLogger("samebits")
 
 
 @contextmanager
@@ -33,8 +30,7 @@ def observing() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(model.train, model.training)
         model.eval()
-        if o.ema:
-            stack.enter_context(ema.applied(g.state))
+        stack.enter_context(ema.applied(g.state))
         if o.compile:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # shapes vary here
         with torch.no_grad(), randomness.keyed(g.device, o.seed, "observing"), autocast(o, g.device):
@@ -44,7 +40,6 @@ def observing() -> Iterator[None]:
 def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False) -> tuple[Tensor, Mems]:
     """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
     model = g.state.model
-    complete_interface(model)  # a script may have put in a model of its own
     mem_len = g.options.mem_len if as_in_training else g.options.eval_mem_len
     h, mems = model.states_to_score(batch, mems, mem_len)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
@@ -129,7 +124,7 @@ def _report(split: str, loss: float, n_targets: int, accuracies: dict[str, float
 
 def continuation(prompt: list[int], length: int) -> Iterator[str]:
     """The model's text after the prompt, as it comes."""
-    tokenizer = g.state.tokenizer
+    tokenizer = g.state.about.tokenizer
     prompt = prompt or [tokenizer.separator]
     with observing():
         ids = sampling.generate(g.state.model, prompt, length, g.options)
@@ -143,45 +138,38 @@ def sample() -> str | None:
     if not (length and g.workers.is_main):
         return None
     prompt = g.corpus.prompt()
-    return g.state.tokenizer.decode(prompt) + "".join(continuation(prompt, length))
+    return g.state.about.tokenizer.decode(prompt) + "".join(continuation(prompt, length))
 
 
-def is_due() -> bool:
-    state, every = g.state, g.options.eval_interval
-    return every > 0 and state.step % every == 0 and state.evaluated < state.step and g.corpus.can_score("valid")
-
-
-def run_scheduled() -> Record | None:
-    """If a signal interrupts it, it returns None and stays due, so that it runs again on resume."""
+def evaluate_on_schedule(folder: Folder) -> None:
+    """If a signal interrupts it, it stays due, so that it runs again on resume."""
     state = g.state
     record = evaluate("valid")
     text = sample() if record and math.isfinite(record["loss"]) else None
     if record is None or _is_interrupted():
-        return None
+        return
     state.evaluated = state.step
-    g.metrics.write(record)
+    folder.log(record)
     g.summary["valid"] = record
     if text:
-        g.metrics.write_text("valid/sample", state.step, text)
+        folder.metrics.write_text("valid/sample", state.step, text)
     if decision := state.plateau.observe(g.options, state.step, record["loss"]):
         log.info(decision)
-    return record
 
 
-def run_final(scores: dict[str, Any]) -> None:
-    """Add to `scores` each split that has none for this step, and show a sample.
+def evaluate_at_end(folder: Folder) -> None:
+    """Score each split that has no score for this step, and show a sample.
 
     These scores count towards no plateau and no best checkpoint. A longer run would not evaluate at this step, and
     this run must equal that one if it is resumed with a larger budget.
     """
-    state = g.state
+    state, scores = g.state, g.summary
     for split in ("valid", "test"):
         is_scored = scores.get(split) and scores[split]["step"] == state.step
         if g.corpus.can_score(split) and not is_scored:
             scores[split] = evaluate(split)
             is_logged = split == "valid" and state.evaluated == state.step  # by an earlier launch
             if not is_logged:
-                g.metrics.write(scores[split])
-    g.metrics.close()
+                folder.log(scores[split])
     if text := sample():
         log.info(f"a sample:\n{text}\n")

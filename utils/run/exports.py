@@ -2,22 +2,24 @@
 
 import json
 from argparse import Namespace
-from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
 
 from ..build import build_model, read_export
-from ..config.inheritance import saved_options, upgrade
+from ..config.inheritance import saved_options
 from ..config.options import recorded
 from ..errors import Refusal
-from ..lazy import ema
 from ..model.interface import LanguageModel
 from ..model.weights import load_weights
 from ..text.tokenizers import KINDS, Tokenizer, from_state
-from .checkpoint import FORMAT, Saved
-from .state import State
+from . import ema
+from .checkpoint import FORMAT, Saved, in_present_format
+
+if TYPE_CHECKING:
+    from train import State
 
 TOKENIZER_FILES = {
     "word": "vocab.txt",
@@ -31,19 +33,19 @@ def is_export(path: Path) -> bool:
     return (path / "options.json").exists()
 
 
-def write(state: State, folder: Path) -> None:
-    with ema.applied(state) if state.options.ema else nullcontext():
-        state.model.export(folder, state.tokenizer)
+def write(state: "State", folder: Path) -> None:
+    with ema.applied(state):
+        state.model.export(folder, state.about.tokenizer)
     if state.model.base_digest:  # a fine-tuned model is exported in transformers' format, which is complete
         return
-    kind = state.tokenizer.kind
+    kind = state.about.tokenizer.kind
     if kind in TOKENIZER_FILES and not (folder / TOKENIZER_FILES[kind]).exists():
-        (folder / TOKENIZER_FILES[kind]).write_bytes(state.tokenizer.data)
+        (folder / TOKENIZER_FILES[kind]).write_bytes(state.about.tokenizer.data)
     about = {
         "format": FORMAT,
         "tokenizer": kind,
-        "options": state.about["options"] | {"ema": None},  # the exported weights are the average
-        "resolved": recorded(state.options) | {"ema": None},
+        "options": state.about.given | {"ema": None},  # the exported weights are the average
+        "resolved": recorded(state.about.options) | {"ema": None},
     }
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
 
@@ -54,7 +56,7 @@ def read(folder: Path) -> Saved:
         about = json.loads((folder / "options.json").read_bytes())
         if about["format"] > FORMAT:
             raise Refusal(f"{folder} has format {about['format']}; this samebits reads up to {FORMAT}. Upgrade it.")
-        about = upgrade(about)
+        about = in_present_format(about)
         kind = about["tokenizer"]
         data = (folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b""
         weights = read_export(folder, Namespace(**about["resolved"]))

@@ -1,4 +1,4 @@
-"""The values of state.keep(): turning them into a checkpoint's plain data, and back into their own types."""
+"""The values of state.keep(): turning a checkpoint's plain data back into their own types."""
 
 import copy
 from collections import defaultdict
@@ -7,10 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-
-def plain(value: Any) -> Any:
-    return value.state_dict() if hasattr(value, "state_dict") else value
 
 
 def restore(saved: Any, like: Any) -> Any:

@@ -14,10 +14,10 @@ import torch
 
 from .. import g, hub
 from ..config.checks import family
+from ..config.options import only_uses_model
 from ..errors import Refusal
 from ..model.attention import BLOCK
 from ..optim import schedules
-from .origin import only_uses_model
 
 
 def capacity(device: torch.device) -> int:

@@ -1,6 +1,5 @@
 """--profile: a trace of three steps."""
 
-import logging
 import tempfile
 from pathlib import Path
 
@@ -8,9 +7,8 @@ import torch
 
 from .. import g, ownership
 from ..files import atomic
-from . import start
-
-log = logging.getLogger("samebits")
+from .console import log
+from .options import progress
 
 
 def start_profiler(logdir: Path) -> torch.profiler.profile:
@@ -21,7 +19,7 @@ def start_profiler(logdir: Path) -> torch.profiler.profile:
             file.write(Path(scratch, "trace.json").read_bytes())
         log.info(f"wrote {path}; Perfetto and chrome://tracing open it")
 
-    done, total = start.progress()
+    done, total = progress()
     total = min(total, g.options.stop_at_step or total)
     skipped = min(2, max(0, total - done - 1))  # the first steps are not typical
     schedule = torch.profiler.schedule(wait=0, warmup=skipped, active=3, repeat=1)

@@ -1,21 +1,18 @@
 """--lr=auto: Smith's range test (2017). Train a throwaway state at a rising rate, and see where it stops learning."""
 
-import logging
 import math
 import statistics
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 
 from .. import arithmetic, g
 from ..config.resolve import default_rate
-from ..files import write_text
+from .console import log, quietly
 from .gradients import make_reducer
 from .metrics import Record, to_json
-
-log = logging.getLogger("samebits")
 
 STEPS = 200
 BELOW, ABOVE = 10, 30  # the rates run from this far below the optimizer's default to this far above
@@ -23,7 +20,7 @@ WINDOW = 4  # a loss is averaged with this many on each side
 MARGIN = 3  # a whole run does best at a rate this many times below the one where the curve is lowest
 # The trial has no schedule, restarts or spike threshold, so that only the rate decides a step.
 PLAIN = {"scheduler": "constant", "warmup_steps": 0, "warmup_tokens": None, "eta_min": 0.0, "relora_steps": None}
-PLAIN |= {"spike_threshold": None, "spike_action": "skip", "options_until": None, "warmup_ratio": None}
+PLAIN |= {"spike_threshold": None, "spike_action": "skip", "warmup_ratio": None}
 
 
 def _rates(first: float, last: float) -> list[float]:
@@ -34,12 +31,12 @@ def _rates(first: float, last: float) -> list[float]:
 
 def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list[Record]:
     """The rate and loss of each step. Workers see the same losses, so they stop together and choose alike."""
-    o, level = g.options, log.level
+    o = g.options
     rates = _rates(default_rate(o) / BELOW, default_rate(o) * ABOVE)
     curve: list[Record] = []
     g.options = Namespace(**vars(o) | PLAIN | {"lr": rates[0]})
-    log.setLevel(logging.ERROR)
-    try:
+    with quietly(), ExitStack() as stack:
+        stack.callback(setattr, g, "options", o)
         build()
         g.reducer = make_reducer(g.state)
         for lr in rates:
@@ -49,9 +46,6 @@ def measure(build: Callable[[], None], train_step: Callable[[], Record]) -> list
             at_start = max(point["loss"] for point in curve[:WINDOW])
             if not loss < 3 * at_start:  # it has diverged, perhaps to nan
                 break
-    finally:
-        g.options = o
-        log.setLevel(level)
     return curve
 
 
@@ -69,8 +63,8 @@ def lowest_point(curve: list[Record]) -> float | None:
     return curve[WINDOW + first]["lr"] if has_fallen else None
 
 
-def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tuple[float, list[Record]]:
-    """`build` sets g.state to the run's starting point. Returns the rate, and the curve."""
+def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tuple[float, str]:
+    """`build` sets g.state to the run's starting point. Returns the rate, and the curve as JSON."""
     log.info(f"--lr=auto: a range test of up to {STEPS} steps")
     curve = measure(build, train_step)
     lowest = lowest_point(curve)
@@ -82,8 +76,4 @@ def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tu
         log.warning(f"the range test found nothing: no rate lowered the loss. Using the default, --lr={lr}")
     if lr == g.options.eta_min:
         log.warning(f"--eta_min={lr} keeps the rate from being lower, and from decaying. Lower it to allow both")
-    return lr, curve
-
-
-def write_curve(logdir: Path, curve: list[Record]) -> None:
-    write_text(logdir / "lr_range_test.json", "[\n" + ",\n".join(map(to_json, curve)) + "\n]\n")
+    return lr, "[\n" + ",\n".join(map(to_json, curve)) + "\n]\n"

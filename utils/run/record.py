@@ -1,33 +1,51 @@
-"""launches.jsonl: one line for each launch, with its step and options, written before it trains."""
+"""launches.jsonl: one line for each launch, with its step and options, written before it trains.
+
+Until a new run is set up, which may take hours, the file has only a pending line, with the options that were given.
+"""
 
 import json
+import os
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..config import yamlfile
 from ..config.flags import FLAGS, ONE_LAUNCH
-from ..config.inheritance import upgrade
-from ..config.options import Options, convert, refuse
+from ..config.inheritance import with_present_flags
+from ..config.options import OF_PARENT, Options, recorded
 from ..errors import Refusal
-from ..files import append_line
+from ..files import write_text
 from ..ownership import RECORD, is_run
 from . import checkpoint
 
 Entry = dict[str, Any]
-OF_PARENT = "load_state_fn", "branch_from", "at_step"  # config.yaml has these until the run has a state of its own
 _FIELDS = {"step": int, "options": dict, "derived": dict, "data": dict, "code_folder": str | None}
 
 
 def read(logdir: Path) -> list[Entry]:
-    """The launches, oldest first. A run from before launches.jsonl existed has none until it is resumed."""
-    path = logdir / RECORD
-    if not (path.exists() and is_run(logdir)):
+    """The launches that were set up, oldest first."""
+    return [entry for entry in _entries(logdir) if "pending" not in entry]
+
+
+def _entries(logdir: Path) -> list[Entry]:
+    if not is_run(logdir):
         return []
+    path = logdir / RECORD
     try:
-        lines = path.read_bytes().splitlines()
+        lines = path.read_bytes().splitlines() if path.exists() else []
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-    return [_parse(line, f"{path}, line {number},") for number, line in enumerate(lines, 1) if line.strip()]
+    entries = [_parse(line, f"{path}, line {number},") for number, line in enumerate(lines, 1) if line.strip()]
+
+    history: list[Options] = []
+    for entry in entries:  # write() leaves out the stretches that a line shares with the one before
+        if shared := history[: entry.pop("shared_stretches", 0)]:
+            entry["options"]["earlier_options"] = shared + (entry["options"]["earlier_options"] or [])
+        history = entry["options"].get("earlier_options") or []
+    if entries and (entries[0]["step"] == 0 or first_with_parent(entries)):
+        return entries
+    from ..stored.launches import completed
+
+    return completed(entries, checkpoint.all_good(logdir), logdir / "config.yaml")
 
 
 def _parse(line: bytes, where: str) -> Entry:
@@ -41,6 +59,55 @@ def _parse(line: bytes, where: str) -> Entry:
         f"{where} is not a launch as samebits writes it, in UTF-8. Restore the file, or move it away, and a resume "
         "takes the options of the newest checkpoint."
     )
+
+
+def write(logdir: Path, entries: list[Entry]) -> None:
+    """The file is replaced whole, so that a kill leaves no half of a line."""
+    lines = []
+    history: list[Options] = []
+    for entry in entries:
+        stretches = entry["options"].get("earlier_options") or []
+        shared = 0
+        while shared < min(len(history), len(stretches)) and history[shared] == stretches[shared]:
+            shared += 1
+        if shared:
+            options = entry["options"] | {"earlier_options": stretches[shared:] or None}
+            entry = entry | {"options": options, "shared_stretches": shared}
+        lines.append(json.dumps(entry) + "\n")
+        history = stretches
+    write_text(logdir / RECORD, "".join(lines))
+
+
+def write_pending(logdir: Path, args: Namespace) -> None:
+    options = {name: value for name, value in recorded(args).items() if name in vars(args)}
+    parent = {name: getattr(args, name) for name in OF_PARENT if getattr(args, name) is not None}
+    parent |= {name: os.path.abspath(parent[name]) for name in parent.keys() - {"at_step"}}
+    write(logdir, [{"step": 0, "pending": parent, "options": options, "derived": {}, "data": {}, "code_folder": None}])
+
+
+def options_before_steps(logdir: Path) -> Options:
+    """The last launch's options, if it was killed before the run had anything that ties it to them."""
+    entries = [] if checkpoint.in_folder(logdir) else _entries(logdir)
+    if not entries:
+        return {}
+    last, first = entries[-1], first_with_parent(entries)
+    if "pending" in last:
+        return _of_the_run(last["options"]) | {name: last["pending"].get(name) for name in OF_PARENT}
+    has_state = has_steps(logdir) or (first and not first["parent"]["weights_only"])
+    return {} if has_state else as_saved(last)["options"]
+
+
+def as_saved(entry: Entry) -> checkpoint.Saved:
+    """A launch's step, options and data, under the keys that a checkpoint has for them."""
+    options = _of_the_run(entry["options"])
+    resolved = options | _of_the_run(entry["derived"])
+    saved = {"step": entry["step"], "options": options, "resolved": resolved, "data": {"splits": entry["data"]}}
+    return with_present_flags(saved)
+
+
+def _of_the_run(options: Options) -> Options:
+    """Without the options that hold for one launch. A file must never turn on --trust_remote_code, for one."""
+    return {name: value for name, value in options.items() if name in FLAGS and name not in ONE_LAUNCH}
 
 
 def first_with_parent(launches: list[Entry]) -> Entry | None:
@@ -62,34 +129,9 @@ def has_begun(logdir: Path) -> bool:
     return has_steps(logdir) or first_with_parent(read(logdir)) is not None
 
 
-def append(logdir: Path, entry: Entry) -> None:
-    append_line(logdir / RECORD, json.dumps(entry))
-
-
-def as_saved(entry: Entry) -> dict[str, Any]:
-    """A launch's step, options and data, under the keys that a checkpoint has for them."""
-    options = _of_the_run(entry["options"])
-    resolved = options | _of_the_run(entry["derived"])
-    return upgrade({"step": entry["step"], "options": options, "resolved": resolved, "data": {"splits": entry["data"]}})
-
-
-def _of_the_run(options: Options) -> Options:
-    """Without the options that hold for one launch. A file must never turn on --trust_remote_code, for one."""
-    return {name: value for name, value in options.items() if name in FLAGS and name not in ONE_LAUNCH}
-
-
-def last_options(logdir: Path) -> Options:
-    """The last launch's options. A run that was killed during its first set-up has them only in config.yaml."""
-    launches = read(logdir)
-    return as_saved(launches[-1])["options"] if launches else options_in_config(logdir)
-
-
-def options_in_config(logdir: Path) -> Options:
-    path = logdir / "config.yaml"
-    if not (path.exists() and is_run(logdir)):
+def read_summary(logdir: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((logdir / "summary.json").read_bytes())
+    except (OSError, ValueError):
         return {}
-    keys = yamlfile.read_config(str(path))
-    problems: list[str] = []
-    options = convert(_of_the_run(keys) | {name: keys.get(name) for name in OF_PARENT}, problems)
-    refuse([f"{path}: {problem}" for problem in problems])
-    return options
+    return summary if isinstance(summary, dict) and is_run(logdir) else {}

@@ -1,11 +1,11 @@
 """What a launch says at its start: where it comes from, what was derived, and what differs from its checkpoint."""
 
-import logging
 from typing import Any
 
 from .. import g, gpu
 from ..config import checks, stretches
 from ..config.flags import SHAPE, STRETCH_END
+from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import Refusal
 from ..model.config import RELATIVE
@@ -13,39 +13,33 @@ from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
-from . import checkpoint, code, environment, memory, origin
+from . import checkpoint, code, environment, memory
+from .console import log
 from .health import Health
-from .origin import Origin
+from .options import progress
+from .origin import ASSIGNED, Origin
 
-log = logging.getLogger("samebits")
 
-
-def report_source(source: Origin | None) -> None:
-    o = g.options
-    if source:
-        for problem in source.damaged.values():
-            log.warning(f"{problem}; passing over it")
-        is_branch = source.continues and source.path.is_dir()  # --branch_from has named its parent already
-        if not is_branch:
-            log.info(f"{'resuming' if source.continues else 'weights'} from {source.path}")
-        if not source.continues and Health(**source.saved.get("health", {})).has_diverged:
+def report_origin(origin: Origin) -> None:
+    if origin.use is Use.NEXT_STRETCH:
+        return
+    for problem in origin.damaged.values():
+        log.warning(f"{problem}; passing over it")
+    if origin.path is ASSIGNED:
+        log.info("g.state is rebuilt as from a checkpoint, without hooks. Add those before main_loop(new=False)")
+    elif hasattr(g, "state"):
+        log.info(f"the run is set up anew, in place of the g.state at step {g.state.step} and of any changes to it")
+    if origin.continues and not origin.path.is_dir():  # --branch_from has named its parent's folder already
+        log.info(f"resuming from {origin.path}")
+    elif origin.saved and not origin.continues:
+        log.info(f"weights from {origin.path}")
+        if Health(**origin.saved.get("health", {})).has_diverged:
             log.warning("the run had diverged by then. --init_from=RUN takes its best checkpoint, or last healthy one")
-    if origin.is_resumed(g.args, source) and (g.args.init_from or g.args.load_state_fn):
+    if origin.use is Use.RESUME and (g.args.init_from or g.args.load_state_fn):
         flag = "--init_from" if g.args.init_from else "--load_state_fn"
         log.info(f"{flag} is passed over, since --logdir holds a run. In another --logdir, it starts a new one")
-    if o.trust_remote_code:
-        log.warning(f"--trust_remote_code: code from {o.base_model} runs with all your rights")
-
-
-def report_kept_state(source: Origin | None) -> None:
-    """For --eval, --generate and --export."""
-    extra = source.saved.get("extra", ()) if source else ()
-    names = [name for name in extra if name.isidentifier()]  # which leaves out --ema's "ema.weights"
-    if names:
-        log.warning(
-            f"the run kept state of its own ({', '.join(names)}). An export leaves it out, and only code that "
-            "calls state.keep() uses it here. For a moving average of the weights, train with --ema."
-        )
+    if g.options.trust_remote_code:
+        log.warning(f"--trust_remote_code: code from {g.options.base_model} runs with all your rights")
 
 
 def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -105,7 +99,18 @@ def check_workers_agree() -> None:
             )
 
 
-def report_changed_options(saved: dict[str, Any]) -> None:
+def report_changes(origin: Origin) -> None:
+    if origin.continues:
+        _report_changed_options(origin.saved)
+        _report_changed_conditions(origin.saved)
+    elif origin.run:
+        log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
+        _report_changed_options(origin.run)
+    elif g.args.resume:
+        log.info(f"{g.args.logdir} holds no steps to go on from, so the run starts")
+
+
+def _report_changed_options(saved: dict[str, Any]) -> None:
     for name, new in recorded(g.options).items():
         old = saved["resolved"].get(name, new)
         if old != new and name not in (*SHAPE, "bpe", "earlier_options"):
@@ -115,11 +120,10 @@ def report_changed_options(saved: dict[str, Any]) -> None:
         log.warning(f"--skip_steps: step {min(added)} is taken already. To leave it out, go back with --branch_from")
 
 
-def report_changes(saved: dict[str, Any]) -> None:
+def _report_changed_conditions(saved: dict[str, Any]) -> None:
     o = g.options
-    report_changed_options(saved)
     was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
-    now = g.state.about["environment"] | {"micro_batch_size": o.micro_batch_size}
+    now = g.state.about.environment | {"micro_batch_size": o.micro_batch_size}
     changes = environment.differences(code.without(was), code.without(now))
     if o.portable:
         harmless = []
@@ -140,12 +144,13 @@ def report_changes(saved: dict[str, Any]) -> None:
         log.warning(f"the bits may differ from an unbroken run's: {'; '.join(named)}")
 
 
-def report_run(total: int) -> None:
+def report_run() -> None:
     state, o = g.state, g.options
-    given = state.about["options"]
+    _, total = progress()
+    given = state.about.given
     derived = {name: value for name, value in recorded(o).items() if value != given[name] and value not in ([], False)}
     log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
-    for stretch in stretches.ahead(given, state.step):
+    for stretch in stretches.ahead(given, state.step)[:1]:
         values = {name: "its default" if value is None else value for name, value in stretch.items()}
         earlier = ", ".join(f"{name}={value}" for name, value in values.items() if name not in STRETCH_END)
         log.info(f"until step {stretch['until_step']}, the run has its earlier options: {earlier}")
@@ -153,7 +158,7 @@ def report_run(total: int) -> None:
     trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)
     log.info(
         f"{trained:,} parameters to train, for {total:,} steps, on {g.workers.size} x {g.device.type} "
-        f"({state.about['environment']['hardware']}); memory in use: {memory.peak(g.device) / 1e9:.2f} "
+        f"({state.about.environment['hardware']}); memory in use: {memory.peak(g.device) / 1e9:.2f} "
         f"of {memory.capacity(g.device) / 1e9:.1f} GB"
     )
     if o.portable:
@@ -166,7 +171,7 @@ def report_run(total: int) -> None:
     if o.base_model:
         from ..finetune import notices
 
-        notices.report(state.model, state.tokenizer, o)
+        notices.report(state.model, state.about.tokenizer, o)
     warmup = schedules.warmup_length(o, total)
     for caution in (*_edit_notices(), *checks.cautions(o, total, warmup, g.workers.size)):
         log.warning(caution)

@@ -1,6 +1,5 @@
 """Checkpoints in a run's folder: copy the state, write it in the background, and delete the oldest."""
 
-import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,41 +12,39 @@ from ..files import settle, write_text
 from ..ownership import RUN_MARK, SCRATCH
 from . import checkpoint
 from .checkpoint import Saved
+from .console import log
 from .metrics import Metrics
-from .state import State
-
-log = logging.getLogger("samebits")
 
 
 class Saver:
-    def __init__(self, logdir: Path, metrics: Metrics, keep: int) -> None:
-        self.logdir, self.metrics, self.keep = logdir, metrics, keep
+    def __init__(self, logdir: Path | None, metrics: Metrics) -> None:
+        """With no folder, as on all workers but the first, nothing is written."""
+        self.logdir, self.metrics = logdir, metrics
         self.thread = ThreadPoolExecutor(1, "saver")
         self.writing: Future[None] | None = None
-        self.has_attachments = False
         self._in_use: set[int] = set()  # steps whose folders the user has put files into
 
-    def attach(self, state: State, name: str, write: Callable[[Path], None]) -> None:
+    def attach(self, name: str, write: Callable[[Path], None]) -> None:
         """Write a folder that appears with the next checkpoint, or not at all."""
         self.wait()
-        self.has_attachments = True
-        if state.workers.is_main:
+        if self.logdir:
             folder = self.logdir / SCRATCH / name
             try:
                 write(folder)
                 settle(folder)
             except (OSError, SafetensorError) as error:
                 ownership.clear_scratch(self.logdir)
-                remedy = checkpoint.remedy(error, self.logdir)
-                raise Failure(f"saving step {state.step} failed: {error}. {remedy}") from None
+                raise Failure(f"saving {name}/ failed: {error}. {checkpoint.remedy(error, self.logdir)}") from None
 
-    def save(self, state: State) -> None:
-        """All workers call this. Training may go on as soon as it returns."""
+    def save(self, saved: Saved, keep: int) -> None:
+        """Training may go on as soon as this returns."""
         self.wait()
-        saved = state.state_dict()
-        self.has_attachments = False
-        if state.workers.is_main:
-            self.writing = self.thread.submit(self.write, checkpoint.snapshot(saved))
+        if self.logdir:
+            self.writing = self.thread.submit(self.write, self.logdir, checkpoint.snapshot(saved), keep)
+
+    def close(self) -> None:
+        self.thread.shutdown()
+        self.wait()
 
     def wait(self) -> None:
         """Until the last save is on the disk. Raises its error, if it failed."""
@@ -60,33 +57,32 @@ class Saver:
         if self.writing and self.writing.done():
             self.wait()
 
-    def write(self, saved: Saved) -> None:
-        scratch, folder = self.logdir / SCRATCH, self.logdir / f"checkpoint-{saved['step']}"
+    def write(self, logdir: Path, saved: Saved, keep: int) -> None:
+        scratch, folder = logdir / SCRATCH, logdir / f"checkpoint-{saved['step']}"
         try:
             self.metrics.sync()
             checkpoint.write(saved, scratch / "state.pt")
             ownership.install_checkpoint(folder)
-            mark = self.logdir / RUN_MARK
+            mark = logdir / RUN_MARK
             if not mark.stat().st_size:
                 write_text(mark, "This run has had a checkpoint, so --resume never starts it afresh.\n")
-            self.rotate(saved)
+            if keep:
+                self.rotate(logdir, saved, keep)
         except OSError as error:
-            raise Failure(f"saving {folder} failed: {error}. {checkpoint.remedy(error, self.logdir)}") from None
+            raise Failure(f"saving {folder} failed: {error}. {checkpoint.remedy(error, logdir)}") from None
         finally:
-            ownership.clear_scratch(self.logdir)
+            ownership.clear_scratch(logdir)
 
-    def rotate(self, saved: Saved) -> None:
+    def rotate(self, logdir: Path, saved: Saved, keep: int) -> None:
         """Delete the checkpoints that --keep has no room for, except those that the run may yet need."""
-        if not self.keep:
-            return
         folders = {
             step: folder
-            for step, folder in checkpoint.in_folder(self.logdir).items()
+            for step, folder in checkpoint.in_folder(logdir).items()
             if step <= saved["step"] and (folder / "state.pt").exists()
         }
-        newest = list(folders)[-max(2, self.keep) :]  # two, in case the last one is damaged
+        newest = list(folders)[-max(2, keep) :]  # two, in case the last one is damaged
         best = saved["plateau"]["best_step"]
-        last_healthy = saved.get("health", {}).get("checkpoint")
+        last_healthy = saved["health"]["checkpoint"]
         last_merged = max((step for step in folders if (folders[step] / "relora").exists()), default=None)
         for step in folders.keys() - {*newest, best, last_healthy, last_merged} - self._in_use:
             if not ownership.remove_checkpoint(folders[step]):

@@ -1,174 +1,148 @@
-"""The one state: all that affects a later step, and its form in a checkpoint."""
+"""The parts of train.py's State that are not the algorithm's: what describes the run, and what workers each hold."""
 
 from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import randomness
-from ..build import build_model
+from .. import g, randomness
 from ..config.inheritance import saved_options
-from ..config.options import recorded
+from ..config.options import Options, recorded
 from ..config.weights import shares
 from ..errors import Refusal
-from ..model.interface import LanguageModel, Mems, map_mems
-from ..model.weights import complete_interface, load_weights
-from ..optim.groups import AnyOptimizer, note_settings
-from ..optim.guard import Guard
-from ..optim.optimizers import build_optimizer, load_optimizer
-from ..optim.plateau import Plateau
+from ..model.interface import Mems, map_mems
 from ..optim.precision import LossScale
 from ..text.tokenizers import Tokenizer, from_state
-from . import checkpoint, device, kept, outputs
+from . import checkpoint, device, ema, outputs
 from .checkpoint import Saved
-from .health import Health
+from .origin import Origin
 from .workers import Workers
 
+if TYPE_CHECKING:
+    from train import State
+
 T = TypeVar("T")
-ABOUT = "options", "data", "environment", "resumes"
 
 
 @dataclass(eq=False, repr=False)
-class State:
-    """Any attribute that an edit adds is saved and restored too. keep() is the easy way to add one."""
+class About:
+    """What a state was made with. check_and_report() fills in the fields that have a default."""
 
-    model: LanguageModel
-    optimizer: AnyOptimizer
-    loss_scale: LossScale
     options: Namespace
     device: torch.device
     workers: Workers
     tokenizer: Tokenizer
-    step: int = 0
-    tokens: int = 0  # targets so far
-    cursor: int = 0  # batches so far
-    evaluated: int = 0  # the step of the last scheduled evaluation
-    mems: dict[int, Mems] = field(default_factory=dict)  # of this worker's micro-batches
-    guard: Guard = field(default_factory=Guard)
-    plateau: Plateau = field(default_factory=Plateau)
-    about: dict[str, Any] = field(default_factory=dict)  # given options, data, environment, resumes
-    health: Health = field(default_factory=Health)  # whether it has diverged
-    _loaded: set[str] = field(default_factory=set, init=False)  # added attributes that keep() has yet to restore
+    given: Options = field(default_factory=dict)  # the options before any was derived, as config.yaml has them
+    data: dict[str, Any] = field(default_factory=dict)  # the hashes of splits and files
+    environment: dict[str, Any] = field(default_factory=dict)  # versions, hardware, and the hashes of the code
+    resumes: list[int] = field(default_factory=list)  # the steps at which the run was resumed
+    # These hold for one setup(), and are not saved.
+    args: Options = field(default_factory=dict)  # g.args as it was then
+    tuned: dict[str, Any] = field(default_factory=dict)
+    until: int | None = None  # the step after which --earlier_options changes an option
 
-    def __post_init__(self) -> None:
-        complete_interface(self.model)
-        note_settings(self.optimizer, self.options)
+    def state_dict(self) -> Saved:
+        return {
+            "format": checkpoint.FORMAT,
+            "tokenizer": self.tokenizer.state_dict(),
+            "options": self.given,
+            "resolved": recorded(self.options),
+            "data": self.data,
+            "environment": self.environment,
+            "resumes": self.resumes,
+        }
+
+    def load_state_dict(self, saved: Saved) -> None:
+        self.given, self.data = saved["options"], saved["data"]
+        self.environment, self.resumes = saved["environment"], saved["resumes"]
+
+
+@dataclass(eq=False, repr=False)
+class Keeper:
+    """Any attribute that an edit adds to the state is saved and restored too. keep() is the easy way to add one."""
+
+    _loaded: set[str] = field(default_factory=set, init=False)  # the attributes that keep() has yet to restore
 
     def keep(self, name: str, initial: T) -> T:
         """Make `state.<name>` a part of the state, and return it: `initial`, or what a checkpoint had there.
 
         It may be a number, text, a tensor, lists and dicts of those, or an object with state_dict().
         """
-        if name in {f.name for f in fields(self)} or hasattr(State, name):
+        if name in {own.name for own in fields(self)} or hasattr(type(self), name):
             raise Refusal(f"the state already has a part called {name!r}: choose another name")
         value = vars(self).get(name, initial)
         if name in self._loaded:
+            from .kept import restore
+
             self._loaded.remove(name)
-            value = kept.restore(value, like=initial)
+            value = restore(value, like=initial)
         setattr(self, name, value)
         return value
 
-    def state_dict(self) -> Saved:
-        """Not a copy. All workers must call it, and only the first gets every worker's mems and generators."""
-        own = {f.name for f in fields(self)}
+    def kept(self) -> dict[str, Any]:
+        own = {own.name for own in fields(self)}
         added = {name: value for name, value in vars(self).items() if name not in own}
-        my_mems = [mems for _, mems in sorted(self.mems.items()) if mems is not None]
-        by_worker = self.workers.gather((my_mems, randomness.get_state(self.device)))
-        all_mems = [mems for worker_mems, _ in by_worker for mems in worker_mems]
-        return {
-            "format": checkpoint.FORMAT,
-            "step": self.step,
-            "tokens": self.tokens,
-            "cursor": self.cursor,
-            "evaluated": self.evaluated,
-            "model": self.model.state_dict(),
-            "base": self.model.base_digest,
-            "optimizer": self.optimizer.state_dict(),
-            "loss_scale": asdict(self.loss_scale),
-            "mems": map_mems(_join_rows, *all_mems) if all_mems else None,
-            "guard": asdict(self.guard),
-            "plateau": asdict(self.plateau),
-            "health": asdict(self.health),
-            "random": [generators for _, generators in by_worker],
-            "extra": {name: kept.plain(value) for name, value in added.items()},
-            "tokenizer": self.tokenizer.state_dict(),
-            "resolved": recorded(self.options),
-            **{key: self.about.get(key) for key in ABOUT},
-        }
+        return {name: value.state_dict() if hasattr(value, "state_dict") else value for name, value in added.items()}
 
-    def load_model(self, saved: Saved, complete: bool) -> None:
-        self.model.expect(saved)
-        load_weights(self.model, saved["model"], complete)
-
-    def load_extra(self, saved: Saved) -> None:
-        """Load the attributes that edits have added."""
-        vars(self).update(checkpoint.snapshot(saved["extra"]))
-        self._loaded = set(saved["extra"])
-
-    def load_state_dict(self, saved: Saved) -> None:
-        o = self.options
-        self.load_model(saved, complete=True)
-        self.load_extra(saved)
-        load_optimizer(self.optimizer, checkpoint.snapshot(saved["optimizer"]))
-        for name in ("step", "tokens", "cursor", "evaluated"):
-            setattr(self, name, saved[name])
-        self.guard = Guard(**saved["guard"])
-        self.plateau = Plateau(**saved["plateau"])
-        self.health = Health(**saved.get("health", {}))
-        if shares(o.mix) != shares(saved["resolved"].get("mix")):  # the losses so far were of other data
-            self.plateau.forget_best()
-            self.health.forget_losses()
-        scaling = "fp16", "static_loss_scale", "dynamic_loss_scale"
-        if all(getattr(o, name) == saved["resolved"][name] for name in scaling):
-            self.loss_scale = LossScale(**saved["loss_scale"])
-        if saved["mems"] is not None:
-            mems = self.model.fit_memory(saved["mems"])
-            for i, rows in self.workers.share(o.batch_size, o.micro_batch_size).items():
-                self.mems[i] = _take_rows(mems, rows, self.device)
-        self.about = {key: saved[key] for key in ABOUT}
-        randomness.set_state(self.device, saved["random"][self.workers.rank % len(saved["random"])])
+    def load_kept(self, kept: dict[str, Any]) -> None:
+        vars(self).update(checkpoint.snapshot(kept))
+        self._loaded = set(kept)
 
 
-def _join_rows(*parts: Tensor) -> Tensor:
-    return torch.cat([part.cpu() for part in parts], dim=1)
+def gather_generators(about: About) -> list[dict[str, Any]]:
+    return about.workers.gather(randomness.get_state(about.device))
 
 
-def _take_rows(mems: Mems, rows: slice, on: torch.device) -> Mems:
-    return map_mems(lambda mem: mem[:, rows].contiguous().to(on, copy=True), mems)
+def set_generators(by_worker: list[dict[str, Any]], about: About) -> None:
+    randomness.set_state(about.device, by_worker[about.workers.rank % len(by_worker)])
 
 
-MakeState = Callable[[Namespace, torch.device, Workers, Tokenizer], State]
+def gather_mems(mems: dict[int, Mems], about: About) -> Mems:
+    """Those of all rows, joined, so that a resume may divide the rows among other workers."""
+
+    def join_rows(*parts: Tensor) -> Tensor:
+        return torch.cat([part.cpu() for part in parts], dim=1)
+
+    mine = [mems[place] for place in sorted(mems) if mems[place] is not None]
+    parts = [part for of_worker in about.workers.gather(mine) for part in of_worker]
+    return map_mems(join_rows, *parts) if parts else None
 
 
-def new_state(o: Namespace, on: torch.device, workers: Workers, tokenizer: Tokenizer) -> State:
-    """train.make_state as it is before any edit, for callers that do not go through train.py."""
-    with randomness.keyed(on, o.seed, "initialisation"):
-        model = build_model(o, on, tokenizer)
-    return State(model, build_optimizer(model, o), LossScale.initial(o), o, on, workers, tokenizer)
+def scatter_mems(mems: Mems, about: About) -> dict[int, Mems]:
+    def take(rows: slice) -> Mems:
+        return map_mems(lambda mem: mem[:, rows].contiguous().to(about.device, copy=True), mems)
+
+    o = about.options
+    return {place: take(rows) for place, rows in about.workers.share(o.batch_size, o.micro_batch_size).items()}
 
 
-def save_state(state: State, path: str | Path) -> None:
-    """Write the state to one file, atomically. Under torchrun, every worker calls this."""
-    state.workers.on_main(lambda: outputs.check_spares_inputs(Path(path), f"saving to {path}", state.options))
-    saved = state.state_dict()
-    if state.workers.is_main:
-        checkpoint.write(checkpoint.snapshot(saved), Path(path))
-    state.workers.sum([0])  # a barrier: no worker goes on before the file is there
+def forget_what_options_outdate(state: "State", was: Options) -> None:
+    """After loading a state that was saved with the options `was`."""
+    o = state.about.options
+    if shares(o.mix) != shares(was["mix"]):  # the losses so far were of other data
+        state.plateau.forget_best()
+        state.health.forget_losses()
+    if any(getattr(o, name) != was[name] for name in ("fp16", "static_loss_scale", "dynamic_loss_scale")):
+        state.loss_scale = LossScale.initial(o)
+    if not o.ema:
+        ema.drop_average(state)
 
 
-def load_state(path: str | Path, model: str | None = None, make: MakeState = new_state) -> State:
-    """The state in a file, whole, for one process, built from the options that it was saved with.
+def write_state(saved: Saved, path: Path, about: About) -> None:
+    about.workers.on_main(lambda: outputs.check_spares_inputs(path, f"saving to {path}", about.options))
+    if about.workers.is_main:
+        checkpoint.write(checkpoint.snapshot(saved), path)
+    about.workers.sum([0])  # a barrier: no worker goes on before the file is there
 
-    The global random generators are restored with it. A model from a file must be named again, as FILE.py:NAME.
-    """
-    saved = checkpoint.read(Path(path))
-    o = saved_options(saved, model, path)
+
+def read_state(path: Path, model: str | None) -> tuple[About, Origin]:
+    """For one process, with the options that it was saved with. A model's file is run only if the caller names it."""
+    saved = checkpoint.read(path)
+    o = saved_options(saved, model or (g.args.model if hasattr(g, "args") else None), path)
     if (o.device or "").startswith("cuda") and not torch.cuda.is_available():
         o.device = None
-    state = make(o, device.choose(o, 0, 1), Workers(), from_state(saved["tokenizer"]))
-    state.load_state_dict(saved)
-    return state
+    about = About(o, device.choose(o, 0, 1), Workers(), from_state(saved["tokenizer"]))
+    return about, Origin(path, saved, continues=True)

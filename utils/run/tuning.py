@@ -1,7 +1,6 @@
 """Replacing each `auto` in g.options by a value, found on a state that is then thrown away."""
 
 import copy
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -18,9 +17,8 @@ from ..optim.precision import autocast
 from ..text.batches import Batch
 from . import evaluation, memory, range_test
 from .checkpoint import leaves
+from .console import log
 from .metrics import Record
-
-log = logging.getLogger("samebits")
 
 WORTHWHILE = 1.05  # a doubled batch must be this much faster per row
 MEMORY_SHARE = 0.5  # of the CPU's memory that a machine's workers may fill

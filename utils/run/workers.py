@@ -35,7 +35,7 @@ def launched(local: bool) -> tuple[int, int]:
     return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def join(local: bool) -> "Workers":
+def join_workers(local: bool) -> "Workers":
     rank, size = launched(local)
     if size > 1 and not dist.is_initialized():
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=PATIENCE))

@@ -1,1 +1,4 @@
-"""Files -> text -> tokens -> cache -> batches."""
+"""From files to tokens to batches."""
+
+from .batches import Batch
+from .interface import Data

@@ -1,0 +1,88 @@
+"""Loading a trained model for a command, and the two shortest commands: --generate and --prepare."""
+
+from types import ModuleType
+
+from .. import g, run
+from ..build import base_tokenizer
+from ..config.resolve import fit_vocabulary
+from ..errors import Refusal
+from ..model import contract
+from ..run import console, environment, evaluation, start
+from ..run.console import log
+from ..text.tokenizers import Bytes, Ids, Tokenizer
+
+
+def load_data(train: ModuleType) -> None:
+    g.corpus = train.make_data(g.options, g.origin)
+    run.fit_to_data(g.options, g.corpus)
+
+
+def load_tokenizer() -> Tokenizer:
+    """Make the model's tokenizer without reading any data, which may be gone, and set g.options.vocab_size."""
+    o = g.options
+    tokenizer = start.saved_tokenizer(g.origin)
+    if tokenizer is None:
+        tokenizer = Ids(str(o.vocab_size).encode()) if o.vocab_size else Bytes()
+    if o.base_model:
+        tokenizer = base_tokenizer(o, tokenizer)
+    fit_vocabulary(o, tokenizer.size)
+    return tokenizer
+
+
+def load_model(train: ModuleType, tokenizer: Tokenizer) -> None:
+    """Set g.state, to be used and not trained."""
+    run.set_up_device()
+    about = run.About(g.options, g.device, g.workers, tokenizer, g.given)
+    g.state = train.make_state(about, g.origin)
+    about.environment = environment.describe(g.device, g.workers.size)
+    g.state.model.eval()
+    start.check_model(contract.check_lengths)
+    kept = [name for name in g.origin.saved.get("extra", ()) if name.isidentifier()]  # and not --ema's "ema.weights"
+    if kept:
+        log.warning(
+            f"the run kept state of its own ({', '.join(kept)}). An export leaves it out, and only code that "
+            "calls state.keep() uses it here. For a moving average of the weights, train with --ema."
+        )
+
+
+def check_has_model(flag: str, may_be_untrained: bool = False) -> None:
+    o = g.options
+    if g.origin.saved:
+        return
+    if not may_be_untrained:
+        raise Refusal(f"{flag} needs a trained model. Add --init_from=RUN.")
+    if o.resume:
+        raise Refusal(f"{o.logdir} has no checkpoint to use. Check --logdir.")
+    log.warning(f"no checkpoint, so this is {o.base_model or 'an untrained model'} as it is; --init_from names a run")
+
+
+def generate(train: ModuleType) -> None:
+    """The text goes to standard output, and all else to standard error."""
+    check_has_model("--generate", may_be_untrained=bool(g.options.base_model))
+    o, tokenizer = g.options, load_tokenizer()
+    load_model(train, tokenizer)
+    prompt = tokenizer.encode_prompt(o.generate)
+    if tokenizer.unknown in prompt:
+        unknown = prompt.count(tokenizer.unknown)
+        log.warning(f"{unknown} of the prompt's tokens are outside the vocabulary, and are read as <unk>")
+
+    is_chat = bool(tokenizer.stops)
+    if not is_chat:  # an answer is shown without its question
+        console.show(o.generate, end="")
+    # With a chat template such as Llama 2's, the model writes a space before its answer. That is not shown.
+    drops_space = is_chat and not tokenizer.decode(prompt)[-1:].isspace()
+    length = 500 if o.max_new_tokens is None else o.max_new_tokens
+    for text in evaluation.continuation(prompt, length):
+        if drops_space and text:
+            text = text.removeprefix(" ")
+            drops_space = False
+        console.show(text, end="")
+    console.show("")
+
+
+def prepare(train: ModuleType) -> None:
+    """Build the token cache, and show what the model would train on."""
+    load_data(train)
+    if g.options.batch_size != "auto":
+        log.info(g.corpus.describe_epoch(g.options))
+    log.info(f"the training text begins:\n{g.corpus.preview()}")

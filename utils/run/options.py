@@ -1,0 +1,164 @@
+"""The options of a launch: defaults < a checkpoint's options < --config < flags, and then all that is derived.
+
+If --earlier_options says that the run had others at this step, those hold: see config/stretches.py.
+"""
+
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from .. import g, hub
+from ..config import inheritance, parse, stretches
+from ..config.flags import STRETCHED, TUNABLE
+from ..config.given import flags_over_config, without_overridden_stretches
+from ..config.inheritance import Use
+from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded
+from ..config.resolve import resolve
+from ..model.edits import plain_loss_is_edited
+from ..optim import schedules
+from . import device, outputs, record, workers
+from .origin import Origin
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """What the user gave: the flags, over the options of --config. Any other option reads as its default."""
+    problems: list[str] = []
+    flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
+    if keys and os.path.isfile(flags["config"]):  # and not a preset
+        from ..stored.migrate import implied_by_config
+
+        keys |= implied_by_config(flags, keys)
+    args = Args(**flags_over_config(flags, keys, problems))
+    if problems:  # report with them whatever else is wrong
+        resolve(args, workers.launched(args.local)[1], problems=problems)
+    if args.resume and args.logdir and not only_uses_model(args):
+        return _over_killed_launch(args)
+    return args
+
+
+def _over_killed_launch(args: Args) -> Args:
+    """If the last launch in --logdir was killed before its first step, its options count as given again."""
+    earlier = record.options_before_steps(Path(args.logdir))
+    if args.branch_from and os.path.abspath(args.branch_from) != earlier.get("branch_from"):
+        return args
+    inheritance.check_model_is_named(earlier, vars(args), args.logdir)
+    return Args(**merge(without_overridden_stretches(vars(args), earlier), vars(args)))
+
+
+def resolve_options(args: Namespace, origin: Origin) -> tuple[Namespace, Options]:
+    """The options for the next step, and the run's options as config.yaml records them.
+
+    After this, they change only where the device or the data decide, and where tuning replaces `auto`.
+    """
+    tied_to, given = origin.described, vars(args)
+    if tied_to and origin.use is Use.NEXT_STRETCH:  # the run's options already include the flags
+        given = given | tied_to["options"]
+    inherited = inheritance.inherited(tied_to, origin.use, given, origin.path) if tied_to else {}
+    merged = Namespace(**merge(defaults(), inherited, given))
+
+    def resolve_with(changes: Options) -> Namespace:
+        changed = Namespace(**vars(merged) | changes)
+        return resolve(changed, g.workers.size, tied_to, resuming=bool(origin.run), source=origin.path)
+
+    o = resolve_with({})
+    given = recorded(merged)
+    if only_uses_model(args):
+        o.earlier_options = None
+    else:
+        given |= _history(given, o, origin)
+        for then in _stretches_ahead(given, origin):
+            o = resolve_with(then)
+        o.earlier_options, o.init_from = given["earlier_options"], given["init_from"]
+
+    if any(getattr(o, name) for name in outputs.FILE_FLAGS):
+        g.workers.on_main(lambda: outputs.check_named(o))
+    _pin_downloads(o, merged)
+    o.autograd = o.autograd or plain_loss_is_edited()
+    return o, given
+
+
+def _history(given: Options, o: Namespace, origin: Origin) -> Options:
+    """The options that say how the run came about, now that this launch may have changed some."""
+    if not origin.run:
+        return {}
+    was = dict(origin.run["options"])
+    if not isinstance(was["micro_batch_size"], int):  # the bits depend on it, whether given or derived
+        was["micro_batch_size"] = origin.run["resolved"]["micro_batch_size"]
+    now = given | {"micro_batch_size": o.micro_batch_size}
+    is_resumed = origin.use is Use.RESUME
+    batches = origin.saved["cursor"] if origin.continues else 0
+    earlier_options = stretches.after_launch(was, now, origin.step, is_resumed, batches)
+    return {"earlier_options": earlier_options, "init_from": (was if is_resumed else now)["init_from"]}
+
+
+def _stretches_ahead(given: Options, origin: Origin) -> list[Options]:
+    """What each has in place of the latest options, with the next one last.
+
+    Only that one is used. A launch resolves the others too, so that a bad one is refused now, and not after hours.
+    """
+    ahead = []
+    for in_force in stretches.going_back(given, origin.step):
+        then = {name: in_force[name] for name in STRETCHED} | {"earlier_options": None}
+        if then["micro_batch_size"] != given["micro_batch_size"]:
+            then["gradient_accumulation_steps"] = None
+        ahead.append(then)
+    return ahead[-1:] if origin.use is Use.NEXT_STRETCH else ahead
+
+
+def _pin_downloads(o: Namespace, args: Namespace) -> None:
+    """A branch on the hub may move, so note the commits of the base model and the datasets in `o`."""
+    if o.compare or o.plot:
+        return
+    if o.base_model:
+        _, o.model_revision = hub.download(o)
+        if args.tgt_len is None:
+            from ..finetune.base import fit_context
+
+            fit_context(o, eval_too=args.eval_tgt_len is None)
+    reads_data = not (o.export or o.merge_lora) and o.generate is None
+    if o.datasets and reads_data:
+        from ..finetune.conversations import at_commit
+
+        o.datasets = [at_commit(entry) for entry in o.datasets]
+
+
+def choose_device(o: Namespace, origin: Origin) -> torch.device:
+    """It also settles the options that depend on the device, such as --bf16=auto."""
+    was_on = origin.saved["environment"]["device"] if origin.continues else None
+    chosen = device.choose(o, g.workers.local_rank, g.workers.size, was_on)
+    vars(o).update(device.settings(o, chosen))
+    return chosen
+
+
+def options_to_record(until: int | None) -> Options:
+    """g.given, with the values that a repeat could not derive again."""
+    o, given = g.options, dict(g.given)
+    given |= {name: getattr(o, name) for name in TUNABLE if given[name] == "auto"}
+    given["portable_version"] = o.portable_version  # a later release may have another default
+
+    batch_was_tuned = g.given["batch_size"] == "auto"
+    if batch_was_tuned and o.mix and given["shuffle"] is None:  # the tuned size would derive another --shuffle
+        given["shuffle"] = o.shuffle
+
+    micro_batch_changes = any("micro_batch_size" in stretch for stretch in o.earlier_options or ())
+    workers_may_have_changed = g.origin.continues and given["gradient_accumulation_steps"]
+    if batch_was_tuned or micro_batch_changes or workers_may_have_changed:
+        given["batch_size"] = o.batch_size
+        has_earlier_micro_batch = micro_batch_changes and until
+        if not has_earlier_micro_batch:
+            given["micro_batch_size"] = o.micro_batch_size
+    return given
+
+
+def options_change() -> bool:
+    """Whether --earlier_options changes the options after this step, so that the run must be set up anew."""
+    return g.state.step == g.state.about.until
+
+
+def progress() -> tuple[int, int]:
+    """(done, total), in the unit that the learning-rate schedule counts."""
+    state, o = g.state, g.options
+    return schedules.progress(o, state.step, state.cursor, g.corpus.batches_per_epoch(o), state.tokens)

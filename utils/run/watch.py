@@ -1,0 +1,65 @@
+"""The guard's and the watchdog's decisions: to skip a step, or to stop the run."""
+
+from .. import g
+from ..optim.guard import SpikeError
+from . import advice
+from .console import log
+from .metrics import Record
+from .options import options_change
+
+
+class LossTooHigh(SpikeError):
+    """--loss_watchdog_threshold stops a run in the same way as the spike guard."""
+
+
+def judge_step(norm: float, overflow: bool) -> bool:
+    """Let the guard see the gradient's norm. Returns whether the update is skipped, and says why."""
+    o, guard, step = g.options, g.state.guard, g.state.step + 1
+    if step in (o.skip_steps or ()):
+        log.info(f"step {step} skipped, as --skip_steps says")
+        guard.streak.clear()  # or the spikes before it would stop the run
+        return True
+    if overflow:
+        log.info(f"step {step} skipped: float16 overflowed at loss scale {g.state.loss_scale.value:g}")
+        return True
+
+    is_spike = guard.is_spike(o, norm)
+    if is_spike and o.spike_action == "stop":
+        raise SpikeError(f"step {step} is a spike, and was not taken: {guard.explain(o, norm)}")
+    if is_spike:
+        log.warning(f"step {step} skipped: {guard.explain(o, norm)}{advice.how_to_inspect(step)}")
+    guard.record(o, norm)
+    return is_spike
+
+
+def has_too_many_spikes() -> bool:
+    return len(g.state.guard.streak) >= g.options.spike_limit
+
+
+def stop_after_too_many_spikes(record: Record) -> None:
+    """Unless the run that is being repeated was resumed here, with other options."""
+    if record["skipped"] and has_too_many_spikes() and not options_change():
+        raise SpikeError(f"{len(g.state.guard.streak)} spikes in a row, up to step {g.state.step}")
+
+
+def _is_too_high(loss: float) -> bool:
+    threshold = g.options.loss_watchdog_threshold
+    return threshold is not None and not loss <= threshold  # true for nan, too
+
+
+def note_loss(step: int, loss: float, follows_save: bool) -> None:
+    """Update g.state.health. A step that --skip_steps leaves out does not alarm the watchdog."""
+    health, o = g.state.health, g.options
+    health.observe(step, loss, o.vocab_size, follows_save)
+    is_alarming = _is_too_high(loss) and step not in (o.skip_steps or ())
+    health.too_high = health.too_high + 1 if is_alarming else 0
+
+
+def stop_if_loss_is_too_high() -> None:
+    """This comes before a step, so a resume stops here again unless it has a higher threshold."""
+    health, o = g.state.health, g.options
+    if health.too_high >= o.loss_watchdog_patience and health.recent and _is_too_high(health.recent[-1]):
+        raise LossTooHigh(
+            f"the loss has been above --loss_watchdog_threshold={o.loss_watchdog_threshold:g} for "
+            f"{health.too_high} steps, up to step {g.state.step}"
+        )

@@ -1,0 +1,1 @@
+"""All that only the runs, configs and exports of earlier releases need."""
