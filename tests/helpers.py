@@ -75,6 +75,17 @@ def options(**changes):
     return resolve(Namespace(**defaults() | given), workers=1)
 
 
+def launch_options(*words):
+    """The options of a launch with these flags, with what it inherits, in this process."""
+    import train
+    from utils import g
+
+    vars(g).pop("state", None)
+    g.args = train.parse_args(list(words))
+    train.options_setup()
+    return g.options
+
+
 def child(argv, folder, output, environment, edit):
     import train
 

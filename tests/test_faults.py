@@ -7,9 +7,20 @@ import signal
 
 import pytest
 import torch
-from helpers import TINY, Runner, assert_same_run, board, flags, records, saved, saved_steps, summary, wait_for
+from helpers import (
+    TINY,
+    Runner,
+    assert_same_run,
+    board,
+    flags,
+    launch_options,
+    records,
+    saved,
+    saved_steps,
+    summary,
+    wait_for,
+)
 
-import train
 from utils.errors import Refusal
 from utils.run import checkpoint, init_from
 
@@ -166,7 +177,7 @@ def test_a_newer_format_is_refused_by_name(paused):
     newer = saved(paused) | {"format": 7, "checksum": "by another method"}
     torch.save(newer, paused / "checkpoint-8/state.pt")
     with pytest.raises(Refusal, match="has format 7"):
-        train.parse_args(["--resume", f"--logdir={paused}"])
+        launch_options("--resume", f"--logdir={paused}")
 
 
 def test_pickled_objects_are_never_loaded(run, tmp_path):
@@ -240,7 +251,7 @@ def test_simultaneous_launches_get_different_folders(run, tmp_path):
 def test_a_changed_option_is_applied_or_refused(run, paused):
     for flag in ("--d_model=32", "--optim=adam", "--batch_size=4", "--bpe", "--seed=5", "--adaptive"):
         with pytest.raises(Refusal, match="cannot change"):
-            train.parse_args([f"--logdir={paused}", "--resume", flag])
+            launch_options(f"--logdir={paused}", "--resume", flag)
     changes = "--scheduler=constant", "--lr=0.002", "--wd=0.1", "--mem_len=8", "--bf16"
     out = run.command("--logdir=b", "--resume", "--stop_at_step=10", *changes).out
     assert "changed: lr 0.01 → 0.002" in out and "changed: mem_len 24 → 8" in out

@@ -81,8 +81,3 @@ os._exit(len(train.main_loop(new=False)))
 """
     run("unused", edit=edit)
     assert saved_steps(tmp_path / "a") == [9, 12]
-
-
-def test_a_model_with_only_forward_from_make_state_is_refused_before_step_1(run):
-    edit = "train.build.build_model = lambda *_: torch.nn.Linear(2, 2)"
-    assert "Give it as --model=FILE.py:NAME" in run("a", edit=edit, check_model=None, code=2).err

@@ -182,9 +182,8 @@ def test_bad_earlier_options_are_refused(value):
 
 def test_a_flag_that_was_taken_out_again_is_dropped_from_the_earlier_options():
     earlier = [{"until_step": 2, "noise": 0.1}, {"until_step": 4, "noise": 0.2, "lr": 0.1}]
-    assert with_present_flags({"options": {"earlier_options": earlier}, "resolved": {}})["options"][
-        "earlier_options"
-    ] == [{"until_step": 4, "lr": 0.1}]
+    saved = {"options": {"earlier_options": earlier}, "resolved": {}}
+    assert with_present_flags(saved)["options"]["earlier_options"] == [{"until_step": 4, "lr": 0.1}]
 
 
 CHANGE = st.fixed_dictionaries({}, optional={name: st.sampled_from([0.1, 0.2, 0.3]) for name in ("lr", "wd")})

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..ownership import START
 from . import kinds, stretches, weights
-from .options import Options, _absolute, give_model_again, merge
+from .options import Options, absolute, give_model_again, merge
 
 
 def flags_over_config(flags: Options, keys: Options, problems: list[str]) -> Options:
@@ -19,7 +19,7 @@ def overridden_by(flags: Options, options: Options) -> set[str]:
     if "gradient_accumulation_steps" in flags:
         overridden.add("micro_batch_size")
     if flags.get("mix") and options.get("mix"):
-        has_moved = _absolute(flags["mix"]).keys() != _absolute(options["mix"]).keys()
+        has_moved = absolute(flags["mix"]).keys() != absolute(options["mix"]).keys()
         if has_moved and weights.shares(flags["mix"]) == weights.shares(options["mix"]):
             overridden.remove("mix")
     return overridden

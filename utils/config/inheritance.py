@@ -19,6 +19,7 @@ class Use(enum.Enum):
     NEXT_STRETCH = "the same launch goes on, with the next of its --earlier_options"
     NEW_RUN = "--init_from trains on from the weights"
     MODEL = "--eval, --generate or --export use the weights"
+    SHAPE = "they use the weights of --load_state_fn, with the options that are given now"
 
 
 def with_present_flags(saved: Options) -> Options:
@@ -62,6 +63,8 @@ def inherited(saved: Options, use: Use | None, given: Options, source: object) -
         return options
     if "step" in saved:  # as they were when the weights were trained
         options = in_force(options, saved["step"] - 1)
+    if use is Use.SHAPE:
+        return {name: options[name] for name in SHAPE}
     if use is Use.NEW_RUN:
         return {name: options[name] for name in ruled_by(Rule.MODEL | Rule.SHAPE)}
 
@@ -84,8 +87,6 @@ def inherited(saved: Options, use: Use | None, given: Options, source: object) -
 def derived_then(saved: Options, resuming: bool, o: Namespace, source: object) -> Options:
     """The values that were derived or tuned for `saved`, for the options that `o` leaves open. Refuses a change."""
     given = {name: value for name, value in vars(o).items() if value is not None}
-    if not resuming:  # the checkpoint's shape wins over the defaults
-        given = {name: value for name, value in given.items() if name not in SHAPE or value != FLAGS[name].default}
     was = saved["resolved"]
     frozen = (*SHAPE, *LAYOUT) if resuming else SHAPE
     # A peft adapter's config may spell the same target layers in many ways, so those are not compared.

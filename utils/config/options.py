@@ -74,15 +74,13 @@ def _is_set(value: Any) -> bool:
 def recorded(args: argparse.Namespace) -> Options:
     """The options that describe a run, as config.yaml and checkpoints keep them: with absolute paths."""
     values = {name: getattr(args, name, flag.default) for name, flag in FLAGS.items() if name not in ONE_LAUNCH}
-    values = convert(values, problems=[])
+    history = values.pop("earlier_options")  # it may be long, and resolve_options() has converted it
+    values = convert(values, problems=[]) | {"earlier_options": history}
     for name, value in values.items():
         if value and FLAGS[name].kind is kinds.path:
             values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
     if values.get("mix"):
-        values["mix"] = _absolute(values["mix"])
-    for stretch in values.get("earlier_options") or ():
-        if "mix" in stretch:
-            stretch["mix"] = _absolute(stretch["mix"])
+        values["mix"] = absolute(values["mix"])
     for entry in values.get("datasets") or ():
         entry["path"] = unless_on_the_hub(entry["path"])
     if kinds.is_model_file(values.get("model", "")):
@@ -90,7 +88,7 @@ def recorded(args: argparse.Namespace) -> Options:
     return values
 
 
-def _absolute(mix: weights.Weights) -> weights.Weights:
+def absolute(mix: weights.Weights) -> weights.Weights:
     return {os.path.abspath(source): weight for source, weight in mix.items()}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import Refusal
 from . import weights
 from .flags import FLAGS, STRETCH_END, STRETCHED
+from .options import absolute
 
 _Options = dict[str, Any]
 
@@ -44,6 +45,10 @@ def with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
     """The options with each source at its path in `mix`, so that moving a source does not count as a change."""
     earlier = [weights.relocated(stretch, mix) for stretch in options.get("earlier_options") or ()]
     return weights.relocated(options, mix) | {"earlier_options": earlier or None}
+
+
+def with_absolute_paths(stretches: list[_Options] | None) -> list[_Options] | None:
+    return stretches and [each | {"mix": absolute(each["mix"])} if "mix" in each else each for each in stretches]
 
 
 def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batches: int) -> list[_Options] | None:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from .. import g
 from ..config.flags import FLAGS
+from ..config.inheritance import Use
 from ..errors import Failure
 from ..files import write_text
 from ..optim.guard import SpikeError
-from . import advice, checkpoint, code, console, record, room, signals, start, watch
+from . import advice, checkpoint, code, console, provenance, record, room, signals, start, watch
 from .checkpoint import Saved
 from .claim import claimed
 from .console import log
@@ -169,6 +170,8 @@ class Folder:
         """Wait for the last save, and settle the status and the outcome."""
         state, saved = g.state, g.state.state_dict()
         self.saver.wait()
+        if g.origin.use is Use.NEXT_STRETCH and g.workers.is_main:  # other values have been derived since it began
+            provenance.write_config(self.logdir, record.read(self.logdir))
         path = self.logdir / f"checkpoint-{state.step}" / "state.pt"
         # A script may call main_loop(new=False) again, which then resumes from here.
         g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)

@@ -64,7 +64,7 @@ def resolve_options(args: Namespace, origin: Origin) -> tuple[Namespace, Options
         return resolve(changed, g.workers.size, tied_to, resuming=bool(origin.run), source=origin.path)
 
     o = resolve_with({})
-    given = recorded(merged)
+    given = recorded(merged) | {"earlier_options": stretches.with_absolute_paths(o.earlier_options)}
     if only_uses_model(args):
         o.earlier_options = None
     else:

@@ -108,7 +108,7 @@ def _named(args: Namespace) -> Origin:
         path = Path(args.load_state_fn).expanduser()
         path = path / "state.pt" if path.is_dir() else path
         saved = checkpoint.read(path)
-        return Origin(path, saved, trains, saved if trains else None)
+        return Origin(path, saved, continues=True, run=saved) if trains else Origin(path, saved, use=Use.SHAPE)
     if args.init_from:
         from .init_from import weights_at
 

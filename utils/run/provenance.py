@@ -51,13 +51,25 @@ def write_launch(folder: Path, parent: dict[str, Any] | None, fresh: bool) -> No
         "options": options,
         "derived": {name: value for name, value in recorded(g.options).items() if value != options[name]},
     }
-    config = _config_of_run(folder, [*launches, entry])
-    # The old config.yaml's hash is recorded too, because a kill may come before that file is replaced.
-    entry["config"] = [*_keep_edited_config(folder, launches), code.short_hash(config.encode())]
-    record.write(folder, [*launches, entry])
-    write_text(folder / "config.yaml", config)
+    entry["config"] = launches[-1].get("config", []) if launches else None
+    write_config(folder, [*launches, entry])
     if fresh or not (folder / "environment.json").exists():
         _write_environment(folder)
+
+
+def write_config(folder: Path, launches: list[record.Entry]) -> None:
+    """Write launches.jsonl, and then config.yaml. If the user has edited that, a copy is kept."""
+    path, text = folder / "config.yaml", _config_of_run(folder, launches)
+    found = [code.short_hash(path.read_bytes())] if path.is_file() else []
+    written = launches[-1]["config"]
+    if found and written is not None and found[0] not in written:
+        kept = ownership.set_aside(folder, copy=[path]) / path.name
+        is_applied = g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)
+        if not is_applied:
+            log.warning(f"{path} was edited, to no effect. To apply your version, give --config={kept}")
+    launches[-1]["config"] = [*found, code.short_hash(text.encode())]  # both, as a kill may come between the writes
+    record.write(folder, launches)
+    write_text(path, text)
 
 
 def parent_of(origin: Origin, by_script: bool) -> dict[str, Any]:
@@ -106,20 +118,6 @@ def _config_text(options: Options, derived: Options) -> str:
         if value is not None and not is_off_by_default:
             given[name] = value
     return yamlfile.dump(given, derived)
-
-
-def _keep_edited_config(folder: Path, launches: list[record.Entry]) -> list[str]:
-    """If the user has edited config.yaml, keep a copy before it is replaced. Returns its hash, if it exists."""
-    path = folder / "config.yaml"
-    if not path.is_file():
-        return []
-    found = code.short_hash(path.read_bytes())
-    if launches and found not in launches[-1].get("config", ()):
-        kept = ownership.set_aside(folder, copy=[path]) / path.name
-        is_applied = g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)
-        if not is_applied:
-            log.warning(f"{path} was edited, to no effect. To apply your version, give --config={kept}")
-    return [found]
 
 
 def _write_environment(folder: Path) -> None:

@@ -150,7 +150,8 @@ def report_run() -> None:
     given = state.about.given
     derived = {name: value for name, value in recorded(o).items() if value != given[name] and value not in ([], False)}
     log.info("derived: " + ", ".join(f"{name}={value}" for name, value in derived.items()))
-    for stretch in stretches.ahead(given, state.step)[:1]:
+    if ahead := stretches.ahead(given, state.step):
+        stretch = ahead[0]
         values = {name: "its default" if value is None else value for name, value in stretch.items()}
         earlier = ", ".join(f"{name}={value}" for name, value in values.items() if name not in STRETCH_END)
         log.info(f"until step {stretch['until_step']}, the run has its earlier options: {earlier}")
@@ -172,6 +173,11 @@ def report_run() -> None:
         from ..finetune import notices
 
         notices.report(state.model, state.about.tokenizer, o)
+
+
+def report_cautions() -> None:
+    o = g.options
+    _, total = progress()
     warmup = schedules.warmup_length(o, total)
     for caution in (*_edit_notices(), *checks.cautions(o, total, warmup, g.workers.size)):
         log.warning(caution)

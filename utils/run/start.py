@@ -55,7 +55,7 @@ def _scores_whole_text(o: Namespace, origin: Origin) -> bool:
 
 
 def fit_to_data(o: Namespace, data: Data) -> None:
-    for line in data.describe():
+    for line in data.describe() if g.origin.use is not Use.NEXT_STRETCH else ():
         log.info(line)
     fit_vocabulary(o, data.tokenizer.size)
 
@@ -122,7 +122,9 @@ def check_and_report(tuned: dict[str, Any]) -> None:
         about.resumes = [*about.resumes, step] if g.origin.continues else []
     reports.check_workers_agree()
     reports.report_changes(g.origin)
-    reports.report_run()
+    if g.origin.use is not Use.NEXT_STRETCH:
+        reports.report_run()
+    reports.report_cautions()
 
 
 def check_still_set_up() -> None:

@@ -41,7 +41,7 @@ def completed(recorded: list[Entry], checkpoints: Iterable[Options], config: Pat
         launches.append(nearest | {"step": step, "evaluated": step, "inferred": True, "guessed": step not in known})
     launches += recorded
     last = launches[-1]["options"]
-    launches[-1]["options"] = last | {"earlier_options": _history(list(known.values()), last["earlier_options"] or [])}
+    launches[-1]["options"] = last | {"earlier_options": _history(list(known.values()), last.get("earlier_options"))}
     return launches
 
 
@@ -59,9 +59,9 @@ def _launch_that_saved(saved: Options) -> Entry:
     }
 
 
-def _history(known: list[Entry], recorded: list[Options]) -> list[Options] | None:
+def _history(known: list[Entry], recorded: list[Options] | None) -> list[Options] | None:
     """--earlier_options, with the changes that resumes made before there was such a flag."""
-    unrecorded = []
+    unrecorded, recorded = [], recorded or []
     for before, after in itertools.pairwise(known):
         was, now = (launch["options"] | _micro_batch_size(launch) for launch in (before, after))
         changed = {name: was[name] for name in STRETCHED if was[name] != now[name]}
