@@ -15,7 +15,7 @@ from utils import lock
 from utils.build import load_corpus
 from utils.text import cache
 
-BEAT_SECONDS = 0.02
+LEASE_SECONDS = 1.5
 
 
 def break_flock(patch, number):
@@ -24,7 +24,7 @@ def break_flock(patch, number):
 
     if number:
         patch.setattr(fcntl, "flock", flock)
-    patch.setattr(lock, "_BEAT_SECONDS", BEAT_SECONDS)
+    patch.setattr(lock, "_LEASE_SECONDS", LEASE_SECONDS)
 
 
 def hold(path, number, sign):
@@ -49,7 +49,7 @@ def held_by_another(path, number, sign):
 
 @pytest.mark.parametrize(
     ("number", "users_text"),
-    [(None, None), (None, b"mine"), (errno.ENOSYS, None), (errno.ENOLCK, b"mine"), (errno.EOPNOTSUPP, None)],
+    [(None, None), (None, b"mine"), (errno.ENOSYS, None), (errno.ENOLCK, b"mine")],
 )
 def test_a_live_holder_is_noticed_and_a_killed_one_is_not(tmp_path, monkeypatch, number, users_text):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
@@ -60,11 +60,9 @@ def test_a_live_holder_is_noticed_and_a_killed_one_is_not(tmp_path, monkeypatch,
         os.utime(path, ns=(7, 7))
     break_flock(monkeypatch, number)
 
-    with held_by_another(path, number, tmp_path / "holds"):
-        monkeypatch.setattr(lock, "_BEATS_MISSED", 1000)  # however busy this machine is
-        with pytest.raises(lock.Busy), lock.held(path):
-            pass
-    monkeypatch.setattr(lock, "_BEATS_MISSED", 3)
+    with held_by_another(path, number, tmp_path / "holds"), pytest.raises(lock.Busy), lock.held(path):
+        pass
+    assert not number or b"another-machine" in lock.lease_of(path).read_bytes()  # so only its age can free it
     for _ in range(2):  # after a kill, and after a release
         with lock.held(path):
             pass
@@ -72,6 +70,12 @@ def test_a_live_holder_is_noticed_and_a_killed_one_is_not(tmp_path, monkeypatch,
     assert list(folder.iterdir()) == [path]
     assert path.read_bytes() == (users_text or b"")
     assert not users_text or path.stat().st_mtime_ns == 7
+
+
+def test_without_flock_a_refused_run_leaves_no_folder(run, tmp_path):
+    edit = "import errno, pytest, test_lock; test_lock.break_flock(pytest.MonkeyPatch(), errno.EOPNOTSUPP)"
+    run("a/b", code=2, data="missing", edit=edit)
+    assert not (tmp_path / "a").exists()
 
 
 def test_other_errors_are_not_taken_for_a_missing_flock(tmp_path, monkeypatch):
@@ -85,7 +89,6 @@ def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_pat
     (name,) = (path.name for path in tmp_path.glob("first/*.lock"))
     (tmp_path / "cache").mkdir()
     break_flock(monkeypatch, errno.ENOSYS)
-    monkeypatch.setattr(lock, "_BEATS_MISSED", 1000)
     said = []
     monkeypatch.setattr(cache.log, "info", said.append)
 
@@ -94,5 +97,4 @@ def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_pat
             loading = thread.submit(load_corpus, options(data=ROOT / "data", cache_dir=tmp_path / "cache"))
             wait_for(lambda: loading.done() or "waiting for it" in "".join(said))
             assert not loading.done()
-            monkeypatch.setattr(lock, "_BEATS_MISSED", 3)
         assert loading.result().identity() == expected
