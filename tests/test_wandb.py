@@ -1,11 +1,10 @@
 """--wandb_project, in offline mode only."""
 
 import json
-import os
 import struct
 
 import pytest
-from helpers import assert_same_run, killed_in, records, summary, wait_for
+from helpers import assert_same_run, killed_in, records, summary
 
 import train
 
@@ -47,66 +46,86 @@ def launches(logdir):
 
 def test_a_killed_and_resumed_run_is_one_wandb_run_with_the_same_bits(run, tmp_path):
     run("plain", eval_interval=5)
-    fails = "import sys; sys.executable = 'false'"
-    assert "wandb has failed" in run("a", eval_interval=5, stop_at_step=2, wandb_project="p", edit=fails).out
-    run.command("--resume", "--logdir=a", "--save_interval=7", **killed_in(8))
-    wait_for(lambda: any(record.HasField("exit") for launch in launches(tmp_path / "a") for record in launch))
-    out = run.command("--resume", "--logdir=a").out
+    assert "wandb has failed" in run("a", eval_interval=5, stop_at_step=2, wandb_project="p", edit=MISSING).out
+    run.command("--resume", "--logdir=a", "--stop_at_step=4")
+    run.command("--resume", "--logdir=a", "--save_interval=7", **killed_in(9))
+    last = run.command("--resume", "--logdir=a")
     assert_same_run(tmp_path / "plain", tmp_path / "a")
-    assert "(offline)" in out and "warning" not in out
+    assert "(offline)" in last.out and "warning" not in last.out and last.err == ""
 
-    first, second = launches(tmp_path / "a")
-    runs = [record.run for record in first + second if record.HasField("run")]
+    first, *_, third = launches(tmp_path / "a")  # what the killed launch has sent is left to chance
+    runs = [record.run for record in first + third if record.HasField("run")]
     assert len({(about.run_id, about.project, about.display_name) for about in runs}) == 1
     assert (runs[0].project, runs[0].display_name, values(runs[0].config.update)["d_model"]) == ("p", "a", 16)
-    history = [values(record.history.item) for record in first + second if record.HasField("history")]
+    assert ("*", "step") in [(record.metric.glob_name, record.metric.step_metric) for record in third]
+    history = [values(record.history.item) for record in first + third if record.HasField("history")]
     for split in (None, "valid", "test"):
         key = f"{split or 'train'}/loss"
         logged = [(line["step"], line["loss"]) for line in records(tmp_path / "a", split)]
-        assert [(row["_step"], row[key]) for row in history if key in row] == logged
-    updates = [values(record.summary.update) for record in second if record.HasField("summary")]
+        assert [(row["step"], row[key]) for row in history if key in row] == logged
+    updates = [values(record.summary.update) for record in third if record.HasField("summary")]
     assert any(update.get("fingerprint") == summary(tmp_path / "a")["fingerprint"] for update in updates)
 
 
-# Stand-ins for wandb. The first notes each run's id, and then fails.
-FAILING = """
-import types
-Settings = dict
-def init(id, **_):
-    print(id, file=open("ids", "a"))
-    return types.SimpleNamespace(dir="x", offline=True, log=lambda *_, **__: 1 / 0)
+def test_wandb_takes_over_no_signal_and_no_stream(run):
+    edit = """
+import sys
+from utils.run import signals
+streams = sys.stdout, sys.stderr
+def check():
+    assert (sys.stdout, sys.stderr) == streams
+    assert all(signal.getsignal(number) is signals.note for number in signals.SIGNALS)
+in_step(2, check)
 """
-HANGING = """
-import os, time
-deadline = time.monotonic() + 240
-while not os.path.exists("released") and time.monotonic() < deadline:
-    time.sleep(0.05)
-"""
-BROKEN = {
-    FAILING: "ZeroDivisionError",
-    "raise ImportError('none here')": "pip install wandb",
-    "import os; os.abort()": "its process was ended",
-    HANGING: "wandb has not finished",
-}
+    assert "(offline)" in run("a", max_steps=2, wandb_project="p", edit=edit).out
 
 
-def test_no_failure_of_wandb_stops_training_or_changes_a_bit(run, tmp_path, monkeypatch):
+MISSING = "import sys; sys.modules['wandb'] = None"
+
+
+def stand_in(fails_in=None):
+    """A wandb that notes its settings, draws from each generator in each call, and fails in one of them."""
+    return f"""
+import json, sys, types
+
+def call(name):
+    def function(*_, **settings):
+        random.random(), numpy.random.rand(), torch.rand(1)
+        if name == "init":
+            print(json.dumps(settings, default=str), file=open("settings", "a"), flush=True)
+        if name == {fails_in!r}:
+            raise ZeroDivisionError
+        return run
+    return function
+
+calls = {{name: call(name) for name in ("define_metric", "log", "finish")}}
+run = types.SimpleNamespace(dir="x", offline=True, summary={{}}, **calls)
+sys.modules["wandb"] = types.ModuleType("wandb")
+vars(sys.modules["wandb"]).update(Settings=dict, init=call("init"))
+"""
+
+
+def settings(folder):
+    return [json.loads(line) for line in (folder / "settings").read_text().splitlines()]
+
+
+def test_no_failure_of_wandb_stops_training_or_changes_a_bit(run, tmp_path):
     run("plain")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'fake'}{os.pathsep}{os.environ['PYTHONPATH']}")
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    (tmp_path / "fake").mkdir()
-    for number, (source, said) in enumerate(BROKEN.items()):
-        (tmp_path / "fake/wandb.py").write_text(source)
-        impatient = "from utils.run import wandb_mirror; wandb_mirror._SECONDS_TO_FINISH = 0"
-        assert said in run(str(number), wandb_project="p", edit=impatient if source == HANGING else "").out
-        assert_same_run(tmp_path / "plain", tmp_path / str(number))
-    (tmp_path / "released").touch()
+    assert "pip install" in run("missing", wandb_project="p", edit=MISSING).out
+    for name in ("nothing", "init", "log", "finish"):
+        out = run(name, wandb_project="p", edit=stand_in(fails_in=name)).out
+        assert out.count("ZeroDivisionError") == (0 if name == "nothing" else 1)
+        assert_same_run(tmp_path / "plain", tmp_path / name)
 
-    (tmp_path / "fake/wandb.py").write_text(FAILING)
-    run.command("--replay=0")
-    run.command("--branch_from=0", "--at_step=5", "--logdir=branch")
-    of_parent, of_branch = (tmp_path / "ids").read_text().split()
-    assert of_parent != of_branch
+
+def test_wandb_gets_its_settings_a_branch_has_its_own_id_and_a_replay_sends_nothing(run, tmp_path):
+    wanted = {"wandb_project": "p", "wandb_entity": "team", "wandb_name": "mine", "wandb_mode": "offline"}
+    run("a", max_steps=3, edit=stand_in(), **wanted)
+    run.command("--replay=a", edit=stand_in())
+    run.command("--branch_from=a", "--at_step=2", "--logdir=branch", edit=stand_in())
+    of_parent, of_branch = settings(tmp_path)
+    assert {name: of_parent[name.removeprefix("wandb_")] for name in wanted} == wanted
+    assert of_parent["id"] != of_branch["id"]
 
 
 def test_axolotls_keys_take_effect_or_are_refused():

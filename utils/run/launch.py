@@ -13,7 +13,7 @@ from .. import g
 from ..errors import Failure
 from ..lazy import wandb_mirror
 from ..optim.guard import SpikeError
-from . import advice, beginning, checkpoint, code, console, folder, origin, plan, scripts, signals, start
+from . import advice, beginning, checkpoint, code, console, folder, origin, plan, record, scripts, signals, start
 from .beginning import Kind
 from .metrics import Metrics, Record, plain_record
 from .origin import Origin
@@ -76,7 +76,8 @@ class Launch:
         g.metrics.rewind(state.step, state.evaluated)
         self.mirror = None
         if g.options.wandb_project and is_main:
-            self.mirror = wandb_mirror.Mirror(logdir, g.options)
+            self.mirror = wandb_mirror.Mirror(logdir, g.options, record.run_id(record.read(logdir)))
+            g.metrics.on_record = self.mirror.log
         self.saver = Saver(logdir, g.metrics, g.options.keep)
         if kind is Kind.UNSAVED:
             self.save()

@@ -3,54 +3,53 @@
 import html
 import json
 import math
+import os
 import re
 import struct
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import text as text_summary
 
-from .. import ownership
 from ..errors import Failure
 from ..files import sync
 from .console import printable
 
 Record = dict[str, Any]
-Entries = Iterator[tuple[int, int, str]]  # of a log file: where each whole entry ends, its step and its split
+Entries = Iterator[tuple[int, int, str]]  # of a log file: where each whole entry ends, its step, and its split or tag
 
 
-def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply the function to all that nested dicts, lists and tuples hold."""
-    if isinstance(value, dict):
-        return {key: _map_values(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_values(function, item) for item in value]
-    return function(value)
-
-
-def _without_arrays(value: Any) -> Any:
+def _plain(value: Any, finite: bool = False) -> Any:
     if hasattr(value, "tolist") and hasattr(value, "shape"):
-        return value.item() if math.prod(value.shape) == 1 else value.tolist()
-    return value
-
-
-def _finite_or_none(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        value = value.item() if math.prod(value.shape) == 1 else value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item, finite) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, finite) for item in value]
+    return None if finite and isinstance(value, float) and not math.isfinite(value) else value
 
 
 def plain_record(record: Record) -> Record:
     """With Python's numbers and lists in place of the tensors and arrays that an edit may have put in."""
-    return _map_values(_without_arrays, record)
+    return _plain(record)
 
 
 def to_json(record: Record, **layout: Any) -> str:
     """JSON has no inf or nan: they become null. Any other value that it has no form for becomes text."""
-    return json.dumps(_map_values(_finite_or_none, plain_record(record)), default=str, **layout)
+    return json.dumps(_plain(record, finite=True), default=str, **layout)
+
+
+def scalars(record: Record) -> dict[str, float]:
+    """A line's numbers, as TensorBoard and wandb name them: <split>/<name>."""
+    split = record.get("split", "train")
+    return {f"{split}/{k}": float(v) for k, v in record.items() if k != "step" and isinstance(v, int | float)}
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
@@ -65,10 +64,8 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
                 yield file.tell(), record
 
 
-def json_entries(path: Path) -> Entries:
-    for end, record in read_records(path):
-        split = str(record.get("split", "train")).split("/")[0]  # valid/books is a part of valid
-        yield end, record["step"], split
+def _json_entries(path: Path) -> Entries:
+    return ((end, record["step"], str(record.get("split", "train"))) for end, record in read_records(path))
 
 
 def _with_crc(data: bytes) -> bytes:
@@ -80,24 +77,16 @@ def _with_crc(data: bytes) -> bytes:
     return data + struct.pack("<I", masked_crc32c(data))
 
 
-def event_entries(path: Path) -> Entries:
-    """Up to the first record that a kill has cut short."""
-    with open(path, "rb") as file:
-        while True:
-            header = file.read(12)
-            if len(header) < 12 or header != _with_crc(header[:8]):
-                return
+def _event_entries(path: Path) -> Entries:
+    """Up to the first record that a kill or a power cut has spoilt."""
+    with open(path, "rb") as file, suppress(DecodeError):
+        while len(header := file.read(12)) == 12 and header == _with_crc(header[:8]):
             (size,) = struct.unpack("<Q", header[:8])
             body = file.read(size + 4)
             if len(body) < size + 4:
                 return
-            try:
-                event = Event.FromString(body[:size])
-            except Exception:  # protobuf's DecodeError: the rest was never written
-                return
-            values = event.summary.value
-            split = values[0].tag.split("/")[0] if values else "train"
-            yield file.tell(), event.step, split
+            event = Event.FromString(body[:size])
+            yield file.tell(), event.step, event.summary.value[0].tag if event.summary.value else "train"
 
 
 def _event_files(logdir: Path) -> list[Path]:
@@ -116,6 +105,7 @@ class Metrics:
         """With no folder, as on all workers but the first, nothing is written."""
         self.logdir = logdir
         self.files: dict[Path, BinaryIO] = {}
+        self.on_record: Callable[[Record], None] = lambda record: None  # gets each line, as for wandb
         if logdir:
             # A new file for each launch: a running TensorBoard reads on from where it was in an old one.
             folders = [path.parent for path in _event_files(logdir)]
@@ -135,33 +125,32 @@ class Metrics:
 
         def cut(path: Path, entries: Callable[[Path], Entries]) -> None:
             size = 0
-            for end, entry_step, split in entries(path):
-                if will_be_logged_again(entry_step, split):
+            for end, entry_step, name in entries(path):
+                if will_be_logged_again(entry_step, name.partition("/")[0]):  # valid/books is a part of valid
                     break
                 size = end
             if size < path.stat().st_size:
-                with open(path, "r+b") as file:
-                    file.truncate(size)
+                os.truncate(path, size)
 
         if self.logdir:
             self.lines.touch()
-            cut(self.lines, json_entries)
+            cut(self.lines, _json_entries)
             for path in _event_files(self.logdir):
-                cut(path, event_entries)
-                ownership.remove_empty(path)
+                cut(path, _event_entries)
+                if not path.stat().st_size:
+                    path.unlink()
 
     def write(self, record: Record) -> None:
-        """Every number in the record also goes to TensorBoard, as <split>/<name>. An evaluation's parts come first."""
+        """Every number in the record also goes to TensorBoard. An evaluation's parts come first."""
         if self.logdir:
             record = plain_record(record)
             if "split" in record and "parts" in record:
                 for part in record.pop("parts"):
                     self.write(part)
             self.append(self.lines, to_json(record).encode() + b"\n")
-            numbers = {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float)}
-            split = record.get("split", "train")
-            values = [Summary.Value(tag=f"{split}/{name}", simple_value=value) for name, value in numbers.items()]
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(record).items()]
             self.write_event(Event(step=record["step"], summary=Summary(value=values)))
+            self.on_record(record)
 
     def write_text(self, tag: str, step: int, text: str) -> None:
         if self.logdir:  # TensorBoard reads text as Markdown, but not inside <pre>

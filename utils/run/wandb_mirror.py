@@ -1,100 +1,98 @@
-"""--wandb_project: a second process follows metrics.jsonl, and passes it on to Weights & Biases.
+"""--wandb_project: passes the lines of metrics.jsonl on to Weights & Biases. No failure of wandb changes the run."""
 
-wandb is never imported here. So it cannot block a step, catch a signal, or draw from the run's random generators.
-"""
-
-import atexit
+import hashlib
+import io
 import json
-import logging
+import math
 import os
-import subprocess
-import sys
-import threading
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..config.options import recorded
-from ..text.survey import key_of
-from . import record
-
-log = logging.getLogger("samebits")
-
-_SECONDS_TO_FINISH = 30
+from ..errors import require
+from ..randomness import keyed
+from .console import log
+from .metrics import Record, read_records, scalars
 
 
 class Mirror:
-    """Starts wandb_sender.py. Make it after launches.jsonl is written and metrics.jsonl is rewound to the step."""
+    """Make it once metrics.jsonl is rewound to the run's step. It first sends the lines that the project lacks."""
 
-    def __init__(self, logdir: Path, o: Namespace) -> None:
-        self._process: subprocess.Popen[str] | None = None
+    def __init__(self, logdir: Path, o: Namespace, run_id: str | None) -> None:
+        logdir = logdir.absolute()
+        project = hashlib.sha256(json.dumps([o.wandb_project, o.wandb_entity]).encode()).hexdigest()[:8]
+        self.lines = logdir / "metrics.jsonl"
+        self.sent = logdir / "runs" / f"wandb-sent-{project}"  # how many bytes of those the project surely has
+        self.run: Any = None
+        with self._guarded():
+            self.sent.parent.mkdir(exist_ok=True)
+            with redirect_stderr(io.StringIO()):  # on a terminal, wandb would wait for someone to log in
+                self.run = _start(logdir, o, run_id)
+            # wandb drops a step= that it has seen, as after a kill. So the step is a metric, and the others' x-axis.
+            self.run.define_metric("*", step_metric="step")
+            place = f"{os.path.dirname(self.run.dir)} (offline)" if self.run.offline else self.run.url
+            log.info(f"wandb: {place}")
+            offset = 0
+            with suppress(OSError, ValueError):
+                offset = int(self.sent.read_text())
+            for end, record in read_records(self.lines):
+                if end > offset:  # metrics.jsonl has null for inf and nan
+                    self._send({name: math.nan if value is None else value for name, value in record.items()})
+            self.sent.write_text(str(self.lines.stat().st_size))
+
+    def log(self, record: Record) -> None:
+        if self.run:
+            with self._guarded():
+                self._send(record)
+
+    def close(self, outcome: dict[str, Any]) -> None:
+        """`outcome` becomes wandb's summary. Without one, the run counts as failed."""
+        if self.run:
+            with self._guarded():
+                self.run.summary.update(outcome)
+                self.run.finish(exit_code=0 if outcome else 1)
+                self.sent.write_text(str(self.lines.stat().st_size))
+            self.run = None
+
+    def _send(self, record: Record) -> None:
+        self.run.log(scalars(record) | {"step": record["step"]})
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Inside, nothing is drawn from the run's generators, and an error only ends the mirror."""
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("wandb_sender.py"))],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                text=True,
-                errors="replace",
-                start_new_session=True,  # so that it outlives a Ctrl-C, and sends the last steps
-            )
-        except OSError as error:
-            log.warning(f"wandb cannot be started, and training goes on without it: {error}")
-            return
-        self._listener = threading.Thread(target=_relay, args=(self._process,), daemon=True)
-        self._listener.start()
-        _send(self._process, _task(logdir, o))
-        atexit.register(self.close)
-
-    def close(self, outcome: dict[str, Any] | None = None) -> None:
-        """Send the run's outcome, and give the sender some time to finish."""
-        if self._process is None:
-            return
-        _send(self._process, outcome or {})
-        assert self._process.stdin
-        with suppress(OSError):
-            self._process.stdin.close()
-        self._listener.join(_SECONDS_TO_FINISH)
-        if self._listener.is_alive():
-            log.warning(f"wandb has not finished, and goes on in the background as process {self._process.pid}")
-        self._process = None
+            with keyed(torch.device("cpu"), "wandb"):
+                yield
+        except Exception as error:  # wandb, the network and the disk can raise any type
+            self.run = None
+            log.warning(f"wandb has failed, which changes nothing in the run: {type(error).__name__}: {error}")
 
 
-def _send(process: subprocess.Popen[str], message: dict[str, Any]) -> None:
-    with suppress(OSError):  # the sender has died, which _relay() reports
-        print(json.dumps(message), file=process.stdin, flush=True)
-
-
-def _task(logdir: Path, o: Namespace) -> dict[str, Any]:
-    logdir = logdir.absolute()
-    settings = {
-        "project": o.wandb_project,
-        "entity": o.wandb_entity,
-        "name": o.wandb_name or os.environ.get("WANDB_NAME") or logdir.name,
-        "mode": o.wandb_mode,
-        "id": record.run_id(record.read(logdir)),
-        "dir": os.environ.get("WANDB_DIR") or str(logdir / "runs"),
-        "config": recorded(o),
-    }
-    metrics = logdir / "metrics.jsonl"
-    # The sender notes there how many of the file's bytes it has passed on to this project.
-    sent = logdir / "runs" / f"wandb-sent-{key_of(o.wandb_project, o.wandb_entity)[:8]}"
-    offset = 0
-    with suppress(OSError, ValueError):
-        offset = min(int(sent.read_text()), metrics.stat().st_size)
-    return {"settings": settings, "metrics": str(metrics), "offset": offset, "sent": str(sent)}
-
-
-def _relay(process: subprocess.Popen[str]) -> None:
-    """Log the sender's notices and, if it fails, the cause."""
-    assert process.stdout
-    cause = "its process was ended"
-    for line in process.stdout:
-        kind, _, text = line.rstrip().partition(": ")
-        if kind == "notice":
-            log.info(text)
-        elif kind == "failure":
-            cause = text
-    if process.wait():
-        log.warning(f"wandb has failed, which changes nothing in the run: {cause}")
+def _start(logdir: Path, o: Namespace, run_id: str | None) -> Any:
+    wandb = require("wandb", "wandb", "--wandb_project")
+    settings = wandb.Settings(
+        console="off",
+        silent=True,
+        disable_git=True,
+        stop_fn=lambda: None,  # or wandb would send this process SIGINT when it wants to stop
+        finish_timeout=30,  # seconds
+        finish_timeout_raises=True,
+    )
+    return wandb.init(
+        project=o.wandb_project,
+        entity=o.wandb_entity,
+        name=o.wandb_name or os.environ.get("WANDB_NAME") or logdir.name,
+        mode=o.wandb_mode,
+        id=run_id,
+        dir=os.environ.get("WANDB_DIR") or str(logdir / "runs"),
+        config=recorded(o),
+        resume="allow",
+        allow_val_change=True,
+        reinit="create_new",  # a script may have a wandb run of its own
+        settings=settings,
+    )
