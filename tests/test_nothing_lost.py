@@ -52,7 +52,7 @@ def from_python(script, **changes):
 
 
 def test_only_one_module_removes_or_renames_what_it_has_not_just_made():
-    own_temporary_files = {"files.py", "cache.py", "verify.py", "export.py", "merged.py"}
+    own_temporary_files = {"files.py", "outputs.py", "cache.py", "verify.py", "export.py", "merged.py"}
     found = set()
     for path in (ROOT / "train.py", *ROOT.glob("utils/**/*.py")):
         called = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
@@ -152,6 +152,14 @@ def test_an_output_that_would_harm_or_fail_is_refused(tmp_path, monkeypatch, out
         outputs.check_named(o)
 
 
+def test_a_report_may_replace_an_earlier_one_but_lies_in_no_checkpoint(finished):
+    (finished / "plot.png").write_text(ownership.SIGNATURE)
+    outputs.check(finished / "plot.png", "--plot")
+    for path, o in ((finished / "plot.png", options()), (finished / "checkpoint-1/plot.png", None)):
+        with pytest.raises(Refusal, match="belongs to the run"):
+            outputs.check(path, "it", o)
+
+
 def test_outputs_are_checked_before_any_work_and_may_replace_an_earlier_one(run, tmp_path):
     (tmp_path / "texts").mkdir()
     text = json.dumps({"text": (ROOT / "data/train.txt").read_text()})
@@ -208,9 +216,9 @@ def test_a_run_beside_its_data_resumes(run, tmp_path, originals, logdir, data):
 def test_a_run_that_would_hide_a_part_of_its_data_is_refused(tmp_path, monkeypatch, data):
     monkeypatch.chdir(tmp_path)
     plant(tmp_path, "texts/a.txt", "texts/more/b.txt", "other/c.txt")
-    outputs.check_hides_no_data(tmp_path / "other", options(data=data))
+    outputs.check_logdir(tmp_path / "other", options(data=data))
     with pytest.raises(Refusal, match="would hide"):
-        outputs.check_hides_no_data(tmp_path / "texts/more", options(data=data))
+        outputs.check_logdir(tmp_path / "texts/more", options(data=data))
 
 
 def test_a_folder_whose_name_is_not_utf8(run, tmp_path, originals):

@@ -14,8 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .errors import Refusal
-from .files import partial_name, sync
+from .files import sync
 
 RUN_MARK = ".samebits"  # this file marks a folder as a run, an export or a cache. --data leaves those out.
 SCRATCH = ".saving"  # a folder's name while it is being written, or deleted
@@ -105,52 +104,12 @@ def new_folder(parent: Path, name: str) -> Path:
     return folder
 
 
-def check_may_hold_run(folder: Path) -> None:
-    if part := part_of_run(folder):
-        raise Refusal(f"{folder} would lie in {part}, which belongs to the run there. Give another --logdir.")
-    taken = [path.name for path in reserved_in(folder)]
-    if taken and not is_run(folder):
-        raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
-    scratch = folder / SCRATCH
-    if os.path.lexists(scratch) and _has_users_files(scratch):
-        raise Refusal(f"{scratch} is where a run keeps unfinished files, and it holds others. Move it away.")
-
-
-def check_outside_runs(path: Path, what: str) -> None:
-    if part := part_of_run(path):
-        raise Refusal(f"{what} would change {part}, which belongs to the run there. Name another place.")
-
-
-def check_replaceable(path: Path, what: str, inputs: Iterable[tuple[str, Path]]) -> None:
-    """For a file that the user has named as an output. `inputs` has each input file, after the flag that names it."""
-    if not os.path.exists(path):
-        return
-    if not path.is_file():
-        raise Refusal(f"{what} is a folder or a special file. Name a regular file.")
-    check_outside_runs(path, what)
-    for flag, file in inputs:
-        if os.path.exists(file) and path.samefile(file):
-            raise Refusal(f"{what} would overwrite a file of {flag}. Name another file.")
-
-
-def check_writable(path: Path, what: str) -> None:
-    """Try a write in the nearest folder that exists. Permissions would not show a read-only mount or a quota."""
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    probe = folder / partial_name(path.absolute())
-    try:
-        with suppress(FileExistsError):  # left by a killed process with our id, which is common in containers
-            probe.touch(exist_ok=False)
-            probe.unlink()
-    except OSError as error:
-        raise Refusal(f"{what} cannot be written ({folder}: {error.strerror}). Name another place.") from None
-
-
 def _is_partial_of(path: Path, names: Iterable[str]) -> bool:
     match = _PARTIAL.fullmatch(path.name)
     return bool(match and match["name"] in names)
 
 
-def _has_users_files(folder: Path) -> bool:
+def has_users_files(folder: Path) -> bool:
     """Whether a checkpoint's folder, or the scratch folder, holds anything that the run has not written."""
     if folder.is_symlink() or not folder.is_dir():
         return True
@@ -160,7 +119,7 @@ def _has_users_files(folder: Path) -> bool:
 
 def clear_scratch(folder: Path) -> None:
     scratch = folder / SCRATCH
-    if scratch.exists() and not _has_users_files(scratch):
+    if scratch.exists() and not has_users_files(scratch):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -182,11 +141,6 @@ def remove(folder: Path, name: str) -> None:
     """Remove one of the files that describe a run."""
     assert name in DESCRIPTIONS and is_marked(folder)
     (folder / name).unlink(missing_ok=True)
-
-
-def remove_empty(file: Path) -> None:
-    if not file.stat().st_size:
-        file.unlink()
 
 
 def take_back(made: list[Path]) -> None:
@@ -224,7 +178,7 @@ def remove_checkpoint(checkpoint: Path) -> bool:
     """Remove it, unless the user has put something into it. Returns whether it is gone."""
     saved_at = (checkpoint / "state.pt").stat().st_mtime_ns  # adapter/ and relora/ are written before it
     was_added_to = any(path.lstat().st_mtime_ns > saved_at for path in checkpoint.glob("*/*"))
-    if was_added_to or _has_users_files(checkpoint):
+    if was_added_to or has_users_files(checkpoint):
         return False
     clear_scratch(checkpoint.parent)
     checkpoint.rename(checkpoint.with_name(SCRATCH))  # first, so that a kill leaves no half of a checkpoint

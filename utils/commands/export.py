@@ -17,7 +17,7 @@ from ..errors import Refusal
 from ..files import partial_name, settle
 from ..model.weights import load_weights
 from ..ownership import RUN_MARK
-from ..run import checkpoint, evaluation, exports, start
+from ..run import checkpoint, evaluation, exports, outputs, start
 from .loading import load_model
 
 log = logging.getLogger("samebits")
@@ -43,8 +43,7 @@ def export(makers: start.Makers = start.UNEDITED) -> None:
     target = Path(o.export) if o.export else _default_target(o)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
-    ownership.check_outside_runs(target, f"{flag}: {target}")
-    ownership.check_writable(target, f"{flag}: {target}")
+    outputs.check(target, f"{flag}: {target}")
     if family(o) in ("pretrained", "transformers"):
         hub.check_name(target.absolute(), flag)
 

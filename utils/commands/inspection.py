@@ -37,7 +37,7 @@ def inspect(loop: Loop) -> None:
     step = _choose_step(args, history)
     path = ownership.place_for(Path(args.logdir) / "inspect.json") if args.logdir else None
     if path:
-        g.workers.on_main(lambda: outputs.check_report(path, "--inspect"))
+        g.workers.on_main(lambda: outputs.check(path, f"--inspect: {path}"))
 
     run, before = _reach_step_before(step, history, loop)
     probe = Probe(scores_tokens=True)

@@ -10,6 +10,7 @@ import numpy as np
 from .. import g, ownership
 from ..errors import Refusal, require
 from ..files import atomic
+from ..run import outputs
 from .runs import Run, by_seed, fork_of, newest_checkpoint, read_run
 
 log = logging.getLogger("samebits")
@@ -120,7 +121,7 @@ def plot() -> None:
 
 def _save(figure: Any) -> None:
     path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
-    ownership.check_outside_runs(path.parent, "--plot")
+    outputs.check(path, f"--plot: {path}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as file:

@@ -30,7 +30,6 @@ def _has_files_of_run(folder: Path) -> bool:
 
 
 def check_unused(folder: Path, resume: bool) -> None:
-    ownership.check_may_hold_run(folder)
     mark = folder / RUN_MARK
     if not resume and _has_files_of_run(folder):
         raise Refusal(f"{folder} already holds a run. Add --resume to go on with it, or give another --logdir.")
@@ -90,8 +89,7 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
         yield named
         return
     with _locked(named) as folder:
-        ownership.check_may_hold_run(folder)
-        outputs.check_hides_no_data(folder, g.args)
+        outputs.check_logdir(folder, g.args)
         trains = not origin.only_uses_model(g.args)
         if must_be_unused or (g.args.resume and trains):
             _check_suits_options(folder)
@@ -106,11 +104,11 @@ def _locked(folder: Path | None) -> Iterator[Path]:
     """Make and lock the folder, or a new one in out/. If no run has marked it by the end, remove what was made."""
     with ExitStack() as stack:
         try:
-            needed = [folder / LOCK, folder, *folder.parents] if folder else [Path("out")]
+            needed = [lock.lease_of(folder / LOCK), folder / LOCK, folder, *folder.parents] if folder else [Path("out")]
             made = [path for path in needed if not path.exists()]  # innermost first
             if folder is None:
                 folder = new_folder()
-                made = [folder / LOCK, folder, *made]
+                made = [lock.lease_of(folder / LOCK), folder / LOCK, folder, *made]
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock.held(folder / LOCK))
         except lock.Busy:

@@ -2,34 +2,70 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from .. import ownership
 from ..config.kinds import is_model_file
 from ..errors import Failure, Refusal
-from ..files import write_text
+from ..files import partial_name, write_text
 from ..text import sources
 from . import checkpoint, code, console
 
 FILE_FLAGS = "save_state_fn", "token_losses"
 
 
+def check(path: Path, what: str, o: Namespace | None = None) -> None:
+    """Refuse an output, which messages call `what`, if writing it would fail or do harm.
+
+    Give the options if the user has named the file, since it may then replace another. Without them, `path` is an
+    empty or new folder, or comes from ownership.place_for().
+    """
+    is_earlier_report = o is None and os.path.isfile(path)
+    if part := ownership.part_of_run(path.parent if is_earlier_report else path):
+        raise Refusal(f"{what} would change {part}, which belongs to the run there. Name another place.")
+    if o and o.logdir and _is_needed_by_run(path.resolve(), Path(o.logdir).resolve()):
+        raise Refusal(f"{what} is a name that the run in {o.logdir} needs. Name another file.")
+    if o and os.path.exists(path):
+        if not path.is_file():
+            raise Refusal(f"{what} is a folder or a special file. Name a regular file.")
+        for flag, file in _inputs(o, checkpoint.is_state_file(path)):
+            if os.path.exists(file) and path.samefile(file):
+                raise Refusal(f"{what} would overwrite a file of {flag}. Name another file.")
+
+    # Try a write in the nearest folder that exists. Permissions would not show a read-only mount or a quota.
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    probe = folder / partial_name(path.absolute())
+    try:
+        with suppress(FileExistsError):  # left by a killed process with our id, which is common in containers
+            probe.touch(exist_ok=False)
+            probe.unlink()
+    except OSError as error:
+        raise Refusal(f"{what} cannot be written ({folder}: {error.strerror}). Name another place.") from None
+
+
 def check_named(o: Namespace) -> None:
-    """Refuse a file that FILE_FLAGS name, if writing it would fail or do harm."""
     for name in FILE_FLAGS:
-        if getattr(o, name):
-            path, what = Path(getattr(o, name)), f"--{name}={getattr(o, name)}"
-            _check_apart_from_logdir(path, what, o.logdir)
-            ownership.check_outside_runs(path, what)
-            check_spares_inputs(path, what, o)
-            ownership.check_writable(path, what)
+        if path := getattr(o, name):
+            check(Path(path), f"--{name}={path}", o)
 
 
-def check_report(path: Path, flag: str) -> None:
-    """For a file that a command writes to --logdir under a name of its own."""
-    ownership.check_outside_runs(path.parent, flag)
-    ownership.check_writable(path, f"{flag}: {path}")
+def check_logdir(folder: Path, o: Namespace) -> None:
+    """Refuse an existing folder in which a run would harm another run, a file of the user's, or its own data."""
+    if part := ownership.part_of_run(folder):
+        raise Refusal(f"{folder} would lie in {part}, which belongs to the run there. Give another --logdir.")
+    taken = [path.name for path in ownership.reserved_in(folder)]
+    if taken and not ownership.is_run(folder):
+        raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
+    scratch = folder / ownership.SCRATCH
+    if os.path.lexists(scratch) and ownership.has_users_files(scratch):
+        raise Refusal(f"{scratch} is where a run keeps unfinished files, and it holds others. Move it away.")
+    if ownership.is_marked(folder) or all(path.name.startswith(".") for path in folder.iterdir()):
+        return
+    for flag, path in _data_paths(o):
+        if sources.mark_would_hide(path, folder):  # --data leaves out the run folders inside it
+            raise Refusal(f"{folder} holds a part of {flag}, which a run there would hide. Give another --logdir.")
 
 
 def write_report(path: Path, text: str) -> None:
@@ -41,24 +77,10 @@ def write_report(path: Path, text: str) -> None:
     console.log.info(f"wrote {path}")
 
 
-def check_spares_inputs(path: Path, what: str, o: Namespace) -> None:
-    inputs: Iterable[tuple[str, Path]] = _inputs(o)
-    if os.path.isfile(path) and checkpoint.is_state_file(path):
-        # A saved state is not data, even in the data's folder. And it may be --load_state_fn's file, because a run
-        # keeps its own copy of the state that it starts from.
-        inputs = [("--init_from", Path(o.init_from))] if o.init_from else []
-    ownership.check_replaceable(path, what, inputs)
-
-
-def _check_apart_from_logdir(path: Path, what: str, logdir: str | None) -> None:
+def _is_needed_by_run(path: Path, logdir: Path) -> bool:
     """Goes by the names alone, because the run's folder may not exist yet."""
-    if not logdir:
-        return
-    path, folder = path.resolve(), Path(logdir).resolve()
-    entry = next((place for place in (path, *path.parents) if place.parent == folder), None)
-    has_reserved_name = entry is not None and ownership.has_reserved_name(entry)
-    if has_reserved_name or folder.is_relative_to(path):
-        raise Refusal(f"{what} is a name that the run in {logdir} needs. Name another file.")
+    entries = [place for place in (path, *path.parents) if place.parent == logdir]
+    return logdir.is_relative_to(path) or any(map(ownership.has_reserved_name, entries))
 
 
 def _data_paths(o: Namespace) -> Iterator[tuple[str, str]]:
@@ -68,8 +90,13 @@ def _data_paths(o: Namespace) -> Iterator[tuple[str, str]]:
     return ((flag, path) for flag, path in paths if path)
 
 
-def _inputs(o: Namespace) -> Iterator[tuple[str, Path]]:
-    """Each file that the launch reads, after the flag that names it."""
+def _inputs(o: Namespace, is_state: bool) -> Iterator[tuple[str, Path]]:
+    """Each file that the launch reads, and that a file or a saved state must not replace, after its flag."""
+    if is_state:
+        # A saved state is not data, even in the data's folder. And it may be --load_state_fn's file, because a run
+        # keeps its own copy of the state that it starts from.
+        yield from [("--init_from", Path(o.init_from))] if o.init_from else []
+        return
     named = [(f"--{name}", getattr(o, name)) for name in ("config", "tokenizer", "init_from", "base_model")]
     if is_model_file(o.model):
         named.append(("--model", o.model.rpartition(":")[0]))
@@ -84,12 +111,3 @@ def _inputs(o: Namespace) -> Iterator[tuple[str, Path]]:
 
 def is_among_data(path: Path, o: Namespace) -> bool:
     return any(path.samefile(file) for _, data in _data_paths(o) for file in sources.all_files(data))
-
-
-def check_hides_no_data(folder: Path, o: Namespace) -> None:
-    """--data leaves out the run folders inside it, so a run must not turn a part of the data into one."""
-    if ownership.is_marked(folder) or all(path.name.startswith(".") for path in folder.iterdir()):
-        return
-    for flag, path in _data_paths(o):
-        if sources.mark_would_hide(path, folder):
-            raise Refusal(f"{folder} holds a part of {flag}, which a run there would hide. Give another --logdir.")

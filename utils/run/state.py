@@ -153,7 +153,7 @@ def new_state(o: Namespace, on: torch.device, workers: Workers, tokenizer: Token
 
 def save_state(state: State, path: str | Path) -> None:
     """Write the state to one file, atomically. Under torchrun, every worker calls this."""
-    state.workers.on_main(lambda: outputs.check_spares_inputs(Path(path), f"saving to {path}", state.options))
+    state.workers.on_main(lambda: outputs.check(Path(path), f"saving to {path}", state.options))
     saved = state.state_dict()
     if state.workers.is_main:
         checkpoint.write(checkpoint.snapshot(saved), Path(path))
