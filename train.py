@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
-    from utils import arithmetic, errors, g
+    from utils import arithmetic, errors, g, memory
     from utils.build import build_model, load_corpus
     from utils.config import options, resolve
     from utils.config.given import read_given
@@ -42,7 +42,7 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils.text.interface import Data
     from utils.text.tokenizers import Tokenizer
 else:  # installed, as samebits.train
-    from .utils import arithmetic, errors, g
+    from .utils import arithmetic, errors, g, memory
     from .utils.build import build_model, load_corpus
     from .utils.config import options, resolve
     from .utils.config.given import read_given
@@ -298,6 +298,11 @@ def main(argv: list[str] | None = None) -> int:
     except signals.Interrupted as signal:
         log.info(f"left on {signal}")
         code = 128 + signal.number
+    except Exception as error:
+        if not (message := memory.explain(error)):
+            raise
+        log.error(message)
+        code = 1
     workers.leave(code)
     gc.freeze()  # or the exit spends half a second collecting torch's modules
     return code

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from utils.config import axolotl, kinds, limits, spellings, usage, yamlfile
+from utils.config import axolotl, kinds, limits, parse, spellings, yamlfile
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
@@ -14,7 +14,7 @@ HEAD = f"""\
 `--help` opens with these examples and the flags that most runs need. This page lists all flags by topic.
 
 ```bash
-{usage.EXAMPLES}```
+{parse.EXAMPLES}```
 
 Every flag is also a key in the YAML file of `--config`. Flags override that file, which overrides the options of a
 resumed checkpoint, which override the defaults.
@@ -51,8 +51,9 @@ _LIMITS = """
 A value beyond its limit is refused at the start, from Python as from the command line. A run that already has
 such a value can still be resumed.
 
-Within the limits, a model, a step or an evaluation that cannot fit in memory is refused before step 1. That check
-counts only the largest tensors, so a run that passes it can still run out of memory.
+Within the limits, a model or a training step that plainly cannot fit in memory is refused before step 1. That check
+counts only the largest tensors, and none of an evaluation's. A run that runs out of memory later ends with exit code 1,
+and names the flags to lower. On a CPU, the system may kill it first.
 
 | What | Limit |
 |---|---|
@@ -80,14 +81,13 @@ def _limits() -> str:
         "A memory length, with an `auto` batch size": f"at most {short_number(limits.MAX_TUNED_MEMORY)}",
         "N in `--device=cuda:N`": f"at most {limits.MAX_CUDA_INDEX}",
         "A path": f"{kinds.MAX_TEXT:,} bytes, and {kinds.MAX_FILE_NAME} for each name in it",
-        "A text": f"{kinds.MAX_TEXT:,} characters; the prompt of `--generate` {yamlfile.MAX_CHARACTERS:,}",
+        "A text, except for the prompt of `--generate`": f"{kinds.MAX_TEXT:,} characters",
         "A comma-separated list, or `--skip_steps` with its ranges written out": f"{kinds.MAX_ITEMS:,} items",
-        "YAML, in a file or a flag, with its aliases written out": (
-            f"{yamlfile.MAX_VALUES:,} keys and values, {yamlfile.MAX_CHARACTERS:,} characters, "
-            f"{yamlfile.MAX_DEPTH} levels of nesting"
+        "YAML, in a file or a flag": (
+            f"{yamlfile.MAX_SIZE:,} bytes, and {yamlfile.MAX_DEPTH} levels of nesting. An alias counts as a copy, "
+            f"and each key or value as its text and {yamlfile.VALUE_SIZE} bytes"
         ),
-        "A config file": f"{yamlfile.MAX_CHARACTERS:,} bytes and {yamlfile.MAX_OPTIONS} options",
-        "A command line": f"{yamlfile.MAX_OPTIONS} flags",
+        "A config or a command line": f"{parse.MAX_OPTIONS} options",
     }
     return _LIMITS + "".join(f"| {what} | {limit} |\n" for what, limit in rows.items())
 

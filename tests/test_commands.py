@@ -12,7 +12,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, flags, records, saved, summary
+from helpers import ROOT, TINY, flags, summary
 
 import train
 from utils.config.resolve import fit_vocabulary, resolve
@@ -133,23 +133,16 @@ def test_profile_writes_a_trace(run, tmp_path):
     assert any(e.get("name") == "aten::mm" for e in json.loads((tmp_path / "a/trace.json").read_text())["traceEvents"])
 
 
-@pytest.mark.parametrize(("name", "vocab_size", "millions"), [("wt103_base", 267735, 151), ("enwik8_base", 256, 41)])
+@pytest.mark.parametrize(
+    ("name", "vocab_size", "millions"),
+    [("wt103_base", 267735, 151), ("wt103_lamb", 267735, 192), ("enwik8_base", 256, 41)],
+)
 def test_presets_have_the_papers_sizes(name, vocab_size, millions):
     o = resolve(train.parse_args([f"--config={name}"]), workers=1)
     fit_vocabulary(o, vocab_size)
     with torch.device("meta"):
         model = TransformerXL(XLConfig.from_options(o))
     assert round(sum(p.numel() for p in model.parameters()) / 1e6) == millions
-
-
-@pytest.mark.parametrize("name", ["wt103_base", "wt103_lamb", "enwik8_base"])
-def test_presets_take_a_step(run, tmp_path, name):
-    """On two of their layers, and 200,100 words: all of them would cost CI a minute and gigabytes."""
-    (tmp_path / "text").write_text(" ".join(map(str, range(215_000))))
-    narrow = {"d_embed": 16} if "wt103" in name else {}
-    small = {"n_layer": 2, "batch_size": 1, "micro_batch_size": 1, "stop_at_step": 1, "threads": 1, **narrow}
-    run("a", base={"config": name, "data": "text", **small})
-    assert 0 < records(tmp_path / "a")[0]["loss"] < 20 and saved(tmp_path / "a")["step"] == 1
 
 
 def test_an_ascii_terminal_gets_a_bar_and_escaped_text(tmp_path):

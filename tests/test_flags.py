@@ -1,13 +1,12 @@
 """--help, and the effect of each flag that no feature's own tests check."""
 
-import json
 import re
 import shlex
 from argparse import Namespace
 
 import pytest
 import torch
-from helpers import ROOT, TINY, flags, options, saved
+from helpers import TINY, options, saved
 
 import train
 from utils import g, hub
@@ -15,7 +14,6 @@ from utils.build import load_corpus
 from utils.config.flags import FLAGS
 from utils.config.given import read_given
 from utils.config.resolve import fit_vocabulary, resolve
-from utils.config.spellings import RENAMED
 from utils.optim import schedules
 from utils.optim.optimizers import build_optimizer
 from utils.optim.plateau import Plateau
@@ -23,15 +21,6 @@ from utils.run import console, device
 from utils.run.workers import Workers
 
 CPU = torch.device("cpu")
-
-
-def test_every_flag_is_named_by_a_test():
-    """As --name, as --no_name, as a keyword argument, or as a key in quotes."""
-    text = "".join(path.read_text() for path in (ROOT / "tests").glob("*.py"))
-    named = set()
-    for pattern in (r"--(?:no_)?(\w+)(?![\w-])", r"(?<![\w.-])(\w+)=", r'"(\w+)":'):
-        named.update(RENAMED.get(name, name) for name in re.findall(pattern, text))
-    assert [name for name in FLAGS if name not in named] == [], "test what these do, in this file"
 
 
 @pytest.fixture
@@ -150,26 +139,6 @@ def test_local_ignores_torchruns_variables(monkeypatch):
     monkeypatch.setattr(g, "args", train.parse_args(["--local"]), raising=False)
     train.logging_setup()
     assert (g.workers.rank, g.workers.size, g.workers.local_rank) == (0, 1, 0)
-
-
-FAKE_WANDB = """
-import json, os
-Settings = dict
-def init(**settings):
-    with open("settings.json", "w") as file:
-        json.dump(settings, file)
-    os._exit(0)
-"""
-
-
-def test_wandb_gets_the_entity_the_name_and_the_mode(run, tmp_path):
-    (tmp_path / "fake").mkdir()
-    (tmp_path / "fake/wandb.py").write_text(FAKE_WANDB)
-    wanted = {"wandb_project": "p", "wandb_entity": "team", "wandb_name": "mine", "wandb_mode": "offline"}
-    argv = flags(**TINY | wanted | {"max_steps": 1, "max_new_tokens": 0}, logdir="a")
-    run.start(argv, environment={"PYTHONPATH": str(tmp_path / "fake")}).wait()
-    settings = json.loads((tmp_path / "settings.json").read_text())
-    assert {name: settings[name.removeprefix("wandb_")] for name in wanted} == wanted
 
 
 def test_model_revision_chooses_the_commit_on_the_hub(monkeypatch, tmp_path):

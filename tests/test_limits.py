@@ -1,7 +1,10 @@
 """Every option has a limit. Beyond it comes a short refusal, and within it the run works or cannot fit in memory."""
 
 import math
+import os
 import re
+import subprocess
+import sys
 from argparse import Namespace
 
 import pytest
@@ -9,9 +12,9 @@ import torch
 from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
 
 import train
-from utils import g
+from utils import memory as machine
 from utils.build import build_model, load_corpus
-from utils.config import kinds
+from utils.config import kinds, weights, yamlfile
 from utils.config.flags import FLAGS
 from utils.config.options import recorded
 from utils.config.resolve import fit_vocabulary, resolve
@@ -37,12 +40,10 @@ def refusal(function, *args, **kwargs):
 
 
 def test_no_flag_takes_a_huge_value_or_echoes_it():
-    huge = "9" * 250_001, 10**5000, ["x"] * 10_001
-    for name in FLAGS:
-        for value in huge:
-            assert f"--{name} is too large" in refusal(options, **{name: value})
-        if name != "generate":
-            assert f"--{name}=999" in refusal(options, **{name: "9" * 5000})
+    for name in FLAGS.keys() - {"generate"}:
+        assert f"--{name}=999" in refusal(options, **{name: "9" * 250_000})
+        assert f"--{name}=" in refusal(options, **{name: ["x"] * 5001})
+        assert f"--{name}=" in refusal(options, **{name: 10**5000})
 
 
 def test_each_limit_holds_from_python_and_is_the_only_problem_named():
@@ -62,7 +63,7 @@ def test_each_limit_holds_from_python_and_is_the_only_problem_named():
         ("--epochs=1e308", "at most 1e100"),
         ("--bpe --vocab_size=1e12", "BPE learns at most"),
         ("--token_shift=1e9", "at most 1000"),
-        ("--batch_size=1e999999999", "at most 1e9, or auto"),
+        ("--batch_size=1e999999999", "(at most 1e9), or auto"),
         ("--seed=1e999999999", "below 2^63"),
         ("--seed=1e-999999999", "a whole number"),
         ("--early_stop=1e999999999", "below 2^63"),
@@ -90,16 +91,21 @@ def test_refusals(line, message):
 
 @pytest.mark.parametrize("name", ["model_args", "param_groups", "datasets", "special_tokens"])
 def test_yaml_in_a_flag(name):
-    assert "4 levels of nesting" in refusal(parse, f"--{name}=" + "[" * 50 + "]" * 50)
+    assert "10 levels of nesting" in refusal(parse, f"--{name}=" + "[" * 50 + "]" * 50)
     assert "aliases written out" in refusal(parse, f"--{name}=[{ALIASES}]")
 
 
 CONFIGS = {
-    "brackets": ("lr: " + "[" * 2000 + "]" * 2000, "4 levels of nesting"),
+    "brackets": ("lr: " + "[" * 2000 + "]" * 2000, "10 levels of nesting"),
+    "more brackets": ("lr: " + "[" * 2_000_000, "nesting"),
+    "nested aliases": ("- &a0 x\n" + "".join(f"- &a{i + 1} [*a{i}]\n" for i in range(900)), "nested too deeply"),
+    "short values": ("lr: [" + "a," * 2_000_000 + "]", "5,000,000 bytes"),
+    "a corpus": ("To be, or not to be\n" * 200_000, "holds no options"),
+    "a tag that does not fit": ("model_args: {a: !!bool maybe}", "is not valid"),
     "aliases": (f"lr: [{ALIASES}]", "aliases written out"),
-    "aliases of a long text": (f"lr: [&a {'x' * 10_000}{', *a' * 200}]", "aliases written out"),
+    "aliases of a long text": (f"lr: [&a {'x' * 10_000}{', *a' * 500}]", "aliases written out"),
     "aliases of themselves": ("lr: &a [*a, *a]", "aliases written out"),
-    "bytes": ("#" * 250_001, "250,000 bytes"),
+    "bytes": ("#" * 5_000_001, "5,000,000 bytes"),
     "keys": ("".join(f"key{i}: 1\n" for i in range(501)), "500 options"),
     "a list as a key": ("[a, b]: 1", "is a list or a mapping"),
     "digits": ("model_args: {width: " + "9" * 5000 + "}", "100 digits"),
@@ -116,10 +122,41 @@ def test_configs(tmp_path, case):
     assert message in refusal(parse, f"--config={tmp_path}/a.yaml")
 
 
-def test_a_value_that_contains_itself():
-    arguments = {}
-    arguments["again"] = arguments
-    assert "levels of nesting" in refusal(options, model="llama", model_args=arguments)
+def test_a_config_without_an_end():
+    assert "too large" in refusal(parse, "--config=/dev/zero")
+
+
+def test_what_no_config_could_hold_is_refused_from_python():
+    endless, deep = {}, {}
+    endless["again"] = endless
+    for _ in range(10):
+        deep = {"a": deep}
+    for arguments in (endless, deep, {"a": "x" * yamlfile.MAX_SIZE}):
+        assert "--model_args=" in refusal(options, model="llama", model_args=arguments)
+
+
+def mix_of(change, folder):
+    return {f"/data/{folder}/a-corpus-with-the-usual-sort-of-long-name/{i}/*.bin": 1.0 + change + i for i in range(100)}
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        [{"until_step": i + 1, "mix": mix_of(i + 1, "texts")} for i in range(55)],
+        [{"until_step": i + 1, "mix": mix_of(i + 1, os.fsdecode(b"caf\xe9"))} for i in range(5)],
+        [{"until_step": i + 1, "lr": (i + 1) * 1e-7} for i in range(5000)],
+    ],
+    ids=["mix", "not UTF-8", "lr"],
+)
+def test_the_config_of_a_long_history_is_read(tmp_path, earlier):
+    given = {"mix": mix_of(0, "texts"), "earlier_options": earlier}
+    (tmp_path / "a.yaml").write_text(yamlfile.dump(given, {}))
+    assert vars(parse(f"--config={tmp_path}/a.yaml")).items() >= given.items()
+
+
+def test_a_source_is_named_by_as_many_parts_as_make_it_unique():
+    mix = dict.fromkeys(["/a/x/t", "/b/x/t", "/c/y/t", "/t", "/web/*.bin", "/a/books"], 1.0)
+    assert list(weights.paths_by_name(mix)) == ["//t", "a/x/t", "b/x/t", "books", "web/*.bin", "y/t"]
 
 
 def test_what_is_large_and_works_is_accepted(tmp_path):
@@ -141,37 +178,52 @@ def test_a_stored_run_keeps_what_it_has():
     assert "--eval_mem_len" in refusal(resolve, args, 1, saved, resuming=True)
 
 
-@pytest.fixture(scope="module")
-def long_text(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("limits")
-    for split in ("train", "valid"):
-        (folder / f"{split}.txt").write_text("the quick brown fox\n" * 20_000)
-    return load_corpus(options(data=folder))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (TINY | {"eval_mem_len": 1e9}, "an evaluation"),
-        (TINY | {"eval_tgt_len": 1e9, "attn_type": 4}, "an evaluation"),
-        (TINY | {"eval_mem_len": 1e9, "max_eval_steps": 10}, None),
-        (TINY | {"eval_mem_len": 1e9, "d_model": 2, "n_head": 1, "attn_type": 4}, None),  # all of a row fits
-        (TINY | {"mem_len": 1e9, "eval_mem_len": 8, "attn_type": 4, "max_steps": 1e6}, "what the layers remember"),
-        (TINY | {"mem_len": 1e9, "eval_mem_len": 8, "attn_type": 4}, None),  # the run ends first
-        (TINY | {"tgt_len": 5000, "batch_size": 1, "attn_type": 4}, "a training step"),
+        (TINY | {"d_model": 512}, "parameters"),
+        (TINY | {"d_model": 512, "optim": "sgd", "n_layer": 1}, None),  # it has no moments
+        (TINY | {"d_model": 512, "eval": True}, None),
         (TINY | {"token_shift": 1000, "mem_len": 0, "n_layer": 200}, "parameters"),
+        (TINY | {"tgt_len": 2000, "batch_size": 2}, "a training step"),  # for its attention scores
+        (TINY | {"batch_size": 5000, "attn_type": 4}, "a training step"),
+        (TINY | {"batch_size": 5000, "attn_type": 4, "gradient_checkpointing": True}, None),
+        (TINY | {"batch_size": 5000, "attn_type": 4, "micro_batch_size": 10}, None),
         (TINY | {"eval": True, "batch_size": 1e9}, "a batch"),
-        (GPT | {"eval_tgt_len": 1e9}, "one row"),
+        (GPT | {"tgt_len": 1e5}, "a training step"),
     ],
 )
-def test_what_cannot_fit_in_40_megabytes(monkeypatch, long_text, changes, message):
+def test_what_cannot_fit_in_40_megabytes(monkeypatch, changes, message):
     monkeypatch.setattr(memory, "capacity", lambda device: 40e6)
-    monkeypatch.setattr(g, "corpus", long_text, raising=False)
     fit_vocabulary(o := options(**changes), 256)
     if message is None:
         memory.check_fits(o, torch.device("cpu"))
     else:
         assert f"{message} cannot fit" in refusal(memory.check_fits, o, torch.device("cpu"))
+
+
+def test_a_base_model_may_fit_only_when_it_is_quantised(monkeypatch, job):
+    stored = (job["base_model"] / "model.safetensors").stat().st_size
+    monkeypatch.setattr(memory, "capacity", lambda device: stored / 2)
+    assert "--load_in_4bit" in refusal(memory.check_fits, options(**job), torch.device("cpu"))
+    memory.check_fits(options(**job, load_in_4bit=True), torch.device("cpu"))
+
+
+def test_counting_a_model_does_not_import_the_compiler():
+    script = "import sys, train; assert train.main(sys.argv[1:]) == 2 and 'torch._dynamo' not in sys.modules"
+    argv = [sys.executable, "-c", script, *flags(**TINY | {"d_model": 1e6}, logdir=os.environ["XDG_CACHE_HOME"] + "/a")]
+    result = subprocess.run(argv, capture_output=True, text=True)
+    assert result.returncode == 0 and "parameters cannot fit" in result.stderr
+
+
+def test_running_out_of_memory_is_a_message_and_other_errors_are_not(run):
+    err = run("a", code=1, edit="in_step(2, lambda: torch.empty(10**17))").err
+    assert "memory ran out" in err and "--micro_batch_size" in err and "Traceback" not in err
+    for allocate in (lambda: torch.empty(10**10, 10**10), lambda: torch.empty(10**20, 2), lambda: bytearray(10**18)):
+        with pytest.raises(Exception) as caught:  # noqa: B017 (each has another type)
+            allocate()
+        assert "memory ran out" in machine.explain(caught.value)
+    assert machine.explain(torch.OutOfMemoryError()) and machine.explain(RuntimeError("shapes differ")) is None
 
 
 def tiny_model(**changes):

@@ -1,4 +1,6 @@
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,9 @@ import torch
 from helpers import ROOT, options, records, saved
 
 import train
-from utils.config import checks, yamlfile
+from utils.config import spellings, yamlfile
+from utils.config.cautions import cautions
+from utils.config.flags import FLAGS
 from utils.config.options import recorded
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.errors import Refusal
@@ -49,13 +53,30 @@ def test_text_stays_text_in_config_yaml(tmp_path, text):
         ("lr: 1\n\twd: 0", "line 2"),
         ("- lr", "holds no options"),
         ("lr: !!python/object/apply:os.getcwd []", "plain values"),
-        ("lr: &a [*a]", "nested too deeply"),
+        ("lr: &a [*a]", "too large"),
     ],
 )
 def test_bad_yaml(tmp_path, text, message):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         parse(f"--config={tmp_path}/a.yaml")
+
+
+def test_other_trainers_values_of_our_flags_are_translated():
+    for (name, value), means in spellings.MEANS.items():
+        if name in FLAGS:
+            args = train.parse_args([f"--{name}={value.replace('_1', '-1')}"])
+            assert vars(args).items() >= means.items()
+
+
+def test_our_own_options_are_read_without_the_tables_for_other_trainers_and_fine_tuning():
+    script = """
+import sys, train
+from utils.config.resolve import resolve
+resolve(train.parse_args(["--config=sprint", "--lr=1e-3"]), 1)
+assert not {f"utils.config.{name}" for name in ("spellings", "axolotl", "finetuning")} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_all_problems_are_reported_at_once():
@@ -162,7 +183,7 @@ def test_default_cutoffs_fit_the_vocabulary(size, expected):
 )
 def test_each_caution_comes_alone(line, message):
     o = parse(line, workers=2)
-    (caution,) = checks.cautions(o, 100, o.warmup_steps, workers=2)
+    (caution,) = cautions(o, 100, o.warmup_steps, workers=2)
     assert message in caution
 
 

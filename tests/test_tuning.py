@@ -68,7 +68,7 @@ def test_the_lowest_point_of_a_curve():
 
 
 def test_on_the_cpu_a_memory_budget_ends_the_search(run):
-    edit = "from utils.run import memory\nmemory.capacity = lambda device: 2 * memory.peak(device)"
+    edit = "from utils import memory\nmemory.capacity = lambda device: 2 * memory.peak(device)"
     out = run("a", micro_batch_size="auto", stop_at_step=0, edit=edit).out
     assert "--micro_batch_size=1 (more would pass the memory budget)" in out
 
@@ -76,7 +76,8 @@ def test_on_the_cpu_a_memory_budget_ends_the_search(run):
 # A mock GPU for tuning.py. It holds the state's real tensors, and each row of a pass takes as much as the weights.
 A_GPU = """
 import sys
-from utils.run import memory, tuning
+from utils import memory
+from utils.run import tuning
 from utils.run.checkpoint import leaves
 
 class Run:

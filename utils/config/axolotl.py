@@ -7,7 +7,7 @@ import difflib
 import re
 from typing import Any
 
-from .kinds import CHAT_TEMPLATES, fraction, is_off, switch
+from .kinds import CHAT_TEMPLATES, fraction, switch
 
 # 1. Keys that take effect
 
@@ -199,6 +199,14 @@ def rewrite(job: dict[str, Any], problems: list[str], notices: list[str], idle: 
         notices.append(f"there is no chat template named {template} here, so the tokenizer's own stands in")
         job["chat_template"] = "tokenizer_default"
     return job
+
+
+def is_off(value: Any) -> bool:
+    """Whether another trainer's config turns a feature off with this value."""
+    try:
+        return value in (None, "-1", [], {}) or not switch(value)
+    except ValueError:
+        return False
 
 
 def _is_valid(kind: Any, value: Any) -> bool:

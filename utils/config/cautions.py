@@ -1,18 +1,20 @@
 """Warnings of options that are allowed, but probably not what the user meant."""
 
 import math
-import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
 
 from .flags import FLAGS, names
-from .options import defaults
 
 
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
-    o = Namespace(**defaults() | vars(o))  # a script's own Namespace may lack newer flags
-    return [*_without_effect(o), *_doubtful(o, total_steps, warmup_steps, workers)]
+    found = [*_without_effect(o), *_doubtful(o, total_steps, warmup_steps, workers)]
+    if o.base_model:
+        from . import finetuning
+
+        found += finetuning.cautions(o)
+    return found
 
 
 def _without_effect(o: Namespace) -> Iterator[str]:
@@ -32,22 +34,8 @@ def _without_effect(o: Namespace) -> Iterator[str]:
         yield f"{', '.join(wandb)}: no effect without --wandb_project"
     if o.portable_version and not o.portable:
         yield "--portable_version has no effect without --portable"
-
-    if o.model_revision and os.path.isdir(o.base_model):
-        yield "--model_revision has no effect on a folder"
-    if o.base_model and o.compile:
-        yield "--compile has no effect on a pretrained model"
     if o.parse_special_tokens and not o.base_model and re.fullmatch(r"byte|word|bpe|.*\.model", o.tokenizer):
         yield "--parse_special_tokens has no effect except with a tokenizer.json"
-    if not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None):
-        yield (
-            "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
-            "if it holds chats, add --dataset=chat"
-        )
-    if not o.datasets and (o.train_on_inputs or o.eot_tokens):
-        yield "--data is read as plain text, so --train_on_inputs and --eot_tokens have no effect"
-    if o.shuffle and o.datasets and not o.mix:
-        yield "--shuffle has no effect on chats, which are always shuffled"
 
 
 def _doubtful(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> Iterator[str]:
@@ -57,13 +45,7 @@ def _doubtful(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -
         yield f"--skip_steps names step {max(o.skip_steps)}, and the run has {total_steps}"
     if o.zero_init and "lamb" in o.optim:
         yield "LAMB barely moves a matrix that starts at zero; try --optim=muon"
-    if o.adapter and "lamb" in o.optim:
-        yield "LAMB barely moves a matrix that starts at zero; try --optim=adamw"
-    if o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps:
-        yield "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule"
 
-    if o.datasets and o.max_tokens:
-        yield "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"
     if o.shuffle and o.mem_len and (o.shuffle - 1) * o.tgt_len < o.mem_len:
         yield (
             f"with --shuffle={o.shuffle}, memory empties before it is full, so only evaluation sees a full memory; "

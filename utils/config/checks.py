@@ -5,11 +5,9 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from .cautions import cautions as cautions  # released under this module's name
 from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, PORTABLE_VERSION, REVISITS, WARMUPS, names
 from .kinds import is_model_file
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
-from .options import defaults
 from .yamlfile import shown
 
 _Rules = list[tuple[Any, str]]  # (whether the rule is broken, what to say then)
@@ -20,11 +18,6 @@ _XL_FLAGS = [name for name in (*names("Model", "Initialisation"), "eval_mem_len"
 # The flags of Transformer-XL that also configure a transformers model type.
 _TRANSFORMERS_FLAGS = (
     "n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions", "dropout", "dropatt", "not_tied", "init_std",
-)
-# The keys in --datasets that --reader_version=1 understands.
-_READER_1_KEYS = (
-    "path", "type", "split", "name", "revision", "data_files", "ds_type",
-    "field_messages", "message_field_role", "message_field_content",
 )
 # fmt: on
 
@@ -45,12 +38,11 @@ def _is_device(name: str) -> bool:
 
 def family(o: Namespace) -> str:
     """Where the model comes from: "xl", "file", "transformers" (with random weights) or "pretrained"."""
-    model = getattr(o, "model", "xl")  # a caller's own Namespace may lack it
     if o.base_model:
         return "pretrained"
-    if is_model_file(model):
+    if is_model_file(o.model):
         return "file"
-    return "xl" if model == "xl" else "transformers"
+    return "xl" if o.model == "xl" else "transformers"
 
 
 def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
@@ -90,7 +82,7 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
         if o.dataset == "chat":
             problems.append("--dataset=chat: chats are for fine-tuning; add --base_model")
 
-    data = [f"--{name}" for name in DATA if getattr(o, name, None)]
+    data = [f"--{name}" for name in DATA if getattr(o, name)]
     if len(data) > 1:
         problems.append(f"{' and '.join(data)}: each names the data; give one of them")
     if o.dataset == "chat" and not data:
@@ -103,37 +95,6 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
 
 def _settings_of(feature: str) -> list[str]:
     return [name for name in FLAGS if name.startswith(FEATURES[feature])]
-
-
-def _needing_reader_2(o: Namespace) -> list[str]:
-    flags = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
-    keys = {key for entry in o.datasets or () for key in entry}
-    return flags + sorted(keys.difference(_READER_1_KEYS))
-
-
-def fine_tuning_conflicts(o: Namespace) -> _Rules:
-    quantised = o.load_in_8bit or o.load_in_4bit
-    too_new = _needing_reader_2(o) if o.reader_version == 1 else []
-    return [
-        (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
-        (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
-        (o.relora_steps and o.ema, "--ema cannot average adapters across ReLoRA's restarts: give one of them"),
-        (o.load_in_8bit and o.load_in_4bit, "--load_in_8bit and --load_in_4bit exclude each other: give one of them"),
-        (o.adapter == "qlora" and o.load_in_8bit, "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"),
-        (o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora), "qlora needs a 4-bit base: add --load_in_4bit"),
-        (quantised and not o.adapter, "a quantised base cannot learn: add --adapter=lora, or load it whole"),
-        (
-            o.merge_lora and quantised,
-            "--merge_lora cannot merge into a quantised load: add --no_load_in_8bit --no_load_in_4bit, or use --export",
-        ),
-        (o.merge_lora and not o.adapter, "--merge_lora needs a run with an adapter: name it with --init_from"),
-        (o.datasets and o.eval_tgt_len != o.tgt_len, "chats are scored whole: leave out --eval_tgt_len"),
-        (
-            o.chat_template and o.chat_template_jinja,
-            "--chat_template and --chat_template_jinja both give the template: give one of them",
-        ),
-        (too_new, f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"),
-    ]
 
 
 def _mix_conflicts(o: Namespace) -> _Rules:
@@ -180,7 +141,7 @@ def _revisit_conflicts(o: Namespace) -> _Rules:
     unused = ["load_state_fn"]
     if not o.branch_from:
         unused += ["resume", "stop_after_minutes", "profile"]
-    has_planned_pause = getattr(o, "options_until", None) is not None  # then run/plan.py has set stop_at_step
+    has_planned_pause = o.options_until is not None  # then run/plan.py has set stop_at_step
     if not (o.branch_from or has_planned_pause):
         unused.append("stop_at_step")
     if o.inspect:
@@ -270,11 +231,13 @@ def _training_conflicts(o: Namespace) -> _Rules:
 
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
-    o = Namespace(**defaults() | vars(o))  # a script's own Namespace may lack newer flags
     rules = _command_conflicts(o) + _model_conflicts(o) + _training_conflicts(o) + _revisit_conflicts(o)
     if o.portable:
         rules += _portable_conflicts(o)
     if o.mix:
         rules += _mix_conflicts(o)
-    rules += fine_tuning_conflicts(o)
+    if o.base_model or o.merge_lora:
+        from . import finetuning
+
+        rules += finetuning.conflicts(o)
     return [message for is_broken, message in rules if is_broken]

@@ -15,11 +15,8 @@ from .kinds import (
     amount,
     choice,
     count,
-    datasets,
     divisor,
     fraction,
-    jinja,
-    layer_names,
     list_of,
     long_string,
     model_args,
@@ -34,13 +31,11 @@ from .kinds import (
     share,
     size,
     size_or_zero,
-    special_tokens,
     step_set,
     string,
     switch,
     switch_or_auto,
     switch_or_count,
-    token_list,
     whole,
 )
 from .weights import weights
@@ -86,6 +81,17 @@ PORTABLE_VERSION = 1
 STRETCH_END = "until_step", "until_batch"
 
 
+def _of_finetuning(kind: str) -> Kind:
+    """A kind in finetuning.py, which is imported once such an option has a value."""
+
+    def convert(value: Any) -> Any:
+        from . import finetuning
+
+        return getattr(finetuning, kind)(value)
+
+    return convert
+
+
 def _earlier_options(value: Any) -> list[dict[str, Any]] | None:
     """The kind of --earlier_options, which stretches.py explains. It is here because it needs the other flags."""
     entries = read_inline(value)
@@ -110,7 +116,7 @@ def _earlier_value(name: str, value: Any) -> Any:
         value = FLAGS[name].kind(value)
     except ValueError as error:
         raise ValueError(f"as {name} {error}") from None
-    return json.dumps(value) if isinstance(value, list) else value  # a list here would pass MAX_DEPTH
+    return json.dumps(value) if isinstance(value, list) else value  # as launches.jsonl has stored lists
 
 
 # fmt: off
@@ -341,7 +347,7 @@ GROUPS = {
         Flag("lora_alpha", Limited(positive, 1e30), None,
              "the adapter's output is scaled by lora_alpha / lora_r (default 16)", Rule.SHAPE),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
-        Flag("lora_target_modules", layer_names, None,
+        Flag("lora_target_modules", _of_finetuning("layer_names"), None,
              "names of the layers to adapt, or a regular expression (default: all linear layers but the output)",
              Rule.SHAPE),
         Flag("lora_modules_to_save", name_set, None, "layers to train in full, besides the adapter", Rule.SHAPE),
@@ -359,20 +365,20 @@ GROUPS = {
         Flag("relora_cpu_offload", switch, False, "use CPU memory for the float32 weights that ReLoRA merges into"),
     ],
     "Chats": [
-        Flag("datasets", datasets, None,
+        Flag("datasets", _of_finetuning("datasets"), None,
              "chat data as axolotl lists it: '[{path: FILE, split: train}]'; or give --data=FILE --dataset=chat"),
         Flag("val_set_size", amount, None, "chats to hold out for validation: a fraction, or a number (default 0.05)"),
         Flag("chat_template", choice(*CHAT_TEMPLATES), None,
              "tokenizer_default, chatml or alpaca (default: the tokenizer's, or alpaca for data of that type)",
              Rule.MODEL | Rule.LAYOUT),
-        Flag("chat_template_jinja", jinja, None,
+        Flag("chat_template_jinja", _of_finetuning("jinja"), None,
              "your own chat template in Jinja, or a file that holds it", Rule.MODEL | Rule.LAYOUT),
-        Flag("eot_tokens", token_list, None,
+        Flag("eot_tokens", _of_finetuning("token_list"), None,
              "tokens that end a turn (default: found in the template)", Rule.MODEL | Rule.LAYOUT),
         Flag("train_on_inputs", switch, False, "train on every token of a chat, not only on answers", Rule.LAYOUT),
-        Flag("special_tokens", special_tokens, None,
+        Flag("special_tokens", _of_finetuning("special_tokens"), None,
              "set the tokenizer's special tokens: '{pad_token: <pad>}'", Rule.LAYOUT),
-        Flag("add_tokens", token_list, None, "ordinary tokens to add to the vocabulary", Rule.LAYOUT),
+        Flag("add_tokens", _of_finetuning("token_list"), None, "ordinary tokens to add to the vocabulary", Rule.LAYOUT),
         Flag("sample_packing", switch, False, "pack several chats into each row", Rule.LAYOUT),
         Flag("pad_to_sequence_len", switch, False, "pad every row to --tgt_len, not only to the longest in its batch"),
     ],

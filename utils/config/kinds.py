@@ -20,17 +20,12 @@ Kind = Callable[[Any], Any]
 
 MAX_TEXT = 1000  # characters of a text, and bytes of a path: macOS opens none above 1,023
 MAX_FILE_NAME = 255  # bytes
-_MAX_TEMPLATE = 100_000  # characters
 MAX_ITEMS = 5000  # of a list
 
 CHAT_TEMPLATES = "tokenizer_default", "chatml", "alpaca"
 
 
 # Numbers
-
-
-class _Overflow(ValueError):
-    """A number that does not fit in 64 bits."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,8 @@ class Limited:
     def __call__(self, value: Any) -> Any:
         try:
             return self.kind(value)
-        except _Overflow:
-            raise _Overflow(self.described) from None
+        except ValueError as expected:
+            raise ValueError(f"{expected} ({self.described})") from None
 
     def allows(self, value: Any) -> bool:
         if value in (None, "auto"):
@@ -72,7 +67,7 @@ def whole(least: int = 1) -> Kind:
         try:
             n = Decimal(str(value))  # reads 1.8e9 and 1_000 exactly
             if n >= 2**63:  # before int(), which would write out all the digits of 1e999999999
-                raise _Overflow("a whole number below 2^63")
+                raise ValueError("a whole number below 2^63")
             if least <= n and n == int(n):
                 return int(n)
         except InvalidOperation:
@@ -89,7 +84,7 @@ def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
         except ValueError:
             x = math.nan
         if x == math.inf and allowed(x):
-            raise _Overflow("a number below 1e308")
+            raise ValueError("a number below 1e308")
         if not (math.isfinite(x) and allowed(x)):
             raise ValueError(expected)
         return x
@@ -120,14 +115,6 @@ def switch(value: Any) -> bool:
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("true or false")
     return word in ("true", "yes", "on", "1")
-
-
-def is_off(value: Any) -> bool:
-    """Whether another trainer's config turns a feature off with this value."""
-    try:
-        return value in (None, "-1", [], {}) or not switch(value)
-    except ValueError:
-        return False
 
 
 def switch_or_count(value: Any) -> bool | int:
@@ -225,131 +212,6 @@ def is_regex(layers: str) -> bool:
     return any(character in layers for character in "|(*+?^$\\")
 
 
-def layer_names(value: Any) -> list[str]:
-    """As in peft: suffixes of layers' names, or one regular expression that whole names must match."""
-    names = [string(value)] if isinstance(value, str) and is_regex(value) else name_set(value)
-    for pattern in filter(is_regex, names):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"names, or a regular expression ({error})") from None
-    return names
-
-
-def token_list(value: Any) -> list[str] | None:
-    """Comma-separated, or a YAML list, in which a token may hold any character."""
-    if isinstance(value, str) and re.fullmatch(r"""\[[^,"']+\]""", value):  # is [EOT] a token, or a list?
-        raise ValueError(f"""'["{value}"]' for a token with brackets, or '["{value[1:-1]}"]' for one without""")
-    tokens = read_inline(value) if str(value).startswith("[") else value
-    tokens = tokens.split(",") if isinstance(tokens, str) else tokens
-    is_list = isinstance(tokens, list | tuple)
-    if not is_list or not all(token and isinstance(token, str) for token in tokens):
-        raise ValueError("""a list of tokens, such as '["<|end|>", "[EOT]"]'""")
-    return [string(token) for token in tokens] or None
-
-
-def _is_template(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
-def jinja(value: Any) -> str:
-    """A template's text. A file is read at once, so that the run does not depend on it."""
-    text = long_string(value)
-    if not _is_template(text):
-        try:
-            with open(path(text), encoding="utf-8-sig") as file:
-                text = file.read(_MAX_TEMPLATE + 1)
-        except (OSError, UnicodeError) as error:
-            raise ValueError(f"a Jinja template, or a UTF-8 file with one ({error})") from None
-    if len(text) > _MAX_TEMPLATE or not _is_template(text):
-        raise ValueError(f"a Jinja template of at most {_MAX_TEMPLATE:,} characters")
-    return text
-
-
-def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
-    """A dict from some of these keys to texts. Empty values are dropped."""
-    if not isinstance(value, dict):
-        raise ValueError(expected)
-    for key, item in value.items():
-        if key not in keys or not isinstance(item, str | os.PathLike | None):
-            raise ValueError(f"one text for each key, and only these keys (not {shown(key)}): {', '.join(keys)}")
-    return {key: string(item) for key, item in value.items() if item}
-
-
-def special_tokens(value: Any) -> dict[str, Any]:
-    tokens = read_inline(value)
-    more = None
-    if isinstance(tokens, dict):
-        tokens = dict(tokens)
-        more = token_list(tokens.pop("additional_special_tokens", None) or [])
-    keys = "bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens"
-    named: dict[str, Any] = mapping(tokens, keys, "a mapping, such as '{pad_token: <pad>}'")
-    if more:
-        named["additional_special_tokens"] = more
-    return named
-
-
-def datasets(value: Any) -> list[dict[str, Any]]:
-    """As axolotl writes them. On the command line the YAML is inline, or is just a path."""
-    value = read_inline(value) if str(value).startswith(("[", "{")) else value
-    items = value if isinstance(value, list) else [value]
-    return [_dataset({"path": item} if isinstance(item, str) else item) for item in items]
-
-
-def _dataset(item: Any) -> dict[str, Any]:
-    if not (isinstance(item, dict) and item.get("path")):
-        raise ValueError("a list with a path in each entry, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'")
-    entry: dict[str, Any] = {}
-    for key, value in item.items():
-        if key not in _DATASET_KEYS:
-            raise ValueError(f"only these keys (not {shown(key)}): {', '.join(_DATASET_KEYS)}")
-        if value in (None, ""):
-            continue
-        try:
-            entry[key] = _DATASET_KEYS[key](value)
-        except ValueError as error:
-            raise ValueError(f"as {key} {error}") from None
-    return entry
-
-
-def _dataset_type(value: Any) -> str:
-    if not re.fullmatch(r"chat_template|sharegpt|chat|alpaca(:\w+)?|completion", str(value)):
-        raise ValueError(f"chat_template, alpaca or completion: {shown(value)} is not offered")
-    return value
-
-
-def _data_files(value: Any) -> str | list[str]:
-    return list_of(string)(value) if isinstance(value, list) else string(value)
-
-
-def _renaming(value: Any) -> dict[str, str]:
-    any_keys = tuple(value) if isinstance(value, dict) else ()
-    return mapping(value, any_keys, "a mapping, such as {role: from}")
-
-
-_DATASET_KEYS: dict[str, Kind] = {
-    "path": path,
-    "type": _dataset_type,
-    "split": string,
-    "name": string,
-    "revision": string,
-    "ds_type": string,
-    "data_files": _data_files,
-    "field": string,
-    "field_messages": string,
-    "field_system": string,
-    "field_tools": string,
-    "field_thinking": string,
-    "template_thinking_key": string,
-    "message_field_role": string,
-    "message_field_content": string,
-    "message_field_training": string,
-    "message_property_mappings": _renaming,
-    "drop_system_message": switch,
-    "ignore_fields": name_set,
-}
-
-
 def is_model_file(model: str) -> bool:
     return ".py:" in model
 
@@ -365,8 +227,10 @@ def model_args(value: Any) -> dict[str, Any] | None:
     """Unlike our own options, these values have the types that YAML gives them."""
     arguments = read_inline(value, typed=True)
     if isinstance(arguments, dict) and all(str(name).isidentifier() for name in arguments):
-        with suppress(TypeError, ValueError):
-            return json.loads(json.dumps(arguments, allow_nan=False)) or None  # as an export will store them
+        with suppress(TypeError, ValueError, RecursionError):
+            text = json.dumps(arguments, allow_nan=False)  # as an export will store them
+            if read_inline(text, typed=True) is not None:  # and within the limits of a config, if set from Python
+                return json.loads(text) or None
     raise ValueError("a mapping of names to plain values, with a space after each colon: '{width: 64, bias: false}'")
 
 

@@ -5,33 +5,12 @@ from typing import Any
 
 from .flags import FLAGS
 from .kinds import Limited, multiplier, short_number
-from .yamlfile import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
 
 MAX_SAMPLE = 100_000  # tokens in a sample that training prints. --generate streams its text, and has no limit.
 MAX_BPE_SIZE = 10**7
 MAX_UPDATE = 1e38  # float32 ends at 3.4e38
 MAX_TUNED_MEMORY = 100_000  # positions. To measure an `auto` batch size, the memory is filled one segment at a time.
 MAX_CUDA_INDEX = 127  # torch keeps it in one signed byte, and would read cuda:256 as cuda:0
-
-
-def check_size(value: Any) -> None:
-    """Call this before str(value): a value that is set from Python may be huge, or contain itself."""
-    values = characters = 0
-    uncounted = [(value, 0)]
-    while uncounted:
-        part, depth = uncounted.pop()
-        if isinstance(part, str):
-            characters += len(part)
-        elif isinstance(part, int) and part.bit_length() > 1024:  # no float holds it, and str() may refuse it
-            raise ValueError("a number below 1e308")
-        elif isinstance(part, dict | list | tuple | set):
-            values += len(part)
-            if values > MAX_VALUES or depth > MAX_DEPTH:
-                raise ValueError(f"at most {MAX_VALUES:,} values, in {MAX_DEPTH} levels of nesting")
-            items = (*part, *part.values()) if isinstance(part, dict) else part
-            uncounted += [(item, depth + 1) for item in items]
-    if characters > MAX_CHARACTERS:
-        raise ValueError(f"at most {MAX_CHARACTERS:,} characters")
 
 
 def beyond_limits(o: Namespace, stored: dict[str, Any]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from ..errors import Refusal
-from . import kinds, limits, weights
+from . import kinds, weights
 from .flags import ALTERNATIVES, FEATURES, FLAGS, ONE_LAUNCH
 from .yamlfile import shown
 
@@ -19,18 +19,17 @@ def defaults() -> Options:
     return {name: flag.default for name, flag in FLAGS.items()}
 
 
+def only_uses_model(o: argparse.Namespace) -> bool:
+    return bool(o.eval or o.export or o.generate is not None or o.merge_lora)
+
+
 def convert(values: Options, problems: list[str]) -> Options:
     """Each option converted by its flag's kind. A bad one is left out, and described in `problems`."""
     converted = {}
     for name, value in values.items():
         flag = FLAGS[name]
-        try:
-            limits.check_size(value)
-        except ValueError as expected:
-            problems.append(f"--{name} is too large: expected {expected}")
-            continue
         is_text = flag.kind in (kinds.string, kinds.long_string)
-        says_none = not is_text and str(value) in ("", "none", "None")
+        says_none = not is_text and value in ("", "none", "None")
         is_unset = flag.default is None and (value is None or says_none)
         try:
             converted[name] = None if is_unset else flag.kind(value)

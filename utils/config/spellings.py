@@ -1,13 +1,13 @@
 """Other trainers' spellings of our options, and what they offer that we do not. None of it shows in --help."""
 
+import difflib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from . import axolotl
-from .axolotl import TORCHRUN
+from .axolotl import TORCHRUN, is_off
 from .flags import FLAGS
-from .kinds import is_off
 from .yamlfile import shown
 
 RENAMED = {
@@ -106,6 +106,14 @@ def translate(given: dict[str, Any], problems: list[str], notices: list[str]) ->
     if idle:
         notices.append(_notice_of(idle))
     return implied | ours
+
+
+def unknown(name: str, where: str) -> str:
+    """The problem with a name that is neither ours nor another trainer's."""
+    nearest = difflib.get_close_matches(shown(name), [*FLAGS, *RENAMED], n=1)
+    where = shown(where.replace(name, shown(name)), 400)
+    hint = f"did you mean --{nearest[0]}?" if nearest else "--help lists the options"
+    return f"unknown {where}: {hint}"
 
 
 def _notice_of(idle: list[str]) -> str:

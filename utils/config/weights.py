@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,13 @@ def weights(value: Any) -> Weights:
 def paths_by_name(mix: Weights) -> dict[str, str]:
     """Sorted by name. A name is a path's last part, or as many last parts as it takes to be unique."""
     parts = {source: Path(os.path.abspath(source)).parts for source in mix}
+    sources_ending_in = Counter(own[start:] for own in parts.values() for start in range(len(own)))
     named = {}
     for source, own in parts.items():
         length = 1
         while length < len(own) and glob.has_magic(own[-length]):  # web/*.bin is a better name than *.bin
             length += 1
-        while sum(other[-length:] == own[-length:] for other in parts.values()) > 1:
+        while length < len(own) and sources_ending_in[own[-length:]] > 1:
             length += 1
         named["/".join(own[-length:])] = source
     return dict(sorted(named.items()))

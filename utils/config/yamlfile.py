@@ -1,7 +1,6 @@
 """Options in YAML. Scalars are read as text and converted as flags are, so `1e-3` and `no` mean what they do there."""
 
 import re
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,99 +10,99 @@ from ..errors import Refusal
 
 PRESETS = Path(__file__).parent / "presets"
 
-# Limits of a config, and of any one option's value. A YAML alias counts as a copy of what it refers to.
-MAX_CHARACTERS = 250_000
-MAX_VALUES = 10_000
-MAX_OPTIONS = 500  # in a config or on a command line
-MAX_DEPTH = 4  # of nested lists and mappings, counting the config's own mapping
-_MAX_DIGITS = 100
+MAX_SIZE = 5_000_000  # bytes. A run's config.yaml grows with each change of its options.
+MAX_DEPTH = 10  # of nested lists and mappings, counting the config's own mapping
+VALUE_SIZE = 10  # what each key or value counts besides its text, since it takes time to read however short it is
+_TOO_LARGE = f"at most {MAX_SIZE:,} bytes with its aliases written out, and {MAX_DEPTH} levels of nesting"
 # The options whose values keep YAML's own types and keys, because they go to a model or hold paths.
 _TYPED = "model_args", "model_config", "overrides_of_model_config", "mix"
 
 
-class _Oversized(yaml.YAMLError):
-    """Its message is the limit that was exceeded."""
+def _with_exponents(base: Any) -> Any:
+    """PyYAML follows YAML 1.1, in which 1e-3 is a string because it has no dot."""
+    ours: Any = type(base.__name__, (base,), {})
+    exponent = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
+    ours.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))
+    return ours
 
 
-class _Loader(yaml.SafeLoader):
-    """It stops at a limit while it reads: PyYAML recurses on brackets, and aliases of aliases grow exponentially."""
-
-    depth = values = characters = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        if self.depth > MAX_DEPTH + 1:  # only to stop the recursion: plain() applies the exact limit
-            raise _Oversized(f"{MAX_DEPTH} levels of nesting")
-        is_alias = self.check_event(yaml.AliasEvent)
-        self.depth += 1
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-
-        uncounted = [node]
-        while uncounted:
-            part = uncounted.pop()
-            self.values += 1
-            if isinstance(part, yaml.ScalarNode):
-                self.characters += len(part.value)
-            elif is_alias and isinstance(part, yaml.SequenceNode):
-                uncounted += part.value
-            elif is_alias and isinstance(part, yaml.MappingNode):
-                uncounted += chain.from_iterable(part.value)
-            if self.values + len(uncounted) > MAX_VALUES or self.characters > MAX_CHARACTERS:
-                raise _Oversized(f"{MAX_VALUES:,} values and {MAX_CHARACTERS:,} characters, with aliases written out")
-        return node
+# libyaml is many times faster. But its messages say less, and it cannot spell a path that is not UTF-8: "caf\uDCE9".
+_Loader, _FastLoader = _with_exponents(yaml.SafeLoader), _with_exponents(getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+_Dumper, _FastDumper = _with_exponents(yaml.SafeDumper), _with_exponents(getattr(yaml, "CSafeDumper", yaml.SafeDumper))
 
 
-class _Dumper(yaml.SafeDumper):
-    pass
+def _read(text: bytes, depth: int = 0, typed: bool = False) -> Any:
+    """Raises OverflowError beyond the limits."""
+    loader = _FastLoader if len(text) > 20_000 and rb"\uDC" not in text else _Loader
+    try:
+        if len(text) <= MAX_SIZE and _is_within_limits(text, loader):
+            return _plain(yaml.compose(text, loader), depth, typed)
+    except (ValueError, LookupError, OverflowError):  # PyYAML hands "\Uffffffff" to chr(), and 0x_ to int()
+        raise yaml.YAMLError("a number or an escape is not valid; put that value in single quotes") from None
+    raise OverflowError
 
 
-# PyYAML follows YAML 1.1, in which 1e-3 is a string because it has no dot.
-_EXPONENT = re.compile(r"[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$")
-yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"), _Loader, _Dumper)
+def _is_within_limits(text: bytes, loader: Any) -> bool:
+    """Goes by the parser's events, since building nodes recurses on brackets, and aliases can grow exponentially."""
+    size = 0
+    sizes: dict[str | None, int] = {}  # by anchor
+    opened = []  # the anchor of each list or mapping that is still open, and the size at its start
+    for event in yaml.parse(text, loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            sizes[event.anchor] = MAX_SIZE  # until it ends: it would contain itself
+            size += VALUE_SIZE
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = size - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = VALUE_SIZE + len(event.value)
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            size += sizes.get(event.anchor, VALUE_SIZE)
+        if size > MAX_SIZE or len(opened) > MAX_DEPTH:
+            return False
+    return True
 
 
-def plain(node: yaml.Node | None, depth: int = 0, typed: bool = False) -> Any:
+def _plain(node: yaml.Node | None, depth: int, typed: bool) -> Any:
     """The node as lists, dicts and strings, with keys spelt as flags are.
 
     If `typed`, and within the options in _TYPED, numbers and booleans keep their types, and keys their spelling.
     """
     if node is None or node.tag.endswith(":null"):
         return None
-    line = f"line {node.start_mark.line + 1}"
     has_custom_tag = not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag
     if depth > MAX_DEPTH or has_custom_tag:
-        raise yaml.YAMLError(f"{line} is nested too deeply or has a tag; options are plain values")
+        raise yaml.YAMLError(f"{_line(node)} is nested too deeply or has a tag; options are plain values")
     if isinstance(node, yaml.SequenceNode):
-        return [plain(item, depth + 1, typed) for item in node.value]
+        return [_plain(item, depth + 1, typed) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         values: dict[str, Any] = {}
         for key, value in node.value:
-            key_line = f"line {key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
-                raise yaml.YAMLError(f"the key on {key_line} is a list or a mapping; write `option: value`")
+                raise yaml.YAMLError(f"the key on {_line(key)} is a list or a mapping; write `option: value`")
             name = key.value if typed else key.value.lstrip("-").replace("-", "_")
             if name in values:
-                raise yaml.YAMLError(f"duplicate key {shown(name)!r} on {key_line}; keep one of the two")
-            values[name] = plain(value, depth + 1, typed or name in _TYPED)
+                raise yaml.YAMLError(f"duplicate key {shown(name)!r} on {_line(key)}; keep one of the two")
+            values[name] = _plain(value, depth + 1, typed or name in _TYPED)
         return values
     if typed and node.tag.endswith((":int", ":float", ":bool")):
-        if len(node.value) > _MAX_DIGITS:
-            raise yaml.YAMLError(f"{line} has a number of over {_MAX_DIGITS} digits; if it is a text, put it in quotes")
-        return yaml.load(node.value, _Loader)
+        if len(node.value) > 100:
+            raise yaml.YAMLError(f"{_line(node)} has a number of over 100 digits; if it is a text, put it in quotes")
+        return yaml.constructor.SafeConstructor().construct_object(node)
     return node.value
+
+
+def _line(node: yaml.Node) -> str:
+    return f"line {node.start_mark.line + 1}"
 
 
 def shown(value: object, width: int = 80) -> str:
     """For a message: a long text loses its middle."""
-    text = str(value)
+    is_too_long_to_spell = isinstance(value, int) and value.bit_length() > 1024
+    text = "a number above 1e308" if is_too_long_to_spell else str(value)
     return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"
-
-
-def _read(text: str | bytes, depth: int = 0, typed: bool = False) -> Any:
-    try:
-        return plain(yaml.compose(text, _Loader), depth, typed)
-    except (ValueError, OverflowError):  # PyYAML hands "\Uffffffff" to chr(), and 0x_ to int()
-        raise yaml.YAMLError("a number or an escape is not valid; put that value in single quotes") from None
 
 
 def read_inline(value: Any, typed: bool = False) -> Any:
@@ -111,9 +110,9 @@ def read_inline(value: Any, typed: bool = False) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return _read(value, depth=1 if typed else 0, typed=typed)  # as deep as in a file
-    except _Oversized as limit:
-        raise ValueError(f"YAML with at most {limit}") from None
+        return _read(value.encode(errors="surrogatepass"), depth=1, typed=typed)  # as deep as in a file
+    except OverflowError:
+        raise ValueError(f"YAML of {_TOO_LARGE}") from None
     except yaml.YAMLError:
         return None
 
@@ -124,14 +123,9 @@ def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
     file = Path(name) if Path(name).is_file() else presets.get(name, Path(name))
     try:
         with file.open("rb") as stream:
-            content = stream.read(MAX_CHARACTERS + 1)  # it may be a corpus, or a pipe without an end
-        if len(content) > MAX_CHARACTERS:
-            raise _Oversized(f"{MAX_CHARACTERS:,} bytes")
-        values = _read(content) or {}
-        if isinstance(values, dict) and len(values) > MAX_OPTIONS:
-            raise _Oversized(f"{MAX_OPTIONS} options")
-    except _Oversized as limit:
-        raise Refusal(f"{name} is too large: a config has at most {limit}. Check the path, or shorten it.") from None
+            values = _read(stream.read(MAX_SIZE + 1)) or {}  # it may be a corpus, or a pipe without an end
+    except OverflowError:
+        raise Refusal(f"{name} is too large: a config has {_TOO_LARGE}. Check the path, or shorten it.") from None
     except OSError as error:
         raise Refusal(f"--config={name}: {error.strerror}. Give a YAML file or one of: {', '.join(presets)}") from None
     except yaml.reader.ReaderError as error:
@@ -147,11 +141,14 @@ def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
     return {key: value for key, value in values.items() if keep_empty or value is not None}
 
 
+def _written(values: dict[str, Any]) -> str:
+    try:
+        return yaml.dump(values, Dumper=_FastDumper, sort_keys=False) if values else ""
+    except UnicodeEncodeError:
+        return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
+
+
 def dump(given: dict[str, Any], derived: dict[str, Any]) -> str:
     """A file that read_config reads back as `given`, with the derived options as comments."""
-
-    def text(values: dict[str, Any]) -> str:
-        return yaml.dump(values, Dumper=_Dumper, sort_keys=False) if values else ""
-
-    comments = "".join(f"# {line}\n" for line in text(derived).splitlines())
-    return f"{text(given)}\n# Derived:\n{comments}"
+    comments = "".join(f"# {line}\n" for line in _written(derived).splitlines())
+    return f"{_written(given)}\n# Derived:\n{comments}"

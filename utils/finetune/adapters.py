@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .. import memory
 from ..config.kinds import is_regex
 from ..errors import Refusal, require
 from ..hub import first_line, import_bitsandbytes
-from ..run import memory
 from .architecture import towers
 
 log = logging.getLogger("samebits")

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import hub
+from .. import hub, memory
 from ..config.flags import FLAGS
 from ..config.kinds import Limited
 from ..errors import Refusal, located
 from ..model.interface import Mems
 from ..model.user import UserModel
-from ..run import memory
 from ..text.tokenizers import Tokenizer
 
 log = logging.getLogger("samebits")

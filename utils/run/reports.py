@@ -3,8 +3,9 @@
 import logging
 from typing import Any
 
-from .. import g, gpu
-from ..config import checks, stretches
+from .. import g, gpu, memory
+from ..config import stretches
+from ..config.cautions import cautions
 from ..config.flags import SHAPE, STRETCH_END
 from ..config.options import recorded
 from ..errors import Refusal
@@ -13,7 +14,7 @@ from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
-from . import checkpoint, code, environment, memory, origin
+from . import checkpoint, code, environment, origin
 from .health import Health
 from .origin import Origin
 
@@ -168,7 +169,7 @@ def report_run(total: int) -> None:
 
         notices.report(state.model, state.tokenizer, o)
     warmup = schedules.warmup_length(o, total)
-    for caution in (*_edit_notices(), *checks.cautions(o, total, warmup, g.workers.size)):
+    for caution in (*_edit_notices(), *cautions(o, total, warmup, g.workers.size)):
         log.warning(caution)
     if not g.corpus.can_score("valid") and o.val_set_size != 0:
         remedy = "put a file named valid in a source" if o.mix else "--valid_data names some"

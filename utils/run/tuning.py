@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from .. import g
+from .. import g, memory
 from ..config.flags import TUNABLE
 from ..config.resolve import divide_batch
 from ..errors import Refusal
 from ..model.interface import Mems, map_mems
 from ..optim.precision import autocast
 from ..text.batches import Batch
-from . import evaluation, memory, range_test
+from . import evaluation, range_test
 from .checkpoint import leaves
 from .metrics import Record
 
