@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from utils.config import axolotl, kinds, limits, parse, spellings, yamlfile
+from utils.config import axolotl, kinds, limits, parse, spellings, usage, yamlreader
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
@@ -14,7 +14,7 @@ HEAD = f"""\
 `--help` opens with these examples and the flags that most runs need. This page lists all flags by topic.
 
 ```bash
-{parse.EXAMPLES}```
+{usage.EXAMPLES}```
 
 Every flag is also a key in the YAML file of `--config`. Flags override that file, which overrides the options of a
 resumed checkpoint, which override the defaults.
@@ -84,8 +84,8 @@ def _limits() -> str:
         "A text, except for the prompt of `--generate`": f"{kinds.MAX_TEXT:,} characters",
         "A comma-separated list, or `--skip_steps` with its ranges written out": f"{kinds.MAX_ITEMS:,} items",
         "YAML, in a file or a flag": (
-            f"{yamlfile.MAX_SIZE:,} bytes, and {yamlfile.MAX_DEPTH} levels of nesting. An alias counts as a copy, "
-            f"and each key or value as its text and {yamlfile.VALUE_SIZE} bytes"
+            f"{yamlreader.MAX_SIZE:,} bytes, and {yamlreader.MAX_DEPTH} levels of nesting. An alias counts as a copy, "
+            f"and each key or value as its text and {yamlreader.VALUE_SIZE} bytes"
         ),
         "A config or a command line": f"{parse.MAX_OPTIONS} options",
     }

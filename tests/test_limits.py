@@ -14,7 +14,7 @@ from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
 import train
 from utils import memory as machine
 from utils.build import build_model, load_corpus
-from utils.config import kinds, weights, yamlfile
+from utils.config import kinds, weights, yamlfile, yamlreader
 from utils.config.flags import FLAGS
 from utils.config.options import recorded
 from utils.config.resolve import fit_vocabulary, resolve
@@ -131,7 +131,7 @@ def test_what_no_config_could_hold_is_refused_from_python():
     endless["again"] = endless
     for _ in range(10):
         deep = {"a": deep}
-    for arguments in (endless, deep, {"a": "x" * yamlfile.MAX_SIZE}):
+    for arguments in (endless, deep, {"a": "x" * yamlreader.MAX_SIZE}):
         assert "--model_args=" in refusal(options, model="llama", model_args=arguments)
 
 

@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, options, records, saved
 
 import train
-from utils.config import spellings, yamlfile
+from utils.config import spellings, yamlfile, yamlreader
 from utils.config.cautions import cautions
 from utils.config.flags import FLAGS
 from utils.config.options import recorded
@@ -40,7 +40,7 @@ def test_flags_override_the_config_and_a_budget_replaces_a_budget(tmp_path):
 @pytest.mark.parametrize("text", ["null", "1e-3", "a: b # c\nlr: 5", "~", "日本\u2028語\x85x"])
 def test_text_stays_text_in_config_yaml(tmp_path, text):
     (tmp_path / "a.yaml").write_text(yamlfile.dump({"text_field": text}, {"data": text}), encoding="utf-8")
-    assert yamlfile.read_config(str(tmp_path / "a.yaml")) == {"text_field": text}
+    assert yamlreader.read_config(str(tmp_path / "a.yaml")) == {"text_field": text}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_our_own_options_are_read_without_the_tables_for_other_trainers_and_fine
 import sys, train
 from utils.config.resolve import resolve
 resolve(train.parse_args(["--config=sprint", "--lr=1e-3"]), 1)
-assert not {f"utils.config.{name}" for name in ("spellings", "axolotl", "finetuning")} & sys.modules.keys()
+assert not {f"utils.config.{name}" for name in ("spellings", "axolotl", "usage", "structures", "features")} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

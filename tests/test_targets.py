@@ -9,7 +9,7 @@ from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import BRACKETS, make_base, openai, write_jsonl
 
 from utils.build import load_corpus
-from utils.config.finetuning import token_list
+from utils.config.structures import token_list
 from utils.errors import Refusal
 
 TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}

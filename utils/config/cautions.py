@@ -11,9 +11,9 @@ from .flags import FLAGS, names
 def cautions(o: Namespace, total_steps: int, warmup_steps: int, workers: int) -> list[str]:
     found = [*_without_effect(o), *_doubtful(o, total_steps, warmup_steps, workers)]
     if o.base_model:
-        from . import finetuning
+        from . import features
 
-        found += finetuning.cautions(o)
+        found += features.fine_tuning_cautions(o)
     return found
 
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, PORTABLE_VERSION, REVISITS, WARMUPS, names
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, REVISITS, WARMUPS, names
 from .kinds import is_model_file
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
 from .yamlfile import shown
@@ -97,63 +97,12 @@ def _settings_of(feature: str) -> list[str]:
     return [name for name in FLAGS if name.startswith(FEATURES[feature])]
 
 
-def _mix_conflicts(o: Namespace) -> _Rules:
-    return [
-        (o.valid_data, "each source of --mix has its own validation split: leave out --valid_data"),
-        (o.max_epoch_batches, "the sources of --mix have no epoch in common: leave out --max_epoch_batches"),
-        (o.shuffle == 0, "--mix reassigns rows to sources every --shuffle batches: give 1 or more"),
-        (o.reader_version == 1, "--mix needs the present reader: leave out --reader_version"),
-    ]
-
-
-def _portable_conflicts(o: Namespace) -> _Rules:
-    exports = o.export or o.merge_lora
-    trains = not (exports or o.eval or o.generate is not None)
-    machine_dependent = ["tf32", "compile", "load_in_8bit", "load_in_4bit"]
-    if not exports:  # in an export, these two only choose the dtype of the files
-        machine_dependent = ["fp16", "bf16", *machine_dependent]
-    uncovered = [f"--{name}" for name in machine_dependent if getattr(o, name)]
-    if trains and o.optim == "adamw_8bit":
-        uncovered.append("--optim=adamw_8bit")
-    if o.device == "mps":  # it has no float64
-        uncovered.append("--device=mps")
-    sizes = "batch_size", "micro_batch_size", "eval_batch_size"
-    timed = [f"--{name}=auto" for name in sizes if getattr(o, name) == "auto"]
-    return [
-        (
-            uncovered,
-            f"--portable computes in float32 with its own operations, and cannot cover {', '.join(uncovered)}: "
-            "turn that off or, unless this is a resume, give --no_portable",
-        ),
-        (timed, f"--portable cannot have {', '.join(timed)}, which is found by timing this machine: give a number"),
-        (
-            (o.portable_version or 0) > PORTABLE_VERSION,
-            f"this release has version {PORTABLE_VERSION} of the portable arithmetic, and not "
-            f"--portable_version={o.portable_version}: upgrade samebits",
-        ),
-    ]
-
-
-def _revisit_conflicts(o: Namespace) -> _Rules:
-    revisits = [name for name in REVISITS if getattr(o, name)]
-    if not revisits:
-        return [(o.at_step is not None, "--at_step belongs to --branch_from, --replay or --inspect: add one of them")]
-    unused = ["load_state_fn"]
-    if not o.branch_from:
-        unused += ["resume", "stop_after_minutes", "profile"]
-    has_planned_pause = o.options_until is not None  # then run/plan.py has set stop_at_step
-    if not (o.branch_from or has_planned_pause):
-        unused.append("stop_at_step")
-    if o.inspect:
-        unused.append("save_state_fn")
-    given = [f"--{name}" for name in unused if getattr(o, name) is not FLAGS[name].default]
-    return [(given, f"{', '.join(given)} does not go with --{revisits[0]}: leave it out. --at_step names the step")]
-
-
 def _command_conflicts(o: Namespace) -> _Rules:
     commands = [f"--{name}" for name in ("branch_from", *COMMANDS) if getattr(o, name) not in (None, False)]
+    revisits = any(getattr(o, name) for name in REVISITS)
     return [
         (len(commands) > 1, f"{' and '.join(commands)} are separate commands: give one at a time"),
+        (o.at_step is not None and not revisits, "--at_step belongs to --branch_from, --replay or --inspect: add one"),
         (o.resume and not o.logdir, "--resume needs --logdir: name the run's folder"),
         (o.init_from and o.load_state_fn, "--init_from and --load_state_fn both give weights: give one of them"),
         (o.tasks and not o.eval, "--tasks belongs to --eval: add that"),
@@ -231,13 +180,9 @@ def _training_conflicts(o: Namespace) -> _Rules:
 
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
-    rules = _command_conflicts(o) + _model_conflicts(o) + _training_conflicts(o) + _revisit_conflicts(o)
-    if o.portable:
-        rules += _portable_conflicts(o)
-    if o.mix:
-        rules += _mix_conflicts(o)
-    if o.base_model or o.merge_lora:
-        from . import finetuning
+    rules = _command_conflicts(o) + _model_conflicts(o) + _training_conflicts(o)
+    if any(getattr(o, name) for name in ("base_model", "merge_lora", "mix", "portable", *REVISITS)):
+        from . import features
 
-        rules += finetuning.conflicts(o)
+        rules += features.conflicts(o)
     return [message for is_broken, message in rules if is_broken]

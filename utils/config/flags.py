@@ -19,13 +19,11 @@ from .kinds import (
     fraction,
     list_of,
     long_string,
-    model_args,
     model_name,
     multiplier,
     name_set,
     natural,
     or_auto,
-    param_groups,
     path,
     positive,
     share,
@@ -38,8 +36,7 @@ from .kinds import (
     switch_or_count,
     whole,
 )
-from .weights import weights
-from .yamlfile import read_inline, shown
+from .yamlfile import shown
 
 
 class Rule(enum.Flag):
@@ -81,20 +78,24 @@ PORTABLE_VERSION = 1
 STRETCH_END = "until_step", "until_batch"
 
 
-def _of_finetuning(kind: str) -> Kind:
-    """A kind in finetuning.py, which is imported once such an option has a value."""
+def _structured(kind: str) -> Kind:
+    """A kind in structures.py, which is imported once such an option has a value. Most runs have none."""
 
     def convert(value: Any) -> Any:
-        from . import finetuning
+        from . import structures
 
-        return getattr(finetuning, kind)(value)
+        return getattr(structures, kind)(value)
 
     return convert
 
 
 def _earlier_options(value: Any) -> list[dict[str, Any]] | None:
     """The kind of --earlier_options, which stretches.py explains. It is here because it needs the other flags."""
-    entries = read_inline(value)
+    entries = value
+    if isinstance(value, str):
+        from .yamlreader import read_inline
+
+        entries = read_inline(value)
     is_list = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
     if not is_list or any("until_step" not in entry for entry in entries):
         raise ValueError("a list such as '[{until_step: 20, lr: 0.01}]'")
@@ -123,7 +124,7 @@ def _earlier_value(name: str, value: Any) -> Any:
 GROUPS = {
     "Data": [
         Flag("data", path, None, "the training text: a file, a folder or a glob (default: Python's standard library)"),
-        Flag("mix", weights, None,
+        Flag("mix", _structured("weights"), None,
              "several data paths, each with its share of the tokens, in place of --data: '{books: 3, code: 1}'"),
         Flag("valid_data", path, None,
              "the validation text (default: the validation split in --data, or else its last 5%)"),
@@ -147,7 +148,7 @@ GROUPS = {
     "Model": [
         Flag("model", model_name, "xl",
              "xl for Transformer-XL, a transformers model type such as llama, or your own as FILE.py:NAME", Rule.SHAPE),
-        Flag("model_args", model_args, None,
+        Flag("model_args", _structured("model_args"), None,
              "arguments of your own model, or fields of a transformers config: '{width: 64}'", Rule.SHAPE),
         Flag("max_positions", size, None,
              "context length of a transformers model type (default: the larger of --tgt_len and --eval_tgt_len)",
@@ -215,7 +216,7 @@ GROUPS = {
         Flag("lr", or_auto(multiplier), None,
              "peak learning rate, or auto to find one with a range test (default: depends on --optim)"),
         Flag("wd", multiplier, 0.0, "weight decay, of norm gains and biases too; --param_groups can spare them"),
-        Flag("param_groups", param_groups, None,
+        Flag("param_groups", _structured("param_groups"), None,
              """wd and lr_scale for the parameters whose names match a glob: '[{match: "*norm*", wd: 0}]'"""),
         Flag("mom", fraction, None, "momentum of sgd (default 0) and muon (default 0.9)"),
         Flag("adam_beta1", fraction, None, "decay of the first moment in Adam and LAMB (default 0.9)"),
@@ -336,7 +337,7 @@ GROUPS = {
              "fine-tune this pretrained causal language model: a hub name or a folder", Rule.MODEL),
         Flag("model_revision", string, None,
              "the base model's branch, tag or commit on the hub (default: main)", Rule.MODEL),
-        Flag("model_config", model_args, None,
+        Flag("model_config", _structured("model_args"), None,
              "fields to change in the base model's config: '{output_router_logits: true}'", Rule.MODEL),
         Flag("trust_remote_code", switch, False,
              "run the Python code that comes with the base model; give it again at each launch", Rule.LAUNCH),
@@ -347,7 +348,7 @@ GROUPS = {
         Flag("lora_alpha", Limited(positive, 1e30), None,
              "the adapter's output is scaled by lora_alpha / lora_r (default 16)", Rule.SHAPE),
         Flag("lora_dropout", fraction, None, "dropout on the adapter's input (default 0)"),
-        Flag("lora_target_modules", _of_finetuning("layer_names"), None,
+        Flag("lora_target_modules", _structured("layer_names"), None,
              "names of the layers to adapt, or a regular expression (default: all linear layers but the output)",
              Rule.SHAPE),
         Flag("lora_modules_to_save", name_set, None, "layers to train in full, besides the adapter", Rule.SHAPE),
@@ -365,20 +366,20 @@ GROUPS = {
         Flag("relora_cpu_offload", switch, False, "use CPU memory for the float32 weights that ReLoRA merges into"),
     ],
     "Chats": [
-        Flag("datasets", _of_finetuning("datasets"), None,
+        Flag("datasets", _structured("datasets"), None,
              "chat data as axolotl lists it: '[{path: FILE, split: train}]'; or give --data=FILE --dataset=chat"),
         Flag("val_set_size", amount, None, "chats to hold out for validation: a fraction, or a number (default 0.05)"),
         Flag("chat_template", choice(*CHAT_TEMPLATES), None,
              "tokenizer_default, chatml or alpaca (default: the tokenizer's, or alpaca for data of that type)",
              Rule.MODEL | Rule.LAYOUT),
-        Flag("chat_template_jinja", _of_finetuning("jinja"), None,
+        Flag("chat_template_jinja", _structured("jinja"), None,
              "your own chat template in Jinja, or a file that holds it", Rule.MODEL | Rule.LAYOUT),
-        Flag("eot_tokens", _of_finetuning("token_list"), None,
+        Flag("eot_tokens", _structured("token_list"), None,
              "tokens that end a turn (default: found in the template)", Rule.MODEL | Rule.LAYOUT),
         Flag("train_on_inputs", switch, False, "train on every token of a chat, not only on answers", Rule.LAYOUT),
-        Flag("special_tokens", _of_finetuning("special_tokens"), None,
+        Flag("special_tokens", _structured("special_tokens"), None,
              "set the tokenizer's special tokens: '{pad_token: <pad>}'", Rule.LAYOUT),
-        Flag("add_tokens", _of_finetuning("token_list"), None, "ordinary tokens to add to the vocabulary", Rule.LAYOUT),
+        Flag("add_tokens", _structured("token_list"), None, "ordinary tokens to add to the vocabulary", Rule.LAYOUT),
         Flag("sample_packing", switch, False, "pack several chats into each row", Rule.LAYOUT),
         Flag("pad_to_sequence_len", switch, False, "pad every row to --tgt_len, not only to the longest in its batch"),
     ],

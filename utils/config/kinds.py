@@ -4,17 +4,13 @@ A kind is a function from what was typed (or set from Python) to the value. It r
 a description of what it expected. The limits here are far above real use, and docs/flags.md lists them.
 """
 
-import json
 import math
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from typing import Any
-
-from .yamlfile import read_inline, shown
 
 Kind = Callable[[Any], Any]
 
@@ -221,34 +217,3 @@ def model_name(value: Any) -> str:
     if not re.fullmatch(r"[\w-]+|.+\.py:\w+", name):
         raise ValueError("xl, a transformers type such as llama, or FILE.py:NAME; pretrained models go to --base_model")
     return name
-
-
-def model_args(value: Any) -> dict[str, Any] | None:
-    """Unlike our own options, these values have the types that YAML gives them."""
-    arguments = read_inline(value, typed=True)
-    if isinstance(arguments, dict) and all(str(name).isidentifier() for name in arguments):
-        with suppress(TypeError, ValueError, RecursionError):
-            text = json.dumps(arguments, allow_nan=False)  # as an export will store them
-            if read_inline(text, typed=True) is not None:  # and within the limits of a config, if set from Python
-                return json.loads(text) or None
-    raise ValueError("a mapping of names to plain values, with a space after each colon: '{width: 64, bias: false}'")
-
-
-def param_groups(value: Any) -> list[dict[str, Any]] | None:
-    expected = """a list such as '[{match: "*norm*", wd: 0}, {match: "*embed*", lr_scale: 10}]', each glob in quotes"""
-    entries = read_inline(value)
-    if not isinstance(entries, list):
-        entries = [entries]
-    groups = []
-    for entry in entries:
-        if not (isinstance(entry, dict) and isinstance(entry.get("match"), str)):
-            raise ValueError(expected)
-        settings = {key: item for key, item in entry.items() if key != "match"}
-        if unknown := settings.keys() - {"wd", "lr_scale"}:
-            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(map(shown, unknown))}")
-        glob = string(entry["match"])
-        try:
-            groups.append({"match": glob} | {key: amount(item) for key, item in settings.items()})
-        except ValueError as error:
-            raise ValueError(f"as wd and lr_scale {error}") from None
-    return groups or None

@@ -2,41 +2,17 @@
 
 import argparse
 import logging
-import textwrap
 from pathlib import Path
 from typing import NoReturn
 
 from .. import hub
 from ..errors import Refusal
 from . import kinds
-from .flags import FEATURES, FLAGS, GROUPS, REVISITS, Flag
+from .flags import FEATURES, FLAGS, REVISITS, Flag
 from .options import Options, convert
-from .yamlfile import read_config, shown
+from .yamlfile import shown
 
 MAX_OPTIONS = 500  # in a config or on a command line. argparse's time is quadratic in them.
-
-EXAMPLES = """\
-python train.py --config=laptop  # a small model, in a minute on a CPU
-python train.py --data=my_text.txt --tokenizer=bpe --logdir=out/mine
-python train.py --logdir=out/mine --resume  # after any interruption
-python train.py --init_from=out/mine --generate "Once upon a time"
-python train.py --init_from=out/mine --eval --data=other_text.txt
-python train.py --model=llama --n_layer=4 --d_model=256 --optim=muon
-python train.py --base_model=HuggingFaceTB/SmolLM2-135M --adapter=lora
-"""
-_DESCRIPTION = f"""\
-Train a language model that resumes bit for bit.
-
-Examples (once installed, `samebits` does what `python train.py` does):
-{textwrap.indent(EXAMPLES, "  ")}
-Each flag is also a key in the YAML of --config. --no_NAME turns a switch off,
---NAME=none unsets an option, and _ and - are the same."""
-_MOST_USED = (
-    *("config", "data", "tokenizer", "logdir", "resume"),
-    *("model", "n_layer", "d_model", "tgt_len"),
-    *("batch_size", "optim", "lr", "max_steps", "bf16"),
-    *("init_from", "generate", "eval", "export", "base_model", "adapter"),
-)
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,33 +21,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def make_parser(others: tuple[str, ...] = ()) -> Parser:
-    """The parser only collects text. convert() checks the values, so that all problems are reported together.
-
-    `others` are other trainers' flags, which --help does not show.
-    """
-    parser = Parser(
-        usage="%(prog)s [--data=PATH] [--option=VALUE ...]",
-        description=_DESCRIPTION,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        add_help=False,  # or its line would come before the most used flags
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-    most_used = parser.add_argument_group("Most used (all the others follow, by topic)")
-    for name in _MOST_USED:
-        _add_flag(most_used, FLAGS[name])
-    for title, flags in GROUPS.items():
-        group = parser.add_argument_group(title)
-        for flag in flags:
-            if flag.name not in _MOST_USED:
-                _add_flag(group, flag)
+    """It only collects text, so that convert() can report all problems together. `others` are other trainers' flags."""
+    parser = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for flag in FLAGS.values():
+        _add_flag(parser, flag)
     for name in others:
-        _add_switch(most_used, name, argparse.SUPPRESS)
+        _add_switch(parser, name, argparse.SUPPRESS)
     return parser
 
 
-def _add_flag(group: argparse._ArgumentGroup, flag: Flag) -> None:
+def _add_flag(group: argparse._ActionsContainer, flag: Flag) -> None:
     text = flag.described.replace("%", "%%")
     if flag.kind in (kinds.switch, kinds.switch_or_auto, kinds.switch_or_count):
         _add_switch(group, flag.name, text)
@@ -81,7 +40,7 @@ def _add_flag(group: argparse._ArgumentGroup, flag: Flag) -> None:
         group.add_argument(f"--{flag.name}", metavar="X", help=text)
 
 
-def _add_switch(group: argparse._ArgumentGroup, name: str, text: str) -> None:
+def _add_switch(group: argparse._ActionsContainer, name: str, text: str) -> None:
     group.add_argument(f"--{name}", nargs="?", const=True, metavar="on|off", help=text)
     group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
 
@@ -104,6 +63,10 @@ def read(argv: list[str], problems: list[str]) -> tuple[Options, Options]:
 
 def _read_flags(argv: list[str], problems: list[str], notices: list[str]) -> Options:
     words = [_with_underscores(word) for word in argv]
+    if "--help" in words or "-h" in words:
+        from . import usage
+
+        usage.show_and_exit(_add_flag)
     if sum(word.startswith("-") for word in words) > MAX_OPTIONS:
         raise Refusal(f"there are over {MAX_OPTIONS} flags: give each option once. See --help.")
     parsed, rest = make_parser().parse_known_args(words)
@@ -131,6 +94,8 @@ def _with_underscores(word: str) -> str:
 
 
 def _read_keys(flags: Options, problems: list[str], notices: list[str]) -> Options:
+    from .yamlreader import read_config
+
     config = flags["config"]
     job = read_config(config, keep_empty=True)
     if len(job) > MAX_OPTIONS:

@@ -7,36 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from .kinds import amount, path
-from .yamlfile import read_inline, shown
-
 Weights = dict[str, float]  # by path
-
-MAX_SOURCES = 500
-
-
-def weights(value: Any) -> Weights:
-    """The flag's kind."""
-    given = read_inline(value, typed=True)
-    if not isinstance(given, dict) or not given or None in given.values():
-        raise ValueError(
-            "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
-            "Put a glob in quotes"
-        )
-    if len(given) > MAX_SOURCES:
-        raise ValueError(f"at most {MAX_SOURCES} sources; a folder or a glob makes one of many files")
-    converted = {}
-    for name, weight in given.items():
-        source = path(name)
-        try:
-            converted[source] = amount(weight)
-        except ValueError as error:
-            raise ValueError(f"as the weight of {shown(name)} {error}") from None
-    if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
-        raise ValueError("each path once, and none empty")
-    if not any(converted.values()):
-        raise ValueError("a weight above 0")
-    return converted
 
 
 def paths_by_name(mix: Weights) -> dict[str, str]:

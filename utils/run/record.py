@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..config import yamlfile
 from ..config.flags import FLAGS, ONE_LAUNCH
 from ..config.inheritance import upgrade
 from ..config.options import Options, convert, refuse
@@ -88,7 +87,9 @@ def options_in_config(logdir: Path) -> Options:
     path = logdir / "config.yaml"
     if not (path.exists() and is_run(logdir)):
         return {}
-    keys = yamlfile.read_config(str(path))
+    from ..config.yamlreader import read_config
+
+    keys = read_config(str(path))
     problems: list[str] = []
     options = convert(_of_the_run(keys) | {name: keys.get(name) for name in OF_PARENT}, problems)
     refuse([f"{path}: {problem}" for problem in problems])

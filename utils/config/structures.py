@@ -1,22 +1,75 @@
-"""The kinds, conflicts and cautions of the options that only fine-tuning has."""
+"""The kinds of the options that hold lists and mappings in YAML, and of fine-tuning's. kinds.py explains kinds."""
 
+import json
 import os
 import re
-from argparse import Namespace
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from .kinds import MAX_ITEMS, Kind, is_regex, list_of, long_string, name_set, path, string, switch
-from .yamlfile import read_inline, shown
+from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, string, switch
+from .weights import Weights
+from .yamlfile import shown
+from .yamlreader import read_inline
 
 _MAX_TEMPLATE = 100_000  # characters
-# fmt: off
-# The keys in --datasets that --reader_version=1 understands.
-_READER_1_KEYS = (
-    "path", "type", "split", "name", "revision", "data_files", "ds_type",
-    "field_messages", "message_field_role", "message_field_content",
-)
-# fmt: on
+_MAX_SOURCES = 500  # of --mix
+
+
+def model_args(value: Any) -> dict[str, Any] | None:
+    """Unlike our own options, these values have the types that YAML gives them."""
+    arguments = read_inline(value, typed=True)
+    if isinstance(arguments, dict) and all(str(name).isidentifier() for name in arguments):
+        with suppress(TypeError, ValueError, RecursionError):
+            text = json.dumps(arguments, allow_nan=False)  # as an export will store them
+            if read_inline(text, typed=True) is not None:  # and within the limits of a config, if set from Python
+                return json.loads(text) or None
+    raise ValueError("a mapping of names to plain values, with a space after each colon: '{width: 64, bias: false}'")
+
+
+def param_groups(value: Any) -> list[dict[str, Any]] | None:
+    expected = """a list such as '[{match: "*norm*", wd: 0}, {match: "*embed*", lr_scale: 10}]', each glob in quotes"""
+    entries = read_inline(value)
+    if not isinstance(entries, list):
+        entries = [entries]
+    groups = []
+    for entry in entries:
+        if not (isinstance(entry, dict) and isinstance(entry.get("match"), str)):
+            raise ValueError(expected)
+        settings = {key: item for key, item in entry.items() if key != "match"}
+        if unknown := settings.keys() - {"wd", "lr_scale"}:
+            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(map(shown, unknown))}")
+        glob = string(entry["match"])
+        try:
+            groups.append({"match": glob} | {key: amount(item) for key, item in settings.items()})
+        except ValueError as error:
+            raise ValueError(f"as wd and lr_scale {error}") from None
+    return groups or None
+
+
+def weights(value: Any) -> Weights:
+    given = read_inline(value, typed=True)
+    if not isinstance(given, dict) or not given or None in given.values():
+        raise ValueError(
+            "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
+            "Put a glob in quotes"
+        )
+    if len(given) > _MAX_SOURCES:
+        raise ValueError(f"at most {_MAX_SOURCES} sources; a folder or a glob makes one of many files")
+    converted = {}
+    for name, weight in given.items():
+        source = path(name)
+        try:
+            converted[source] = amount(weight)
+        except ValueError as error:
+            raise ValueError(f"as the weight of {shown(name)} {error}") from None
+    if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
+        raise ValueError("each path once, and none empty")
+    if not any(converted.values()):
+        raise ValueError("a weight above 0")
+    return converted
+
+
+# Fine-tuning
 
 
 def layer_names(value: Any) -> list[str]:
@@ -144,58 +197,3 @@ _DATASET_KEYS: dict[str, Kind] = {
     "drop_system_message": switch,
     "ignore_fields": name_set,
 }
-
-
-def _needing_reader_2(o: Namespace) -> list[str]:
-    flags = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
-    keys = {key for entry in o.datasets or () for key in entry}
-    return flags + sorted(keys.difference(_READER_1_KEYS))
-
-
-def conflicts(o: Namespace) -> list[tuple[Any, str]]:
-    """(whether the rule is broken, what to say then)"""
-    quantised = o.load_in_8bit or o.load_in_4bit
-    too_new = _needing_reader_2(o) if o.reader_version == 1 else []
-    return [
-        (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
-        (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
-        (o.relora_steps and o.ema, "--ema cannot average adapters across ReLoRA's restarts: give one of them"),
-        (o.load_in_8bit and o.load_in_4bit, "--load_in_8bit and --load_in_4bit exclude each other: give one of them"),
-        (o.adapter == "qlora" and o.load_in_8bit, "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"),
-        (o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora), "qlora needs a 4-bit base: add --load_in_4bit"),
-        (quantised and not o.adapter, "a quantised base cannot learn: add --adapter=lora, or load it whole"),
-        (
-            o.merge_lora and quantised,
-            "--merge_lora cannot merge into a quantised load: add --no_load_in_8bit --no_load_in_4bit, or use --export",
-        ),
-        (o.merge_lora and not o.adapter, "--merge_lora needs a run with an adapter: name it with --init_from"),
-        (o.datasets and o.eval_tgt_len != o.tgt_len, "chats are scored whole: leave out --eval_tgt_len"),
-        (
-            o.chat_template and o.chat_template_jinja,
-            "--chat_template and --chat_template_jinja both give the template: give one of them",
-        ),
-        (too_new, f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"),
-    ]
-
-
-def cautions(o: Namespace) -> Iterator[str]:
-    if o.model_revision and os.path.isdir(o.base_model):
-        yield "--model_revision has no effect on a folder"
-    if o.compile:
-        yield "--compile has no effect on a pretrained model"
-    if not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None):
-        yield (
-            "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
-            "if it holds chats, add --dataset=chat"
-        )
-    if not o.datasets and (o.train_on_inputs or o.eot_tokens):
-        yield "--data is read as plain text, so --train_on_inputs and --eot_tokens have no effect"
-    if o.shuffle and o.datasets and not o.mix:
-        yield "--shuffle has no effect on chats, which are always shuffled"
-
-    if o.adapter and "lamb" in o.optim:
-        yield "LAMB barely moves a matrix that starts at zero; try --optim=adamw"
-    if o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps:
-        yield "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule"
-    if o.datasets and o.max_tokens:
-        yield "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"

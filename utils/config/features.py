@@ -1,0 +1,131 @@
+"""What checks.py and cautions.py say of fine-tuning, --mix, --portable, and the commands that recompute steps."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from .flags import FLAGS, PORTABLE_VERSION, REVISITS
+from .options import only_uses_model
+
+_Rules = list[tuple[Any, str]]  # (whether the rule is broken, what to say then)
+
+# fmt: off
+# The keys in --datasets that --reader_version=1 understands.
+_READER_1_KEYS = (
+    "path", "type", "split", "name", "revision", "data_files", "ds_type",
+    "field_messages", "message_field_role", "message_field_content",
+)
+# fmt: on
+
+
+def conflicts(o: Namespace) -> _Rules:
+    revisits = [name for name in REVISITS if getattr(o, name)]
+    rules = _revisit_conflicts(o, revisits[0]) if revisits else []
+    if o.portable:
+        rules += _portable_conflicts(o)
+    if o.mix:
+        rules += _mix_conflicts(o)
+    return rules + _fine_tuning_conflicts(o)
+
+
+def _mix_conflicts(o: Namespace) -> _Rules:
+    return [
+        (o.valid_data, "each source of --mix has its own validation split: leave out --valid_data"),
+        (o.max_epoch_batches, "the sources of --mix have no epoch in common: leave out --max_epoch_batches"),
+        (o.shuffle == 0, "--mix reassigns rows to sources every --shuffle batches: give 1 or more"),
+        (o.reader_version == 1, "--mix needs the present reader: leave out --reader_version"),
+    ]
+
+
+def _portable_conflicts(o: Namespace) -> _Rules:
+    machine_dependent = ["tf32", "compile", "load_in_8bit", "load_in_4bit"]
+    if not (o.export or o.merge_lora):  # in an export, these two only choose the dtype of the files
+        machine_dependent = ["fp16", "bf16", *machine_dependent]
+    uncovered = [f"--{name}" for name in machine_dependent if getattr(o, name)]
+    if o.optim == "adamw_8bit" and not only_uses_model(o):
+        uncovered.append("--optim=adamw_8bit")
+    if o.device == "mps":  # it has no float64
+        uncovered.append("--device=mps")
+    sizes = "batch_size", "micro_batch_size", "eval_batch_size"
+    timed = [f"--{name}=auto" for name in sizes if getattr(o, name) == "auto"]
+    return [
+        (
+            uncovered,
+            f"--portable computes in float32 with its own operations, and cannot cover {', '.join(uncovered)}: "
+            "turn that off or, unless this is a resume, give --no_portable",
+        ),
+        (timed, f"--portable cannot have {', '.join(timed)}, which is found by timing this machine: give a number"),
+        (
+            (o.portable_version or 0) > PORTABLE_VERSION,
+            f"this release has version {PORTABLE_VERSION} of the portable arithmetic, and not "
+            f"--portable_version={o.portable_version}: upgrade samebits",
+        ),
+    ]
+
+
+def _revisit_conflicts(o: Namespace, revisit: str) -> _Rules:
+    unused = ["load_state_fn"]
+    if not o.branch_from:
+        unused += ["resume", "stop_after_minutes", "profile"]
+    has_planned_pause = o.options_until is not None  # then run/plan.py has set stop_at_step
+    if not (o.branch_from or has_planned_pause):
+        unused.append("stop_at_step")
+    if o.inspect:
+        unused.append("save_state_fn")
+    given = [f"--{name}" for name in unused if getattr(o, name) is not FLAGS[name].default]
+    return [(given, f"{', '.join(given)} does not go with --{revisit}: leave it out. --at_step names the step")]
+
+
+def _needing_reader_2(o: Namespace) -> list[str]:
+    flags = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
+    keys = {key for entry in o.datasets or () for key in entry}
+    return flags + sorted(keys.difference(_READER_1_KEYS))
+
+
+def _fine_tuning_conflicts(o: Namespace) -> _Rules:
+    quantised = o.load_in_8bit or o.load_in_4bit
+    too_new = _needing_reader_2(o) if o.reader_version == 1 else []
+    return [
+        (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
+        (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
+        (o.relora_steps and o.ema, "--ema cannot average adapters across ReLoRA's restarts: give one of them"),
+        (o.load_in_8bit and o.load_in_4bit, "--load_in_8bit and --load_in_4bit exclude each other: give one of them"),
+        (o.adapter == "qlora" and o.load_in_8bit, "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"),
+        (o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora), "qlora needs a 4-bit base: add --load_in_4bit"),
+        (quantised and not o.adapter, "a quantised base cannot learn: add --adapter=lora, or load it whole"),
+        (
+            o.merge_lora and quantised,
+            "--merge_lora cannot merge into a quantised load: add --no_load_in_8bit --no_load_in_4bit, or use --export",
+        ),
+        (o.merge_lora and not o.adapter, "--merge_lora needs a run with an adapter: name it with --init_from"),
+        (o.datasets and o.eval_tgt_len != o.tgt_len, "chats are scored whole: leave out --eval_tgt_len"),
+        (
+            o.chat_template and o.chat_template_jinja,
+            "--chat_template and --chat_template_jinja both give the template: give one of them",
+        ),
+        (too_new, f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"),
+    ]
+
+
+def fine_tuning_cautions(o: Namespace) -> Iterator[str]:
+    if o.model_revision and os.path.isdir(o.base_model):
+        yield "--model_revision has no effect on a folder"
+    if o.compile:
+        yield "--compile has no effect on a pretrained model"
+    if not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None):
+        yield (
+            "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
+            "if it holds chats, add --dataset=chat"
+        )
+    if not o.datasets and (o.train_on_inputs or o.eot_tokens):
+        yield "--data is read as plain text, so --train_on_inputs and --eot_tokens have no effect"
+    if o.shuffle and o.datasets and not o.mix:
+        yield "--shuffle has no effect on chats, which are always shuffled"
+
+    if o.adapter and "lamb" in o.optim:
+        yield "LAMB barely moves a matrix that starts at zero; try --optim=adamw"
+    if o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps:
+        yield "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule"
+    if o.datasets and o.max_tokens:
+        yield "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"

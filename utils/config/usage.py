@@ -1,0 +1,50 @@
+"""--help: examples, the flags that most users need, and then all others by topic."""
+
+import argparse
+import textwrap
+from collections.abc import Callable
+from typing import NoReturn
+
+from .flags import FLAGS, GROUPS, Flag
+
+EXAMPLES = """\
+python train.py --config=laptop  # a small model, in a minute on a CPU
+python train.py --data=my_text.txt --tokenizer=bpe --logdir=out/mine
+python train.py --logdir=out/mine --resume  # after any interruption
+python train.py --init_from=out/mine --generate "Once upon a time"
+python train.py --init_from=out/mine --eval --data=other_text.txt
+python train.py --model=llama --n_layer=4 --d_model=256 --optim=muon
+python train.py --base_model=HuggingFaceTB/SmolLM2-135M --adapter=lora
+"""
+_DESCRIPTION = f"""\
+Train a language model that resumes bit for bit.
+
+Examples (once installed, `samebits` does what `python train.py` does):
+{textwrap.indent(EXAMPLES, "  ")}
+Each flag is also a key in the YAML of --config. --no_NAME turns a switch off,
+--NAME=none unsets an option, and _ and - are the same."""
+_MOST_USED = (
+    *("config", "data", "tokenizer", "logdir", "resume"),
+    *("model", "n_layer", "d_model", "tgt_len"),
+    *("batch_size", "optim", "lr", "max_steps", "bf16"),
+    *("init_from", "generate", "eval", "export", "base_model", "adapter"),
+)
+
+
+def show_and_exit(add_flag: Callable[[argparse._ActionsContainer, Flag], None]) -> NoReturn:
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [--data=PATH] [--option=VALUE ...]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,  # or its line would come before the most used flags
+    )
+    most_used = parser.add_argument_group("Most used (all the others follow, by topic)")
+    for name in _MOST_USED:
+        add_flag(most_used, FLAGS[name])
+    for title, flags in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for flag in flags:
+            if flag.name not in _MOST_USED:
+                add_flag(group, flag)
+    parser.print_help()
+    parser.exit()
