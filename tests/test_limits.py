@@ -190,7 +190,8 @@ def test_a_stored_run_keeps_what_it_has():
         (TINY | {"batch_size": 5000, "attn_type": 4, "gradient_checkpointing": True}, None),
         (TINY | {"batch_size": 5000, "attn_type": 4, "micro_batch_size": 10}, None),
         (TINY | {"eval": True, "batch_size": 1e9}, "a batch"),
-        (GPT | {"tgt_len": 1e5}, "a training step"),
+        (GPT | {"tgt_len": 1e4}, "a training step"),
+        (GPT | {"eval_tgt_len": 1e9}, "one row"),
     ],
 )
 def test_what_cannot_fit_in_40_megabytes(monkeypatch, changes, message):

@@ -25,7 +25,7 @@ from helpers import (
 )
 
 from docs.make_flags import reference
-from utils.config import yamlfile
+from utils.config import spellings, yamlfile
 from utils.config.parse import make_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,7 +61,7 @@ def test_flags_and_links_exist(page):
     text = page.read_text()
     of_others = {"--no_NAME", "--NAME", "--steady_flags", "--minutes", "--variants"}
     named = set(re.findall(r"(?<=`)--\w+\b(?!\*)", text)) - of_others  # not those with a wildcard
-    assert named <= make_parser()._option_string_actions.keys()
+    assert named <= {"--help", *make_parser(spellings.KNOWN)._option_string_actions}
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists(), link
 

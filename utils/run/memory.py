@@ -33,6 +33,10 @@ def check_fits(o: Namespace, device: torch.device) -> None:
         weights = 4 * parameters
         remedy = "Lower --n_layer, --vocab_size or the widths (--d_model, --d_inner, --d_embed, --n_head x --d_head)"
         _require(weights * copies, device, f"a model of {parameters:,} parameters", remedy)
+    elif o.check_model:  # which tries one row of each length
+        _require(
+            2 * per_token * max(o.tgt_len, o.eval_tgt_len), device, "one row", "Lower --tgt_len and --eval_tgt_len"
+        )
 
     length = o.tgt_len if trains and not o.datasets else 1  # chats, and a text to score, may be shorter
     if trains and not o.base_model:
