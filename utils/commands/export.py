@@ -17,9 +17,12 @@ from ..errors import Refusal
 from ..files import partial_name, settle
 from ..model.weights import load_weights
 from ..ownership import RUN_MARK
-from ..run import checkpoint, evaluation, exports
+from ..run import checkpoint, evaluation, exports, outputs
 from ..run.console import log
+from .loading import load_model
 from .using import check_has_model, load_model, load_tokenizer
+
+log = logging.getLogger("samebits")
 
 _TEST_TEXT = (
     "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
@@ -42,8 +45,7 @@ def export(train: ModuleType) -> None:
     target = Path(o.export) if o.export else _default_target(o)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise Refusal(f"{flag}: {target} is not empty. Name a new folder with --export.")
-    ownership.check_outside_runs(target, f"{flag}: {target}")
-    ownership.check_writable(target, f"{flag}: {target}")
+    outputs.check(target, f"{flag}: {target}")
     if family(o) in ("pretrained", "transformers"):
         hub.check_name(target.absolute(), flag)
 

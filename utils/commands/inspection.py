@@ -33,7 +33,7 @@ def inspect(train: ModuleType) -> None:
     step = _choose_step(args, history)
     path = ownership.place_for(Path(args.logdir) / "inspect.json") if args.logdir else None
     if path:
-        g.workers.on_main(lambda: outputs.check_report(path, "--inspect"))
+        g.workers.on_main(lambda: outputs.check(path, f"--inspect: {path}"))
 
     run, before = _reach_step_before(step, history, train, overrides)
     probe = Probe(scores_tokens=True)

@@ -10,6 +10,7 @@ import numpy as np
 from .. import g, ownership
 from ..errors import Refusal, require
 from ..files import atomic
+from ..run import outputs
 from ..run.console import log
 from .runs import Run, by_seed, fork_of, newest_checkpoint, read_run
 
@@ -120,7 +121,7 @@ def plot(train: ModuleType) -> None:
 
 def _save(figure: Any) -> None:
     path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
-    ownership.check_outside_runs(path.parent, "--plot")
+    outputs.check(path, f"--plot: {path}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as file:

@@ -2,51 +2,24 @@
 
 import glob
 import os
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from .kinds import amount, path
-from .yamlfile import read_inline, shown
-
 Weights = dict[str, float]  # by path
-
-MAX_SOURCES = 500
-
-
-def weights(value: Any) -> Weights:
-    """The flag's kind."""
-    given = read_inline(value, typed=True)
-    if not isinstance(given, dict) or not given or None in given.values():
-        raise ValueError(
-            "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
-            "Put a glob in quotes"
-        )
-    if len(given) > MAX_SOURCES:
-        raise ValueError(f"at most {MAX_SOURCES} sources; a folder or a glob makes one of many files")
-    converted = {}
-    for name, weight in given.items():
-        source = path(name)
-        try:
-            converted[source] = amount(weight)
-        except ValueError as error:
-            raise ValueError(f"as the weight of {shown(name)} {error}") from None
-    if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
-        raise ValueError("each path once, and none empty")
-    if not any(converted.values()):
-        raise ValueError("a weight above 0")
-    return converted
 
 
 def paths_by_name(mix: Weights) -> dict[str, str]:
     """Sorted by name. A name is a path's last part, or as many last parts as it takes to be unique."""
     parts = {source: Path(os.path.abspath(source)).parts for source in mix}
+    sources_ending_in = Counter(own[start:] for own in parts.values() for start in range(len(own)))
     named = {}
     for source, own in parts.items():
         length = 1
         while length < len(own) and glob.has_magic(own[-length]):  # web/*.bin is a better name than *.bin
             length += 1
-        while sum(other[-length:] == own[-length:] for other in parts.values()) > 1:
+        while length < len(own) and sources_ending_in[own[-length:]] > 1:
             length += 1
         named["/".join(own[-length:])] = source
     return dict(sorted(named.items()))

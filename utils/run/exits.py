@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .. import arithmetic, g
+from .. import arithmetic, g, memory
 from ..errors import Failure, Refusal
 from ..optim.guard import SpikeError
 from . import console, signals, workers
@@ -34,5 +34,10 @@ def exit_code() -> Iterator[Outcome]:
     except signals.Interrupted as signal:
         log.info(f"left on {signal}")
         outcome.code = 128 + signal.number
+    except Exception as error:
+        if not (message := memory.explain(error)):
+            raise
+        log.error(message)
+        outcome.code = 1
     workers.leave(outcome.code)
     gc.freeze()  # or the exit spends half a second collecting torch's modules

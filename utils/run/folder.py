@@ -93,7 +93,8 @@ class Folder:
         if o.wandb_project and is_main:
             from .wandb_mirror import Mirror
 
-            self._mirror = Mirror(self.logdir, o)
+            self._mirror = Mirror(self.logdir, o, record.run_id(record.read(self.logdir)))
+            self.metrics.on_record = self._mirror.log
         if kind is Kind.UNSAVED:
             self.save(state.state_dict())
         log.info(f"the run's folder is {self.logdir}")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from .. import g, gpu
-from ..config import checks, stretches
+from .. import g, gpu, memory
+from ..config import stretches
+from ..config.cautions import cautions
 from ..config.flags import SHAPE, STRETCH_END
 from ..config.inheritance import Use
 from ..config.options import recorded
@@ -13,7 +14,7 @@ from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
-from . import checkpoint, code, environment, memory
+from . import checkpoint, code, environment
 from .console import log
 from .health import Health
 from .options import progress
@@ -179,7 +180,7 @@ def report_cautions() -> None:
     o = g.options
     _, total = progress()
     warmup = schedules.warmup_length(o, total)
-    for caution in (*_edit_notices(), *checks.cautions(o, total, warmup, g.workers.size)):
+    for caution in (*_edit_notices(), *cautions(o, total, warmup, g.workers.size)):
         log.warning(caution)
     if not g.corpus.can_score("valid") and o.val_set_size != 0:
         remedy = "put a file named valid in a source" if o.mix else "--valid_data names some"

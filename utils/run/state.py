@@ -132,7 +132,7 @@ def forget_what_options_outdate(state: "State", was: Options) -> None:
 
 
 def write_state(saved: Saved, path: Path, about: About) -> None:
-    about.workers.on_main(lambda: outputs.check_spares_inputs(path, f"saving to {path}", about.options))
+    about.workers.on_main(lambda: outputs.check(path, f"saving to {path}", about.options))
     if about.workers.is_main:
         checkpoint.write(checkpoint.snapshot(saved), path)
     about.workers.sum([0])  # a barrier: no worker goes on before the file is there

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.flags import FLAGS, STRETCHED
 from ..config.options import OF_PARENT, Options, convert, defaults, refuse
-from ..config.yamlfile import read_config
+from ..config.yamlreader import read_config
 from ..errors import Refusal
 from .migrate import implied_by_config
 

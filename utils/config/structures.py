@@ -1,0 +1,199 @@
+"""The kinds of the options that hold lists and mappings in YAML, and of fine-tuning's. kinds.py explains kinds."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, string, switch
+from .weights import Weights
+from .yamlfile import shown
+from .yamlreader import read_inline
+
+_MAX_TEMPLATE = 100_000  # characters
+_MAX_SOURCES = 500  # of --mix
+
+
+def model_args(value: Any) -> dict[str, Any] | None:
+    """Unlike our own options, these values have the types that YAML gives them."""
+    arguments = read_inline(value, typed=True)
+    if isinstance(arguments, dict) and all(str(name).isidentifier() for name in arguments):
+        with suppress(TypeError, ValueError, RecursionError):
+            text = json.dumps(arguments, allow_nan=False)  # as an export will store them
+            if read_inline(text, typed=True) is not None:  # and within the limits of a config, if set from Python
+                return json.loads(text) or None
+    raise ValueError("a mapping of names to plain values, with a space after each colon: '{width: 64, bias: false}'")
+
+
+def param_groups(value: Any) -> list[dict[str, Any]] | None:
+    expected = """a list such as '[{match: "*norm*", wd: 0}, {match: "*embed*", lr_scale: 10}]', each glob in quotes"""
+    entries = read_inline(value)
+    if not isinstance(entries, list):
+        entries = [entries]
+    groups = []
+    for entry in entries:
+        if not (isinstance(entry, dict) and isinstance(entry.get("match"), str)):
+            raise ValueError(expected)
+        settings = {key: item for key, item in entry.items() if key != "match"}
+        if unknown := settings.keys() - {"wd", "lr_scale"}:
+            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(map(shown, unknown))}")
+        glob = string(entry["match"])
+        try:
+            groups.append({"match": glob} | {key: amount(item) for key, item in settings.items()})
+        except ValueError as error:
+            raise ValueError(f"as wd and lr_scale {error}") from None
+    return groups or None
+
+
+def weights(value: Any) -> Weights:
+    given = read_inline(value, typed=True)
+    if not isinstance(given, dict) or not given or None in given.values():
+        raise ValueError(
+            "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
+            "Put a glob in quotes"
+        )
+    if len(given) > _MAX_SOURCES:
+        raise ValueError(f"at most {_MAX_SOURCES} sources; a folder or a glob makes one of many files")
+    converted = {}
+    for name, weight in given.items():
+        source = path(name)
+        try:
+            converted[source] = amount(weight)
+        except ValueError as error:
+            raise ValueError(f"as the weight of {shown(name)} {error}") from None
+    if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
+        raise ValueError("each path once, and none empty")
+    if not any(converted.values()):
+        raise ValueError("a weight above 0")
+    return converted
+
+
+# Fine-tuning
+
+
+def layer_names(value: Any) -> list[str]:
+    """As in peft: suffixes of layers' names, or one regular expression that whole names must match."""
+    names = [string(value)] if isinstance(value, str) and is_regex(value) else name_set(value)
+    for pattern in filter(is_regex, names):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"names, or a regular expression ({error})") from None
+    return names
+
+
+def token_list(value: Any) -> list[str] | None:
+    """Comma-separated, or a YAML list, in which a token may hold any character."""
+    if isinstance(value, str) and re.fullmatch(r"""\[[^,"']+\]""", value):  # is [EOT] a token, or a list?
+        raise ValueError(f"""'["{value}"]' for a token with brackets, or '["{value[1:-1]}"]' for one without""")
+    tokens = read_inline(value) if str(value).startswith("[") else value
+    tokens = tokens.split(",") if isinstance(tokens, str) else tokens
+    is_list = isinstance(tokens, list | tuple)
+    if not is_list or not all(token and isinstance(token, str) for token in tokens):
+        raise ValueError("""a list of tokens, such as '["<|end|>", "[EOT]"]'""")
+    return list_of(string)(tokens) or None
+
+
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def jinja(value: Any) -> str:
+    """A template's text. A file is read at once, so that the run does not depend on it."""
+    text = long_string(value)
+    if not _is_template(text):
+        try:
+            with open(path(text), encoding="utf-8-sig") as file:
+                text = file.read(_MAX_TEMPLATE + 1)
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"a Jinja template, or a UTF-8 file with one ({error})") from None
+    if len(text) > _MAX_TEMPLATE or not _is_template(text):
+        raise ValueError(f"a Jinja template of at most {_MAX_TEMPLATE:,} characters")
+    return text
+
+
+def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
+    """A dict from some of these keys to texts. Empty values are dropped."""
+    if not isinstance(value, dict):
+        raise ValueError(expected)
+    for key, item in value.items():
+        if key not in keys or not isinstance(item, str | os.PathLike | None):
+            raise ValueError(f"one text for each key, and only these keys (not {shown(key)}): {', '.join(keys)}")
+    return {key: string(item) for key, item in value.items() if item}
+
+
+def special_tokens(value: Any) -> dict[str, Any]:
+    tokens = read_inline(value)
+    more = None
+    if isinstance(tokens, dict):
+        tokens = dict(tokens)
+        more = token_list(tokens.pop("additional_special_tokens", None) or [])
+    keys = "bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens"
+    named: dict[str, Any] = mapping(tokens, keys, "a mapping, such as '{pad_token: <pad>}'")
+    if more:
+        named["additional_special_tokens"] = more
+    return named
+
+
+def datasets(value: Any) -> list[dict[str, Any]]:
+    """As axolotl writes them. On the command line the YAML is inline, or is just a path."""
+    value = read_inline(value) if str(value).startswith(("[", "{")) else value
+    items = value if isinstance(value, list) else [value]
+    if len(items) > MAX_ITEMS:
+        raise ValueError(f"at most {MAX_ITEMS:,} data sets")
+    return [_dataset({"path": item} if isinstance(item, str) else item) for item in items]
+
+
+def _dataset(item: Any) -> dict[str, Any]:
+    if not (isinstance(item, dict) and item.get("path")):
+        raise ValueError("a list with a path in each entry, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'")
+    entry: dict[str, Any] = {}
+    for key, value in item.items():
+        if key not in _DATASET_KEYS:
+            raise ValueError(f"only these keys (not {shown(key)}): {', '.join(_DATASET_KEYS)}")
+        if value in (None, ""):
+            continue
+        try:
+            entry[key] = _DATASET_KEYS[key](value)
+        except ValueError as error:
+            raise ValueError(f"as {key} {error}") from None
+    return entry
+
+
+def _dataset_type(value: Any) -> str:
+    if not re.fullmatch(r"chat_template|sharegpt|chat|alpaca(:\w+)?|completion", str(value)):
+        raise ValueError(f"chat_template, alpaca or completion: {shown(value)} is not offered")
+    return value
+
+
+def _data_files(value: Any) -> str | list[str]:
+    return list_of(string)(value) if isinstance(value, list) else string(value)
+
+
+def _renaming(value: Any) -> dict[str, str]:
+    any_keys = tuple(value) if isinstance(value, dict) else ()
+    return mapping(value, any_keys, "a mapping, such as {role: from}")
+
+
+_DATASET_KEYS: dict[str, Kind] = {
+    "path": path,
+    "type": _dataset_type,
+    "split": string,
+    "name": string,
+    "revision": string,
+    "ds_type": string,
+    "data_files": _data_files,
+    "field": string,
+    "field_messages": string,
+    "field_system": string,
+    "field_tools": string,
+    "field_thinking": string,
+    "template_thinking_key": string,
+    "message_field_role": string,
+    "message_field_content": string,
+    "message_field_training": string,
+    "message_property_mappings": _renaming,
+    "drop_system_message": switch,
+    "ignore_fields": name_set,
+}
