@@ -183,8 +183,8 @@ def test_each_caution_comes_alone(line, message):
 
 
 def test_mps_gets_fp16_and_no_tf32():
-    device.adapt(o := options(bf16=True, tf32=True), torch.device("mps"))
-    assert (o.fp16, o.bf16, o.tf32) == (True, False, False)
+    decided = device.settings(options(bf16=True, tf32=True), torch.device("mps"))
+    assert (decided["fp16"], decided["bf16"], decided["tf32"]) == (True, False, False)
 
 
 def test_a_command_for_the_original_runs(run, tmp_path):

@@ -19,10 +19,7 @@ from ..model.weights import load_weights
 from ..ownership import RUN_MARK
 from ..run import checkpoint, evaluation, exports, outputs
 from ..run.console import log
-from .loading import load_model
 from .using import check_has_model, load_model, load_tokenizer
-
-log = logging.getLogger("samebits")
 
 _TEST_TEXT = (
     "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
