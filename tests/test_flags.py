@@ -129,7 +129,7 @@ def test_local_ignores_torchruns_variables(monkeypatch):
     for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("MASTER_ADDR", raising=False)  # so that looking for the other worker fails at once
-    monkeypatch.setattr(console, "setup", lambda **_: console.log)
+    monkeypatch.setattr(train.run, "make_logger", lambda **_: console.log)
     for name in ("workers", "logger", "logdir"):  # so that they are put back
         monkeypatch.setattr(g, name, None, raising=False)
     monkeypatch.setattr(g, "args", train.parse_args(["--local"]), raising=False)
