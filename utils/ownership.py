@@ -47,10 +47,10 @@ def is_run(folder: Path) -> bool:
     """A checkpoint is enough, because a copy of a run may have lost its hidden files."""
     if any(folder.glob("checkpoint-[0-9]*/state.pt")):
         return True
-    return is_marked(folder) and ((folder / RECORD).exists() or _is_our_config(folder / "config.yaml"))
+    return is_marked(folder) and ((folder / RECORD).exists() or is_our_config(folder / "config.yaml"))
 
 
-def _is_our_config(path: Path) -> bool:
+def is_our_config(path: Path) -> bool:
     return path.is_file() and b"\n# Derived:\n" in path.read_bytes()
 
 

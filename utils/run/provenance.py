@@ -61,8 +61,8 @@ def write_config(folder: Path, launches: list[record.Entry]) -> None:
     """Write launches.jsonl, and then config.yaml. If the user has edited that, a copy is kept."""
     path, text = folder / "config.yaml", _config_of_run(folder, launches)
     found = [code.short_hash(path.read_bytes())] if path.is_file() else []
-    written = launches[-1]["config"]
-    if found and written is not None and found[0] not in written:
+    written = launches[-1]["config"]  # the hashes that the last launch knew, if there was one
+    if found and not (ownership.is_our_config(path) if written is None else found[0] in written):
         kept = ownership.set_aside(folder, copy=[path]) / path.name
         is_applied = g.options.config and os.path.exists(g.options.config) and path.samefile(g.options.config)
         if not is_applied:

@@ -122,7 +122,9 @@ def check_and_report(tuned: dict[str, Any]) -> None:
         about.resumes = [*about.resumes, step] if g.origin.continues else []
     reports.check_workers_agree()
     reports.report_changes(g.origin)
-    if g.origin.use is not Use.NEXT_STRETCH:
+    if g.origin.use is Use.NEXT_STRETCH:
+        g.origin = Origin(g.origin.path, {"step": step}, continues=True, use=Use.NEXT_STRETCH)  # frees its copy
+    else:
         reports.report_run()
     reports.report_cautions()
 
