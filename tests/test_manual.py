@@ -78,8 +78,26 @@ def test_the_quick_commands_run(run, checkout):
         python, script, *argv = shlex.split(block.replace("\\\n", ""), comments=True)
         assert (python, script) == ("python", "train.py")
         run.command(*argv, edit=one_thread + FORKED_LAUNCHES)
-    for block in blocks("docs/using.md", "python"):
+    for block in blocks("docs/using.md", "python") + blocks("docs/python.md", "python"):
         run.command(edit=f"{one_thread}exec({block!r}, {{}})\nraise SystemExit")
+
+
+def test_the_public_names_exist(run):
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    names = []
+    for cell in cells:  # in `a.b`, `.c`, the second stands for a.c
+        first, *others = re.findall(r"`([\w.]+)", cell)
+        names += [first, *(first.rpartition(".")[0] + name if name[0] == "." else name for name in others)]
+    edit = f"""
+import utils.run.exports, utils.testing, utils.util
+g.args = train.parse_args({flags(**TINY | {"max_steps": 1})})
+train.main_loop()
+state, model, tokenizer, batch = g.state, g.state.model, g.corpus.tokenizer, g.corpus.train_batch(g.options, 0)
+{", ".join(names)}
+os._exit(7)
+"""
+    assert len(names) > 30
+    run.command(edit=edit, code=7)
 
 
 def test_the_worked_edits_apply_and_resume_exactly(run, checkout):
