@@ -12,7 +12,7 @@ from helpers import ROOT, SHARED, assert_same_training, needs_cuda, needs_shared
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from utils import gpu
+from utils import gpu, gpu_forms
 from utils.model import attention, loss
 from utils.model.config import XLConfig
 from utils.model.edits import relative_attention_is_edited
@@ -136,7 +136,7 @@ def test_the_loss_equals_the_plain_one(on_cuda, vocab_size, has_bias, frozen):
     head = nn.Linear(6, vocab_size, has_bias, device).requires_grad_(not frozen)
     h, targets = torch.randn(11, 6, device=device, requires_grad=True), torch.randint(vocab_size, (11,), device=device)
     inputs = [h] if frozen else [h, *head.parameters()]
-    found, expected = (0.3 * loss.linear_loss(h, head.weight, head.bias, targets, plain) for plain in (False, True))
+    found, expected = (0.3 * f(h, head.weight, head.bias, targets) for f in (loss.chunked_loss, loss.plain_loss))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
 
@@ -161,7 +161,7 @@ def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, mo
     found = loss_and_gradients(model, tokens, torch.bfloat16)
     assert seen == {torch.bfloat16} and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
 
-    monkeypatch.setattr(gpu, "call_with_cast_weights", lambda layer, *inputs: layer(*inputs))
+    monkeypatch.setattr(gpu_forms, "call_with_cast_weights", lambda layer, *inputs: layer(*inputs))
     expected = loss_and_gradients(model, tokens, torch.bfloat16)
     assert found[0] == expected[0]
     # Autocast's two copies of the keys' weights get their gradients added in float32, and our one in bfloat16.
@@ -170,7 +170,7 @@ def test_weights_are_cast_as_autocast_would_but_not_those_of_an_edit(on_cuda, mo
 
 @pytest.mark.parametrize("apex", [False, True])
 def test_lamb_equals_the_plain_one(on_cuda, monkeypatch, apex):
-    monkeypatch.setattr(gpu, "_LARGEST_STACKED", 12)
+    monkeypatch.setattr(gpu_forms, "_LARGEST_STACKED", 12)
     shapes = (4, 3), (5,), (4, 3), (2, 2), (5,), (4, 3), (), (), (4, 4), (4, 4)
     weights = [(i + 1) * torch.randn(shape) for i, shape in enumerate(shapes)]
     grads = [torch.randn(shape) for shape in shapes]
@@ -200,7 +200,7 @@ def test_these_forms_resume_exactly(run, feature):
 
 
 def test_an_edit_of_relative_attention_is_used(run, tmp_path):
-    assert not relative_attention_is_edited(), "if gpu.relative_attention still equals it, update its digest"
+    assert not relative_attention_is_edited(), "if gpu_forms.relative_attention still equals it, update its digest"
     replaced = AS_ON_CUDA + (
         "from utils.model import attention\n"
         "plain = attention.relative_attention\n"

@@ -16,6 +16,7 @@ from utils.config.flags import FLAGS
 from utils.config.given import read_given
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.config.spellings import RENAMED
+from utils.model.user import UserModel
 from utils.optim import schedules
 from utils.optim.optimizers import build_optimizer
 from utils.optim.plateau import Plateau
@@ -88,7 +89,7 @@ def weight_after(grads, **changes):
     """A single weight that starts at 0, after a step for each gradient, at a rate of 1."""
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    optimizer = build_optimizer(model, options(lr=1, **changes))
+    optimizer = build_optimizer(UserModel(model, options()), options(lr=1, **changes))
     for grad in grads:
         model.weight.grad = torch.tensor([[grad]])
         optimizer.step()

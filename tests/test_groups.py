@@ -9,6 +9,7 @@ import train
 from utils.build import build_model
 from utils.config.flags import OPTIMIZERS
 from utils.errors import Refusal
+from utils.model.interface import LanguageModel
 from utils.model.user import UserModel
 from utils.optim import groups
 from utils.optim.lamb import Lamb
@@ -19,10 +20,20 @@ from utils.text.tokenizers import Bytes
 GROUPS = '[{match: "*norm*", wd: 0}, {match: "*tables*", lr_scale: 3}]'
 
 
+class Wrapper(LanguageModel):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    @property
+    def network(self):
+        return self.layers
+
+
 def after_steps(**changes):
     """The weights of two layers after three steps on fixed gradients."""
     torch.manual_seed(0)
-    model, o = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), options(**changes)
+    model, o = Wrapper(nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])), options(**changes)
     optimizer = build_optimizer(model, o)
     for _ in range(3):
         for p in model.parameters():
@@ -186,7 +197,6 @@ def test_muon_goes_by_role_where_names_order_and_sizes_mislead():
             return self.layers(self.head(self.h(tokens) + self.positions.table[: tokens.size(1)])).tanh()
 
     assert orthogonalised(UserModel(Model(), options(vocab_size=8))) == ["head.0.weight", "head.2.weight"]
-    assert len(Muon({"blocks.0.w": torch.ones(2, 2), "tables.0": torch.ones(2, 2)}, 0.1).others) == 1
 
 
 def test_muon_leaves_out_an_output_matrix_with_a_padded_vocabulary():

@@ -61,10 +61,10 @@ def test_fused_lamb_equals_apex(decay):
 def test_muon_equals_torchs_on_matrices_and_adamw_on_the_rest(shape):
     rng = np.random.default_rng(0)
     weights, steps = [rng.normal(size=shape)], [[rng.normal(size=shape)] for _ in range(3)]
-    ours = follow(lambda ps: Muon({"layers.0.w": ps[0]}, 0.1, 0.9, weight_decay=0.1), weights, steps)
+    ours = follow(lambda ps: Muon(ps, 0.1, 0.9, weight_decay=0.1), weights, steps)
     theirs = follow(lambda ps: torch.optim.Muon(ps, 0.1, 0.1, momentum=0.9), weights, steps)
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)  # torch iterates in bfloat16; a step is about 0.03
-    ours = follow(lambda ps: Muon({"table": ps[0]}, 0.1, weight_decay=0.1), weights, steps)
+    ours = follow(lambda ps: Muon(ps, 0.1, weight_decay=0.1, for_adam={ps[0]: SOFTMAX_RATE}), weights, steps)
     theirs = follow(lambda ps: torch.optim.AdamW(ps, 0.1 * SOFTMAX_RATE, (0.9, 0.95), weight_decay=0.1), weights, steps)
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..config.kinds import is_regex
 from ..errors import Refusal, require
 from ..hub import first_line, import_bitsandbytes
-from ..run import memory
+from ..memory import capacity
 from .architecture import towers
 
 log = logging.getLogger("samebits")
@@ -33,7 +33,7 @@ def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
     choose = _choose_legacy_layers if getattr(o, "legacy_layers", False) else _choose_layers
     adapted, targets = choose(net, o)
     n_parameters = o.lora_r * sum(sum(layer.weight.shape) for layer in adapted.values())
-    if 4 * n_parameters > memory.capacity(torch.device("cpu")):  # they are initialised on the CPU
+    if 4 * n_parameters > capacity(torch.device("cpu")):  # they are initialised on the CPU
         raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
     whole = _modules_to_train_whole(net, o, adapted, has_new_tokens)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import Refusal, located
+from ..model import loss as losses
 from ..model.interface import LanguageModel
 from ..model.linear import is_hooked
-from ..model.loss import linear_loss
 from ..model.vocabulary import Logits, send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
@@ -35,9 +35,10 @@ class Head(Logits):
         self.autograd = autograd
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
-        if is_hooked(self.linear):  # linear_loss reads the layer's weights, so no hook would fire
+        if is_hooked(self.linear):  # the losses below read the layer's weights, so no hook would fire
             return super().loss(self.linear(h), targets)
-        return linear_loss(h, self.linear.weight, self.linear.bias, send(targets, h.device), self.autograd)
+        summed = losses.plain_loss if self.autograd else losses.chunked_loss
+        return summed(h, self.linear.weight, self.linear.bias, send(targets, h.device))
 
     def log_probs(self, h: Tensor) -> Tensor:
         return super().log_probs(self.linear(h))
@@ -150,11 +151,11 @@ class Pretrained(LanguageModel):
         if not samples:
             return self._loss(tokens, targets, positions, share=1.0), None
         counts = [int((targets[sample] != IGNORE).sum()) for sample in samples]
-        losses = [
+        sums = [
             self._loss(tokens[sample], targets[sample], None, share=count / sum(counts))
             for sample, count in zip(samples, counts, strict=True)
         ]
-        return torch.stack(losses).sum(), None
+        return torch.stack(sums).sum(), None
 
     def _loss(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, share: float) -> Tensor:
         """The summed loss of one forward pass, which has this share of the micro-batch's targets."""

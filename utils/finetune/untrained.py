@@ -12,9 +12,9 @@ from .. import hub
 from ..config.flags import FLAGS
 from ..config.kinds import Limited
 from ..errors import Refusal, located
+from ..memory import capacity
 from ..model.interface import Mems
 from ..model.user import UserModel
-from ..run import memory
 from ..text.tokenizers import Tokenizer
 
 log = logging.getLogger("samebits")
@@ -90,7 +90,7 @@ def _build(o: Namespace) -> nn.Module:
         fields = _config_fields(o, configs[o.model]())
         with torch.device("meta"):
             size = sum(p.numel() for p in make(fields).parameters())
-        if 4 * size > memory.capacity(torch.device("cpu")):
+        if 4 * size > capacity(torch.device("cpu")):
             raise Refusal(f"--model={o.model} has {size:,} parameters, and cannot fit in memory. Lower its sizes.")
         net = make(fields)
     except Refusal:

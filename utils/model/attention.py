@@ -108,7 +108,9 @@ class Attention(nn.Module):
                 cache.r = r
             r = r.unflatten(-1, (c.n_head, c.d_head)).transpose(0, 1)  # [H, distances, d]
             if c.fused_attention and gpu.is_used(x):
-                y = gpu.relative_attention(q, biases, k, v, r, at.mask, p)
+                from .. import gpu_forms
+
+                y = gpu_forms.relative_attention(q, biases, k, v, r, at.mask, p)
             else:
                 biased = q.contiguous() + biases[:, :, None, None]  # [2, H, B, T, d]
                 qk, qr = (biased * c.d_head**-0.5).to(v.dtype).unbind()

@@ -41,4 +41,4 @@ class XLConfig:
 
     @classmethod
     def from_options(cls, options: Namespace) -> "XLConfig":
-        return cls(**{f.name: getattr(options, f.name) for f in fields(cls) if hasattr(options, f.name)})
+        return cls(**{f.name: getattr(options, f.name) for f in fields(cls)})

@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import arithmetic
 from ..errors import Refusal, located
-from ..optim.precision import autocast
 from ..randomness import keyed
-from .interface import LanguageModel, Mems, map_mems
+from .interface import LanguageModel, Mems, autocast, map_mems
 
 _LENGTH = 16  # of the rows on which causality is checked
 _LONG_ENOUGH = 4096  # to try a model that is meant to take any length
@@ -48,7 +47,7 @@ def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> N
         raise Refusal(f"{type(model).__name__} has no states(). Give it as --model=FILE.py:NAME, which wraps it.")
     if model.context is None:  # a model that knows its context has already refused longer inputs
         train_length, eval_length = o.tgt_len, o.eval_tgt_len
-        if getattr(model, "takes_any_length", False):  # an option may far exceed the text, and what fits in memory
+        if model.takes_any_length:  # an option may far exceed the text, and what fits in memory
             train_length = min(train_length, _LONG_ENOUGH)
             eval_length = min(eval_length, 2 * train_length)
         with on_trial(model), torch.no_grad():
@@ -58,7 +57,7 @@ def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> N
 
 
 @contextmanager
-def on_trial(model: nn.Module) -> Iterator[None]:
+def on_trial(model: LanguageModel) -> Iterator[None]:
     """Inside, the model is in evaluation mode, and nothing that it does to itself lasts.
 
     Weights of zero are random meanwhile, because a branch whose output starts at zero would hide what it sees.
@@ -76,12 +75,12 @@ def on_trial(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _undone(model: nn.Module) -> Iterator[None]:
+def _undone(model: LanguageModel) -> Iterator[None]:
     """Inside, the model runs uncompiled. Afterwards the generators are as before, and so is all that a model may
     update by itself: attributes, buffers and frozen parameters."""
     attributes = {module: dict(vars(module)) for module in model.modules()}
     frozen = {p: p.data for p in model.parameters() if not p.requires_grad}
-    if getattr(model, "base_digest", None):  # a pretrained base is too large to copy, and does not change
+    if model.base_digest:  # a pretrained base is too large to copy, and does not change
         frozen = {}
     with ExitStack() as stack:
         stack.enter_context(keyed(next(model.parameters()).device, "trial"))

@@ -1,5 +1,6 @@
 """All that the loop knows of models. Shapes: B rows, T tokens, V tokens in the vocabulary."""
 
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,12 @@ from .vocabulary import Logits, Vocabulary
 # What a model remembers of the rows' last segment: None, a tensor with the rows on dimension 1,
 # or nested tuples, lists and dicts of those.
 Mems = Any
+# attach(name, write) has write() fill a folder of that name in the next checkpoint.
+Attach = Callable[[str, Callable[[Path], None]], None]
+
+
+def autocast(o: Namespace, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.float16 if o.fp16 else torch.bfloat16, enabled=o.fp16 or o.bf16)
 
 
 class Output(NamedTuple):
@@ -31,6 +38,7 @@ class LanguageModel(nn.Module):
     """
 
     context: int | None = None  # the longest input that it takes, if that is known
+    takes_any_length = False  # if so, trying it on a short input is enough
     base_digest: str | None = None  # the hash of the pretrained weights that state_dict() leaves out
     _extra: dict[str, Tensor] | None = None  # a dict while losses() runs
 
@@ -93,7 +101,7 @@ class LanguageModel(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """The layers between the embedding and the output. --compile compiles them, and Muon takes their matrices."""
-        return listed_modules(self)
+        return [member for module in self.modules() if isinstance(module, nn.ModuleList) for member in module]
 
     def fit_memory(self, mems: Mems) -> Mems:
         """A checkpoint's mems, as far as today's options keep them."""
@@ -102,14 +110,17 @@ class LanguageModel(nn.Module):
     def expect(self, saved: dict[str, Any]) -> None:
         """Get ready to load this checkpoint's weights, or refuse it."""
 
+    def describe(self) -> None:
+        """Log what its user should know before it trains."""
+
+    def restart(self, optimizer: Any, attach: Attach) -> None:
+        """For --relora_steps: merge the adapter, begin a new one, and prune the optimizer's moments."""
+        raise NotImplementedError
+
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
         # Copies, because safetensors refuses tied weights.
         weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}
         save_file(weights, folder / "model.safetensors")
-
-
-def listed_modules(model: nn.Module) -> list[nn.Module]:
-    return [member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module]
 
 
 def map_mems(function: Callable[..., Tensor], *mems: Mems) -> Mems:

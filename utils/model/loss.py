@@ -21,14 +21,11 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="sum")
 
 
-def linear_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plain: bool) -> Tensor:
-    summed = plain_loss if plain else chunked_loss
-    return summed(h, weight, bias, targets)
-
-
 def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     if gpu.is_used(h):
-        return gpu.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
+        from .. import gpu_forms
+
+        return gpu_forms.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
     return ChunkedLoss.apply(h, weight, bias, targets)
 
 

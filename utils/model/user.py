@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import Refusal
-from ..optim.precision import autocast
 from . import contract
-from .interface import LanguageModel, Mems, map_mems
+from .interface import LanguageModel, Mems, autocast, map_mems
 from .vocabulary import send
 
 log = logging.getLogger("samebits")

@@ -117,8 +117,8 @@ class Vocabulary(nn.Module):
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
         """h [N, d_model], targets [N] -> the summed loss in nats."""
-        plain = self.config.autograd
-        sums = [losses.linear_loss(x, w, bias, ids, plain) for _, x, w, bias, ids in self.softmaxes(h, targets)]
+        summed = losses.plain_loss if self.config.autograd else losses.chunked_loss
+        sums = [summed(x, w, bias, ids) for _, x, w, bias, ids in self.softmaxes(h, targets)]
         return torch.stack(sums).sum()
 
     def _all_logits(self, h: Tensor) -> Iterator[Tensor]:

@@ -2,25 +2,13 @@
 
 import logging
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import Refusal
 from .interface import LanguageModel
 from .xl import TransformerXL
 
 log = logging.getLogger("samebits")
-
-
-def complete_interface(model: nn.Module) -> None:
-    """Give a script's own model class, which does not derive from LanguageModel, the defaults that it lacks."""
-    if isinstance(model, LanguageModel):
-        return
-    own = type(model)
-
-    def pickled_as_own_class(self: nn.Module, protocol: int) -> tuple[object, ...]:
-        return object.__new__, (own,), self.__getstate__()
-
-    model.__class__ = type(own.__name__, (own, LanguageModel), {"__reduce_ex__": pickled_as_own_class})
 
 
 def load_weights(model: LanguageModel, weights: dict[str, Tensor], complete: bool) -> None:
@@ -38,7 +26,7 @@ def load_weights(model: LanguageModel, weights: dict[str, Tensor], complete: boo
         if len(problems) > 3:
             listed += f" (and {len(problems) - 3} more)"
         remedy = "Match flags and code"
-        if getattr(model, "base_digest", None):
+        if model.base_digest:
             remedy += ", or --export the run and give that as --base_model"
         raise Refusal(f"the saved weights do not fit: {listed}. {remedy}.")
     if missing and complete:

@@ -177,9 +177,12 @@ class TransformerXL(LanguageModel):
         u, v = self.r_w_bias, self.r_r_bias
         biases = None if u is None or v is None else gpu.autocast_copy(torch.stack([u, v]))
         inputs = []
-        casts_weights = gpu.is_autocast(x) and self.training and not c.compile  # the compiler fuses casts itself
-        for i, block in enumerate(self.layers):
-            layer = partial(gpu.call_with_cast_weights, block) if casts_weights else block
+        layers: list[Callable[..., Tensor]] = list(self.layers)
+        if gpu.is_autocast(x) and self.training and not c.compile:  # the compiler fuses casts itself
+            from .. import gpu_forms
+
+            layers = [partial(gpu_forms.call_with_cast_weights, layer) for layer in self.layers]
+        for i, layer in enumerate(layers):
             inputs.append(x.detach())
             mem = None if past is None else past[i]
             cache = caches[i] if caches else None

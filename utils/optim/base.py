@@ -52,10 +52,10 @@ class Optimizer:
         return [self.state[p][name] for p in params]
 
     def update_moments(
-        self, params: list[Tensor], grads: list[Tensor], group: Group | None = None
+        self, params: list[Tensor], grads: list[Tensor], group: Group
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Adam's running means of the gradients and of their squares."""
-        beta1, beta2 = (group or self.param_groups[0])["betas"]
+        beta1, beta2 = group["betas"]
         m, v = self.moment("exp_avg", params), self.moment("exp_avg_sq", params)
         torch._foreach_lerp_(m, grads, 1 - beta1)
         torch._foreach_mul_(v, beta2)

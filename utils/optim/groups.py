@@ -36,7 +36,7 @@ def split(network: nn.Module, o: Namespace) -> list[Group]:
     left = {name: p for name, p in network.named_parameters(remove_duplicate=False) if p.requires_grad}
     all_names = list(left)
     groups = []
-    for entry in getattr(o, "param_groups", None) or ():
+    for entry in o.param_groups or ():
         glob, scale = entry["match"], entry.get("lr_scale", 1.0)
         params = dict.fromkeys(p for name, p in left.items() if fnmatchcase(name, glob))
         if not params:

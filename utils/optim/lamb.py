@@ -66,7 +66,9 @@ class Lamb(Optimizer):
             d = norms(direction)
             trust = torch.where((w > 0) & (d > 0), w / d, 1.0)
             if gpu.is_used(trust):
-                gpu.add_scaled(params, direction, trust, -group["lr"])
+                from .. import gpu_forms
+
+                gpu_forms.add_scaled(params, direction, trust, -group["lr"])
             else:
                 torch._foreach_addcmul_(params, direction, trust.unbind(), -group["lr"])
         else:

@@ -3,14 +3,14 @@
 torch.optim.Muon takes matrices only and iterates in bfloat16, which most CPUs emulate slowly.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from ..arithmetic import is_portable, power
+from ..model.interface import LanguageModel
 from .base import Group, Optimizer
 
 SOFTMAX_RATE = 0.2  # the softmax's weights, and other matrices that AdamW takes, learn at this part of the rate
@@ -27,10 +27,12 @@ def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
     return x
 
 
-def adam_rates(named: Mapping[str, Tensor], hidden: Collection[Tensor]) -> dict[Tensor, float]:
-    """The parameters that are no matrices of `hidden` layers, each with its part of the learning rate."""
+def adam_rates(model: LanguageModel) -> dict[Tensor, float]:
+    """The parameters that are no matrices of the model's blocks, each with its part of the learning rate."""
+    named = dict(model.network.named_parameters())
+    hidden = {p for block in model.blocks() for p in block.parameters()}
     tied = not any("out_tables" in name for name in named)  # as Vocabulary names them
-    rates = {}
+    rates: dict[Tensor, float] = {}
     for name, p in named.items():
         only_embeds = "vocabulary.layer_tables" in name or ("vocabulary.tables" in name and not tied)
         if not (p.dim() == 2 and p in hidden):
@@ -39,15 +41,11 @@ def adam_rates(named: Mapping[str, Tensor], hidden: Collection[Tensor]) -> dict[
 
 
 class Muon(Optimizer):
-    """`named` is a mapping of names to parameters, or parameters or groups as other optimizers take them.
-
-    `for_adam` comes from adam_rates(). Without it, a matrix is orthogonalised if it has no name, or if its name
-    is of a numbered layer, as blocks.0.mlp.weight is.
-    """
+    """`for_adam` comes from adam_rates(). Every other matrix is orthogonalised."""
 
     def __init__(
         self,
-        named: Mapping[str, Tensor] | Iterable[Tensor] | Iterable[Group],
+        params: Iterable[Tensor] | Iterable[Group],
         lr: float,
         momentum: float = 0.9,
         betas: tuple[float, float] = (0.9, 0.95),
@@ -55,15 +53,11 @@ class Muon(Optimizer):
         weight_decay: float = 0.0,
         for_adam: Mapping[Tensor, float] | None = None,
     ) -> None:
-        if isinstance(named, Mapping) and for_adam is None:
-            in_layers = {p for name, p in named.items() if re.search(r"\.(layers|h|\d+)\.", f".{name}")}
-            for_adam = adam_rates(named, in_layers)
         self._for_adam = for_adam or {}
         self.by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)  # orthogonalised together
-        self.others: list[Tensor] = []  # for AdamW
-        self.rates: list[float] = []  # of the others
+        self.others: dict[Tensor, float] = {}  # for AdamW, each with its part of the rate
         settings = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(named.values() if isinstance(named, Mapping) else named, ("exp_avg",), **settings)
+        super().__init__(params, ("exp_avg",), **settings)
 
     def add_param_group(self, group: Group) -> None:
         super().add_param_group(group)
@@ -71,8 +65,7 @@ class Muon(Optimizer):
             if p.dim() == 2 and p not in self._for_adam:
                 self.by_shape[p.shape].append(p)
             else:
-                self.others.append(p)
-                self.rates.append(self._for_adam.get(p, 1.0))
+                self.others[p] = self._for_adam.get(p, 1.0)
                 self.state[p]["exp_avg_sq"] = torch.zeros_like(p)
 
     @torch.no_grad()
@@ -83,7 +76,7 @@ class Muon(Optimizer):
             for alike in self.by_shape.values():
                 if params := [p for p in alike if p in members]:
                     self._muon(params, group)
-            if rates := {p: rate for p, rate in zip(self.others, self.rates, strict=True) if p in members}:
+            if rates := {p: rate for p, rate in self.others.items() if p in members}:
                 self._adamw(list(rates), [group["lr"] * rate for rate in rates.values()], group)
 
     def _muon(self, params: list[Tensor], group: Group) -> None:
@@ -104,8 +97,8 @@ class Muon(Optimizer):
         bias_correction = 1 - power(beta1, group["step"])
         torch._foreach_addcdiv_(params, m, root, [-lr / bias_correction for lr in rates])
 
-    def decay(self, params: list[Tensor], rates: list[float], group: Group | None = None) -> None:
-        if decay := (group or self.param_groups[0])["weight_decay"]:
+    def decay(self, params: list[Tensor], rates: list[float], group: Group) -> None:
+        if decay := group["weight_decay"]:
             torch._foreach_mul_(params, [1 - lr * decay for lr in rates])
 
     def describe(self) -> str:

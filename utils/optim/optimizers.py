@@ -4,19 +4,16 @@ from argparse import Namespace
 from typing import Any
 
 import torch
-from torch import nn
 
-from ..hub import import_bitsandbytes
-from ..model.interface import LanguageModel, listed_modules
+from ..model.interface import LanguageModel
 from . import groups
 from .groups import AnyOptimizer
 from .lamb import Lamb
 
 
-def build_optimizer(model: nn.Module, o: Namespace) -> AnyOptimizer:
+def build_optimizer(model: LanguageModel, o: Namespace) -> AnyOptimizer:
     """Anything with step(), param_groups, state_dict() and load_state_dict() will do."""
-    network = model.network if isinstance(model, LanguageModel) else model
-    params = groups.split(network, o)  # one group, unless --param_groups asks for more
+    params = groups.split(model.network, o)  # one group, unless --param_groups asks for more
     common: dict[str, Any] = {"lr": groups.peak_rate(o), "weight_decay": o.wd}
     adam = {**common, "betas": (o.adam_beta1, o.adam_beta2), "eps": o.adam_epsilon}
     match o.optim:
@@ -27,6 +24,8 @@ def build_optimizer(model: nn.Module, o: Namespace) -> AnyOptimizer:
         case "adamw":
             return torch.optim.AdamW(params, **adam, fused=True)
         case "adamw_8bit":
+            from ..hub import import_bitsandbytes
+
             return import_bitsandbytes("optim", "--optim=adamw_8bit").AdamW8bit(params, **adam)
         case "sgd":
             return torch.optim.SGD(params, **common, momentum=o.mom, foreach=True)
@@ -35,9 +34,7 @@ def build_optimizer(model: nn.Module, o: Namespace) -> AnyOptimizer:
         case "muon":
             from .muon import Muon, adam_rates
 
-            blocks = model.blocks() if isinstance(model, LanguageModel) else listed_modules(model)
-            hidden = {p for block in blocks for p in block.parameters()}
-            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(dict(network.named_parameters()), hidden))
+            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(model))
     raise NotImplementedError(f"--optim={o.optim} has no case in build_optimizer")
 
 

@@ -3,13 +3,9 @@
 from argparse import Namespace
 from dataclasses import dataclass
 
-import torch
+from ..model.interface import autocast as autocast
 
 GROWTH_INTERVAL = 2000  # steps without an overflow before the scale doubles, as in torch.amp.GradScaler
-
-
-def autocast(o: Namespace, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.float16 if o.fp16 else torch.bfloat16, enabled=o.fp16 or o.bf16)
 
 
 def is_dynamic(o: Namespace) -> bool:

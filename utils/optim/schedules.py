@@ -1,40 +1,16 @@
-"""How far a run has come, and the learning rate there. Both are pure functions."""
+"""The learning rate, as a pure function of the run's progress."""
 
 import math
 from argparse import Namespace
 
 from .. import arithmetic
-
-
-def progress(
-    o: Namespace, step: int, batches: int, batches_per_epoch: int, tokens: int | None = None
-) -> tuple[int, int]:
-    """(done, total) for the budget that is nearest its end.
-
-    max_steps counts steps. The others count full batches, of which a step has one until a plateau enlarges it.
-    `tokens` is the number of targets so far, which is lower than the batches suggest if an edit shortens them.
-    """
-    budgets = []
-    if o.max_steps is not None:
-        budgets.append((step, o.max_steps))
-    if o.max_tokens is not None:
-        full = o.batch_size * o.tgt_len
-        if tokens is None or o.datasets:  # a row of chats counts as full
-            tokens = batches * full
-        total = math.ceil(o.max_tokens / full)
-        done = tokens // full
-        if tokens >= o.max_tokens:  # shortened batches can reach it before `done` reaches `total`
-            done = max(done, total)
-        budgets.append((done, total))
-    if o.epochs is not None:
-        budgets.append((batches, max(1, math.ceil(round(o.epochs * batches_per_epoch, 6)))))
-    return max(budgets, key=lambda budget: (budget[0] / budget[1], -budget[1]))  # at the start, the shortest
+from ..config.budget import progress as progress
 
 
 def warmup_length(o: Namespace, total: int) -> int:
     if o.warmup_tokens is not None:
         return math.ceil(o.warmup_tokens / (o.batch_size * o.tgt_len))
-    if getattr(o, "warmup_ratio", None) is not None:  # a script's own Namespace may lack it
+    if o.warmup_ratio is not None:
         return math.ceil(round(o.warmup_ratio * total, 6))
     return round(0.3 * total) if o.warmup_steps is None else o.warmup_steps
 

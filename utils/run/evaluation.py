@@ -17,7 +17,6 @@ from ..model import sampling
 from ..model.interface import Mems
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
-from ..model.weights import complete_interface
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
 from . import signals
@@ -44,7 +43,6 @@ def observing() -> Iterator[None]:
 def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False) -> tuple[Tensor, Mems]:
     """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
     model = g.state.model
-    complete_interface(model)  # a script may have put in a model of its own
     mem_len = g.options.mem_len if as_in_training else g.options.eval_mem_len
     h, mems = model.states_to_score(batch, mems, mem_len)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..model.interface import LanguageModel, Mems, Output
-from ..model.weights import complete_interface
 from ..text.batches import Batch
 from .state import State
 
@@ -35,7 +34,6 @@ class Reducer:
     """In floating point. With several workers that is DDP, which sums while the last backward pass runs."""
 
     def __init__(self, state: State) -> None:
-        complete_interface(state.model)
         self.state = state
         self.built_for = state.model
         self.model: torch.nn.Module = state.model  # or DDP around it, from the first step on

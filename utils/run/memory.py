@@ -2,37 +2,21 @@
 
 import json
 import math
-import os
 import resource
 import sys
 from argparse import Namespace
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 
 from .. import g, hub
 from ..config.checks import family
 from ..errors import Refusal
+from ..memory import capacity
 from ..model.attention import BLOCK
 from ..optim import schedules
 from .origin import only_uses_model
-
-
-def capacity(device: torch.device) -> int:
-    """Bytes on the device; for the CPU, within a container's limit."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    files = [Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), Path("/sys/fs/cgroup/memory.max")]
-    with suppress(OSError):  # a scheduler sets its limit on one of the groups above the process's own
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
-        files += [Path("/sys/fs/cgroup") / folder / "memory.max" for folder in (group, *group.parents)]
-    for file in files:
-        with suppress(OSError, ValueError):
-            total = min(total, int(file.read_text()))
-    return total
 
 
 def peak(device: torch.device) -> int:

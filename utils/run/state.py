@@ -16,7 +16,7 @@ from ..config.options import recorded
 from ..config.weights import shares
 from ..errors import Refusal
 from ..model.interface import LanguageModel, Mems, map_mems
-from ..model.weights import complete_interface, load_weights
+from ..model.weights import load_weights
 from ..optim.groups import AnyOptimizer, note_settings
 from ..optim.guard import Guard
 from ..optim.optimizers import build_optimizer, load_optimizer
@@ -55,7 +55,6 @@ class State:
     _loaded: set[str] = field(default_factory=set, init=False)  # added attributes that keep() has yet to restore
 
     def __post_init__(self) -> None:
-        complete_interface(self.model)
         note_settings(self.optimizer, self.options)
 
     def keep(self, name: str, initial: T) -> T:

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from ..config.budget import progress
 from ..config.weights import Weights, shares
 from ..errors import Refusal
-from ..optim.schedules import progress
 from .batches import Batch, Corpus
 from .shuffle import permuted, random_words
 
