@@ -24,7 +24,7 @@ import torch
 
 if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils import arithmetic, errors, g
-    from utils.build import build_model, load_corpus
+    from utils.build import build_model, load_data
     from utils.config import options, resolve
     from utils.config.given import read_given
     from utils.lazy import ema, relora
@@ -43,7 +43,7 @@ if TYPE_CHECKING or not __package__:  # run from a checkout
     from utils.text.tokenizers import Tokenizer
 else:  # installed, as samebits.train
     from .utils import arithmetic, errors, g
-    from .utils.build import build_model, load_corpus
+    from .utils.build import build_model, load_data
     from .utils.config import options, resolve
     from .utils.config.given import read_given
     from .utils.lazy import ema, relora
@@ -64,9 +64,9 @@ else:  # installed, as samebits.train
 __all__ = ["data_setup", "load_state", "logging_setup", "main", "main_loop", "parse_args", "save_state", "setup"]
 
 
-def make_data(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Data:
+def make_data(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, run: dict | None) -> Data:
     """Files -> tokens -> batches. `tokenizer` is a checkpoint's. `to_score` makes it all validation text."""
-    return load_corpus(o, tokenizer, to_score)
+    return load_data(o, tokenizer, to_score, run)
 
 
 def make_state(o: Namespace, device: torch.device, workers: workers.Workers, tokenizer: Tokenizer) -> State:

@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.config.resolve import resolve
 from utils.run import checkpoint
 
@@ -107,7 +107,7 @@ def per_line(path: Path) -> torch.Tensor:
 def word_table(folder: Path, size: int, rounds: int) -> None:
     text = write_corpus(folder / "words.txt", size, line_breaks=True)
     o = resolve(argparse.Namespace(data=text, tokenizer="word", cache_dir=folder / "cold"), workers=1)
-    contenders = {"samebits": lambda: load_corpus(o), "a per-line loop": lambda: per_line(text)}
+    contenders = {"samebits": lambda: load_data(o), "a per-line loop": lambda: per_line(text)}
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():

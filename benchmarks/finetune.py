@@ -51,8 +51,8 @@ def trainer(argv: list[str], after_step: Callable[[int], None]) -> None:
         {"input_ids": s.ids.tolist(), "labels": [int(i) if on else -100 for i, on in zip(*s, strict=True)]}
         for s in samples
     ]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(hub.locate(o), pad_token="<|endoftext|>")
-    model = transformers.AutoModelForCausalLM.from_pretrained(hub.locate(o), dtype=torch.float32, use_cache=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub.download(o)[0], pad_token="<|endoftext|>")
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub.download(o)[0], dtype=torch.float32, use_cache=False)
     lora = {name: getattr(o, name) for name in ("lora_alpha", "lora_dropout")}
     model = peft.get_peft_model(model, peft.LoraConfig(r=o.lora_r, target_modules=o.lora_target_modules, **lora))
     targets = []

@@ -12,7 +12,7 @@ from statistics import median
 
 import numpy as np
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.config.resolve import resolve
 from utils.run import checkpoint
 from utils.text import shards
@@ -67,7 +67,7 @@ def start_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> 
 
 def tokens_per_second(o: argparse.Namespace) -> float:
     shards._mapped.cache_clear()  # so that mapping the files, and the page faults, are timed too
-    data = load_corpus(o)
+    data = load_data(o)
     late = data.batches_per_epoch(o) * 9 // 10
     began = time.perf_counter()
     for batch in range(late, late + 1000):

@@ -3,7 +3,7 @@
 import numpy as np
 from helpers import options
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.text.batches import Corpus
 from utils.text.cache import Split
 from utils.text.tokenizers import Bytes
@@ -22,7 +22,7 @@ def counting(n, start=0):
 
 
 def load(data, **changes):
-    return load_corpus(options(data=str(data), **changes))
+    return load_data(options(data=str(data), **changes))
 
 
 def texts(data, **changes):

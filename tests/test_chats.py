@@ -7,10 +7,10 @@ from helpers import SHARED, needs_shared, options
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_base import BRACKETS, CHATS, PAIRS, SPECIAL, make_base, openai, sharegpt, write_jsonl
-from utils.text.packing import pack_in_order, pack_tightly
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.errors import Refusal
+from utils.finetune.packing import pack_in_order, pack_tightly
 from utils.text.batches import IGNORE
 
 
@@ -19,7 +19,7 @@ def load(job, tmp_path):
     def load(records=None, **changes):
         data = {} if records is None else {"data": write_jsonl(tmp_path / "chats.jsonl", records)}
         o = options(**job | {"val_set_size": 0} | data | changes)
-        return load_corpus(o), o
+        return load_data(o), o
 
     return load
 
@@ -63,7 +63,7 @@ def test_a_template_that_insists_on_a_system_message(load, tmp_path):
 def test_scoring_a_folder_of_chats_takes_its_test_split(job, tmp_path):
     write_jsonl(tmp_path / "train.jsonl", CHATS[:5])
     write_jsonl(tmp_path / "test.jsonl", CHATS[5:7])
-    chats = load_corpus(options(**job | {"data": tmp_path}), to_score=True)
+    chats = load_data(options(**job | {"data": tmp_path}), to_score=True)
     assert len(texts(chats, "test")) == 2 and not chats.can_score("valid")
 
 

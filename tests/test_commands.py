@@ -15,11 +15,11 @@ import torch
 from helpers import ROOT, TINY, flags, records, saved, summary
 
 import train
+from utils.commands import compare, plot
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.model import sampling
 from utils.model.config import XLConfig
 from utils.model.xl import TransformerXL
-from utils.run import compare, plot
 from utils.run.exports import load_export
 
 

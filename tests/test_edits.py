@@ -42,7 +42,7 @@ def edited(run, tmp_path):
             (tmp_path / name).write_text(source.replace(old, new))
 
         def train(self, logdir, **changes):
-            done = run(logdir, edit=FROM_THE_COPY, check_model=None, cache_dir="cache", **changes)
+            done = run(logdir, edit=FROM_THE_COPY, **{"check_model": None, "cache_dir": "cache"} | changes)
             return done.out + done.err
 
     return Copy()
@@ -93,10 +93,8 @@ def test_an_edit_of_a_reader_a_tokenizer_or_their_helper_is_not_hidden_by_the_ca
 
     original = begins()
     (tmp_path / "cleaning.py").write_text("def clean(text):\n    return text.upper()\n")
-    edited.replace("utils/text/readers.py", "import re\n", "import re\nfrom cleaning import clean\n")
-    edited.replace(
-        "utils/text/readers.py", "from read_text(path, encoding)", "from map(clean, read_text(path, encoding))"
-    )
+    edited.replace("utils/text/staging.py", "import re\n", "import re\nfrom cleaning import clean\n")
+    edited.replace("utils/text/staging.py", "read_text(path, o.encoding)", "map(clean, read_text(path, o.encoding))")
     assert begins() == original.upper() != original
     edited.replace("cleaning.py", "upper", "lower")
     assert begins() == original.lower()
@@ -105,26 +103,24 @@ def test_an_edit_of_a_reader_a_tokenizer_or_their_helper_is_not_hidden_by_the_ca
 
     edited.replace("utils/text/batches.py", "IGNORE = -100", "IGNORE = -100  # an edit that changes no token")
     assert "tokenized into" not in edited.train(None, prepare=True)
-    patch = "    sys.modules['utils.text.readers'].clean = lambda text: text.replace('e', '-')\n"
-    edited.replace("train.py", "    return load_corpus(", patch + "    return load_corpus(")
-    assert begins() == original.replace("e", "-")
 
 
-def test_a_patched_tokenizer_or_template_is_not_hidden_by_the_cache(run, job, tmp_path):
-    words = """
-from utils.text.tokenizers import Words
-encode = Words.encode
-Words.encode = lambda self, text: encode(self, text.replace("the", "a"))
-"""
-    run("a", tokenizer="word", cache_dir="cache", stop_at_step=2)
-    assert "read differently" in run("a", tokenizer="word", cache_dir="cache", resume=True, edit=words, code=2).err
-    template = """
-from utils.finetune.template import Template
-encode = Template.encode
-Template.encode = lambda self, messages: encode(self, messages[:2])
-"""
-    run("b", base=job, cache_dir="cache", stop_at_step=2)
-    assert "has changed" in run("b", base=job, cache_dir="cache", resume=True, edit=template, code=2).err
+def test_an_edit_of_code_that_is_imported_on_demand_is_not_hidden_by_the_cache(edited, job):
+    def resumed(logdir, name, old, new, **changes):
+        edited.train(logdir, stop_at_step=1, **changes)
+        edited.replace(name, old, new)
+        return edited.train(logdir, resume=True, code=2, **changes)
+
+    assert "read differently" in resumed(
+        "a", "utils/text/words.py", "(text.encode(e", "(text[1:].encode(e", tokenizer="word"
+    )
+    wiki = {"data": ROOT / "data/wikiextracted", "batch_size": 1}
+    assert "read differently" in resumed(
+        "b", "utils/text/readers.py", "closes else line", "closes else line * 2", **wiki
+    )
+    assert "read differently" in resumed(
+        "c", "utils/finetune/targets.py", "trained[0] = False", "trained[1:] = True", base=job
+    )
 
 
 HOOKS = """

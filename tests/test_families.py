@@ -9,7 +9,7 @@ from helpers import options, records, summary
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import COMPOSITES, PAIRS, make_base, openai, write_jsonl
 
-from utils.build import build_model, load_corpus
+from utils.build import build_model, load_data
 from utils.errors import Refusal
 from utils.finetune.pretrained import Head
 from utils.text.batches import IGNORE
@@ -44,7 +44,7 @@ def make(job, tmp_path, kind, template="chatml", chats=CHATS, **changes):
 
 def build(job):
     o = options(**job | {"adapter": None, "lora_r": None, "lora_dropout": None})
-    corpus = load_corpus(o)
+    corpus = load_data(o)
     o.vocab_size = corpus.tokenizer.size
     return build_model(o, torch.device("cpu"), corpus.tokenizer), corpus, o
 

@@ -23,14 +23,14 @@ from helpers import (
 )
 from safetensors.torch import load_file
 from tiny_base import PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
-from utils.optim.pruning import prune_moments
 
 import train
-from utils.build import build_model, load_corpus
+from utils.build import build_model, load_data
 from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.finetune import adapters
 from utils.finetune.frozen import FrozenLinear
+from utils.finetune.pruning import prune_moments
 from utils.optim.schedules import relora_factor
 from utils.run import device
 
@@ -44,7 +44,7 @@ WEIGHT = "model.layers.0.self_attn.q_proj.weight"
 
 def build(job, **changes):
     o = options(**job | {"lora_dropout": 0} | changes)
-    corpus = load_corpus(o)
+    corpus = load_data(o)
     o.vocab_size = corpus.tokenizer.size
     torch.manual_seed(0)
     model = build_model(o, torch.device("cpu"), corpus.tokenizer)
@@ -129,7 +129,7 @@ def test_workers_and_a_kill_inside_a_restart_cost_no_bit(run, job, tmp_path):
     exact = {"base": job, "exact_reduce": True, "micro_batch_size": 1, "resume": True, **RELORA, **INT8}
     run("straight", **exact)
     run("broken", workers=2, stop_at_step=5, **exact)
-    kill = "from utils.run import relora\nbefore(relora, 'prune_moments', lambda *_: send(signal.SIGKILL))"
+    kill = "from utils.finetune import pretrained\nbefore(pretrained, 'prune_moments', lambda *_: send(signal.SIGKILL))"
     run("broken", code=-9, edit=kill, **exact)
     assert saved_steps(tmp_path / "broken") == [4, 5]
     run("broken", **exact)
@@ -392,7 +392,7 @@ def test_refusals(job, line, message):
     common = f"--base_model={job['base_model']}", f"--data={ROOT / 'data'}", "--sequence_len=16"
     with pytest.raises(Refusal, match=message):
         o = resolve(train.parse_args([*common, *line.split()]), workers=1)
-        tokenizer = load_corpus(o).tokenizer
+        tokenizer = load_data(o).tokenizer
         o.vocab_size = tokenizer.size
         build_model(o, torch.device("cpu"), tokenizer)
 

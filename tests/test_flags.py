@@ -11,7 +11,7 @@ from helpers import ROOT, TINY, flags, options, saved
 
 import train
 from utils import g, hub
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.config.flags import FLAGS
 from utils.config.given import read_given
 from utils.config.resolve import fit_vocabulary, resolve
@@ -64,7 +64,7 @@ def test_the_examples_in_help_are_valid(help_text, said):
 
 def new_model(base=TINY, **changes):
     o = options(**base | changes)
-    tokenizer = load_corpus(o).tokenizer
+    tokenizer = load_data(o).tokenizer
     fit_vocabulary(o, tokenizer.size)
     return train.make_state(o, CPU, Workers(), tokenizer).model
 
@@ -186,13 +186,13 @@ def test_model_revision_chooses_the_commit_on_the_hub(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     for revision, commit in commits.items():
         o = options(base_model="someone/model", model_revision=revision)
-        assert hub.locate(o) == tmp_path / commit and o.model_revision == commit
+        assert hub.download(o) == (tmp_path / commit, commit)
 
 
 def test_padding_is_to_the_longest_row_or_to_the_sequence_length(job):
     def width(**changes):
         o = options(**job | {"sample_packing": False, "tgt_len": 128} | changes)
-        return load_corpus(o).train_batch(o, 0).inputs.size(1)
+        return load_data(o).train_batch(o, 0).inputs.size(1)
 
     assert width() < width(pad_to_sequence_len=True) == 128
 

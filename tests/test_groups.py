@@ -42,7 +42,7 @@ def after_steps(**changes):
         optimizer.step()
         optimizer.zero_grad()
         assert all(p.grad is None for p in model.parameters())
-    return [layer.state_dict() for layer in model]
+    return [layer.state_dict() for layer in model.layers]
 
 
 @pytest.mark.parametrize("optim", OPTIMIZERS)

@@ -11,7 +11,7 @@ import torch
 from helpers import LSTM, TINY, options, records, saved, saved_steps
 from tiny_base import CHATS
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.text import staging
 from utils.text.places import places_of_targets
 
@@ -141,7 +141,7 @@ def test_every_token_is_traced_to_its_file(tmp_path, monkeypatch, suffix, change
         write_letters(tmp_path / "y", "ghi")
         changes = {"mix": {str(tmp_path / "x"): 1, str(tmp_path / "y"): 2}}
     o = options(**changes, batch_size=3, tgt_len=4, cache_dir=str(tmp_path / "cache"))
-    data = load_corpus(Namespace(**vars(o)))
+    data = load_data(Namespace(**vars(o)))
     numbers = list(range(data.batches_per_epoch(o)))
     indices, places = places_of_targets(data, o, numbers)
     seen = set()

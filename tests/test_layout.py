@@ -1,16 +1,13 @@
 """The shape of the code: a short reading path, features off it, and the released paths and loops."""
 
-import importlib
 import json
 import subprocess
 import sys
 
-import pytest
-from helpers import ROOT, TINY, assert_same_run, flags, records, saved, saved_steps, summary
+from helpers import ROOT, TINY, assert_same_run, flags, records, saved_steps, summary
 
 from utils.config.flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE
 from utils.config.inheritance import upgrade
-from utils.moved import MOVED
 
 
 def test_no_module_hides_one_of_torchs_from_a_script_that_puts_utils_on_its_path(tmp_path):
@@ -26,24 +23,6 @@ def test_a_default_run_imports_no_feature(tmp_path):
     features += ("utils.portable",)
     assert "utils.model.xl" in modules
     assert [name for name in modules if name.startswith((*features, "utils.model.user", "transformers"))] == []
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_an_old_path_is_the_very_module(old):
-    module = importlib.import_module(f"utils.{old}")
-    assert module is importlib.import_module(f"utils.{MOVED[old]}") and module.__spec__.name == f"utils.{MOVED[old]}"
-
-
-def test_old_paths_hold_when_installed(tmp_path):
-    (tmp_path / "samebits").symlink_to(ROOT)
-    script = """
-from samebits.utils.run import compare
-from samebits.utils.run.commands import generate
-import samebits.utils.commands.compare as new
-print(compare is new, generate.__module__)
-"""
-    out = subprocess.check_output([sys.executable, "-E", "-c", script], cwd=tmp_path, text=True)
-    assert out == "True samebits.utils.commands.generate\n"
 
 
 def test_each_flag_has_one_rule_and_an_old_checkpoint_gets_the_flags_that_it_lacks():
@@ -140,50 +119,3 @@ os._exit(len(train.main_loop(new=False)))
 """
     run("unused", edit=edit)
     assert saved_steps(tmp_path / "a") == [9, 12]
-
-
-RELEASED_PLUGS = """
-from utils.model.vocabulary import Logits
-from utils.run import start, state
-
-class Bigram(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.vocabulary = torch.nn.Embedding(256, 256), Logits()
-
-    def states(self, tokens, mems, mem_len):
-        return self.table(tokens), None
-
-    def forward(self, tokens, targets, mems):
-        return self.vocabulary.loss(self.table(tokens).flatten(0, 1), targets.flatten()), None
-
-state.build_model = lambda *_: Bigram()
-state.build_optimizer = lambda model, o: torch.optim.RMSprop(model.parameters(), o.lr)
-before(start, "load_corpus", lambda *_: print("my data"))
-"""
-
-
-def test_what_a_script_plugged_into_the_release_is_still_used(run, tmp_path):
-    run.resumes_exactly([5], edit=RELEASED_PLUGS, check_model=None)
-    state = saved(tmp_path / "broken")
-    assert list(state["model"]) == ["table.weight"] and "square_avg" in state["optimizer"]["state"][0]
-    assert "my data" in run.processes[0].out
-    assert "in make_state's place" in run.processes[0].out and "in make_data's place" in run.processes[0].out
-
-
-def test_a_plugged_in_model_with_only_forward_trains_and_pickles_as_its_own_class(run):
-    edit = f"""{RELEASED_PLUGS}
-import pickle, sys
-del Bigram.states
-Bigram.__module__, sys.modules["__main__"].Bigram = "__main__", Bigram
-g.args = train.parse_args({flags(**TINY | {"eval_interval": 0, "check_model": None})})
-assert len(train.main_loop()) == 12
-copied = pickle.loads(pickle.dumps(g.state.model))
-os._exit(7 if type(copied) is Bigram and torch.equal(copied.table.weight, g.state.model.table.weight) else 1)
-"""
-    assert "has no states(), so it is not checked" in run("unused", edit=edit, code=7).out
-
-
-def test_a_model_with_only_forward_from_make_state_is_refused_before_step_1(run):
-    edit = "train.build_model = lambda *_: torch.nn.Linear(2, 2)"
-    assert "Give it as --model=FILE.py:NAME" in run("a", edit=edit, check_model=None, code=2).err

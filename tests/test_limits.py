@@ -10,7 +10,7 @@ from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
 
 import train
 from utils import g
-from utils.build import build_model, load_corpus
+from utils.build import build_model, load_data
 from utils.config import kinds
 from utils.config.flags import FLAGS
 from utils.config.options import recorded
@@ -146,7 +146,7 @@ def long_text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
     for split in ("train", "valid"):
         (folder / f"{split}.txt").write_text("the quick brown fox\n" * 20_000)
-    return load_corpus(options(data=folder))
+    return load_data(options(data=folder))
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):
 def test_sizes_that_only_a_model_can_count(job):
     def build(**changes):
         o = options(**changes)
-        tokenizer = load_corpus(o).tokenizer
+        tokenizer = load_data(o).tokenizer
         fit_vocabulary(o, tokenizer.size)
         build_model(o, torch.device("cpu"), tokenizer)
 

@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, options, server, wait_for
 
 from utils import lock
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.text import cache
 
 BEAT_SECONDS = 0.02
@@ -81,7 +81,7 @@ def test_other_errors_are_not_taken_for_a_missing_flock(tmp_path, monkeypatch):
 
 
 def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_path, monkeypatch):
-    expected = load_corpus(options(data=ROOT / "data", cache_dir=tmp_path / "first")).identity()
+    expected = load_data(options(data=ROOT / "data", cache_dir=tmp_path / "first")).identity()
     (name,) = (path.name for path in tmp_path.glob("first/*.lock"))
     (tmp_path / "cache").mkdir()
     break_flock(monkeypatch, errno.ENOSYS)
@@ -91,7 +91,7 @@ def test_without_flock_the_cache_waits_for_a_builder_only_while_it_lives(tmp_pat
 
     with ThreadPoolExecutor(1) as thread:
         with held_by_another(tmp_path / "cache" / name, errno.ENOSYS, tmp_path / "holds"):
-            loading = thread.submit(load_corpus, options(data=ROOT / "data", cache_dir=tmp_path / "cache"))
+            loading = thread.submit(load_data, options(data=ROOT / "data", cache_dir=tmp_path / "cache"))
             wait_for(lambda: loading.done() or "waiting for it" in "".join(said))
             assert not loading.done()
             monkeypatch.setattr(lock, "_BEATS_MISSED", 3)

@@ -11,11 +11,10 @@ from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
 import train
-from utils.build import build_model, load_corpus
+from utils.build import build_model, load_data
 from utils.config.given import read_given
 from utils.config.inheritance import upgrade
 from utils.errors import Refusal
-from utils.finetune import notices
 from utils.finetune.template import stops_of
 from utils.model.weights import load_weights
 from utils.optim.optimizers import build_optimizer
@@ -28,7 +27,7 @@ TOKENS = torch.arange(5, 25)[None]
 def tuned(job, **changes):
     """A model whose trained weights have all moved, and its tokenizer."""
     o = options(**job | changes)
-    tokenizer = load_corpus(o).tokenizer
+    tokenizer = load_data(o).tokenizer
     o.vocab_size = tokenizer.size
     model = build_model(o, torch.device("cpu"), tokenizer).eval()
     for p in model.parameters():
@@ -201,20 +200,20 @@ def test_an_end_token_that_the_base_has_never_learnt_gets_a_remedy(job, tmp_path
     tensors["lm_head.weight"][1:3] = tensors["lm_head.weight"][1]
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
     for changes in ({}, {"base_model": base, "lora_modules_to_save": "embed_tokens,lm_head"}):
-        notices.report(*tuned(job, **changes))
+        tuned(job, **changes)[0].describe()
     assert "never learnt" not in said.text
-    notices.report(*tuned(job, base_model=base))
+    tuned(job, base_model=base)[0].describe()
     assert re.search(r"never learnt <\|im_end\|>.* 1 other.*--lora_modules_to_save=embed_tokens,lm_head", said.text)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_weight_decay_names_the_groups_that_spare_gains(job, tmp_path, said, kind):
     job = job | FULL | {"base_model": make_base(tmp_path / kind, kind), "wd": 0.1}
-    notices.report(*tuned(job))
+    tuned(job)[0].describe()
     groups = re.search(r"--wd also decays norm gains.*--param_groups='(.*)'", said.text)[1]
     said.clear()
     model, tokenizer, o = tuned(job, param_groups=groups)
-    notices.report(model, tokenizer, o)
+    model.describe()
     assert "also decays" not in said.text
     for group in build_optimizer(model, o).param_groups:
         assert {p.dim() for p in group["params"]} == ({2} if group["weight_decay"] else {1})

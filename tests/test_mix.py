@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 from tiny_base import CHATS, write_jsonl
 
 import train
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.commands.compare import _best_step, read_run
 from utils.config.options import recorded
 from utils.config.resolve import resolve
@@ -185,25 +185,25 @@ def straight(tmp_path_factory):
 def test_sources_of_each_kind_share_a_tokenizer_and_a_new_weight_tokenizes_nothing(tmp_path, monkeypatch):
     write(tmp_path, {"a/x.txt": "one two\n" * 99, "b/x.txt": "three\n" * 99, "c.jsonl": '{"text": "four"}\n' * 99})
     paths = [str(tmp_path / name) for name in ("a/x.txt", "b/x.txt", "c.jsonl")]
-    first = load_corpus(options(mix=dict.fromkeys(paths, 1), tokenizer="word"))
+    first = load_data(options(mix=dict.fromkeys(paths, 1), tokenizer="word"))
     assert {"one", "three", "four"} < set(first.tokenizer.words)
     assert first.parts("valid") == dict.fromkeys(("valid/a/x.txt", "valid/b/x.txt", "valid/c.jsonl"), 1 / 3)
     with monkeypatch.context() as patch:
         patch.setattr(corpus_module, "stage", None)
-        second = load_corpus(options(mix=dict(zip(paths[::-1], (0, 2, 9), strict=True)), tokenizer="word"))
+        second = load_data(options(mix=dict(zip(paths[::-1], (0, 2, 9), strict=True)), tokenizer="word"))
     assert second.identity() == first.identity() and second.tokenizer.digest == first.tokenizer.digest
 
     np.save(tmp_path / "ids.npy", list(b"ids " * 99))
     with_ids = {paths[0]: 1, str(tmp_path / "ids.npy"): 1}
-    assert "ids ids" in load_corpus(options(mix=with_ids, vocab_size=256)).preview()
+    assert "ids ids" in load_data(options(mix=with_ids, vocab_size=256)).preview()
     with pytest.raises(ValueError, match="needs the same tokenizer"):
-        load_corpus(options(mix=with_ids, tokenizer="bpe"))
+        load_data(options(mix=with_ids, tokenizer="bpe"))
 
 
 def test_sources_may_have_different_fields_and_never_train_on_what_another_holds_out(tmp_path, monkeypatch, said):
     files = {"code/1.jsonl": '{"content": "code "}\n' * 9, "web/1.txt": "web " * 9, "web/2.txt": "held out"}
     monkeypatch.chdir(write(tmp_path, files | {"wiki/train.txt": "wiki " * 9, "wiki/test.txt": "held out"}))
-    data = load_corpus(options(mix={"code": 1, "web/*.txt": 1, "wiki": 0}, text_field="content"))
+    data = load_data(options(mix={"code": 1, "web/*.txt": 1, "wiki": 0}, text_field="content"))
     assert "code \ncode" in data.preview() and "held" not in data.preview() and "web/2.txt" in said.text
     assert data.parts("valid") == {"valid/code": 0.5, "valid/web/*.txt": 0.5, "valid/wiki": 0}
     assert data.parts("test") == {"test/wiki": 1} and "without that split: code, web/*.txt" in data.describe()[-1]
@@ -232,7 +232,7 @@ def test_sources_may_have_different_fields_and_never_train_on_what_another_holds
 def test_refusals(tmp_path, monkeypatch, changes, message):
     monkeypatch.chdir(write(tmp_path, {"a/x.txt": "text"}))
     with pytest.raises(ValueError, match=message):
-        load_corpus(options(**changes))
+        load_data(options(**changes))
 
 
 def test_a_path_keeps_its_spelling_in_a_config_and_a_second_data_flag_is_reported(tmp_path, said):
@@ -323,11 +323,11 @@ def test_chats_mix_with_text_by_their_targets(run, job, tmp_path):
     write_jsonl(tmp_path / "chats.jsonl", [chat | {"text": "not this"} for chat in CHATS])
     base = job | {"data": None, "mix": f"{{{tmp_path}/chats.jsonl: 1, {tmp_path}/text.txt: 3}}", "max_steps": 4}
     o = options(**base)
-    data = load_corpus(o)
+    data = load_data(o)
     rows = targets(data, o, range(500)).flatten(0, 1)
     counts = (rows != IGNORE).sum(-1)
     assert counts[counts == o.tgt_len].sum() / counts.sum() == pytest.approx(0.75, abs=0.01)
     chat_rows = [tuple(row) for row in rows.tolist() if IGNORE in row]
-    assert len(set(chat_rows)) > len(load_corpus(options(**job)).plan)  # each pass packs them anew
+    assert len(set(chat_rows)) > len(load_data(options(**job)).plan)  # each pass packs them anew
     run.resumes_exactly([2], base=base, max_new_tokens=0)
     assert records(tmp_path / "broken", "valid/chats.jsonl") and records(tmp_path / "broken", "valid/text.txt")

@@ -2,17 +2,19 @@
 
 import gzip
 import json
+import shutil
+from argparse import Namespace
 
-import numpy as np
 import pytest
+import torch
 from corpora import load, texts, whole, write
-from helpers import TINY, assert_same_run, options, saved
+from helpers import ROOT, TINY, assert_same_run, options, saved, summary
 from tiny_base import CHATS
 
 import train
-from utils.build import load_corpus
+from utils.build import load_data
+from utils.config.options import recorded
 from utils.run import checkpoint
-from utils.text.corpus import load_text
 
 
 def content(name, text):
@@ -107,11 +109,11 @@ def test_token_files_that_are_all_held_out_are_refused(tmp_path):
 def test_chats_that_are_all_held_out_are_scored_but_not_trained_on(job, tmp_path):
     write(tmp_path, {"held/data/validation-00000.jsonl": lines(0, 2), "own.jsonl": lines(2, 5)})
     held = job | {"data": tmp_path / "held", "val_set_size": 0}
-    assert len(load_corpus(options(**held), to_score=True).splits["valid"]) == 2
-    splits = load_corpus(options(**held | {"data": tmp_path / "own.jsonl", "valid_data": held["data"]})).splits
+    assert len(load_data(options(**held), to_score=True).splits["valid"]) == 2
+    splits = load_data(options(**held | {"data": tmp_path / "own.jsonl", "valid_data": held["data"]})).splits
     assert (len(splits["train"]), len(splits["valid"])) == (3, 2)
     with pytest.raises(ValueError, match="held-out splits, but no training text"):
-        load_corpus(options(**held))
+        load_data(options(**held))
 
 
 def test_missing_folders_of_shards_are_reported(tmp_path, said):
@@ -128,7 +130,7 @@ def test_a_lopsided_split_and_a_file_of_another_format_are_reported(tmp_path, sa
 
 
 def test_eval_says_which_files_it_does_not_score(tmp_path, said):
-    load_corpus(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
+    load_data(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
     assert "are scored, and not q1.jsonl" in said.text
 
 
@@ -137,21 +139,123 @@ def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
     base = TINY | {"data": "d", "max_steps": 4, "max_new_tokens": 0}
     run("straight", base=base)
     run("a", base=base, stop_at_step=2)
-    write(tmp_path / "d", {"backup.tar": bytes(9999), "eval_results.jsonl": '{"loss": 1}'})
-    assert "outweigh" in run.command("--resume", "--logdir=a").out
+    write(tmp_path / "d", {"backup.tar": bytes(9999), "train_2.jsonl": '{"text": "new"}'})
+    assert "reading the 2 file(s) that the checkpoint lists" in run.command("--resume", "--logdir=a").out
     assert_same_run(tmp_path / "straight", tmp_path / "a")
     with pytest.raises(ValueError, match="outweigh"):  # a new run
         load(tmp_path / "d")
 
 
-def test_eval_on_a_runs_own_data_refuses_what_a_resume_only_warns_of(tmp_path):
-    write(tmp_path, {"d.txt": "some text " * 9, "v/0.txt": "more text", "v/1.txt": POINTER})
+def test_a_resume_without_a_checkpoint_only_warns_of_what_eval_refuses(tmp_path, said):
+    write(tmp_path, {"d.txt": "some text " * 9, "v/0.txt": "more text"})
     o = options(data=tmp_path / "d.txt", valid_data=tmp_path / "v")
-    o.trained_on = [str(tmp_path / "d.txt")]
-    load_corpus(o)
-    o.eval = True  # which compares no hashes
-    with pytest.raises(ValueError, match="placeholder"):
-        load_corpus(o)
+    run = {"options": recorded(o), "data": {"splits": load_data(o).identity()["splits"]}}
+    write(tmp_path, {"v/1.txt": POINTER})
+    assert load_data(o, run=run) and "placeholder" in said.text
+    with pytest.raises(ValueError, match="placeholder"):  # it compares no hashes
+        load_data(Namespace(**vars(o) | {"eval": True}), run=run)
+    write(tmp_path, {"d.txt": "other text " * 9})
+    with pytest.raises(ValueError, match="not those of the first launch"):
+        load_data(o, run=run)
+
+
+def begun(**changes):
+    """A function that loads the data as a resume of a run with these options would, and says if it is the same."""
+    o = options(**changes)
+    first = load_data(o)
+    run = {"options": recorded(o), "data": first.identity()}
+
+    def resumes(**moved):
+        return load_data(options(**changes | moved), first.tokenizer, run=run).identity() == run["data"]
+
+    resumes.run = run
+    return resumes
+
+
+TEXTS = {"d/b/2.txt": "two " * 30, "d/b/10.txt": "ten " * 30, "v/0.txt": "held out"}
+IDS = {f"d/b/{name}.bin": bytes([i, 0]) * 50 for i, name in enumerate(("train_2", "train_10", "val_0"), 1)}
+STRAYS = {"d/b/1.txt": "new", "d/a/2.txt": "new", "d/b/test.txt": "new", "v/1.txt": "new"}
+
+
+@pytest.mark.parametrize(
+    ("files", "strays", "changes"),
+    [
+        (TEXTS, STRAYS, {"data": "d"}),
+        (TEXTS, STRAYS, {"data": "d", "valid_data": "v"}),
+        (TEXTS, STRAYS, {"data": "d/*/*.txt", "valid_data": "v/*"}),
+        (TEXTS, STRAYS, {"data": "d", "valid_data": "v", "reader_version": 1}),
+        (TEXTS, STRAYS, {"mix": "{d: 1, v: 1}", "tokenizer": "word"}),
+        (IDS, {"d/b/train_1.bin": bytes(8)}, {"data": "d/b", "vocab_size": 9}),
+    ],
+    ids=["folder", "valid_data", "globs", "reader 1", "mix", "shards"],
+)
+def test_a_resume_reads_the_files_that_its_checkpoint_lists(tmp_path, monkeypatch, files, strays, changes):
+    monkeypatch.chdir(write(tmp_path / "here", files))
+    resumes = begun(**changes)
+    write(tmp_path / "here", strays)
+    assert begun(**changes).run["data"]["splits"] != resumes.run["data"]["splits"]  # a new run reads them
+    assert resumes()
+    monkeypatch.chdir((tmp_path / "here").rename(tmp_path / "moved"))
+    assert resumes()
+
+    first = tmp_path / "moved" / next(iter(files))
+    content = first.read_bytes()
+    renamed = first.rename(first.with_stem("renamed"))
+    assert resumes()
+    renamed.unlink()
+    with pytest.raises(ValueError, match=f"{first.name} was removed"):
+        resumes()
+    first.write_bytes(content * 2)
+    for stray in strays:
+        (tmp_path / "moved" / stray).unlink()
+    with pytest.raises(ValueError, match=f"{first.name} was edited"):
+        resumes()
+
+
+@pytest.mark.parametrize("kind", ["mix", "token_files", "records"])
+def test_a_stored_run_resumes_beside_new_files(run, tmp_path, kind):
+    shutil.copytree(ROOT / "tests/fixtures/format1-launches", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())[kind]
+    write(tmp_path, {"tables/0.txt": "new text " * 9, "shards/train_2.bin": bytes(20)})
+    run.command("--resume", f"--logdir={kind}", "--stop_at_step=3", *expected["inputs"])
+    assert summary(tmp_path / kind)["fingerprint"] == expected["fingerprint"]
+
+
+def test_a_resume_refuses_options_that_leave_out_its_files_or_add_validation_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, TEXTS))
+    resumes = begun(data="d/b")
+    for data in ("d/b/2*", "d/b/2.txt"):
+        with pytest.raises(ValueError, match=r"\(train: 10.txt was removed\)"):
+            resumes(data=data)
+    with pytest.raises(ValueError, match=r"\(valid: 0.txt was added\)"):
+        resumes(valid_data="v")
+
+
+def test_held_out_files_of_one_name_are_all_listed_and_an_older_list_that_lacks_some_resumes(tmp_path):
+    folder(tmp_path, a="de/train.jsonl", b="de/eval.jsonl", c="en/train.jsonl", d="en/eval.jsonl")
+    resumes = begun(data=f"{tmp_path}/*/*.jsonl")
+    listed = resumes.run["data"]["files"]
+    assert resumes() and "valid: de/eval.jsonl" in listed
+    del listed["valid: de/eval.jsonl"]
+    listed["valid: eval.jsonl"] = listed.pop("valid: en/eval.jsonl")
+    resumed = load_data(options(data=f"{tmp_path}/*/*.jsonl"), run=resumes.run)
+    assert bytes(resumed.splits["valid"].tokens) == b"b\nd"
+
+
+def test_a_new_file_does_not_change_which_field_a_mixs_source_is_read_by(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(folder(tmp_path, **{"text " * 9: "a/0.jsonl"}), {"b/0.jsonl": '{"body": "more text"}'}))
+    resumes = begun(mix="{a: 1, b: 1}", text_field="body")
+    write(tmp_path, {"a/1.jsonl": '{"body": "new"}'})
+    assert resumes()
+
+
+def test_a_state_file_among_the_data_does_not_outweigh_it_and_other_tensors_do(tmp_path):
+    write(tmp_path, SMALL)
+    torch.save({"model": {"weight": torch.zeros(999)}, "checksum": ""}, tmp_path / "state.pt")
+    assert whole(tmp_path) == SMALL["a.txt"]
+    torch.save({"weight": torch.zeros(999)}, tmp_path / "state.pt")
+    with pytest.raises(ValueError, match="outweigh"):
+        load(tmp_path)
 
 
 def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
@@ -295,7 +399,7 @@ def test_chats_are_found_and_read_as_text_is(job, tmp_path, data, valid_data, no
     write(tmp_path, CHAT_FILES)
     job = job | {"data": tmp_path / data, "valid_data": valid_data and tmp_path / valid_data, "val_set_size": 0}
     for version, expected in ((2, now), (1, at_first)):
-        splits = load_corpus(options(**job, reader_version=version)).splits
+        splits = load_data(options(**job, reader_version=version)).splits
         assert {name: len(samples) for name, samples in splits.items()} == expected
 
 
@@ -343,25 +447,3 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     write(tmp_path / "other", READ_DIFFERENTLY)
     assert train.parse_args([f"--config={config}"]).reader_version == 1
     assert train.parse_args(["--config=copy.yaml", "--data=other"]).reader_version is None  # the present one
-
-
-def test_a_scripts_own_options_may_lack_the_newer_flags(tmp_path):
-    write(tmp_path, {"a.txt": "text " * 99, "a.bin": bytes([1, 0]) * 99})
-    for name in ("a.txt", "a.bin"):
-        o = options(data=tmp_path / name, vocab_size=256, batch_size=2, tgt_len=4)
-        expected = load_corpus(o).train_batch(o, 1).targets.tolist()
-        for flag in ("mix", "shuffle", "reader_version", "token_dtype", "parse_special_tokens"):
-            delattr(o, flag)
-        for data in (load_corpus(o), load_text(o, None, False)):
-            assert data.train_batch(o, 1).targets.tolist() == expected and data.describe_epoch(o)
-
-
-def test_the_first_readers_functions_are_still_where_they_were(tmp_path):
-    from utils.text import corpus, decoding, sources, survey
-
-    np.save(tmp_path / "train.npy", np.arange(9))
-    found = sources.find_sources(str(tmp_path / "train.npy"), None, None)
-    facts = dict(zip(found["train"], survey.survey(found["train"], None, tmp_path), strict=True))
-    _, splits = corpus.load_ids(found, facts, None, options(vocab_size=9), False)
-    assert corpus.is_ids(found) and splits["train"].tokens.tolist() == list(range(9))
-    assert decoding.is_binary(tmp_path / "train.npy", None)

@@ -11,7 +11,7 @@ import pytest
 from corpora import load, texts, whole, write
 from helpers import options
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.text import decoding, readers
 
 TEXT = "Première ligne, 日本語 😀\n\n\tindented  twice\nlast line\n" * 8
@@ -220,5 +220,5 @@ def test_token_ids_are_used_as_they_are_and_checked(tmp_path):
 
 
 def test_without_data_the_standard_library_is_used():
-    corpus = load_corpus(options())
+    corpus = load_data(options())
     assert "train: argparse.py" in corpus.files and len(corpus.splits["train"].tokens) > 10**6

@@ -8,7 +8,7 @@ from helpers import ROOT, options
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import BRACKETS, make_base, openai, write_jsonl
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.config.kinds import token_list
 from utils.errors import Refusal
 
@@ -39,7 +39,7 @@ def read(base, tmp_path, said):
         path = str(write_jsonl(tmp_path / "chats.jsonl", records))
         given = {"base_model": base, "datasets": [{"path": path} | (entry or {})], "val_set_size": 0}
         jinja = template and untagged(TEMPLATES.get(template, template))
-        read.data = load_corpus(options(**given | {"chat_template_jinja": jinja} | changes))
+        read.data = load_data(options(**given | {"chat_template_jinja": jinja} | changes))
         return [shown(sample, read.data.tokenizer) for sample in read.data.splits["train"]]
 
     return read
@@ -301,18 +301,18 @@ def test_special_names_in_text_are_counted_or_become_tokens(base, tmp_path, said
     (tmp_path / "a.txt").write_text("A fox.\n<|endoftext|>\n" * 30)
     for parse, n_tokens in ((False, 0), (True, 30)):
         said.clear()
-        corpus = load_corpus(options(data=tmp_path / "a.txt", parse_special_tokens=parse, **{flag: base}))
+        corpus = load_data(options(data=tmp_path / "a.txt", parse_special_tokens=parse, **{flag: base}))
         assert sum((split.tokens == 0).sum() for split in corpus.splits.values()) == n_tokens
         assert ("30 name(s) of special tokens stay text" in said.text) == (not parse)
-    inherited = load_corpus(options(data=tmp_path / "a.txt", **{flag: base})).tokenizer
-    again = load_corpus(options(data=tmp_path / "a.txt", parse_special_tokens=True, **{flag: base}), inherited)
+    inherited = load_data(options(data=tmp_path / "a.txt", **{flag: base})).tokenizer
+    again = load_data(options(data=tmp_path / "a.txt", parse_special_tokens=True, **{flag: base}), inherited)
     assert again.splits["train"].tokens.tolist() == corpus.splits["train"].tokens.tolist()
 
 
 def test_each_document_begins_as_a_prompt_does_but_not_for_the_first_reader(tmp_path):
     settings = {"base_model": make_base(tmp_path / "base", bos=True), "valid_data": ROOT / "data/valid.txt"}
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": "x"}, {"text": "y"}])
-    new, old = (load_corpus(options(data=data, reader_version=version, **settings)) for version in (2, 1))
+    new, old = (load_data(options(data=data, reader_version=version, **settings)) for version in (2, 1))
     assert new.preview() == "<|im_start|>x<|endoftext|><|im_start|>y" and old.preview() == "x<|endoftext|>y"
     assert new.splits["valid"].tokens[0] == new.tokenizer.encode_prompt("x")[0] == 1
 

@@ -9,9 +9,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tiny_base import make_base
 
-from utils.build import load_corpus
+from utils.build import load_data
 from utils.finetune import tokenizer_export
-from utils.text.tokenizers import Bytes, Pieces, load_tokenizer
+from utils.text.pieces import Pieces
+from utils.text.tokenizers import Bytes
+from utils.text.vocabularies import load_tokenizer
 
 SOURCE = (ROOT / "tests/fixtures/format1/text.txt").read_text() + "".join(f"{' ' * n}x\n" * 9 for n in range(20))
 PARTS = st.sampled_from([*SOURCE.split()[:60], " ", "  ", " " * 7, "\n", "\t", "é", "😀", "\x1c", "</s>", "<unk>"])
@@ -33,7 +35,7 @@ def pair(request, tmp_path_factory):
     folder, kind = tmp_path_factory.mktemp("tokenizer"), request.param
     (folder / "text").write_text(SOURCE)
     if kind in ("word", "bpe"):
-        ours = load_corpus(options(data=folder / "text", tokenizer=kind, vocab_size=600)).tokenizer
+        ours = load_data(options(data=folder / "text", tokenizer=kind, vocab_size=600)).tokenizer
     elif kind == "tokenizer.json":
         ours = load_tokenizer(str(make_base(folder / "base")))
     else:

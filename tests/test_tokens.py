@@ -15,11 +15,12 @@ from helpers import ROOT, TINY, flags, options, saved, wait_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from utils.build import load_corpus
-from utils.text import cache, corpus, file_types, learning, parallel, staging, survey, words
+from utils.build import load_data, tokenizer_from_state
+from utils.text import cache, corpus, file_types, pieces, staging, survey, words
 from utils.text.batches import IGNORE
 from utils.text.staging import Span
-from utils.text.tokenizers import Bytes, from_state, load_tokenizer
+from utils.text.tokenizers import Bytes
+from utils.text.vocabularies import load_tokenizer
 
 TRAIN = (ROOT / "data" / "train.txt").read_text()
 
@@ -31,14 +32,14 @@ def span(folder, text):
 
 @pytest.fixture(scope="module")
 def bpe(tmp_path_factory):
-    return learning.learn_bpe(span(tmp_path_factory.mktemp("bpe"), TRAIN), 400)
+    return pieces.learn_bpe(span(tmp_path_factory.mktemp("bpe"), TRAIN), 400)
 
 
 @given(st.text() | st.text(" \n\t▁▅⁇the"))
 @example("def f():\n\n\treturn  'Ａ😀 ▁x' </s> <unk> <0x41>\0 \n ")
 @example("word " * 1000 + "x" * 5000)
 def test_bpe_and_bytes_round_trip_any_text(bpe, text):
-    for tokenizer in (bpe, from_state(bpe.state_dict()), Bytes()):
+    for tokenizer in (bpe, tokenizer_from_state(bpe.state_dict()), Bytes()):
         assert tokenizer.decode(tokenizer.encode_prompt(text)) == text
     assert bpe.separator not in bpe.encode(text)
 
@@ -46,20 +47,20 @@ def test_bpe_and_bytes_round_trip_any_text(bpe, text):
 @pytest.mark.parametrize("text", ["a", "\n", "\0▅", "".join(map(chr, range(0x4E00, 0x5E00))), "ab" * 100_000], ids=len)
 @pytest.mark.parametrize("size", [260, 8192])
 def test_bpe_trains_on_anything(tmp_path, text, size):
-    tokenizer = learning.learn_bpe(span(tmp_path, text), size)
+    tokenizer = pieces.learn_bpe(span(tmp_path, text), size)
     assert 258 < tokenizer.size <= size and tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_bpe_learns_from_one_long_line_and_shrinks(tmp_path):
     line = TRAIN.replace("\n", " ") * 150
-    tokenizer = learning.learn_bpe(span(tmp_path, line), 8192)
+    tokenizer = pieces.learn_bpe(span(tmp_path, line), 8192)
     assert tokenizer.size < 2000 and len(tokenizer.encode(line)) < len(line) / 3
 
 
 def test_bpe_samples_all_over_a_large_corpus_the_same_way_each_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(learning, "BPE_SAMPLE", 20_000)
+    monkeypatch.setattr(pieces, "BPE_SAMPLE", 20_000)
     text = span(tmp_path, "early " * 50_000 + "belated " * 50_000)
-    first, second = learning.learn_bpe(text, 300), learning.learn_bpe(text, 300)
+    first, second = pieces.learn_bpe(text, 300), pieces.learn_bpe(text, 300)
     assert first.data == second.data and len(first.encode(" early belated")) == 2
 
 
@@ -85,7 +86,7 @@ def test_every_space_that_python_knows_parts_words():
 
 
 def test_a_capped_word_vocabulary(tmp_path):
-    tokenizer = learning.learn_words(span(tmp_path, "b a a a c d e f b\n"), 4)
+    tokenizer = words.learn_words(span(tmp_path, "b a a a c d e f b\n"), 4)
     assert tokenizer.words == ["<unk>", "a", "b", "<eos>"]
     assert tokenizer.decode(tokenizer.encode_prompt("a  c\nb")) == "a <unk>\nb"
 
@@ -98,7 +99,7 @@ def test_a_tokenizer_json_keeps_special_tokens_in_text_as_text(tmp_path):
     ours = load_tokenizer(str(tmp_path / "tokenizer.json"))
     assert ours.encode(TRAIN) == theirs.encode(TRAIN).ids
     assert ours.separator == theirs.token_to_id("<|endoftext|>") not in ours.encode("a <|endoftext|>")
-    restored = from_state(ours.state_dict())  # as from a checkpoint
+    restored = tokenizer_from_state(ours.state_dict())  # as from a checkpoint
     assert restored.digest == ours.digest and restored.encode("a <|endoftext|>") == ours.encode("a <|endoftext|>")
 
 
@@ -120,14 +121,14 @@ def test_a_bad_tokenizer_file_is_refused(tmp_path, name):
 
 
 def load(tmp_path, **changes):
-    return load_corpus(options(data=str(tmp_path / "text"), cache_dir=str(tmp_path / "cache"), **changes))
+    return load_data(options(data=str(tmp_path / "text"), cache_dir=str(tmp_path / "cache"), **changes))
 
 
 @pytest.mark.parametrize("tokenizer", ["word", "bpe"])
 @pytest.mark.parametrize("text", [TRAIN * 3, TRAIN.replace("\n", " é") * 3], ids=["lines", "one line"])
 def test_chunks_on_several_cores_give_the_whole_texts_tokens(tmp_path, monkeypatch, tokenizer, text):
     monkeypatch.setattr(staging.Span.chunks, "__defaults__", (300,))
-    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    monkeypatch.setattr(staging, "cores", lambda: 2)
     (tmp_path / "text").mkdir()
     for name in ("train.txt", "valid.txt"):
         (tmp_path / "text" / name).write_text(text)
@@ -162,10 +163,9 @@ def test_a_warm_start_reads_nothing_and_a_disguised_edit_is_noticed(tmp_path, mo
 
 def test_a_half_built_or_damaged_cache_is_never_used(run, tmp_path):
     def tokens(cache_dir):
-        splits = load_corpus(options(data=ROOT / "data", cache_dir=tmp_path / cache_dir)).splits
+        splits = load_data(options(data=ROOT / "data", cache_dir=tmp_path / cache_dir)).splits
         return {name: split.tokens.tolist() for name, split in splits.items()}
 
-    # The kill is planted in os, because a patch of our own code would change the entry's name.
     kill = "before(os, 'replace', lambda _, path: path.name == 'test.bin' and send(9))"
     run(None, code=-9, edit=kill, cache_dir="cache", prepare=True)
     assert list(tmp_path.glob("cache/building-*/tokens/train.bin")) and not list(tmp_path.glob("cache/tokens-*"))
@@ -199,14 +199,14 @@ def test_two_runs_build_one_cache_at_once(run):
 KILLED_WITH_WORKERS = """
 import fcntl, multiprocessing
 from pathlib import Path
-from utils.text import parallel
+from utils.text import staging
 from utils.text.staging import Span
 
 held = open("text")
 fcntl.flock(held, fcntl.LOCK_EX)  # the workers inherit it, as they do the cache's lock
-parallel.cores = lambda: 2
+staging.cores = lambda: 2
 text = Span(Path("text"), 0, 80)
-results = parallel.map_chunks(lambda chunk, last: len(chunk), text, "", list(text.chunks(10)))
+results = staging.map_chunks(lambda chunk, last: len(chunk), text, "", list(text.chunks(10)))
 next(results)
 Path("workers").write_text(" ".join(str(worker.pid) for worker in multiprocessing.active_children()))
 send(9)
@@ -249,12 +249,13 @@ def test_a_resume_needs_no_tokenizer_file_and_names_changed_data(run, tmp_path, 
     run("a", data="code", tokenizer="my.model", batch_size=2, stop_at_step=1)
     (tmp_path / "my.model").unlink()
     run.command("--logdir=a", "--resume", "--stop_at_step=2")
-    assert from_state(saved(tmp_path / "a", 2)["tokenizer"]).digest == bpe.digest
+    assert tokenizer_from_state(saved(tmp_path / "a", 2)["tokenizer"]).digest == bpe.digest
 
     (tmp_path / "code" / "git_2.txt").write_text("edited\n")
-    (tmp_path / "code" / "git_3.txt").rename(tmp_path / "code" / "new.txt")
+    assert "(train: git_2.txt was edited)" in run.command("--logdir=a", "--resume", code=2).err
+    (tmp_path / "code" / "git_3.txt").unlink()
     error = run.command("--logdir=a", "--resume", code=2).err
-    assert all(change in error for change in ("git_2.txt was edited", "git_3.txt was removed", "new.txt was added"))
+    assert "(train: git_2.txt was edited; train: git_3.txt was removed)" in error
 
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 200), st.integers(0, 9), st.integers(0, 9))

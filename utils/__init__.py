@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from . import moved  # noqa: F401 (it makes the old paths of moved modules importable)
 from .first_use import call_each_kernel_once
 
 if TYPE_CHECKING or __package__ == "utils":

@@ -1,30 +1,35 @@
-"""From the options to the data and the model. Only this file chooses among their kinds."""
+"""From the options to the data and the model. Only this file chooses among their kinds.
 
+What plain text and Transformer-XL do not need is imported where it is chosen.
+"""
+
+import functools
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load
 from torch import Tensor
 
 from .config.checks import family
+from .config.inheritance import sources_of
 from .errors import Refusal
 from .model.config import XLConfig
 from .model.interface import LanguageModel
 from .model.xl import TransformerXL
-from .text.corpus import _parsing_if_asked, load_text
+from .text.corpus import corpus_of, files_to_read
 from .text.interface import Data
-from .text.tokenizers import BaseTokenizer, Tokenizer
+from .text.tokenizers import Bytes, Ids, Tokenizer
 
 
 def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> LanguageModel:
     """Initialised on the CPU, so that a seed gives the same weights on every device."""
     model: LanguageModel
-    if isinstance(tokenizer, BaseTokenizer):
-        from .finetune.pretrained import Pretrained
-
-        return Pretrained(o, device, has_new_tokens=bool(tokenizer.about["added"]))
+    if tokenizer.kind == "pretrained":
+        return _pretrained(o, device, tokenizer)
     if family(o) == "file":
         from .model.user import UserModel
         from .model.user_file import from_file
@@ -43,6 +48,16 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
     return model
 
 
+def _pretrained(o: Namespace, device: torch.device, tokenizer: Any) -> LanguageModel:
+    if o.legacy_layers:
+        from .stored.layers import WithLegacyLayers
+
+        return WithLegacyLayers(o, device, tokenizer)
+    from .finetune.pretrained import Pretrained
+
+    return Pretrained(o, device, tokenizer)
+
+
 def read_export(folder: Path, o: Namespace) -> dict[str, Tensor]:
     """The weights that a model's export() wrote."""
     if family(o) == "transformers":
@@ -52,33 +67,107 @@ def read_export(folder: Path, o: Namespace) -> dict[str, Tensor]:
     return load((folder / "model.safetensors").read_bytes())  # load_file takes only names in UTF-8
 
 
-def load_corpus(o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False) -> Data:
-    """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text."""
-    newer_flags = {"mix": None, "reader_version": None, "token_dtype": None}  # a script's own Namespace may lack them
-    o = Namespace(**newer_flags | vars(o))
-    try:
-        if o.base_model:
-            tokenizer = base_tokenizer(o, tokenizer)
-        elif tokenizer:
-            tokenizer = _parsing_if_asked(tokenizer, o)
-        if o.mix:
-            from .text.mix_sources import load_mix
+def read_adapter(folder: Path) -> dict[str, Any]:
+    """A peft adapter, in the form of a checkpoint."""
+    from .finetune import peft_folder
 
-            return load_mix(o, tokenizer, to_score)
-        if o.datasets and isinstance(tokenizer, BaseTokenizer):
-            from .finetune.chats import load_chats
-
-            return load_chats(o, tokenizer, to_score)
-        return load_text(o, tokenizer, to_score)
-    except OSError as error:
-        raise Refusal(
-            f"cannot prepare the data: {error}. Check permissions, or give a --cache_dir with room."
-        ) from None
+    return peft_folder.read(folder)
 
 
-def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> BaseTokenizer:
+def pin_downloads(o: Namespace, args: Namespace) -> None:
+    """A branch on the hub may move, so note the commits of the base model and the datasets in `o`."""
+    if o.base_model and not (o.compare or o.plot):
+        from . import hub
+        from .finetune.base import fit_context
+        from .finetune.conversations import at_commit
+
+        _, o.model_revision = hub.download(o)
+        if args.tgt_len is None:
+            fit_context(o, eval_too=args.eval_tgt_len is None)
+        reads_data = not (o.export or o.merge_lora) and o.generate is None
+        if o.datasets and reads_data:
+            o.datasets = [at_commit(entry) for entry in o.datasets]
+
+
+def tokenizer_from_state(saved: dict[str, Any]) -> Tokenizer:
+    """The inverse of a tokenizer's state_dict()."""
+    kind, data = saved["kind"], saved["data"].encode("latin-1")
+    if kind in ("byte", "ids"):
+        return Bytes() if kind == "byte" else Ids(data)
+    if kind == "pretrained":
+        from .finetune.template import BaseTokenizer
+
+        return BaseTokenizer(data)
+    from .text.vocabularies import from_state
+
+    return from_state(saved)
+
+
+def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
     """The tokenizer and the chat template of --base_model."""
-    from .finetune import template
+    from .finetune.template import BaseTokenizer, describe
 
-    about = template.describe(o, saved.about if isinstance(saved, BaseTokenizer) else None)
+    before = saved.about if isinstance(saved, BaseTokenizer) else None
+    about = describe(o, before, opens_documents=o.reader_version != 1)
     return BaseTokenizer(json.dumps(about, sort_keys=True).encode())
+
+
+def load_data(
+    o: Namespace, tokenizer: Tokenizer | None = None, to_score: bool = False, run: dict[str, Any] | None = None
+) -> Data:
+    """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text.
+
+    `run` has the "options" and, unless it is an export, the "data" of the run that is resumed or evaluated.
+    """
+    if o.base_model:
+        tokenizer = base_tokenizer(o, tokenizer)
+    elif tokenizer and o.parse_special_tokens:
+        tokenizer = tokenizer.parsing_special_tokens()
+    trained_on = sources_of(run["options"]) if run and o.eval else set()
+    read = functools.partial(_read, o, tokenizer, to_score, trained_on)
+    try:
+        if run and run.get("data"):
+            from .text import resuming
+
+            data = resuming.to_evaluate(read, run["data"]) if o.eval else resuming.to_resume(read, run["data"])
+        else:
+            data = read(None)
+    except OSError as error:
+        remedy = "Check permissions, or give a --cache_dir with room"
+        raise Refusal(f"cannot prepare the data: {error}. {remedy}.") from None
+    if o.max_epoch_batches:
+        from .text.short_epochs import ShortEpochs
+
+        return cast(Data, ShortEpochs(data))
+    return data
+
+
+def _read(
+    o: Namespace, tokenizer: Tokenizer | None, to_score: bool, trained_on: set[str], listed: dict[str, str] | None
+) -> Data:
+    """`listed` is as for files_to_read(). Chats are listed by data set, so their files are chosen again."""
+    load_chats = functools.partial(_chats, tokenizer, listed is not None)
+    if o.mix:
+        from .text.mix_sources import load_mix
+
+        # --eval scores all of a new source, but only the held-out part of one that the run was trained on.
+        scored = [path for path in o.mix if to_score and os.path.abspath(path) not in trained_on]
+        return load_mix(o, tokenizer, scored, listed, load_chats)
+    if o.datasets and o.base_model:
+        return load_chats(o, to_score)
+    if o.reader_version == 1:
+        from .stored import reader1
+
+        return reader1.load_text(o, tokenizer, to_score, listed)
+    return corpus_of(files_to_read(o, listed), o, tokenizer, to_score)
+
+
+def _chats(tokenizer: Any, is_resume: bool, o: Namespace, to_score: bool) -> Any:
+    from .finetune import chats, conversations, samples
+
+    if o.reader_version == 1:
+        from .stored import chats1
+
+        return chats.load_chats(o, tokenizer, to_score, chats1.read_files, chats1.tokenize)
+    read_files = functools.partial(conversations.read_files, is_resume=is_resume)
+    return chats.load_chats(o, tokenizer, to_score, read_files, samples.tokenize)

@@ -61,12 +61,6 @@ def is_adapter(folder: Path) -> bool:
     return os.path.isfile(folder / "adapter_config.json")
 
 
-def locate(o: Namespace) -> Path:
-    """download(), which also sets o.model_revision to the commit."""
-    folder, o.model_revision = download(o)
-    return folder
-
-
 def download(o: Namespace) -> tuple[Path, str | None]:
     """The folder of --base_model, and its commit if it is from the hub."""
     folder, revision = Path(o.base_model), o.model_revision

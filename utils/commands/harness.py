@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 from .. import g
 from ..errors import Refusal
+from ..finetune.template import BaseTokenizer
 from ..model import sampling
 from ..run import evaluation
 from ..text.batches import IGNORE, Batch
-from ..text.tokenizers import BaseTokenizer, HubTokenizer
+from ..text.vocabularies import HubTokenizer
 
 log = logging.getLogger("samebits")
 

@@ -23,7 +23,6 @@ LEARNING_RATES = {
 }
 # What resolved options hold besides the flags. No checkpoint or config has these.
 _NOT_FLAGS = {
-    "trained_on": (),  # the data paths that the resumed or evaluated run trained on. run/start.py sets it.
     "options_until": None,  # the step at which --earlier_options next changes an option. run/plan.py sets it.
 }
 

@@ -25,13 +25,11 @@ MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as -
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
 
 
-def inject(net: Any, o: Namespace, has_new_tokens: bool) -> Any:
-    """Add the adapter and freeze the rest. Returns its LoraConfig."""
+def inject(net: Any, o: Namespace, adapted: dict[str, Any], targets: list[str], has_new_tokens: bool) -> Any:
+    """Add the adapter to the layers that choose_layers() gave, and freeze the rest. Returns its LoraConfig."""
     with suppress(Refusal):  # or peft would import it, and that may download a kernel
         import_bitsandbytes("functional", "--adapter")
     peft = require("peft", "hf", "--adapter")
-    choose = _choose_legacy_layers if getattr(o, "legacy_layers", False) else _choose_layers
-    adapted, targets = choose(net, o)
     n_parameters = o.lora_r * sum(sum(layer.weight.shape) for layer in adapted.values())
     if 4 * n_parameters > capacity(torch.device("cpu")):  # they are initialised on the CPU
         raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
@@ -93,18 +91,6 @@ def update(layer: Any) -> Tensor:
     return product.T if layer.fan_in_fan_out else product
 
 
-def updates(net: Any) -> dict[str, Tensor]:
-    """The name of each adapted weight in the base -> its update."""
-    found = {}
-    for name, layer in layers(net).items():
-        if hasattr(layer, "parameter_name"):  # fused experts, with --legacy_layers
-            weight_name = plain_name(f"{name}.{layer.parameter_name}")
-            found[weight_name] = layer.get_delta_weight("default").detach().cpu()
-        else:
-            found[f"{name}.weight"] = update(layer)
-    return found
-
-
 def plain_name(name: str) -> str:
     """A parameter's name without the .base_layer and .default that peft adds.
 
@@ -149,7 +135,7 @@ def matching(modules: dict[str, Any], names: list[str], flag: str, remedy: str =
     for wanted in names:
         matches = [name for name in modules if _is_match(name, wanted)]
         if not matches:
-            known = ", ".join(_short_names(modules))
+            known = ", ".join(short_names(modules))
             raise Refusal(f"--{flag}: the model has no such layer as {wanted}. Choose from: {known}.{remedy}")
         found += matches
     return found
@@ -161,19 +147,19 @@ def _is_match(name: str, wanted: str) -> bool:
     return f".{name}".endswith(f".{wanted}") or wanted in aliases(name)
 
 
-def _short_names(modules: dict[str, Any]) -> list[str]:
+def short_names(modules: dict[str, Any]) -> list[str]:
     """Such as q_proj, each once."""
     return list(dict.fromkeys(name.rpartition(".")[2] for name in modules))
 
 
-def _choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
+def choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
     """The linear layers to adapt, by name, and the target_modules that make peft adapt just those."""
     left_out = {net.get_output_embeddings(), *towers(net)}
     linear = {name: m for name, m in net.named_modules() if is_linear(m) and m not in left_out}
     # Mamba's blocks read the weights of these layers without calling them, and so would bypass an adapter.
     bypassed = {"dt_proj", "out_proj"} if net.config.model_type in _MAMBAS else {"dt_proj"}
-    targets = o.lora_target_modules or sorted(set(_short_names(linear)) - bypassed)
-    remedy = f" If it is an adapter that names this layer: {MERGE_IT}." if getattr(o, "init_from", None) else ""
+    targets = o.lora_target_modules or sorted(set(short_names(linear)) - bypassed)
+    remedy = f" If it is an adapter that names this layer: {MERGE_IT}." if o.init_from else ""
     chosen = {name: linear[name] for name in matching(linear, targets, "lora_target_modules", remedy)}
 
     # Given short names, peft also adapts vision towers and fused experts. Full names prevent that.
@@ -182,16 +168,6 @@ def _choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
     has_fused_experts = any(p.dim() > 2 for p in net.parameters())
     needs_full_names = has_fused_experts or matched_by_peft != chosen.keys()
     return chosen, sorted(chosen) if needs_full_names else targets
-
-
-def _choose_legacy_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
-    """--legacy_layers: peft gets the short names, and adapts whatever they match."""
-    head = net.get_output_embeddings()
-    linear = {name: m for name, m in net.named_modules() if isinstance(m, nn.Linear) or is_transposed(m)}
-    linear = {name: m for name, m in linear.items() if m is not head}
-    targets = o.lora_target_modules or sorted(_short_names(linear))
-    chosen = {name: linear[name] for name in matching(linear, targets, "lora_target_modules")}
-    return chosen, sorted(chosen) if any(map(is_regex, targets)) else targets
 
 
 def _modules_to_train_whole(net: Any, o: Namespace, adapted: dict[str, Any], has_new_tokens: bool) -> dict[str, Any]:

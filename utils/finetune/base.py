@@ -14,7 +14,7 @@ from .. import hub
 from ..errors import Refusal
 from ..text.cache import cache_folder
 from ..text.sources import Source
-from ..text.survey import survey
+from ..text.survey import hashes_of
 from . import merged
 
 Tensors = dict[str, Tensor]
@@ -28,7 +28,7 @@ class Base:
         self.folder, _ = hub.download(o)
         paths = [self.folder / "config.json", *hub.weight_files(self.folder)]
         files = [Source(path, path.name, True) for path in paths]
-        hashes = [facts["sha256"] for facts in survey(files, None, cache_folder(o.cache_dir))]
+        hashes = hashes_of(files, cache_folder(o.cache_dir))
         self.digest = hashlib.sha256("".join(hashes).encode()).hexdigest()
 
     def check(self, digest: str | None) -> None:
@@ -55,7 +55,7 @@ class Base:
     def _config_with_changes(self) -> Any:
         """The base's config with --model_config applied, or None without that flag."""
         o = self.options
-        if not getattr(o, "model_config", None):
+        if not o.model_config:
             return None
         config = _read_config(self.folder, o)
         known = {*config.to_dict(), *config.get_text_config().to_dict()}
@@ -80,7 +80,7 @@ class Base:
         merged.write_weights(net, self.folder, folder)
         merged.add_stops(net, folder, stops)
 
-        fields = dict(getattr(self.options, "model_config", None) or {})
+        fields = dict(self.options.model_config or {})
         size = net.config.get_text_config().vocab_size
         if size != _read_config(self.folder, self.options).get_text_config().vocab_size:
             fields["vocab_size"] = size

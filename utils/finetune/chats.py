@@ -3,12 +3,14 @@
 files (conversations.py) -> chats (records.py) -> samples (targets.py, samples.py) -> rows (packing.py) -> batches
 """
 
+import functools
 import hashlib
 import itertools
 import logging
 import math
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +18,25 @@ import numpy as np
 import torch
 
 from ..errors import Refusal
-from ..moved import kept_in_reader1
 from ..text.batches import IGNORE, Batch
 from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
-from ..text.tokenizers import BaseTokenizer
-from .conversations import read_entry
+from .conversations import ReadFiles, Records, read_entry
 from .packing import Rows, pack_in_order, pack_tightly
-from .samples import Tokenized, keep_usable, tokenize
+from .samples import Tokenized, keep_usable
 from .targets import Sample
+from .template import BaseTokenizer
 
 log = logging.getLogger("samebits")
 
-__getattr__ = kept_in_reader1("encode", "usable", folder="finetune")
+
+_Tokenize = Callable[[Records, dict[str, Any], BaseTokenizer, Namespace], tuple[str, Tokenized]]
 
 
-def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats":
+def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool, read: ReadFiles, tokenize: _Tokenize) -> "Chats":
+    """`read` and `tokenize` are those of conversations.py and samples.py, or an older run's."""
     _warn_of_idle_eot_tokens(tokenizer)
-    splits, files = _read_splits(o, tokenizer, to_score)
+    splits, files = _read_splits(o, tokenizer, to_score, read, tokenize)
     if "valid" in splits and o.val_set_size:
         raise Refusal(f"--val_set_size={o.val_set_size:g}, but the chats have a validation split. Leave it out.")
     if to_score:
@@ -43,21 +46,18 @@ def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> "Chats
         splits["train"], held_out = _hold_out(splits["train"], o.val_set_size)
         if held_out:
             splits["valid"] = held_out
-
-    samples = {split: [sample for _, of_chat in chats for sample in of_chat] for split, chats in splits.items()}
-    is_split = any(len(of_chat) > 1 for chats in splits.values() for _, of_chat in chats)
-    data = Chats(tokenizer, samples, files, o, unit="samples" if is_split else "chats")
-    data.records = [where for where, of_chat in splits["train"] for _ in of_chat]
-    return data
+    return Chats(tokenizer, splits, files, o)
 
 
-def _read_splits(o: Namespace, tokenizer: BaseTokenizer, to_score: bool) -> tuple[dict[str, Tokenized], dict[str, str]]:
+def _read_splits(
+    o: Namespace, tokenizer: BaseTokenizer, to_score: bool, read: ReadFiles, tokenize: _Tokenize
+) -> tuple[dict[str, Tokenized], dict[str, str]]:
     """The usable chats of each split, and a hash of each data set's records."""
     splits: dict[str, Tokenized] = {"train": []}
     files = {}
     for entry in _entries(o):
         is_valid_data = "held" in entry
-        found = read_entry(entry, o.encoding, o)
+        found = read_entry(entry, o, read)
         is_all_held_out = any(found.values()) and not found.get("train")
         if is_all_held_out and not (to_score or is_valid_data):
             raise only_held_out(entry["path"])
@@ -107,16 +107,11 @@ def _entries(o: Namespace) -> list[dict[str, Any]]:
 
 
 class Chats:
-    def __init__(
-        self,
-        tokenizer: BaseTokenizer,
-        splits: dict[str, list[Sample]],
-        files: dict[str, str],
-        o: Namespace,
-        unit: str = "chats",
-    ):
-        self.unit = unit  # what to call the samples
-        self.records: list[str] = []  # for each training sample, its file and line
+    def __init__(self, tokenizer: BaseTokenizer, chats: dict[str, Tokenized], files: dict[str, str], o: Namespace):
+        splits = {split: [sample for _, of_chat in found for sample in of_chat] for split, found in chats.items()}
+        self.records = [where for where, of_chat in chats["train"] for _ in of_chat]  # each sample's file and line
+        is_split = any(len(of_chat) > 1 for found in chats.values() for _, of_chat in found)
+        self.unit = "samples" if is_split else "chats"
         self.tokenizer, self.splits, self.files = tokenizer, splits, files
         self.lengths = np.array([sample.places for sample in splits["train"]], np.int64)
         # Rows are packed once. The plan numbers the samples from the longest down, and epoch() says which is which.
@@ -209,6 +204,23 @@ class Chats:
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} rows; its {len(self.plan):,} rows "
             f"of {o.tgt_len} tokens are {full:.1%} full{advice}"
         )
+
+    # As a source of --mix
+
+    @functools.cached_property
+    def targets(self) -> int:
+        return sum(int(sample.trained[1:].sum()) for sample in self.splits["train"])
+
+    def targets_per_row(self, o: Namespace) -> Fraction:
+        return Fraction(self.targets, len(self.plan))
+
+    def rows(self, o: Namespace, blocks: range, segment: int) -> Batch:
+        """Rows of chats are shuffled already and need no memory, so a block is simply the next --shuffle rows."""
+        rows = []
+        for block in blocks:
+            epoch, index = divmod(block * o.shuffle + segment, len(self.plan))
+            rows.append(self.epoch(o.seed, epoch)[index])
+        return self.batch(Namespace(batch_size=len(rows), tgt_len=o.tgt_len, pad_to_sequence_len=True), "train", rows)
 
 
 def unpacked(n: int) -> Rows:

@@ -4,32 +4,30 @@ import glob
 import logging
 import re
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal, require
 from ..hub import first_line
-from ..moved import kept_in_reader1
-from ..text.decoding import suffix
-from ..text.readers import COLUMNAR, RECORDS, read_records
+from ..text.decoding import COLUMNAR, RECORDS, suffix
+from ..text.readers import read_records
 from ..text.selection import select
 from ..text.sources import all_files
 
 log = logging.getLogger("samebits")
 
-__getattr__ = kept_in_reader1("read_conversations", "messages_of", "FORMATS", "ROLES", folder="finetune")
-
 Records = list[tuple[str, Any]]  # each after its file and line, for messages
+ReadFiles = Callable[[dict[str, Any], Namespace], dict[str, Records]]  # a local entry -> each split's records
 
 _HUB_KEYS = "name", "revision", "data_files"
 
 
-def read_entry(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
+def read_entry(entry: dict[str, Any], o: Namespace, read: ReadFiles) -> dict[str, Records]:
     """split -> records. Only a folder with splits of its own, and no `split` asked for, gives several."""
     if _is_local(entry["path"]):
-        return from_files(entry, encoding, o)
+        return from_files(entry, o, read)
     return {"train": from_hub(entry)}
 
 
@@ -52,28 +50,14 @@ def at_commit(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _records_by_split(entry: dict[str, Any], encoding: str | None, o: Namespace | None) -> dict[str, Records]:
-    if getattr(o, "reader_version", None) == 1:
-        from ..text.reader1 import read_chats
-        from .reader1 import FORMATS
-
-        return read_chats(entry["path"], encoding, FORMATS)
+def read_files(entry: dict[str, Any], o: Namespace, is_resume: bool) -> dict[str, Records]:
     is_valid_data = "held" in entry
-    reading = Namespace(
-        data=entry["path"],
-        dataset="chat",
-        encoding=encoding,
-        valid_data=None,
-        text_field=None,
-        cache_dir=getattr(o, "cache_dir", None),
-        trained_on=getattr(o, "trained_on", ()),
-        eval=is_valid_data or getattr(o, "eval", False),
-    )
-    valid_data = None if is_valid_data else getattr(o, "valid_data", None)  # other entries must leave its files out
-    sources = select(reading, held_elsewhere=all_files(valid_data) if valid_data else ()).sources
+    own = {"data": entry["path"], "dataset": "chat", "valid_data": None, "text_field": None}
+    reading = Namespace(**vars(o) | own | {"eval": is_valid_data or o.eval})
+    held_elsewhere = all_files(o.valid_data) if o.valid_data and not is_valid_data else ()
     return {
-        split: [record for source in files for record in _read(source.path, encoding)]
-        for split, files in sources.items()
+        split: [record for source in files for record in _read(source.path, o.encoding)]
+        for split, files in select(reading, held_elsewhere, is_resume).sources.items()
     }
 
 
@@ -91,11 +75,11 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def from_files(entry: dict[str, Any], encoding: str | None, o: Namespace | None = None) -> dict[str, Records]:
+def from_files(entry: dict[str, Any], o: Namespace, read: ReadFiles) -> dict[str, Records]:
     for key in _HUB_KEYS:
         if key in entry:
             raise Refusal(f"datasets: {key} is for the hub. For {entry['path']}, let `path` name the files.")
-    splits = _records_by_split(entry, encoding, o)
+    splits = read(entry, o)
     if "split" not in entry:
         return splits
     if "valid" in splits:

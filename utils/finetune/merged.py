@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .. import hub
 from ..errors import Refusal
-from ..text.tokenizers import BaseTokenizer
 from . import template
+from .template import BaseTokenizer
 
 _COPIED = *hub.SMALL_FILES, "*.model.v*", "*.tiktoken", "README*", "LICENSE*", "NOTICE*"
 _MORE_TEMPLATES = "additional_chat_templates"

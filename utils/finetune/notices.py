@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..text.sources import listed
-from ..text.tokenizers import BaseTokenizer, Tokenizer
 from .adapters import plain_name
-from .pretrained import Pretrained
+from .architecture import Architecture
+from .template import BaseTokenizer
 
 log = logging.getLogger("samebits")
 
@@ -21,25 +21,22 @@ log = logging.getLogger("samebits")
 _ALIKE = 0.05
 
 
-def report(model: nn.Module, tokenizer: Tokenizer, o: Namespace) -> None:
-    if not (isinstance(model, Pretrained) and isinstance(tokenizer, BaseTokenizer)):  # a script has wrapped them
-        return
-    _report_forward(model, o)
+def report(net: Any, found: Architecture, tokenizer: BaseTokenizer, o: Namespace) -> None:
+    _report_forward(net, found, o)
     if o.adapter:
-        _report_untouched(model, o)
+        _report_untouched(net, o)
     if o.wd:
-        _warn_of_decayed_gains(model.net, o)
+        _warn_of_decayed_gains(net, o)
     if tokenizer.about["chats"] and o.datasets:
-        _warn_of_untrained_end(model.net, tokenizer)
+        _warn_of_untrained_end(net, tokenizer)
 
 
-def _report_forward(model: Pretrained, o: Namespace) -> None:
-    found = model.architecture
+def _report_forward(net: Any, found: Architecture, o: Namespace) -> None:
     if not found.has_plain_head:
         log.info("the model changes the logits of its output layer, as by a cap, so its own forward computes them")
     if found.extra_loss:
         log.info(f"the model adds a term to its loss, which is optimised, and logged apart as {found.extra_loss}")
-    elif not getattr(model.net.config.get_text_config(), "output_router_logits", True):
+    elif not getattr(net.config.get_text_config(), "output_router_logits", True):
         log.info("as in transformers, the routers' loss is off; --model_config='{output_router_logits: true}' adds it")
     if o.sample_packing and not found.takes_packed_rows:
         log.info("the model cannot keep packed samples apart, so it reads them one at a time")
@@ -57,9 +54,8 @@ def _summary(parameters: dict[str, Tensor]) -> str:
     return f"{listed(list(dict.fromkeys(names)))} ({size:,} parameters)"
 
 
-def _report_untouched(model: Pretrained, o: Namespace) -> None:
+def _report_untouched(net: Any, o: Namespace) -> None:
     """Only linear layers are quantised or adapted. Name the other frozen matrices, such as fused experts."""
-    net = model.net
     tables = [module for module in net.modules() if isinstance(module, nn.Embedding)]
     tables.append(net.get_output_embeddings())
     of_tables = {p for module in tables if module is not None for p in module.parameters()}

@@ -14,10 +14,9 @@ from .. import hub, ownership
 from ..config.flags import FLAGS
 from ..config.options import defaults, recorded
 from ..errors import Refusal
-from ..run import checkpoint
-from ..text.tokenizers import BaseTokenizer
 from . import template
 from .adapters import MERGE_IT, aliases
+from .template import BaseTokenizer
 
 # Settings under which the update is not (alpha / r) B A on the base as it is stored.
 _VARIANTS = (
@@ -40,7 +39,7 @@ _SETTINGS_FILE = "samebits.json"
 _SETTINGS = "model_config", "chat_template", "eot_tokens", "parse_special_tokens"
 
 
-def read(folder: Path) -> checkpoint.Saved:
+def read(folder: Path) -> dict[str, Any]:
     """The adapter in the form of a checkpoint: options, weights and, if it has one of its own, the tokenizer."""
     if (folder.parent / "state.pt").exists():
         raise Refusal(f"{folder} fits only the base as ReLoRA had merged it by then. Give --init_from={folder.parent}.")
@@ -75,7 +74,8 @@ def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     safe, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
     is_pickled = pickled.exists() and not safe.exists()
-    stored = checkpoint.load(pickled) if is_pickled else load(safe.read_bytes())
+    with open(pickled if is_pickled else safe, "rb") as file:  # the libraries take only names in UTF-8
+        stored = torch.load(file, map_location="cpu", weights_only=True) if is_pickled else load(file.read())
     return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
 
 
@@ -92,7 +92,7 @@ def _without_untrained(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_settings(folder: Path, o: Namespace, tokenizer: BaseTokenizer) -> None:
-    settings = {name: getattr(o, name, None) for name in _SETTINGS}
+    settings = {name: getattr(o, name) for name in _SETTINGS}
     settings["chat_template"] = "tokenizer_default" if tokenizer.about["chats"] else None  # as exported
     given = {name: value for name, value in settings.items() if value}
     (folder / _SETTINGS_FILE).write_text(json.dumps(given) + "\n")

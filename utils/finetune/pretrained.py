@@ -12,17 +12,19 @@ from torch import Tensor, nn
 
 from ..errors import Refusal, located
 from ..model import loss as losses
-from ..model.interface import LanguageModel
+from ..model.interface import Attach, LanguageModel
 from ..model.linear import is_hooked
 from ..model.vocabulary import Logits, send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
-from ..text.tokenizers import BaseTokenizer, Tokenizer
-from . import adapters, merged, peft_folder
+from ..text.tokenizers import Tokenizer
+from . import adapters, merged, notices, peft_folder
 from .architecture import Architecture, body_of, examine, logits_at, towers
 from .base import Base, context_of, load_folder
 from .frozen import FrozenLinear
 from .packing import samples_in
+from .pruning import prune_moments
+from .template import BaseTokenizer
 
 log = logging.getLogger("samebits")
 
@@ -49,8 +51,9 @@ class Pretrained(LanguageModel):
     architecture: Architecture
     context: int
 
-    def __init__(self, o: Namespace, device: torch.device, has_new_tokens: bool) -> None:
+    def __init__(self, o: Namespace, device: torch.device, tokenizer: BaseTokenizer) -> None:
         super().__init__()
+        self.tokenizer = tokenizer
         self.base = Base(o)
         self.base_digest = self.base.digest
         self.device = device
@@ -63,11 +66,7 @@ class Pretrained(LanguageModel):
             if not net.supports_gradient_checkpointing:
                 raise Refusal(f"--gradient_checkpointing: {o.base_model} does not offer it. Leave it out.")
             net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        if not getattr(o, "legacy_layers", False):
-            for module in towers(net):
-                module.requires_grad_(False)  # text gives it no gradient, but weight decay would shrink it
-
-        self.lora = adapters.inject(net, o, has_new_tokens) if o.adapter else None
+        self.lora = self.choose_what_to_train(o)
         self.adapted = adapters.layers(net)
         self.exact: dict[str, Tensor] = {}  # for ReLoRA: float32 copies of the quantised or 16-bit weights
         if o.adapter and (form := _frozen_form(o)):
@@ -82,6 +81,18 @@ class Pretrained(LanguageModel):
     @property
     def network(self) -> nn.Module:
         return self.net
+
+    def choose_what_to_train(self, o: Namespace) -> Any:
+        """Freeze the rest. Returns the adapter's LoraConfig, if there is one."""
+        for module in towers(self.net):
+            module.requires_grad_(False)  # text gives it no gradient, but weight decay would shrink it
+        if not o.adapter:
+            return None
+        adapted, targets = adapters.choose_layers(self.net, o)
+        return adapters.inject(self.net, o, adapted, targets, has_new_tokens=bool(self.tokenizer.about["added"]))
+
+    def describe(self) -> None:
+        notices.report(self.net, self.architecture, self.tokenizer, self.base.options)
 
     def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
         """Quantise the frozen linear layers, one at a time, so that the unquantised model is never on the device."""
@@ -215,6 +226,18 @@ class Pretrained(LanguageModel):
             adapters.redraw(layer)
         self.requantise()
 
+    def restart(self, optimizer: Any, attach: Attach) -> None:
+        """The checkpoint gets the adapter from before the merge, and the model from after it."""
+        attach("adapter", self.write_adapter)
+        self.merge()
+        attach("relora", self.write_merged)
+        params = [p for layer in self.adapted.values() for p in adapters.factors(layer)]
+        prune_moments(optimizer, params, self.base.options.relora_prune_ratio)
+
+    def updates(self) -> dict[str, Tensor]:
+        """The name of each adapted weight in the base -> its update."""
+        return {f"{name}.weight": adapters.update(layer) for name, layer in self.adapted.items()}
+
     def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         """What may differ from the base, under the base's names: trained tensors, and those that ReLoRA merges into."""
         tensors = {adapters.plain_name(name): p.detach() for name, p in self.net.named_parameters() if p.requires_grad}
@@ -228,7 +251,6 @@ class Pretrained(LanguageModel):
             saved["model"] = peft_folder.renamed_for(saved["model"], self.net, list(self.state_dict()))
         else:
             self.base.check(saved.get("base"))
-            self._add_unsaved_adapters(saved["model"])
         weights = saved["model"]
         merged_into = [name for name in self.adapted if f"{name}.weight" in weights]
         if merged_into and not self.merges:
@@ -237,13 +259,6 @@ class Pretrained(LanguageModel):
                 if isinstance(self.adapted[name].base_layer, FrozenLinear):
                     self.exact[name] = weights[f"{name}.weight"].clone()
 
-    def _add_unsaved_adapters(self, weights: dict[str, Tensor]) -> None:
-        """Commit 40c133e saved both adapters of fused experts under one name, so its checkpoints lack the inner one."""
-        lost = {name: x for name, x in self.state_dict().items() if ".base_layer.lora_" in name and name not in weights}
-        if lost:
-            log.warning("the checkpoint lacks one of the two adapters of each layer's experts, so those start anew")
-            weights |= lost
-
     def load_state_dict(self, weights: dict[str, Tensor], strict: bool) -> None:  # type: ignore[override]
         own = self.state_dict()
         for name, weight in weights.items():
@@ -251,21 +266,21 @@ class Pretrained(LanguageModel):
         self.requantise()
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
-        assert isinstance(tokenizer, BaseTokenizer)
-        self.write_merged(folder, tokenizer)
+        self.write_merged(folder)
         if self.lora and not self.merges:  # after a merge, the adapter no longer fits the base
             self.write_adapter(folder / "adapter")
-            peft_folder.write_settings(folder / "adapter", self.base.options, tokenizer)
+            peft_folder.write_settings(folder / "adapter", self.base.options, self.tokenizer)
 
     def write_adapter(self, folder: Path) -> None:
         adapters.write(self.net, self.lora, folder)
 
-    def write_merged(self, folder: Path, tokenizer: BaseTokenizer) -> None:
+    def write_merged(self, folder: Path) -> None:
+        tokenizer = self.tokenizer
         changed = {name: tensor for name, tensor in self.state_dict().items() if ".lora_" not in name}
         stops = (*tokenizer.stops, *tokenizer.about.get("stops", ()))
         if "eos_token" in (self.base.options.special_tokens or {}):  # a new EOS has ended each document in training
             stops += (tokenizer.separator,)
-        self.base.write_with(changed, adapters.updates(self.net), folder, stops)
+        self.base.write_with(changed, self.updates(), folder, stops)
         merged.update_tokenizer(tokenizer, folder, self.base.options)
 
     @torch.no_grad()

@@ -16,14 +16,14 @@ from tqdm import tqdm
 
 from ..errors import Refusal
 from ..files import atomic
-from ..text.cache import VERSION, cache_folder
+from ..text.cache import cache_folder
 from ..text.code_key import code_key
 from ..text.sources import listed
 from ..text.survey import key_of
-from ..text.tokenizers import BaseTokenizer
 from .conversations import Records
 from .records import Chat, RecordReader
 from .targets import Encoded, Sample, encode_chat, encode_document
+from .template import BaseTokenizer
 
 log = logging.getLogger("samebits")
 
@@ -32,19 +32,10 @@ Tokenized = list[tuple[str, list[Sample]]]  # for each record, its file and line
 
 def tokenize(records: Records, entry: dict[str, Any], tokenizer: BaseTokenizer, o: Namespace) -> tuple[str, Tokenized]:
     """A hash of what the records say, and their samples."""
-    cache = cache_folder(o.cache_dir)
-    if getattr(o, "reader_version", None) == 1:
-        from . import reader1
-
-        conversations = [(where, reader1.messages_of(record, entry, where)) for where, record in records]
-        key = key_of([messages for _, messages in conversations])
-        return key, reader1.tokenize(conversations, key, tokenizer, cache)
-
-    train_on_inputs = getattr(o, "train_on_inputs", False)
     template = None if entry.get("type") == "completion" else tokenizer.template
     if entry.get("type", "").startswith("alpaca") and template and not template.is_alpaca:
         log.info(f"{entry['path']}: the chat template stands in for the prompt of type {entry['type']}")
-    reader = RecordReader(entry, template, train_on_inputs)
+    reader = RecordReader(entry, template, o.train_on_inputs)
     chats = [(where, reader.read(record, where)) for where, record in records]
     if reader.unused:
         fields = [f"{name} ({n:,})" for name, n in reader.unused.items()]
@@ -53,20 +44,21 @@ def tokenize(records: Records, entry: dict[str, Any], tokenizer: BaseTokenizer, 
     def encode_one(chat: Chat | str) -> Encoded:
         if isinstance(chat, str):
             return encode_document(chat, tokenizer, o.tgt_len)
-        return encode_chat(chat, tokenizer.template, o.tgt_len, train_on_inputs)
+        return encode_chat(chat, tokenizer.template, o.tgt_len, o.train_on_inputs)
 
     key = key_of(ascii([chat for _, chat in chats]))  # not as JSON, since Arrow has more types
-    tokenized, warnings = encode_all(chats, encode_one, [key, tokenizer.digest, o.tgt_len, train_on_inputs], cache)
+    tokenized, warnings = encode_all(chats, encode_one, [key, tokenizer.digest, o.tgt_len, o.train_on_inputs], o)
     for warning, n in warnings.items():
         log.warning(f"{entry['path']}: {n:,} {warning}")
     return key, tokenized
 
 
 def encode_all(
-    chats: Records, encode_one: Callable[[Any], Encoded], inputs: list[Any], cache: Path
+    chats: Records, encode_one: Callable[[Any], Encoded], inputs: list[Any], o: Namespace
 ) -> tuple[Tokenized, dict[str, int]]:
     """The samples, and how often each warning applied. `inputs` and the code make the cache's key."""
-    path = cache / f"chats-{key_of(VERSION, code_key(__package__, 'chats', 'reader1'), inputs)}.safetensors"
+    key = key_of(code_key(__name__, encode_one.__module__), inputs)
+    path = cache_folder(o.cache_dir) / f"chats-{key}.safetensors"
     wheres = [where for where, _ in chats]
     with suppress(OSError, safetensors.SafetensorError):
         by_chat, counts = _read(path)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import hub
-from ..text.tokenizers import SPECIAL_NAMES_STAY_TEXT, BaseTokenizer
+from ..text.tokenizers import SPECIAL_NAMES_STAY_TEXT
 from .records import Chat
-from .template import CLOSE, GUARD, OPEN, Messages, Template, marked
+from .template import CLOSE, GUARD, OPEN, BaseTokenizer, Messages, Template, marked
 
 _THINK = re.compile("(</?think>)")  # templates look for these in an answer, to tell its reasoning apart
 _MARK = re.compile(r"~~~\d+~~~")  # see _Marks
@@ -24,7 +24,6 @@ _OTHER_TEMPLATE = "Choose another with --chat_template or --chat_template_jinja"
 
 # Warnings. Each is printed after the number of times that it applied.
 _NAMES = f"name(s) {SPECIAL_NAMES_STAY_TEXT}"
-_EDITED = "chat(s) get their targets from your Template.encode, which is given the messages and no other setting"
 _SPLIT = (
     "chat(s) are split into several samples, because the template changes or drops parts of earlier turns, such as "
     "reasoning, once later ones follow. So each answer is trained after the prompt that it has at inference"
@@ -63,9 +62,6 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
     """Raises ValueError if the template cannot render all of the chat."""
     if not chat.answers:
         return [], []
-    if template.encode != template.unedited_encode:
-        tokens, trained = template.encode(chat.messages)
-        return [Sample(np.array(tokens, np.int32), trained)], [_EDITED]
     turns = _Turns(chat, template)
     whole = turns.render(turns.messages)
     whole_encoding = template.encoder.encode(whole)

@@ -1,6 +1,6 @@
 """A pretrained model's tokenizer and chat template: from messages to text, and the tokens that end a turn.
 
-One plain dict, `about`, describes all of it, and checkpoints carry that. Those of commit 40c133e have only the first
+One plain dict, `about`, describes all of it, and checkpoints carry that. The oldest of them have only the first
 five keys:
 
     tokenizer       the content of tokenizer.json
@@ -25,14 +25,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .. import hub
-from ..config.options import defaults
 from ..errors import Refusal, require
-from ..moved import kept_in_reader1
-
-__getattr__ = kept_in_reader1("mark_answer", folder="finetune")
+from ..text.vocabularies import HubTokenizer
 
 Messages = list[dict[str, Any]]
 
@@ -113,9 +108,8 @@ def stops_of(folder: Path) -> list[int]:
     return []
 
 
-def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
+def describe(o: Namespace, saved: dict[str, Any] | None, opens_documents: bool) -> dict[str, Any]:
     """`about` for the base's tokenizer, or for a checkpoint's, after the options that change it."""
-    o = Namespace(**defaults() | vars(o))  # a script's options may lack some
     folder, _ = hub.download(o)
     tokenizer = to_transformers(saved) if saved else load(o, folder)
     saved = saved or {}
@@ -145,7 +139,7 @@ def describe(o: Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
         "eot_tokens": o.eot_tokens or [],
         "stops": list(dict.fromkeys(stops)),
         "parse_special": o.parse_special_tokens,
-        "opens_documents": o.reader_version != 1,
+        "opens_documents": opens_documents,
     }
 
 
@@ -245,13 +239,33 @@ class Template:
         asked = [message("user", self.guarded(text.encode(errors="replace").decode()))]
         return self.encoder.encode(self.render_own(asked, add_generation_prompt=True)).ids
 
-    def encode(self, messages: Messages) -> tuple[list[int], np.ndarray]:
-        """As --reader_version=1 finds the targets. New runs use targets.py, unless a script has replaced this."""
-        from .reader1 import encode_messages
 
-        return encode_messages(self, messages)
+class BaseTokenizer(HubTokenizer):
+    """A pretrained model's own tokenizer. The data is `about`, as JSON."""
 
-    unedited_encode = encode  # for targets.py to see whether a script has replaced it
+    kind = "pretrained"
+
+    def __init__(self, data: bytes) -> None:
+        self.about = json.loads(data)
+        super().__init__(json.dumps(self.about["tokenizer"]).encode())
+        self.data = data
+        special = self.about["special"]
+        ends = [self.model.token_to_id(special["eos_token"])] if "eos_token" in special else []
+        self.separator = ends[0] if ends else self.separator
+        self.stops = tuple(dict.fromkeys([*self.template.stops, *ends])) if self.about["chats"] else ()
+        if self.about.get("opens_documents"):  # with the special tokens, such as BOS, that it puts before any text
+            prompt = self.model.encode("a")
+            self.opening = tuple(prompt.ids[: prompt.special_tokens_mask.index(0)])
+        self.model.encode_special_tokens = not self.about.get("parse_special")
+
+    @functools.cached_property
+    def template(self) -> Template:
+        return Template(self.about)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if self.about["chats"]:
+            return self.template.encode_prompt(text)
+        return self.model.encode(text.encode(errors="replace").decode()).ids  # with the BOS that it may expect
 
 
 def _end_of_turn(

@@ -10,8 +10,10 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from .. import hub
-from ..text.tokenizers import HubTokenizer, Pieces, Tokenizer, Words
-from ..text.words import EOS, UNK
+from ..text.pieces import Pieces
+from ..text.tokenizers import Tokenizer
+from ..text.vocabularies import HubTokenizer
+from ..text.words import EOS, UNK, Words
 
 log = logging.getLogger("samebits")
 _PROBE = "The sea,  the sea.\n\n    def f(x):\treturn 1.5 # naïve 😀\n"

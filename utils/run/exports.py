@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from ..build import build_model, read_export
+from ..build import build_model, read_export, tokenizer_from_state
 from ..config.inheritance import saved_options, upgrade
 from ..config.options import recorded
 from ..errors import Refusal
 from ..lazy import ema
 from ..model.interface import LanguageModel
 from ..model.weights import load_weights
-from ..text.tokenizers import KINDS, Tokenizer, from_state
+from ..text.tokenizers import Tokenizer
 from .checkpoint import FORMAT, Saved
 from .state import State
 
@@ -57,8 +57,9 @@ def read(folder: Path) -> Saved:
         about = upgrade(about)
         kind = about["tokenizer"]
         data = (folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b""
+        tokenizer = tokenizer_from_state({"kind": kind, "data": data.decode("latin-1")})
         weights = read_export(folder, Namespace(**about["resolved"]))
-        return about | {"tokenizer": KINDS[kind](data).state_dict(), "model": weights}
+        return about | {"tokenizer": tokenizer.state_dict(), "model": weights}
     except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
         raise Refusal(f"{folder} is not a whole export ({error}). Export the run again.") from None
 
@@ -66,7 +67,7 @@ def read(folder: Path) -> Saved:
 def load_export(folder: str | Path, device: str = "cpu", model: str | None = None) -> tuple[LanguageModel, Tokenizer]:
     """The model, ready to evaluate, and its tokenizer. A model from a file must be named again, as FILE.py:NAME."""
     saved = read(Path(folder))
-    tokenizer = from_state(saved["tokenizer"])
+    tokenizer = tokenizer_from_state(saved["tokenizer"])
     built = build_model(saved_options(saved, model, folder), torch.device(device), tokenizer)
     load_weights(built, saved["model"], complete=True)
     return built.eval(), tokenizer

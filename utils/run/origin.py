@@ -12,6 +12,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from .. import hub
+from ..build import read_adapter
 from ..config import inheritance
 from ..config.flags import LAYOUT, REVISITS, SHAPE
 from ..config.inheritance import OF_BASE, VIA_EXPORT, Use, pass_on  # noqa: F401 (scripts import the first two from here)
@@ -187,9 +188,7 @@ def weights_at(path: Path) -> Origin:
     """A run's folder (its best checkpoint), a checkpoint, an export, a peft adapter, or a state dict."""
     folder = path.parent if path.stem in ("adapter_model", "adapter_config") else path
     if hub.is_adapter(folder):
-        from ..finetune import peft_folder
-
-        return Origin(folder, peft_folder.read(folder), False)
+        return Origin(folder, read_adapter(folder), False)
     if exports.is_export(path):
         return Origin(path, exports.read(path), False)
     if path.is_dir() and not (path / "state.pt").exists():

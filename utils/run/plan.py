@@ -5,7 +5,7 @@ They are g.args, unless --earlier_options says that the run had others at this s
 
 from argparse import Namespace
 
-from .. import g, hub
+from .. import g
 from ..config import stretches
 from ..config.flags import STRETCHED, TUNABLE
 from ..config.options import Options, recorded
@@ -63,23 +63,6 @@ def resolve_launch(args: Namespace, workers: int, source: Origin | None) -> Name
 def options_change_at(o: Namespace, step: int) -> bool:
     """Whether --earlier_options changes the options after this step, so that the run must be set up anew."""
     return step == getattr(o, "options_until", None)
-
-
-def pin_downloads(o: Namespace, args: Namespace) -> None:
-    """A branch on the hub may move, so note the commits of the base model and the datasets in `o`."""
-    if o.compare or o.plot:
-        return
-    if o.base_model:
-        _, o.model_revision = hub.download(o)
-        if args.tgt_len is None:
-            from ..finetune.base import fit_context
-
-            fit_context(o, eval_too=args.eval_tgt_len is None)
-    reads_data = not (o.export or o.merge_lora) and o.generate is None
-    if o.datasets and reads_data:
-        from ..finetune.conversations import at_commit
-
-        o.datasets = [at_commit(entry) for entry in o.datasets]
 
 
 def given_options(resumed: bool) -> Options:

@@ -48,52 +48,6 @@ def report_kept_state(source: Origin | None) -> None:
         )
 
 
-def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
-    splits = environment.differences(old["splits"], new["splits"])
-    if not splits:
-        return
-    # A mix has a split such as train/books for each source. Its hash is None on the side that lacks the source.
-    has_other_sources = any("/" in str(split) and None in hashes for split, hashes in splits.items())
-    if has_other_sources:
-        raise Refusal(
-            f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
-            "other weights, and other paths that end in the same names. Start a new run on these with --init_from."
-        )
-    files = _changed_files(old, new)
-    cause = "; ".join(files[:5]) or "the files are read differently"
-    if len(files) > 5:
-        cause += f" and {len(files) - 5} more"
-    raise Refusal(
-        f"the data has changed since the checkpoint, in {', '.join(splits)} ({cause}). "
-        "Restore it, or start a new run on it with --init_from."
-    )
-
-
-def _changed_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    if "files" not in old:  # it is from launches.jsonl, which does not list them
-        return ["its files are not those of the first launch"]
-    changes = []
-    for name, (was, now) in environment.differences(old["files"], new["files"]).items():
-        if was is None:
-            changes.append(f"{name} was added")
-        elif now is None:
-            changes.append(f"{name} was removed or is now skipped")
-        else:
-            changes.append(f"{name} was edited")
-    return changes
-
-
-def warn_of_scoring_training_data(trained: dict[str, Any], scored: dict[str, Any]) -> None:
-    """--eval knows the training data only by its path, so it would score all of a copy at another path."""
-    known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in str(file)}
-    for file, sha256 in scored.get("files", {}).items():
-        source, is_train, name = str(file).partition("train: ")  # a mix puts "books, " before it
-        split = f"train/{source.removesuffix(', ')}" if source else "train"
-        if is_train and sha256 in known and split not in scored["splits"]:
-            log.warning(f"the model was trained on {source}{name}, and all of that is scored")
-            return
-
-
 def check_workers_agree() -> None:
     mine = {"step": g.state.step, "data": checkpoint.digest(g.corpus.identity()["splits"]), "seed": g.options.seed}
     by_rank = g.workers.gather(mine, everywhere=True)
@@ -163,10 +117,7 @@ def report_run(total: int) -> None:
         )
     for line in groups.describe(state.optimizer, o):
         log.info(line)
-    if o.base_model:
-        from ..finetune import notices
-
-        notices.report(state.model, state.tokenizer, o)
+    state.model.describe()
     warmup = schedules.warmup_length(o, total)
     for caution in (*_edit_notices(), *checks.cautions(o, total, warmup, g.workers.size)):
         log.warning(caution)

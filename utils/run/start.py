@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import arithmetic, g, hub, randomness
-from ..build import load_corpus
+from ..build import load_data as load_corpus
+from ..build import pin_downloads, tokenizer_from_state
 from ..config.flags import TUNABLE, names
 from ..config.inheritance import sources_of
 from ..config.options import defaults, recorded
@@ -18,21 +19,21 @@ from ..model.edits import plain_loss_is_edited
 from ..model.weights import load_state_dict_file
 from ..optim import schedules
 from ..text.interface import Data
-from ..text.tokenizers import Tokenizer, from_state
+from ..text.tokenizers import Tokenizer
 from . import console, device, environment, memory, origin, outputs, plan, reports, scripts, workers
 from . import state as state_module
 from .gradients import make_reducer
 from .metrics import Record
 from .origin import Origin
 from .plan import given_options
-from .reports import check_same_data, check_workers_agree, report_changes
+from .reports import check_workers_agree, report_changes
 from .scripts import check_still_set_up, warn_of_late_args  # noqa: F401 (train.py calls them here)
 from .state import MakeState, new_state
 
 log = logging.getLogger("samebits")
 loaded: list[Any] = []  # the options that g.corpus was made from
 
-_MakeData = Callable[[Namespace, Tokenizer | None, bool], Data]
+_MakeData = Callable[[Namespace, Tokenizer | None, bool, dict[str, Any] | None], Data]
 
 
 class Makers(NamedTuple):
@@ -69,7 +70,7 @@ def resolve_options() -> Origin | None:
     was_on = saved["environment"]["device"] if saved else None
     g.device = device.choose(o, g.workers.local_rank, g.workers.size, was_on)
     vars(o).update(device.settings(o, g.device))
-    plan.pin_downloads(o, g.args)
+    pin_downloads(o, g.args)
     o.autograd = o.autograd or plain_loss_is_edited()
     g.options = o
     return source
@@ -86,42 +87,27 @@ def _find_source() -> Origin | None:
 
 def saved_tokenizer(source: Origin | None) -> Tokenizer | None:
     saved = source.saved["tokenizer"] if source and source.described else None  # an adapter may have none
-    return from_state(saved) if saved else None
+    return tokenizer_from_state(saved) if saved else None
 
 
 def load_data(source: Origin | None, again: bool, make: _MakeData = load_corpus) -> None:
     """Set g.corpus. Without `again`, the present one stays if it was made from the same options."""
     o, tokenizer = g.options, saved_tokenizer(source)
-    o.trained_on = _paths_trained_on(source)
+    run = source.described if o.eval and source else origin.run_so_far(g.args, source)
     to_score = _scores_whole_text(source)
     wanted = [getattr(o, name) for name in (*names("Data", "Chats"), "base_model", "max_epoch_batches")]
-    wanted.append(to_score)
+    wanted += [to_score, run and run.get("data")]
     wanted.append(tokenizer.digest if tokenizer else None)
     wanted.append(o.tgt_len if o.datasets else None)  # it decides which chats are dropped, and how they are packed
     if again or wanted != loaded:
         if load_corpus is not UNEDITED.data:
             log.info("a script has replaced load_corpus, so that is used in make_data's place")
             make = load_corpus
-        g.corpus = make(o, tokenizer, to_score)
-        if o.max_epoch_batches:
-            from ..text.short_epochs import with_short_epochs
-
-            g.corpus = with_short_epochs(g.corpus)
+        g.corpus = make(o, tokenizer, to_score, run)
         loaded[:] = wanted
         for line in g.corpus.describe():
             log.info(line)
-        if o.eval and source and source.saved.get("data"):
-            reports.warn_of_scoring_training_data(source.saved["data"], g.corpus.identity())
     fit_vocabulary(o, g.corpus.tokenizer.size)
-
-
-def _paths_trained_on(source: Origin | None) -> list[str]:
-    """In these, --eval scores only the held-out text, and files that are skipped do not stop a resume."""
-    if origin.run_so_far(g.args, source):
-        return sorted(sources_of(vars(g.options)))  # the data may have moved
-    if g.options.eval and source and source.described:
-        return sorted(sources_of(source.saved["options"]))
-    return []
 
 
 def _scores_whole_text(source: Origin | None) -> bool:
@@ -138,8 +124,6 @@ def _scores_whole_text(source: Origin | None) -> bool:
 def check_and_set_up_device(source: Origin | None) -> None:
     """Refuse what can be refused before there is a model, and set up the device."""
     o = g.options
-    if before := origin.run_so_far(g.args, source):
-        check_same_data(before["data"], g.corpus.identity())
     if o.batch_size != "auto":
         g.corpus.batches_per_epoch(o)  # refuses too little text
     if o.relora_steps:

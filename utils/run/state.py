@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import randomness
-from ..build import build_model
+from ..build import build_model, tokenizer_from_state
 from ..config.inheritance import saved_options
 from ..config.options import recorded
 from ..config.weights import shares
@@ -22,7 +22,7 @@ from ..optim.guard import Guard
 from ..optim.optimizers import build_optimizer, load_optimizer
 from ..optim.plateau import Plateau
 from ..optim.precision import LossScale
-from ..text.tokenizers import Tokenizer, from_state
+from ..text.tokenizers import Tokenizer
 from . import checkpoint, device, kept, outputs
 from .checkpoint import Saved
 from .health import Health
@@ -168,6 +168,6 @@ def load_state(path: str | Path, model: str | None = None, make: MakeState = new
     o = saved_options(saved, model, path)
     if (o.device or "").startswith("cuda") and not torch.cuda.is_available():
         o.device = None
-    state = make(o, device.choose(o, 0, 1), Workers(), from_state(saved["tokenizer"]))
+    state = make(o, device.choose(o, 0, 1), Workers(), tokenizer_from_state(saved["tokenizer"]))
     state.load_state_dict(saved)
     return state

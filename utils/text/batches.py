@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..errors import Refusal
 from .cache import Split
-from .shuffle import shuffled_segments
 from .sources import ORDER
 from .tokenizers import Tokenizer
 
@@ -82,9 +81,11 @@ class Corpus:
         per_epoch = self.batches_per_epoch(o)
         epoch, index = divmod(number, per_epoch)
         offset = _epoch_offset(o.seed, epoch, spare=self.left_out(o))
-        if shuffle := getattr(o, "shuffle", None):  # after so many segments, all rows move to new places
-            segments = shuffled_segments(o.batch_size, per_epoch, shuffle, index, o.seed, epoch)
-            first = index % shuffle == 0
+        if o.shuffle:  # after so many segments, all rows move to new places
+            from .shuffle import shuffled_segments
+
+            segments = shuffled_segments(o.batch_size, per_epoch, o.shuffle, index, o.seed, epoch)
+            first = index % o.shuffle == 0
         else:
             segments = np.arange(o.batch_size) * per_epoch + index  # [rows]
             first = index == 0
@@ -146,7 +147,6 @@ class Corpus:
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} x {o.tgt_len} tokens, "
             f"and leaves out {self.left_out(o):,} tokens at the text's two ends"
         )
-        shuffle = getattr(o, "shuffle", None)
-        if shuffle and shuffle > self.batches_per_epoch(o):
-            return f"{line}. --shuffle={shuffle} exceeds that, so it has no effect"
-        return f"{line}. The rows move to new places every {shuffle} batch(es)" if shuffle else line
+        if o.shuffle and o.shuffle > self.batches_per_epoch(o):
+            return f"{line}. --shuffle={o.shuffle} exceeds that, so it has no effect"
+        return f"{line}. The rows move to new places every {o.shuffle} batch(es)" if o.shuffle else line

@@ -38,11 +38,11 @@ class Candidates:
     def __init__(self, o: Namespace, held_elsewhere: Iterable[Path]) -> None:
         self.o = o
         self.cache = cache_folder(o.cache_dir)
-        self._code = code_key(__package__, "candidates")
+        self._code = code_key(__name__)
         self.skipped = Skipped()
         self.missed: dict[Path, Missed] = {}
         self.splits = find_sources(o.data, o.valid_data, o.dataset, self.skipped)
-        self.held_out = [*held_elsewhere, *self.skipped.paths.get(REPLACED, ())]  # never to be trained on
+        self.held_out = [*held_elsewhere, *self.skipped.get(REPLACED, ())]  # never to be trained on
         self._add_splits_that_were_passed_over()
         self.found = dict(self.splits)  # keeps the files that are skipped later
 
@@ -148,7 +148,7 @@ class Candidates:
     def _add_splits_that_were_passed_over(self) -> None:
         """find_sources() knows few names of splits: beside train.jsonl, it passes over eval.jsonl. Take those back."""
         valid = {source.path for source in self.splits.get("valid", ())}  # --valid_data may have been passed over too
-        entries = [entry for entry in self.skipped.paths.get(PASSED_OVER, []) if entry not in valid]
+        entries = [entry for entry in self.skipped.get(PASSED_OVER, []) if entry not in valid]
         held = self._held_out_among(entries)
         self.held_out += [source.path for source in held]
 
@@ -156,14 +156,15 @@ class Candidates:
         taken = set()
         for source, may_be_data in zip(wanted, self._remembered(wanted, _may_be_data), strict=True):
             if may_be_data:
-                self.splits.setdefault(held[source], []).append(source)
+                name = os.path.relpath(source.path, self.splits["train"][0].root)  # as a checkpoint must list it
+                self.splits.setdefault(held[source], []).append(source._replace(name=name))
                 taken.add(source.path)
 
         # Where a folder is now read in part, the log must name its other files, and not the folder.
         opened = {folder for path in taken for folder in path.parents}
         left = [entry for entry in entries if entry not in opened]
         left += walk([entry for entry in entries if entry in opened], self.skipped, set())
-        self.skipped.paths[PASSED_OVER] = [path for path in left if path not in taken]
+        self.skipped[PASSED_OVER] = [path for path in left if path not in taken]
 
     def _held_out_among(self, entries: list[Path]) -> dict[Source, str]:
         """file -> split, for the held-out files in and below the entries that have a training file's ending."""
@@ -214,7 +215,7 @@ class Candidates:
     def _skip(self, reason: str, files: Iterable[Source]) -> None:
         unwanted = dict.fromkeys(files)  # a set that keeps their order
         for source in unwanted:
-            self.skipped.add(reason, source.path)
+            self.skipped[reason].append(source.path)
         self.splits = {split: [s for s in found if s not in unwanted] for split, found in self.splits.items()}
 
     def _skip_or_refuse(self, reason: str, problems: dict[Source, str]) -> None:

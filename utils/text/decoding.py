@@ -7,16 +7,15 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import Refusal
-from ..moved import kept_in_reader1
-
-__getattr__ = kept_in_reader1("is_binary", "looks_like_bare_utf16")
 
 
 def _open_zstd(path: Path, mode: Literal["rb"]) -> Any:
@@ -29,6 +28,12 @@ def _open_zstd(path: Path, mode: Literal["rb"]) -> Any:
 
 
 BLOCK = 2**20
+END = None  # a document ends here
+Documents = Iterator[str | None]  # text in parts of bounded size, with END between documents
+JSON_LINES = ".jsonl", ".ndjson", ".jsonlines"
+TABLES = ".csv", ".tsv"
+COLUMNAR = ".parquet", ".arrow", ".feather"
+RECORDS = ".json", *JSON_LINES, *TABLES, *COLUMNAR
 OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -96,17 +101,14 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
         raise Refusal(problem) from None
 
 
-def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:
-    """Lines with their newlines. One longer than `limit` characters comes in parts, each longer than that."""
-    rest = ""
-    for text in read_text(path, encoding):
-        *lines, last = text.split("\n")
-        for line in lines:
-            yield rest + line + "\n"
-            rest = ""
-        rest += last
-        if len(rest) > limit:
-            yield rest
-            rest = ""
-    if rest:
-        yield rest
+def head_of(path: Path, encoding: str | None) -> str:
+    return next(read_text(path, encoding))[:65536].lstrip()
+
+
+def begins_as_records(head: str, field: str) -> bool:
+    """Whether the text begins like a JSON array or JSON lines, of objects that have the field."""
+    opens_object = re.match(r"(\[\s*)?\{", head)
+    names_field = re.search(re.escape(json.dumps(field)) + r"\s*:", head)
+    first_line, newline, _ = head.partition("\n")
+    may_be_json_lines = not newline or first_line.rstrip().endswith("}")
+    return bool(opens_object and names_field) and (head[0] == "[" or may_be_json_lines)

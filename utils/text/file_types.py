@@ -3,15 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import Refusal
-from . import readers
-from .decoding import detect, read_bytes, suffix, unpacked
+from .decoding import COLUMNAR, RECORDS, TABLES, begins_as_records, detect, head_of, read_bytes, suffix, unpacked
 from .sources import RAW_DATASETS, Source
 
 SHARDS = ".bin", ".npy"
-STRUCTURED = *readers.RECORDS, *SHARDS
+STRUCTURED = *RECORDS, *SHARDS
 PLAIN = "", ".txt", ".text", ".tokens", ".raw"  # the usual endings of a plain-text corpus
 CODE = (
     ".py", ".pyi", ".ipynb", ".sh", ".js", ".jsx", ".ts", ".tsx", ".c", ".h", ".cc", ".cpp", ".cu", ".java", ".go",
@@ -121,7 +120,7 @@ def _by_content(source: Source, how: ReadOptions) -> FileType:
         return FileType("text")
 
     ending_gives_format = how.dataset not in ("plain", *RAW_DATASETS)
-    if ending_gives_format and ending in (*SHARDS, *readers.COLUMNAR):
+    if ending_gives_format and ending in (*SHARDS, *COLUMNAR):
         if path != unpacked(path):
             return _unusable("compressed binary file(s)", f"{path} is read in place, so decompress it first.")
         return FileType("ids") if ending in SHARDS else _by_first_record(path, how)
@@ -137,13 +136,13 @@ def _by_content(source: Source, how: ReadOptions) -> FileType:
         )
     if not ending_gives_format:
         return FileType("text")
-    if how.dataset == "chat" and source.chosen and ending not in readers.TABLES:
+    if how.dataset == "chat" and source.chosen and ending not in TABLES:
         return FileType("chats", is_records=True)
-    if ending in (".json", ".ipynb", *readers.TABLES):
+    if ending in (".json", ".ipynb", *TABLES):
         return _by_first_record_or_unusable(path, how)
-    if ending in readers.RECORDS:
+    if ending in RECORDS:
         return _by_first_record(path, how)
-    if readers.begins_as_records(text.lstrip("\ufeff \n"), how.text_field or "text"):
+    if begins_as_records(text.lstrip("\ufeff \n"), how.text_field or "text"):
         is_wiki = path.name.startswith("wiki_")  # wikiextractor --json gives its files no ending
         return FileType("text", is_records=is_wiki, is_raw_json=not is_wiki)
     return FileType("text")
@@ -151,7 +150,7 @@ def _by_content(source: Source, how: ReadOptions) -> FileType:
 
 def _by_first_record_or_unusable(path: Path, how: ReadOptions) -> FileType:
     """A .json or .csv file is as often a project's settings as it is data, so one without text may be skipped."""
-    readers.head_of(path, how.encoding)  # refuses a file that is damaged or in another encoding, which is not skipped
+    head_of(path, how.encoding)  # refuses a file that is damaged or in another encoding, which is not skipped
     try:
         return _by_first_record(path, how)
     except Refusal as refusal:
@@ -160,36 +159,8 @@ def _by_first_record_or_unusable(path: Path, how: ReadOptions) -> FileType:
 
 
 def _by_first_record(path: Path, how: ReadOptions) -> FileType:
-    field = how.text_field or "text"
-    if suffix(path) == ".ipynb":
-        next(readers.read_documents(path, how.encoding, field))  # refuses what is no notebook
-        return FileType("text")
-    if how.dataset == "chat" and suffix(path) in readers.TABLES:
-        raise Refusal(f"{path} is a table, and chats come as JSON, Parquet or Arrow. Convert it.")
-    if not readers.holds_records(path, how.encoding, field):
-        return FileType("text", is_raw_json=True)
-    if how.dataset == "chat":  # its records are checked when the chats are read
-        return FileType("chats", is_records=True)
+    from . import readers
 
-    where, record = next(readers.read_records(path, how.encoding, field), ("", ""))
-    if ids_field(record, how.text_field):
-        return FileType("ids", is_records=True)
-    # A null text counts too, so that its record is refused later and the file is not skipped now.
-    has_text = isinstance(record, dict) and field in record and isinstance(record[field], str | None)
-    if has_text or isinstance(record, str):
-        return FileType("text", is_records=True)
-    if readers.is_chat(record):
-        return FileType("chats", is_records=True)
-    readers.text_of(record, field, where)  # refuses the record, and says what is wrong with it
-    return FileType("text", is_records=True)
-
-
-def ids_field(record: Any, text_field: str | None) -> str | None:
-    """The field with the record's token ids, or None. A record that has both `text` and `input_ids` is text."""
-    if not isinstance(record, dict):
-        return None
-    field = text_field or ("text" if "text" in record else "input_ids")
-    value = record.get(field)
-    if isinstance(value, list) and (not value or isinstance(value[0], int)):
-        return field
-    return None
+    if content := readers.content_of_records(path, how.encoding, how.text_field, wants_chats=how.dataset == "chat"):
+        return FileType(content, is_records=True)
+    return FileType("text", is_raw_json=suffix(path) == ".json")

@@ -32,7 +32,7 @@ class Data(Protocol):
         """A few tokens for a run's samples to continue."""
 
     def identity(self) -> dict[str, Any]:
-        """Hashes of the `splits` and the `files`, by which a resume knows that the data is the same."""
+        """Hashes of the `splits` and the `files`, by which a resume finds its data again: see resuming.py."""
 
     def preview(self) -> str: ...
 

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,10 +20,19 @@ from ..config.budget import progress
 from ..config.weights import Weights, shares
 from ..errors import Refusal
 from .batches import Batch, Corpus
+from .interface import Data
 from .shuffle import permuted, random_words
 
-if TYPE_CHECKING:
-    from ..finetune.chats import Chats
+
+class _Source(Protocol):
+    """A _TextSource, or the Chats of finetune/chats.py."""
+
+    @property
+    def targets(self) -> int: ...
+
+    def targets_per_row(self, o: Namespace) -> Fraction: ...
+
+    def rows(self, o: Namespace, blocks: range, segment: int) -> Batch: ...
 
 
 class _TextSource:
@@ -61,25 +70,6 @@ class _TextSource:
         return offset + permuted(index, per_pass, seed, self.name, epoch) * block_length
 
 
-class _ChatSource:
-    """Rows of chats are shuffled already and need no memory, so a block is simply the next --shuffle rows."""
-
-    def __init__(self, data: "Chats") -> None:
-        self.data = data
-        self.targets = sum(int(sample.trained[1:].sum()) for sample in data.splits["train"])
-
-    def targets_per_row(self, o: Namespace) -> Fraction:
-        return Fraction(self.targets, len(self.data.plan))
-
-    def rows(self, o: Namespace, blocks: range, segment: int) -> Batch:
-        rows = []
-        for block in blocks:
-            epoch, index = divmod(block * o.shuffle + segment, len(self.data.plan))
-            rows.append(self.data.epoch(o.seed, epoch)[index])
-        padded = Namespace(batch_size=len(rows), tgt_len=o.tgt_len, pad_to_sequence_len=True)
-        return self.data.batch(padded, "train", rows)
-
-
 _Quotas = tuple[tuple[str, int], ...]  # sources and their weights in blocks, as whole numbers, the largest first
 
 
@@ -108,20 +98,17 @@ def _apportion(n_blocks: int, quotas: _Quotas) -> tuple[tuple[str, int], ...]:
 
 
 class Mix:
-    def __init__(self, sources: "dict[str, Corpus | Chats]", mix: Weights) -> None:
+    def __init__(self, sources: dict[str, Any], mix: Weights) -> None:
         """`sources` are by name, and `mix` has the weights by path."""
-        self._sources: dict[str, _TextSource | _ChatSource] = {
-            name: _TextSource(name, data) if isinstance(data, Corpus) else _ChatSource(data)
-            for name, data in sources.items()
+        self._data: dict[str, Data] = sources
+        self._sources: dict[str, _Source] = {
+            name: _TextSource(name, data) if isinstance(data, Corpus) else data for name, data in sources.items()
         }
         self._shares = shares(mix)
-        self._heaviest = sources[max(self._shares, key=self._shares.__getitem__)]
+        self._heaviest = self._data[max(self._shares, key=self._shares.__getitem__)]
         self._phases: dict[str, list[_Phase]] = {}  # a cache, by the options that they follow from
+        self.sources = list(sources.values())
         self.tokenizer = self._heaviest.tokenizer
-
-    @property
-    def sources(self) -> "list[Corpus | Chats]":
-        return [source.data for source in self._sources.values()]
 
     def _plan(self, o: Namespace) -> list[_Phase]:
         """--earlier_options has the weights from before each change. They hold until the round in progress ends."""
@@ -184,16 +171,16 @@ class Mix:
         rows = sum(source.targets / source.targets_per_row(o) for source in self._sources.values())
         return max(1, int(rows / o.batch_size))
 
-    def _part(self, part: str) -> tuple["Corpus | Chats", str]:
+    def _part(self, part: str) -> tuple[Data, str]:
         """For valid/books, the source and its split."""
         split, _, name = part.partition("/")
-        return self._sources[name].data, split
+        return self._data[name], split
 
     def parts(self, split: str) -> dict[str, float]:
         """{"valid/books": 0.75, ...}: the sources that have the split, each with its weight in the split's loss."""
         if "/" in split:
             return {}
-        scored = {name: share for name, share in self._shares.items() if self._sources[name].data.can_score(split)}
+        scored = {name: share for name, share in self._shares.items() if self._data[name].can_score(split)}
         total = sum(scored.values())
         if total == 0:
             return {f"{split}/{name}": 1 / len(scored) for name in scored}
@@ -225,19 +212,19 @@ class Mix:
 
     def identity(self) -> dict[str, Any]:
         identity: dict[str, Any] = {"splits": {}, "files": {}}
-        for name, source in self._sources.items():
-            own = source.data.identity()
+        for name, data in self._data.items():
+            own = data.identity()
             identity["splits"] |= {f"{split}/{name}": digest for split, digest in own["splits"].items()}
             identity["files"] |= {f"{name}, {file}": digest for file, digest in own["files"].items()}
         return identity
 
     def preview(self) -> str:
-        return "\n\n".join(f"--- {name} ---\n{source.data.preview()}" for name, source in self._sources.items())
+        return "\n\n".join(f"--- {name} ---\n{data.preview()}" for name, data in self._data.items())
 
     def describe(self) -> list[str]:
         lines = self._heaviest.describe()[:1]  # the line about the tokenizer, which all sources share
-        for name, source in self._sources.items():
-            lines += [f"{name}, {line}" for line in source.data.describe()[1:]]
+        for name, data in self._data.items():
+            lines += [f"{name}, {line}" for line in data.describe()[1:]]
         for split in filter(self.parts, ("valid", "test")):
             if lacking := [name for name in self._sources if not self.can_score(f"{split}/{name}")]:
                 lines.append(f"the {split} loss leaves out the source(s) without that split: {', '.join(lacking)}")

@@ -2,37 +2,42 @@
 
 import logging
 from argparse import Namespace
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..config.weights import paths_by_name
 from ..errors import Refusal
-from .batches import Corpus
-from .cache import cache_folder, learnt_from_all
-from .corpus import corpus_of, given_tokenizer, staging_of
-from .decoding import suffix
+from .cache import cache_folder
+from .corpus import corpus_of, files_to_read, text_of_files, tokenizer_for
+from .decoding import RECORDS, suffix
+from .interface import Data
 from .mix import Mix
-from .readers import RECORDS, read_records
-from .selection import Selection, is_data_of_run, select, without_copies
+from .readers import read_records
+from .selection import Selection, without_copies
 from .sources import all_files
-from .tokenizers import BaseTokenizer, Tokenizer
-
-if TYPE_CHECKING:
-    from ..finetune.chats import Chats
+from .tokenizers import Tokenizer
 
 log = logging.getLogger("samebits")
 
 _CHAT_FIELDS = "messages", "conversations", "instruction", "completion"
 
 
-def load_mix(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Mix:
-    options = {name: _options_for(path, o) for name, path in paths_by_name(o.mix).items()}
-    if o.text_field and not to_score and not any(own.text_field for own in options.values()):
+def load_mix(
+    o: Namespace,
+    tokenizer: Tokenizer | None,
+    scored: Collection[str],
+    listed: dict[str, str] | None,
+    load_chats: Callable[[Namespace, bool], Data],
+) -> Mix:
+    """`scored` has the paths of the sources that are all validation data. `listed` is as for files_to_read()."""
+    paths = paths_by_name(o.mix)
+    lists = {name: listed and _files_of(name, listed) for name in paths}
+    options = {name: _options_for(path, o, lists[name] or {}) for name, path in paths.items()}
+    if o.text_field and not scored and not any(own.text_field for own in options.values()):
         raise Refusal(f"--text_field={o.text_field}: no source of --mix has that field. Check its spelling.")
-    # --eval scores all of a new source, but only the held-out part of one that the run was trained on.
-    score_all = {name: to_score and not is_data_of_run(own) for name, own in options.items()}
+    score_all = {name: path in scored for name, path in paths.items()}
 
-    texts = {name: select(own) for name, own in options.items() if own.dataset != "chat"}
+    texts = {name: files_to_read(own, lists[name]) for name, own in options.items() if own.dataset != "chat"}
     _refuse_shared_files(options, texts)
     held_out = tuple(path for files in texts.values() for path in files.held_out)  # by any source
     for name, files in texts.items():
@@ -42,23 +47,26 @@ def load_mix(o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Mix:
 
     if tokenizer is None:
         tokenizer = _common_tokenizer(o, [(texts[name], options[name], score_all[name]) for name in texts])
-    sources: dict[str, Corpus | Chats] = {}
+    sources: dict[str, Data] = {}
     for name, own in options.items():
         if name in texts:
             sources[name] = corpus_of(texts[name], own, tokenizer, score_all[name])
         else:
-            from ..finetune.chats import load_chats
-
-            assert isinstance(tokenizer, BaseTokenizer)
-            sources[name] = load_chats(own, tokenizer, score_all[name])
+            sources[name] = load_chats(own, score_all[name])
     return Mix(sources, o.mix)
 
 
-def _options_for(path: str, o: Namespace) -> Namespace:
+def _files_of(name: str, listed: dict[str, str]) -> dict[str, str]:
+    return {key.removeprefix(f"{name}, "): sha256 for key, sha256 in listed.items() if key.startswith(f"{name}, ")}
+
+
+def _options_for(path: str, o: Namespace, listed: dict[str, str]) -> Namespace:
     """The options of one source. --dataset=chat and --text_field apply only if its records have such a field."""
     files = all_files(path)
     if not files:
         raise Refusal(f"--mix: {path} does not exist, is empty, or matches nothing as a glob. Check the path.")
+    names = {Path(key.partition(": ")[2]).name for key in listed}
+    files = [file for file in files if file.name in names] or files  # on a resume, a new file has no say
     records = sorted((file for file in files if suffix(file) in RECORDS), key=lambda file: file.stat().st_size)
     largest = records[-3:]  # more than one, since the very largest may be metadata
 
@@ -96,9 +104,8 @@ def _common_tokenizer(o: Namespace, texts: list[tuple[Selection, Namespace, bool
             f"--mix: {paths_of_ids[0]} holds token ids, and the text beside it needs the same tokenizer. "
             "Name the one that made them, such as --tokenizer=gpt2."
         )
-    if given := given_tokenizer(o):
-        return given
-    return learnt_from_all(cache_folder(o.cache_dir), [staging_of(*text) for text in texts], o)
+    of_text = [text_of_files(files, own, to_score) for files, own, to_score in texts if not files.are_ids]
+    return tokenizer_for(of_text, o)
 
 
 def _refuse_shared_files(options: dict[str, Namespace], texts: dict[str, Selection]) -> None:

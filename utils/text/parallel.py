@@ -1,4 +1,4 @@
-"""Apply a function to each chunk of staged text, in order, on all cores.
+"""Apply a function to each item, in order, on several cores.
 
 The pool is ProcessPoolExecutor, because multiprocessing.Pool waits for ever if a worker is killed, as for lack of
 memory. But its workers outlive a parent that is killed, so start_worker() makes them follow it.
@@ -9,21 +9,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-from .staging import Span, progress_bar
-
-T = TypeVar("T")
-task: Callable[[bytes, bool], Any]  # set in each worker process, so that a tokenizer travels once
+task: Callable[[Any], Any]  # set in each worker process, so that a tokenizer travels once
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def start_worker(function: Callable[[bytes, bool], Any]) -> None:
+def start_worker(function: Callable[[Any], Any]) -> None:
     global task
     task = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's business
@@ -37,27 +30,14 @@ def start_worker(function: Callable[[bytes, bool], Any]) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def work(chunk: Span, last: bool) -> Any:
-    return task(chunk.read(), last)
+def work(item: Any) -> Any:
+    return task(item)
 
 
-def map_chunks(
-    function: Callable[[bytes, bool], T], text: Span, title: str, chunks: list[Span] | None = None
-) -> Iterator[T]:
-    """function(a chunk's bytes, whether it is the last). The chunks do not depend on the number of cores."""
-    chunks = chunks or list(text.chunks())
-    lasts = [chunk.stop == text.stop for chunk in chunks]
-    pool = None
-    if cores() > 1 and len(chunks) >= 4:  # fewer would not repay starting the workers
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        n_workers = min(cores(), len(chunks))
-        pool = ProcessPoolExecutor(n_workers, context, initializer=start_worker, initargs=(function,))
+def map_in_pool(function: Callable[[Any], Any], items: list[Any], n_workers: int) -> Generator[Any, None, None]:
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(n_workers, context, initializer=start_worker, initargs=(function,))
     try:
-        results = pool.map(work, chunks, lasts) if pool else map(function, map(Span.read, chunks), lasts)
-        with progress_bar(title, text.size) as bar:
-            for chunk, result in zip(chunks, results, strict=True):
-                bar.update(chunk.size)
-                yield result
+        yield from pool.map(work, items)
     finally:
-        if pool:
-            pool.shutdown(cancel_futures=True)  # `with pool` would finish all the chunks first, even after Ctrl-C
+        pool.shutdown(cancel_futures=True)  # `with pool` would finish all the items first, even after Ctrl-C

@@ -17,9 +17,9 @@ from torch import Tensor
 from . import shards, staging
 from .batches import Corpus
 from .cache import cache_folder, cached_file
-from .parallel import map_chunks
+from .selection import Selection
 from .sources import Source
-from .staging import Span
+from .staging import Span, map_chunks
 from .survey import key_of
 from .tokenizers import Tokenizer
 
@@ -77,7 +77,7 @@ def _numbered_text(corpus: Corpus, places: list[Place]) -> Any:
         starts = list(itertools.accumulate(counts[:-1], initial=0))
     else:
         key = key_of(split.digest, corpus.files)
-        write = functools.partial(_write_first_tokens, sources, corpus.tokenizer, o)
+        write = functools.partial(_write_first_tokens, selection, corpus.tokenizer, o)
         path = cached_file(cache_folder(o.cache_dir), key, f"places-{key}.npy", write)
         starts = np.load(path).tolist()
     numbers: Any = _FileNumbers(len(split.tokens), starts, first=len(places))
@@ -94,18 +94,18 @@ def _numbered_chats(chats: Any, places: list[Place]) -> list[Any]:
     return numbered
 
 
-def _write_first_tokens(sources: list[Source], tokenizer: Tokenizer, o: Namespace, out: BinaryIO) -> None:
+def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, out: BinaryIO) -> None:
     """Write the position of each file's first token. To find them, the text is read and tokenized once more."""
     first_bytes: list[int] = []
     path = Path(out.name).with_name("text")
     with open(path, "wb") as staged, staging.progress_bar("reading", None) as bar:
 
         def noting_first_bytes() -> Iterator[Source]:
-            for source in sources:
+            for source in files.sources["train"]:
                 first_bytes.append(staged.tell())
                 yield source
 
-        staging.write_split(staged, noting_first_bytes(), o, bar)
+        staging.write_split(staged, noting_first_bytes(), files.read, o, bar)
         text = Span(path, 0, staged.tell())
 
     # Tokens can depend on where the text is cut, so cut it where the cache did, and also between the files.

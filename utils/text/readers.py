@@ -1,4 +1,4 @@
-"""One file -> its records or its documents, for each format. Text, token ids and chats all come through here."""
+"""One file -> its records or its documents, for each format but plain text."""
 
 import csv
 import itertools
@@ -9,33 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal, require
-from .decoding import BLOCK, read_lines, read_text, suffix
+from .decoding import BLOCK, COLUMNAR, END, RECORDS, TABLES, Documents, begins_as_records, head_of, read_text, suffix
 
 MAX_RECORD = 64 * 2**20  # characters in one record
-END = None  # in a stream of text: a document ends here
-JSON_LINES = ".jsonl", ".ndjson", ".jsonlines"
-TABLES = ".csv", ".tsv"
-COLUMNAR = ".parquet", ".arrow", ".feather"
-RECORDS = ".json", *JSON_LINES, *TABLES, *COLUMNAR
 _ROWS_AT_ONCE = 256  # of Parquet and Arrow, which bounds the memory
 
 Records = Iterator[tuple[str, Any]]  # (where it is, such as "a.jsonl, line 3"; the record)
 
 
-def read_documents(path: Path, encoding: str | None, field: str) -> Iterator[str | None]:
-    """The text in parts of bounded size, with END between documents."""
+def documents_in(path: Path, encoding: str | None, field: str) -> Documents | None:
+    """None if the file is plain text."""
     if suffix(path) == ".ipynb":
-        yield _read_notebook(path, encoding)
-    elif holds_records(path, encoding, field):
-        for where, record in read_records(path, encoding, field):
-            if isinstance(record, str):
-                record = {field: record}
-            yield text_of(record, field, where)
-            yield END
-    elif is_wiki(path, encoding):
-        yield from read_wiki(path, encoding)
-    else:
-        yield from read_text(path, encoding)
+        return iter([_read_notebook(path, encoding)])
+    if holds_records(path, encoding, field):
+        return texts_of(read_records(path, encoding, field), field)
+    return read_wiki(path, encoding) if is_wiki(path, encoding) else None
+
+
+def texts_of(records: Records, field: str) -> Documents:
+    for where, record in records:
+        yield text_of({field: record} if isinstance(record, str) else record, field, where)
+        yield END
 
 
 def holds_records(path: Path, encoding: str | None, field: str) -> bool:
@@ -43,7 +37,8 @@ def holds_records(path: Path, encoding: str | None, field: str) -> bool:
         return not _is_settings(head_of(path, encoding), field)
     if suffix(path) in RECORDS:
         return True
-    return path.name.startswith("wiki_") and begins_as_records(head_of(path, encoding), field)  # wikiextractor --json
+    may_be_of_wikiextractor = path.name.startswith("wiki_") and suffix(path) != ".ipynb"  # with --json
+    return may_be_of_wikiextractor and begins_as_records(head_of(path, encoding), field)
 
 
 def _is_settings(head: str, field: str) -> bool:
@@ -59,25 +54,6 @@ def _is_settings(head: str, field: str) -> bool:
     has_text = json.dumps(field) in head or "\\n" in head
     has_records = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in settings.values())
     return not (has_text or has_records)
-
-
-def begins_as_records(head: str, field: str) -> bool:
-    """Whether the text begins like a JSON array or JSON lines, of objects that have the field."""
-    opens_object = re.match(r"(\[\s*)?\{", head)
-    names_field = re.search(re.escape(json.dumps(field)) + r"\s*:", head)
-    if not (opens_object and names_field):
-        return False
-    return head[0] == "[" or starts_with_record(head)
-
-
-def starts_with_record(head: str) -> bool:
-    """Whether the first line may be a whole object, as in JSON lines."""
-    first, newline, _ = head.partition("\n")
-    return not newline or first.rstrip().endswith("}")
-
-
-def head_of(path: Path, encoding: str | None) -> str:
-    return next(read_text(path, encoding))[:65536].lstrip()
 
 
 def read_records(path: Path, encoding: str | None, field: str | None = None) -> Records:
@@ -115,6 +91,57 @@ def is_chat(record: Any) -> bool:
     return isinstance(record, dict) and ("messages" in record or "conversations" in record)
 
 
+def ids_field(record: Any, text_field: str | None) -> str | None:
+    """The field with the record's token ids, or None. A record that has both `text` and `input_ids` is text."""
+    if not isinstance(record, dict):
+        return None
+    field = text_field or ("text" if "text" in record else "input_ids")
+    value = record.get(field)
+    if isinstance(value, list) and (not value or isinstance(value[0], int)):
+        return field
+    return None
+
+
+def content_of_records(path: Path, encoding: str | None, text_field: str | None, wants_chats: bool) -> str | None:
+    """What the first record holds: "text", "ids" or "chats". None for a notebook, or JSON that is no records."""
+    field = text_field or "text"
+    if suffix(path) == ".ipynb":
+        _read_notebook(path, encoding)  # refuses what is no notebook
+    if wants_chats and suffix(path) in TABLES:
+        raise Refusal(f"{path} is a table, and chats come as JSON, Parquet or Arrow. Convert it.")
+    if not holds_records(path, encoding, field):
+        return None
+    if wants_chats:  # its records are checked when the chats are read
+        return "chats"
+
+    where, record = next(read_records(path, encoding, field), ("", ""))
+    if ids_field(record, text_field):
+        return "ids"
+    # A null text counts too, so that its record is refused later and the file is not skipped now.
+    has_text = isinstance(record, dict) and field in record and isinstance(record[field], str | None)
+    if not (has_text or isinstance(record, str)):
+        if is_chat(record):
+            return "chats"
+        text_of(record, field, where)  # refuses the record, and says what is wrong with it
+    return "text"
+
+
+def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:
+    """Lines with their newlines. One longer than `limit` characters comes in parts, each longer than that."""
+    rest = ""
+    for text in read_text(path, encoding):
+        *lines, last = text.split("\n")
+        for line in lines:
+            yield rest + line + "\n"
+            rest = ""
+        rest += last
+        if len(rest) > limit:
+            yield rest
+            rest = ""
+    if rest:
+        yield rest
+
+
 # wikiextractor's output
 
 
@@ -123,7 +150,7 @@ def is_wiki(path: Path, encoding: str | None) -> bool:
     return head_of(path, encoding).startswith(first_tag)
 
 
-def read_wiki(path: Path, encoding: str | None) -> Iterator[str | None]:
+def read_wiki(path: Path, encoding: str | None) -> Documents:
     for line in read_lines(path, encoding, BLOCK):
         opens = line.startswith("<doc ") and line.rstrip().endswith(">")
         closes = line.strip() == "</doc>"

@@ -1,7 +1,6 @@
 """Choose the files to read. Each one that is skipped is reported, and none that is held out is trained on."""
 
 import logging
-import os
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +10,7 @@ from ..errors import Refusal
 from . import selection_checks as checks
 from .candidates import Candidates
 from .sources import Source, flattened, listed
+from .staging import Reader, read_documents
 from .survey import hashes_of
 
 log = logging.getLogger("samebits")
@@ -22,13 +22,14 @@ class Selection(NamedTuple):
     stamps: dict[Source, tuple[int, ...]]  # from before the files were opened, to notice a write while they are read
     are_ids: bool = False
     held_out: tuple[Path, ...] = ()  # files of which no copy may be trained on
+    read: Reader = read_documents
 
     @property
     def files(self) -> list[Source]:
         return flattened(self.sources)
 
 
-def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
+def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = False) -> Selection:
     """The files of o.data and o.valid_data. `held_elsewhere` are more files whose copies must not be trained on."""
     data = Candidates(o, held_elsewhere)
     data.skip_metadata()
@@ -43,7 +44,6 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
         checks.refuse_if_only_metadata_is_left(data)
         checks.refuse_if_a_split_is_lost(data)
     except Refusal as refusal:
-        is_resume = is_data_of_run(o) and not o.eval
         if not is_resume:
             raise
         log.warning(refusal)  # a resume compares the hashes of what is read, so skipped files need not stop it
@@ -58,11 +58,6 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = ()) -> Selection:
         return Selection(data.splits, {}, data.stamps, are_ids=True, held_out=held_out)
     hashes = dict(zip(data.files, hashes_of(data.files, data.cache), strict=True))
     return without_copies(Selection(data.splits, hashes, data.stamps, held_out=held_out), data.cache)
-
-
-def is_data_of_run(o: Namespace) -> bool:
-    """Whether the run that is resumed or evaluated was trained on o.data. run/start.py sets o.trained_on."""
-    return bool(o.data) and os.path.abspath(o.data) in getattr(o, "trained_on", ())
 
 
 def without_copies(files: Selection, cache: Path) -> Selection:

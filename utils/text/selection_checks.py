@@ -3,12 +3,12 @@
 import logging
 import os
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import Refusal
-from ..run.checkpoint import is_state_file
 from .candidates import Candidates, Missed
 from .decoding import suffix
 from .file_types import CODE, METADATA, SHARDS, STRAY, STRUCTURED
@@ -27,7 +27,7 @@ def refuse_if_most_is_skipped(data: Candidates, content: str) -> None:
     if sum(file.size for file in missed) <= n_read:
         return
     # --save_state_fn may write among the data. To recognise its files we must open them, so that comes second.
-    missed = [file for file in missed if not is_state_file(file.path)]
+    missed = [file for file in missed if not _is_state_file(file.path)]
     if sum(file.size for file in missed) <= n_read:
         return
 
@@ -42,9 +42,18 @@ def refuse_if_most_is_skipped(data: Candidates, content: str) -> None:
     raise Refusal(message)
 
 
+def _is_state_file(path: Path) -> bool:
+    """Whether torch has written it, with a checksum among its keys. Nothing in it is loaded."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(b"checksum" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+    except Exception:  # any other file can fail in any way
+        return False
+
+
 def _passed_over(data: Candidates, content: str) -> Iterator[Missed]:
     """The files beside train.txt, valid.txt and so on. They are often the same text again, so they count half."""
-    for path in files_in(data.skipped.paths.get(PASSED_OVER, [])):
+    for path in files_in(data.skipped.get(PASSED_OVER, [])):
         is_text_beside_ids = content == "ids" and suffix(path) not in SHARDS
         is_no_data = METADATA.fullmatch(path.name) or STRAY.fullmatch(path.as_posix()) or suffix(path) in CODE
         if is_text_beside_ids or is_no_data or _is_other_version_of_a_split(path, data.splits["train"]):
@@ -74,7 +83,7 @@ def _is_other_version_of_a_split(path: Path, train: list[Source]) -> bool:
 
 def _annex_links(data: Candidates) -> Iterator[Missed]:
     """git-annex writes a missing file's size into its link. Other broken links have no size that could count."""
-    for path in filter(Path.is_symlink, data.skipped.paths.get(BROKEN, ())):
+    for path in filter(Path.is_symlink, data.skipped.get(BROKEN, ())):
         if size := re.search(r"annex/objects/.*-s(\d+)--", os.readlink(path)):
             problem = f"{path} is a placeholder of git-annex. Fetch it with `git annex get`."
             yield Missed(int(size[1]), path, problem)
@@ -85,7 +94,7 @@ def refuse_if_only_metadata_is_left(data: Candidates) -> None:
     o, train = data.o, data.splits["train"]
     if not train or not all(METADATA.fullmatch(source.path.name) for source in train):
         return
-    is_from_hub = any(path.name in _LEFT_BY_HUB for paths in data.skipped.paths.values() for path in paths)
+    is_from_hub = any(path.name in _LEFT_BY_HUB for paths in data.skipped.values() for path in paths)
     lacks_files = data.missed or data.skipped[BROKEN] or is_from_hub or data.has_own_splits
     if lacks_files and not os.path.isfile(o.data):
         raise Refusal(

@@ -17,11 +17,11 @@ from ..errors import Failure, Refusal
 from .cache import Split, cache_folder, cached_file
 from .code_key import code_key
 from .decoding import BLOCK, suffix
-from .file_types import SHARDS, ids_field
-from .readers import read_records
+from .file_types import SHARDS
+from .readers import ids_field, read_records
 from .selection import Selection, without_copies
 from .sources import Source
-from .staging import progress_bar
+from .staging import HELD_OUT, MAX_HELD_OUT, progress_bar
 from .survey import hashes_of, key_of, remembered, stamps
 from .token_files import Layout, layout_of
 
@@ -96,6 +96,17 @@ def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Select
     return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
 
 
+def hold_out_ids(splits: dict[str, Split]) -> dict[str, Split]:
+    """Make the end of the training ids the validation split, as staging.py does for text."""
+    if "train" not in splits:
+        return splits
+    ids, digest = splits["train"].tokens, splits["train"].digest
+    at = len(ids) - min(int(len(ids) * HELD_OUT), MAX_HELD_OUT)
+    train = Split(ids[:at], key_of(digest, at))
+    valid = Split(ids[at:], key_of(at, digest))  # in the other order, so that the two digests differ
+    return splits | {"train": train, "valid": valid}
+
+
 def count_ids(files: Selection, vocab_size: int, o: Namespace) -> list[int]:
     """How many ids each training file holds."""
     shards, _ = _all_checked(files, vocab_size, o)
@@ -104,13 +115,12 @@ def count_ids(files: Selection, vocab_size: int, o: Namespace) -> list[int]:
 
 def _all_checked(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[Source, _Shard], dict[Source, str]]:
     """Each file's ids, and its hash."""
-    cache, code = cache_folder(o.cache_dir), code_key(__package__, "shards")
+    cache, code = cache_folder(o.cache_dir), code_key(__name__)
     shards, hashes = {}, {}
     with progress_bar("checking ids", sum(source.path.stat().st_size for source in files.files)) as bar:
         for source in files.files:
             if suffix(source.path) in SHARDS:
-                dtype = getattr(o, "token_dtype", None)
-                shards[source] = _checked(source, source.path, dtype, vocab_size, cache, code, bar)
+                shards[source] = _checked(source, source.path, o.token_dtype, vocab_size, cache, code, bar)
                 hashes[source] = shards[source].sha256
             else:
                 (hashes[source],) = hashes_of([source], cache)

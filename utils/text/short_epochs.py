@@ -1,13 +1,13 @@
 """--max_epoch_batches: any Data, with each epoch cut short."""
 
 from argparse import Namespace
-from typing import Any, cast
+from typing import Any
 
 from .batches import Batch
 from .interface import Data
 
 
-class _ShortEpochs:
+class ShortEpochs:
     def __init__(self, data: Data) -> None:
         self._data = data
 
@@ -23,7 +23,3 @@ class _ShortEpochs:
 
     def describe_epoch(self, o: Namespace) -> str:
         return f"{self._data.describe_epoch(o)}; --max_epoch_batches ends it after {self.batches_per_epoch(o):,}"
-
-
-def with_short_epochs(data: Data) -> Data:
-    return cast(Data, _ShortEpochs(data))

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import sysconfig
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ LAYOUTS = {
         "test": "heldout-monolingual.tokenized.shuffled/news.en.heldout-00000-*",
     },
 }
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))  # the text of a run without --data
 ORDER: tuple[str, ...] = "train", "valid", "test"
 RAW_DATASETS = "enwik8", "text8"  # their bytes are never decoded
 
@@ -53,20 +54,20 @@ class Source(NamedTuple):
     name: str  # relative to --data, so that it survives a move
     chosen: bool  # the user has named it, or it is all of a split. If it cannot be read, it is refused and not skipped.
 
+    @property
+    def root(self) -> Path:
+        """The folder that the name is relative to."""
+        return self.path.parents[self.name.count("/")]
 
-class Skipped(Counter[str]):
-    """reason -> how many files and folders are not read for that reason. `paths` says which."""
+
+class Skipped(defaultdict[str, list[Path]]):
+    """reason -> the files and folders that are not read for that reason."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.paths: dict[str, list[Path]] = {}
-
-    def add(self, reason: str, path: Path) -> None:
-        self[reason] += 1
-        self.paths.setdefault(reason, []).append(path)
+        super().__init__(list)
 
     def report(self) -> None:
-        for reason, paths in self.paths.items():
+        for reason, paths in self.items():
             if paths:
                 log.info(f"skipped {len(paths):,} {reason}: {listed([str(path) for path in paths])}")
 
@@ -100,20 +101,17 @@ def _why_unusable(entry: Path) -> str | None:
     return None if entry.is_dir() or entry.is_file() else BROKEN
 
 
-def usable(entries: list[Path], skipped: Counter[str]) -> list[Path]:
+def usable(entries: list[Path], skipped: Skipped) -> list[Path]:
     kept = []
     for entry in sorted(entries, key=natural):
-        reason = _why_unusable(entry)
-        if reason is None:
+        if reason := _why_unusable(entry):
+            skipped[reason].append(entry)
+        else:
             kept.append(entry)
-        elif isinstance(skipped, Skipped):
-            skipped.add(reason, entry)
-        else:  # a plain Counter only counts
-            skipped[reason] += 1
     return kept
 
 
-def walk(entries: list[Path], skipped: Counter[str], seen: set[Path]) -> list[Path]:
+def walk(entries: list[Path], skipped: Skipped, seen: set[Path]) -> list[Path]:
     """The files in and below the entries. A folder that links reach twice is read once."""
     files = []
     for entry in entries:
@@ -127,7 +125,7 @@ def walk(entries: list[Path], skipped: Counter[str], seen: set[Path]) -> list[Pa
 
 def files_in(entries: list[Path]) -> list[Path]:
     """As walk(), for callers that do not report what is skipped."""
-    return walk(entries, Counter(), set())
+    return walk(entries, Skipped(), set())
 
 
 def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
@@ -173,7 +171,7 @@ def _is_of_a_run(folder: Path) -> bool:
     return is_marked(folder) or (is_marked(folder.parent) and written_by_run(folder))
 
 
-def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path]]:
+def locate(data: str, flag: str, skipped: Skipped) -> tuple[Path, list[Path]]:
     """A path or a glob -> the folder that names are relative to, and the top-level entries."""
     path = Path(data)
     if path.is_file():
@@ -197,7 +195,7 @@ def locate(data: str, flag: str, skipped: Counter[str]) -> tuple[Path, list[Path
 
 def _entries(data: str) -> list[Path]:
     try:
-        return locate(data, "--data", Counter())[1]
+        return locate(data, "--data", Skipped())[1]
     except (Refusal, OSError):  # loading the data says what is wrong with it
         return []
 
@@ -217,20 +215,15 @@ def mark_would_hide(data: str, folder: Path) -> bool:
 
 
 def find_sources(
-    data: str | None, valid_data: str | None, dataset: str | None, skipped: Skipped | None = None
+    data: str | None, valid_data: str | None, dataset: str | None, skipped: Skipped
 ) -> dict[str, list[Source]]:
     """split -> files, by the names directly in --data. A corpus without splits has "train" only.
 
-    What is left out is added to `skipped`, or logged if there is none. Runs with --reader_version=1 rely on this
-    function too, so new names of splits belong in held_out.py.
+    What is left out is added to `skipped`. stored/reader1.py relies on this function too, so new names of splits
+    belong in held_out.py.
     """
-    if skipped is None:
-        skipped = Skipped()
-        found = find_sources(data, valid_data, dataset, skipped)
-        skipped.report()
-        return found
     if data is None:
-        root = Path(sysconfig.get_path("stdlib"))
+        root = STANDARD_LIBRARY
         log.info(f"no --data: using the source of Python's standard library, {root}{os.sep}*.py")
         return {"train": [Source(path, path.name, False) for path in sorted(root.glob("*.py"), key=natural)]}
 
@@ -246,7 +239,7 @@ def find_sources(
         found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
         for source in own_valid:
             if source.path.resolve() not in held:
-                skipped.add(REPLACED, source.path)
+                skipped[REPLACED].append(source.path)
     return found
 
 
@@ -271,8 +264,8 @@ def _entries_by_split(
     others = [entry for entry in entries if entry not in named]
     if "train" not in splits:
         return splits | {"train": others}
-    for entry in others:
-        skipped.add(PASSED_OVER, entry)
+    if others:
+        skipped[PASSED_OVER] += others
     return splits
 
 

@@ -4,17 +4,19 @@ Once its size is known, a part can be held out before any vocabulary is learnt, 
 read a range. The byte 0xFF, which UTF-8 never uses, stands between documents.
 """
 
+import functools
 import logging
+import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from .decoding import read_bytes, read_text
-from .readers import END, read_documents
+from .decoding import END, RECORDS, Documents, head_of, read_bytes, read_text, suffix
 from .sources import RAW_DATASETS, Source
 
 log = logging.getLogger("samebits")
@@ -66,26 +68,32 @@ class Span(NamedTuple):
             start = stop
 
 
-def _reader(o: Namespace) -> Callable[[Path, str | None, str], Iterator[str | None]]:
-    if getattr(o, "reader_version", None) == 1:
-        from . import reader1
-
-        return reader1.read_documents
-    if o.dataset == "plain":
-        return lambda path, encoding, field: read_text(path, encoding)
-    return read_documents
+Reader = Callable[[Path, Namespace], Documents]
 
 
-def write_split(out: BinaryIO, sources: Iterable[Source], o: Namespace, bar: tqdm) -> None:
+def read_documents(path: Path, o: Namespace) -> Documents:
+    if o.dataset != "plain" and _may_have_a_format(path, o.encoding):
+        from . import readers
+
+        if documents := readers.documents_in(path, o.encoding, o.text_field or "text"):
+            return documents
+    return read_text(path, o.encoding)
+
+
+def _may_have_a_format(path: Path, encoding: str | None) -> bool:
+    is_named_so = suffix(path) in (*RECORDS, ".ipynb") or path.name.startswith("wiki_")
+    return is_named_so or head_of(path, encoding).startswith("<doc ")
+
+
+def write_split(out: BinaryIO, sources: Iterable[Source], read: Reader, o: Namespace, bar: tqdm) -> None:
     separator = b"" if o.dataset in UNSEPARATED else SEPARATOR
     start = out.tell()
-    read = _reader(o)
     for source in sources:
         if o.dataset in RAW_DATASETS:
             out.writelines(read_bytes(source.path))
             continue
         is_new_document, nuls = True, 0
-        for text in read(source.path, o.encoding, o.text_field or "text"):
+        for text in read(source.path, o):
             if text is END:
                 is_new_document = True
             elif text:
@@ -101,13 +109,13 @@ def write_split(out: BinaryIO, sources: Iterable[Source], o: Namespace, bar: tqd
             )
 
 
-def stage(path: Path, sources: dict[str, list[Source]], o: Namespace, hold_out: bool) -> dict[str, Span]:
+def stage(path: Path, sources: dict[str, list[Source]], read: Reader, o: Namespace, hold_out: bool) -> dict[str, Span]:
     """Write the splits one after another. With hold_out, the end of "train" becomes the missing splits."""
     spans = {}
     with open(path, "wb") as out, progress_bar("reading", None) as bar:
         for split, files in sources.items():
             start = out.tell()
-            write_split(out, files, o, bar)
+            write_split(out, files, read, o, bar)
             spans[split] = Span(path, start, out.tell())
     if hold_out:
         spans |= _cut_into_splits(spans["train"], as_published=o.dataset in RAW_DATASETS and "test" not in spans)
@@ -132,3 +140,28 @@ def _cut_into_splits(text: Span, as_published: bool) -> dict[str, Span]:
 def progress_bar(title: str, total: int | None) -> tqdm:
     """On a terminal only, and only if the work takes a second."""
     return tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=None, leave=False, delay=1)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_chunks(
+    function: Callable[[bytes, bool], Any], text: Span, title: str, chunks: list[Span] | None = None
+) -> Iterator[Any]:
+    """function(a chunk's bytes, whether it is the last), in order. The chunks do not depend on the number of cores."""
+    chunks = chunks or list(text.chunks())
+    task = functools.partial(_apply, function, text.stop)
+    results = (task(chunk) for chunk in chunks)
+    if cores() > 1 and len(chunks) >= 4:  # fewer would not repay starting the workers
+        from .parallel import map_in_pool
+
+        results = map_in_pool(task, chunks, min(cores(), len(chunks)))
+    with closing(results), progress_bar(title, text.size) as bar:
+        for chunk, result in zip(chunks, results, strict=True):
+            bar.update(chunk.size)
+            yield result
+
+
+def _apply(function: Callable[[bytes, bool], Any], end: int, chunk: Span) -> Any:
+    return function(chunk.read(), chunk.stop == end)

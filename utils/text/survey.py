@@ -9,10 +9,7 @@ from typing import Any
 
 from ..errors import Refusal
 from ..files import write_text
-from ..moved import kept_in_reader1
 from .sources import Source
-
-__getattr__ = kept_in_reader1("survey", "examine", "open_ids")
 
 
 def key_of(*parts: Any) -> str:

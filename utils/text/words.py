@@ -1,4 +1,4 @@
-"""Count and look up words with NumPy. A Python dict is slower, as it waits for memory once for each word.
+"""--tokenizer=word. NumPy counts and looks up the words: a dict is slower, as it waits for memory for each.
 
 Most words have at most 8 bytes. These are handled as 64-bit numbers, padded with 0xFF, which UTF-8 never uses.
 The few longer ones go through a dict. Words are what str.split() would give.
@@ -7,12 +7,14 @@ The few longer ones go through a dict. Words are what str.split() would give.
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from .staging import SEPARATOR
+from .staging import SEPARATOR, Span, map_chunks
+from .tokenizers import Tokenizer
 
 UNK, EOS = "<unk>", "<eos>"
 IS_SPACE = bytes(byte < 128 and chr(byte).isspace() for byte in range(256))
@@ -99,3 +101,44 @@ class Index:
         ids[words.is_short] = np.where(self.short[at] == distinct, self.short_ids[at], self.unknown)[inverse]
         ids[~words.is_short] = list(map(self.long.get, words.long.split(), repeat(self.unknown)))
         return ids
+
+
+class Words(Tokenizer):
+    """Words between white space. The data is the vocabulary, one word on each line."""
+
+    kind = "word"
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.words = data.decode().split("\n")
+        self.size = len(self.words)
+        self.separator = self.words.index(EOS)
+        self.unknown = self.words.index(UNK)
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.words)
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.index.look_up(split_staged(text.encode(errors="replace"), last=False))
+
+    def decode(self, ids: list[int]) -> str:
+        text = "".join("\n" if i == self.separator else " " + self.words[i] for i in ids)
+        return text.replace("\n ", "\n").lstrip(" ")
+
+    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
+        text = text.replace(SEPARATOR, b"\n")
+        if last and not text.endswith(b"\n"):  # an unfinished last line ends in <eos> too
+            text += b"\n"
+        return np.asarray(self.encode(text.decode(errors="replace")))
+
+
+def learn_words(text: Span, size: int | None) -> Words:
+    """Most frequent first, as the adaptive softmax needs."""
+    counts = add_up(map_chunks(count, text, "counting words"))
+    counts.update({EOS: 0, UNK: 0})
+    if size is not None:
+        ranked = [word for word, _ in counts.most_common() if word not in (EOS, UNK)]
+        for word in ranked[size - 2 :]:  # <unk> gets the counts of the words that are dropped, and is ranked by them
+            counts[UNK] += counts.pop(word)
+    return Words("\n".join(word for word, _ in counts.most_common()).encode())

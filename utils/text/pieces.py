@@ -1,17 +1,15 @@
-"""Learn a vocabulary from the training text. The same text always gives the same vocabulary."""
+"""SentencePiece: a given model, or BPE learnt from the training text. The same text gives the same vocabulary."""
 
 import io
 import logging
+import re
 from collections import Counter
 
 import sentencepiece
 
 from ..errors import Refusal
-from . import words
-from .parallel import map_chunks
 from .staging import SEPARATOR, Span
-from .tokenizers import Pieces, Words
-from .words import EOS, UNK
+from .tokenizers import Tokenizer
 
 log = logging.getLogger("samebits")
 
@@ -21,15 +19,36 @@ BPE_SAMPLE = 16 * 2**20  # bytes of a large corpus that BPE learns from, evenly 
 SENTENCE = 2048  # the trainer drops long sentences, so the text is cut into ones of this many bytes
 
 
-def learn_words(text: Span, size: int | None) -> Words:
-    """Most frequent first, as the adaptive softmax needs."""
-    counts = words.add_up(map_chunks(words.count, text, "counting words"))
-    counts.update({EOS: 0, UNK: 0})
-    if size is not None:
-        ranked = [word for word, _ in counts.most_common() if word not in (EOS, UNK)]
-        for word in ranked[size - 2 :]:  # <unk> gets the counts of the words that are dropped, and is ranked by them
-            counts[UNK] += counts.pop(word)
-    return Words("\n".join(word for word, _ in counts.most_common()).encode())
+class Pieces(Tokenizer):
+    """SentencePiece. The data is its .model file."""
+
+    kind = "sentencepiece"
+    MARK = "▁"  # how SentencePiece writes a space
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        model = self.model = sentencepiece.SentencePieceProcessor(model_proto=data)
+        self.size, self.unknown = model.get_piece_size(), model.unk_id()
+        self.separator = model.eos_id() if model.eos_id() >= 0 else model.encode("\n.")[0]
+        self.mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in self.MARK.encode()]
+        has_bytes = self.unknown not in self.mark
+        adds_nothing = model.encode("a", out_type=str) in (["a"], ["<0x61>"])  # many models put a space in front
+        self.literal = has_bytes and adds_nothing  # then, as for our own BPE, the text may be encoded in parts
+
+    def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        if not self.literal:
+            return self.model.encode(text)
+        ids = []
+        for i, part in enumerate(text.split(self.MARK)):
+            if i > 0:
+                ids += self.mark  # spelt in bytes, or it would come back as a space
+            for words in re.findall(r".{1,2000}(?:.*?[^ ](?= )|.*)", part, re.DOTALL):  # short inputs encode faster
+                ids += self.model.encode(words)
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.model.decode(ids)
 
 
 def learn_bpe(text: Span, size: int | None) -> Pieces:

@@ -3,29 +3,35 @@
 import functools
 import re
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Refusal
+from ..finetune.conversations import Records, field_of
+from ..finetune.samples import Tokenized, encode_all
+from ..finetune.targets import Encoded, Sample
+from ..finetune.template import CLOSE, OPEN, BaseTokenizer, Messages, Template, marked, message
+from ..text.decoding import suffix
 from ..text.readers import text_of
-from ..text.tokenizers import BaseTokenizer
-from .conversations import field_of, read_entry
-from .samples import Tokenized, encode_all, keep_usable
-from .targets import Encoded, Sample
-from .template import CLOSE, OPEN, Messages, Template, marked, message
+from ..text.sources import Skipped, Source, find_sources
+from ..text.survey import key_of
+from .reader1 import is_zstd, read_records
 
 FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
 ROLES = {"human": "user", "gpt": "assistant"} | {role: role for role in ("user", "assistant", "system", "tool")}
 
 
-def read_conversations(
-    entry: dict[str, Any], encoding: str | None, o: Namespace | None = None
-) -> dict[str, list[tuple[str, Messages]]]:
+def read_files(entry: dict[str, Any], o: Namespace) -> dict[str, Records]:
+    def is_read(source: Source) -> bool:
+        return source.chosen or (suffix(source.path) in FORMATS and not is_zstd(source.path))
+
+    skipped = Skipped()
+    splits = find_sources(entry["path"], None, None, skipped)
+    skipped.report()
     return {
-        split: [(where, messages_of(record, entry, where)) for where, record in records]
-        for split, records in read_entry(entry, encoding, o).items()
+        split: [record for source in filter(is_read, files) for record in read_records(source.path, o.encoding)]
+        for split, files in splits.items()
     }
 
 
@@ -52,22 +58,14 @@ def messages_of(record: Any, entry: dict[str, Any], where: str) -> Messages:
     return messages
 
 
-def tokenize(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> Tokenized:
+def tokenize(records: Records, entry: dict[str, Any], tokenizer: BaseTokenizer, o: Namespace) -> tuple[str, Tokenized]:
     def encode_one(messages: Messages) -> Encoded:
-        ids, trained = tokenizer.template.encode(messages)
+        ids, trained = encode_messages(tokenizer.template, messages)
         return [Sample(np.array(ids, np.int32), trained)], []
 
-    chats, _ = encode_all(conversations, encode_one, [key, tokenizer.digest, "reader 1"], cache)
-    return chats
-
-
-def encode(conversations: list[tuple[str, Messages]], key: str, tokenizer: BaseTokenizer, cache: Path) -> list[Sample]:
-    return [samples[0] for _, samples in tokenize(conversations, key, tokenizer, cache)]
-
-
-def usable(samples: list[Sample], name: str, length: int) -> list[Sample]:
-    chats = [(name, [sample]) for sample in samples]
-    return [kept[0] for _, kept in keep_usable(chats, name, length)]
+    chats = [(where, messages_of(record, entry, where)) for where, record in records]
+    key = key_of([messages for _, messages in chats])
+    return key, encode_all(chats, encode_one, [key, tokenizer.digest], o)[0]
 
 
 def encode_messages(template: Template, messages: Messages) -> tuple[list[int], np.ndarray]:

@@ -1,0 +1,1 @@
+"""What only older stored runs need."""

@@ -1,0 +1,117 @@
+"""Text and token ids as --reader_version=1 reads them. That must never change, or its runs could not be repeated.
+
+Unlike text/selection.py and text/readers.py, this guesses which files are binary, takes CSV, notebooks and most .json
+files for plain text, stops at the end of a JSON array, and knows only whole .npy files of ids.
+"""
+
+import re
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import Refusal
+from ..text import readers
+from ..text.batches import Corpus
+from ..text.cache import Split, cache_folder
+from ..text.corpus import assembled, corpus_of, holds_out, tokenizer_of_ids
+from ..text.decoding import Documents, begins_as_records, detect, head_of, read_bytes, read_text, suffix
+from ..text.resuming import listed_sources
+from ..text.selection import Selection
+from ..text.shards import hold_out_ids
+from ..text.sources import Skipped, Source, find_sources, flattened
+from ..text.survey import hashes_of, remembered, stamps
+from ..text.tokenizers import Tokenizer
+
+
+def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, listed: dict[str, str] | None) -> Corpus:
+    sources = listed_sources(o, listed) if listed else _choose(o)
+    found, cache = flattened(sources), cache_folder(o.cache_dir)
+    before = dict(zip(found, stamps(found), strict=True))
+    files = Selection(sources, dict(zip(found, hashes_of(found, cache), strict=True)), before, read=_read_documents)
+    if not _are_ids(sources):
+        return corpus_of(files, o, tokenizer, to_score)
+
+    tokenizer = tokenizer_of_ids(o, tokenizer)
+    splits = {}
+    for split, of_split in sources.items():
+        for source in of_split:  # one at most
+            splits[split] = Split(_open_ids(source, tokenizer.size, cache), files.hashes[source])
+    return assembled(files, o, tokenizer, hold_out_ids(splits) if holds_out(files, o, to_score) else splits, to_score)
+
+
+def _choose(o: Namespace) -> dict[str, list[Source]]:
+    skipped = Skipped()
+    sources = find_sources(o.data, o.valid_data, o.dataset, skipped)
+    if _are_ids(sources):
+        skipped.report()
+        return {split: files for split, files in sources.items() if files}
+    binary = {source for source in flattened(sources) if not source.chosen and _is_binary(source.path, o.encoding)}
+    skipped["binary file(s)"] = sorted(source.path for source in binary)
+    skipped.report()
+    return {split: [source for source in files if source not in binary] for split, files in sources.items()}
+
+
+def _is_binary(path: Path, encoding: str | None) -> bool:
+    if suffix(path) == ".parquet":
+        return False
+    if is_zstd(path):
+        return True
+    head = next(read_bytes(path, 8192), b"")
+    has_words = bool(head.replace(b"\0", b"").decode("latin-1").split())
+    if _looks_like_bare_utf16(head) and has_words and b"\n" in head:
+        return False
+    text = head.decode(detect(head, encoding), "replace")
+    controls = len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", text))
+    is_garbled = "\ufffd" in text and controls > len(text) / 50
+    return "\0" in text or head.startswith(b"%PDF-") or is_garbled
+
+
+def is_zstd(path: Path) -> bool:
+    """This version does not decompress such files."""
+    return path.suffix.lower() in (".zst", ".zstd")
+
+
+def _looks_like_bare_utf16(head: bytes) -> bool:
+    """Mostly ASCII, with a zero beside each character."""
+    low_bytes, high_bytes = sorted((head[0::2], head[1::2]), key=lambda half: half.count(0))
+    is_ascii = 0 not in low_bytes and low_bytes.isascii()
+    return len(head) > 3 and is_ascii and high_bytes.count(0) > len(head) / 4
+
+
+def _read_documents(path: Path, o: Namespace) -> Documents:
+    field = o.text_field or "text"
+    if suffix(path) != ".parquet":
+        if readers.is_wiki(path, o.encoding):
+            return readers.read_wiki(path, o.encoding)
+        may_be_records = suffix(path) == ".json" or path.name.startswith("wiki_")
+        is_records = may_be_records and begins_as_records(head_of(path, o.encoding), field)
+        if not is_records and suffix(path) not in (".jsonl", ".ndjson"):
+            return read_text(path, o.encoding)
+    return readers.texts_of(read_records(path, o.encoding, field), field)
+
+
+def read_records(path: Path, encoding: str | None, field: str | None = None) -> readers.Records:
+    if suffix(path) == ".parquet":
+        return readers.read_parquet(path, field)
+    if re.match(r"\s*\[\s*(\{|\]|$)", next(read_text(path, encoding))):
+        return readers.read_array(path, encoding, only_first=True)
+    return readers.read_json_lines(path, encoding)
+
+
+def _are_ids(sources: dict[str, list[Source]]) -> bool:
+    found = [files for files in sources.values() if files]
+    return bool(found) and all(len(files) == 1 and files[0].path.suffix.lower() == ".npy" for files in found)
+
+
+def _open_ids(source: Source, vocab_size: int, cache: Path) -> np.ndarray:
+    try:
+        ids = np.load(source.path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise Refusal(f"{source.path} is not an array of token ids ({error}). Write it with numpy.save.") from None
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise Refusal(f"{source.path} holds {ids.dtype} of shape {ids.shape}. Save the ids as one row of integers.")
+    (extremes,) = remembered([source], cache, "range", lambda _: [int(ids.min(initial=0)), int(ids.max(initial=0))])
+    if wrong := [i for i in extremes if not 0 <= i < vocab_size]:
+        raise Refusal(f"{source.path} holds the id {wrong[0]}, outside the vocabulary. Raise --vocab_size.")
+    return ids

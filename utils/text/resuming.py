@@ -1,0 +1,118 @@
+"""A run's data, as its checkpoint knows it: reading the same files again, and refusing other data.
+
+A Data's identity() has a hash of each split's tokens, and of each file under a key such as "train: a/1.txt".
+A mix has "train/books" and "books, train: a/1.txt".
+"""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refusal
+from .cache import cache_folder
+from .file_types import ReadOptions, type_of
+from .interface import Data
+from .selection import Selection
+from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, flattened, locate
+from .survey import hashes_of, stamps
+
+log = logging.getLogger("samebits")
+
+_Read = Callable[[dict[str, str] | None], Data]  # takes the `listed` of corpus.files_to_read()
+
+
+def to_resume(read: _Read, trained: dict[str, Any]) -> Data:
+    """The data with the identity `trained`, or a refusal."""
+    data = read(trained.get("files", {}))
+    found = data.identity()
+    # The same files give other tokens after an edit of the code, but also if an older list has one name for several.
+    if found["splits"] != trained["splits"] and found["files"] == trained.get("files"):
+        data = read({})
+        found = data.identity()
+    check_same_data(trained, found)
+    return data
+
+
+def to_evaluate(read: _Read, trained: dict[str, Any]) -> Data:
+    """--eval knows the training data only by its path, so it scores all of a copy at another path, with a warning."""
+    data = read(None)
+    scored = data.identity()
+    known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in file}
+    for file, sha256 in scored["files"].items():
+        source, is_train, name = file.partition("train: ")
+        split = f"train/{source.removesuffix(', ')}" if source else "train"
+        if is_train and sha256 in known and split not in scored["splits"]:
+            log.warning(f"the model was trained on {source}{name}, and all of that is scored")
+            break
+    return data
+
+
+def listed_files(o: Namespace, listed: dict[str, str]) -> Selection:
+    sources = listed_sources(o, listed)
+    files = flattened(sources)
+    before = dict(zip(files, stamps(files), strict=True))
+    if type_of(files[0], ReadOptions(o.encoding, o.text_field, o.dataset)).content == "ids":
+        return Selection(sources, {}, before, are_ids=True)
+    return Selection(sources, dict(zip(files, hashes_of(files, cache_folder(o.cache_dir)), strict=True)), before)
+
+
+def listed_sources(o: Namespace, listed: dict[str, str]) -> dict[str, list[Source]]:
+    """split -> the files that the run has read, in their order, where --data and --valid_data have them now."""
+    sources = {}
+    for split in ORDER:
+        flag, data = ("--valid_data", o.valid_data) if split == "valid" and o.valid_data else ("--data", o.data)
+        hashes = {key.partition(": ")[2]: sha256 for key, sha256 in listed.items() if key.startswith(f"{split}: ")}
+        if hashes or flag == "--valid_data":
+            sources[split] = _found(hashes, flag, data, cache_folder(o.cache_dir))
+    found = {f"{split}: {source.name}": source for split, files in sources.items() for source in files}
+    if found.keys() != listed.keys():
+        now = dict(zip(found, hashes_of(list(found.values()), cache_folder(o.cache_dir)), strict=True))
+        raise _changed(o.data or "the standard library", _changes(listed, now))
+    log.info(f"{o.data or 'the data'}: reading the {len(found):,} file(s) that the checkpoint lists, and no others")
+    return sources
+
+
+def _found(hashes: dict[str, str], flag: str, data: str | None, cache: Path) -> list[Source]:
+    """Those of the named files that are there. One that is not under its name is looked for by its hash."""
+    root = locate(data, flag, Skipped())[0] if data else STANDARD_LIBRARY
+    paths = {name: root / name for name in hashes if (root / name).is_file()}
+    is_folder = not data or os.path.isdir(data)
+    if data and not (is_folder and paths.keys() == hashes.keys()):
+        covered = {path: Source(path, path.name, chosen=False) for path in all_files(data)}
+        paths = {name: path for name, path in paths.items() if path in covered}
+        if paths.keys() != hashes.keys():  # it was renamed, or a new match has moved the root of a glob
+            by_hash = dict(zip(hashes_of(list(covered.values()), cache), covered, strict=True))
+            paths |= {name: by_hash[sha256] for name, sha256 in hashes.items() if sha256 in by_hash}
+    return [Source(paths[name], name, chosen=True) for name in hashes if name in paths]
+
+
+def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuse a resume unless the two identities have the same tokens."""
+    splits = [split for split in old["splits"] | new["splits"] if old["splits"].get(split) != new["splits"].get(split)]
+    if not splits:
+        return
+    if any("/" in split for split in old["splits"].keys() ^ new["splits"].keys()):
+        raise Refusal(
+            f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
+            "other weights, and other paths that end in the same names. Start a new run on these with --init_from."
+        )
+    if "files" not in old:  # the run has no checkpoint yet, and launches.jsonl does not list them
+        raise _changed(", ".join(splits), ["its files are not those of the first launch"])
+    raise _changed(", ".join(splits), _changes(old["files"], new["files"]) or ["the files are read differently"])
+
+
+def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    edited = [f"{name} was edited" for name in old if name in new and new[name] != old[name]]
+    removed = [f"{name} was removed" for name in old if name not in new]
+    return edited + removed + [f"{name} was added" for name in new if name not in old]
+
+
+def _changed(where: str, changes: list[str]) -> Refusal:
+    more = f" and {len(changes) - 5} more" if len(changes) > 5 else ""
+    return Refusal(
+        f"the data has changed since the checkpoint, in {where} ({'; '.join(changes[:5])}{more}). "
+        "Restore it, or start a new run on it with --init_from."
+    )
