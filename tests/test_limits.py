@@ -13,7 +13,7 @@ from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
 
 import train
 from utils import memory as machine
-from utils.build import build_model, load_corpus
+from utils.build import build_model, load_data
 from utils.config import kinds, weights, yamlfile, yamlreader
 from utils.config.flags import FLAGS
 from utils.config.options import recorded
@@ -259,7 +259,7 @@ def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):
 def test_sizes_that_only_a_model_can_count(job):
     def build(**changes):
         o = options(**changes)
-        tokenizer = load_corpus(o).tokenizer
+        tokenizer = load_data(o).tokenizer
         fit_vocabulary(o, tokenizer.size)
         build_model(o, torch.device("cpu"), tokenizer)
 

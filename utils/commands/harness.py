@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from .. import g
 from ..errors import Refusal
+from ..finetune.template import BaseTokenizer
 from ..model import sampling
 from ..run import evaluation
 from ..run.console import log
 from ..text.batches import IGNORE, Batch
-from ..text.tokenizers import BaseTokenizer, HubTokenizer
+from ..text.vocabularies import HubTokenizer
 
 _Score = tuple[float, bool]  # a continuation's log-probability, and whether greedy decoding gives it
 

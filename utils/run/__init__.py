@@ -13,7 +13,6 @@ from .health import Health
 from .metrics import Record
 from .options import choose_device, options_change, parse_args, progress, resolve_options
 from .origin import Origin, find_origin
-from .relora import restart_relora
 from .start import check_and_report, check_still_set_up, fit_to_data, load_data, set_up_device, take_weights, tune
 from .state import (
     About,

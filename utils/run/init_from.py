@@ -6,7 +6,7 @@ from typing import Any
 from safetensors.torch import load
 from torch import Tensor
 
-from .. import hub
+from .. import build, hub
 from ..errors import Refusal
 from . import checkpoint, exports, record
 from .checkpoint import Damaged, Saved
@@ -18,9 +18,7 @@ def weights_at(path: Path) -> Origin:
     """A run's folder (its best checkpoint), a checkpoint, an export, a peft adapter, or a state dict."""
     folder = path.parent if path.stem in ("adapter_model", "adapter_config") else path
     if hub.is_adapter(folder):
-        from ..finetune import peft_folder
-
-        return Origin(folder, peft_folder.read(folder))
+        return Origin(folder, build.read_adapter(folder))
     if exports.is_export(path):
         return Origin(path, exports.read(path))
     if path.is_dir() and not (path / "state.pt").exists():

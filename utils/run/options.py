@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .. import g, hub
+from .. import build, g
 from ..config import inheritance, parse, stretches
 from ..config.flags import STRETCHED, TUNABLE
 from ..config.given import flags_over_config, without_overridden_stretches
@@ -75,7 +75,7 @@ def resolve_options(args: Namespace, origin: Origin) -> tuple[Namespace, Options
 
     if any(getattr(o, name) for name in outputs.FILE_FLAGS):
         g.workers.on_main(lambda: outputs.check_named(o))
-    _pin_downloads(o, merged)
+    build.pin_downloads(o, merged)
     o.autograd = o.autograd or plain_loss_is_edited()
     return o, given
 
@@ -106,23 +106,6 @@ def _stretches_ahead(given: Options, origin: Origin) -> list[Options]:
             then["gradient_accumulation_steps"] = None
         ahead.append(then)
     return ahead[-1:] if origin.use is Use.NEXT_STRETCH else ahead
-
-
-def _pin_downloads(o: Namespace, args: Namespace) -> None:
-    """A branch on the hub may move, so note the commits of the base model and the datasets in `o`."""
-    if o.compare or o.plot:
-        return
-    if o.base_model:
-        _, o.model_revision = hub.download(o)
-        if args.tgt_len is None:
-            from ..finetune.base import fit_context
-
-            fit_context(o, eval_too=args.eval_tgt_len is None)
-    reads_data = not (o.export or o.merge_lora) and o.generate is None
-    if o.datasets and reads_data:
-        from ..finetune.conversations import at_commit
-
-        o.datasets = [at_commit(entry) for entry in o.datasets]
 
 
 def choose_device(o: Namespace, origin: Origin) -> torch.device:

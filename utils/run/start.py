@@ -14,7 +14,7 @@ from ..errors import Refusal
 from ..model import contract
 from ..model.weights import load_state_dict_file, load_weights
 from ..text.interface import Data
-from ..text.tokenizers import Tokenizer, from_state
+from ..text.tokenizers import Tokenizer
 from . import device, ema, environment, memory, reports
 from .console import log
 from .metrics import Record
@@ -27,22 +27,12 @@ if TYPE_CHECKING:
 
 def saved_tokenizer(origin: Origin) -> Tokenizer | None:
     saved = origin.saved.get("tokenizer")  # an adapter or a weights file may have none
-    return from_state(saved) if saved else None
+    return build.tokenizer_from_state(saved) if saved else None
 
 
 def load_data(o: Namespace, origin: Origin) -> Data:
     run = origin.described if origin.run or o.eval else None
-    o.trained_on = sorted(sources_of(vars(o) if origin.run else run["options"])) if run else []
-    data = build.load_corpus(o, saved_tokenizer(origin), _scores_whole_text(o, origin))
-    if o.max_epoch_batches:
-        from ..text.short_epochs import with_short_epochs
-
-        data = with_short_epochs(data)
-    if origin.run:
-        reports.check_same_data(origin.run["data"], data.identity())
-    if o.eval and origin.saved.get("data"):
-        reports.warn_of_scoring_training_data(origin.saved["data"], data.identity())
-    return data
+    return build.load_data(o, saved_tokenizer(origin), _scores_whole_text(o, origin), run)
 
 
 def _scores_whole_text(o: Namespace, origin: Origin) -> bool:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from .. import g, randomness
+from ..build import tokenizer_from_state
 from ..config.inheritance import saved_options
 from ..config.options import Options, recorded
 from ..config.weights import shares
 from ..errors import Refusal
 from ..model.interface import Mems, map_mems
 from ..optim.precision import LossScale
-from ..text.tokenizers import Tokenizer, from_state
+from ..text.tokenizers import Tokenizer
 from . import checkpoint, device, ema, outputs
 from .checkpoint import Saved
 from .origin import Origin
@@ -144,5 +145,5 @@ def read_state(path: Path, model: str | None) -> tuple[About, Origin]:
     o = saved_options(saved, model or (g.args.model if hasattr(g, "args") else None), path)
     if (o.device or "").startswith("cuda") and not torch.cuda.is_available():
         o.device = None
-    about = About(o, device.choose(o, 0, 1), Workers(), from_state(saved["tokenizer"]))
+    about = About(o, device.choose(o, 0, 1), Workers(), tokenizer_from_state(saved["tokenizer"]))
     return about, Origin(path, saved, continues=True)
