@@ -241,9 +241,9 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
             record = train_step()
             losses.append(record["loss"])
             folder.log_step(record)
-            if o.relora_steps and state.step % o.relora_steps == 0:
+            if o.relora_steps and state.step % o.relora_steps == 0:  # ReLoRA merges the adapter, and draws another
                 with run.keyed(g.device, o.seed, "restart", state.step):
-                    state.model.restart(state.optimizer, folder.attach)  # ReLoRA merges the adapter, and draws another
+                    state.model.restart(state.step, state.optimizer, folder.attach)
             run.stop_after_too_many_spikes(record)
         folder.save(state.state_dict())
     return losses

@@ -16,8 +16,9 @@ import torch.nn.functional as F
 import train
 from utils import g
 from utils.optim import schedules
-from utils.run.gradients import ExactReducer, Reducer
+from utils.run.gradients import Reducer
 from utils.run.metrics import Record
+from utils.run.reducers import ExactReducer
 
 from .common import ROOT, start_run, table
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from helpers import assert_same_training, killed_in, records, saved_steps, summary
 
-from utils.run import init_from
+from utils.run import origin
 from utils.run.health import Health
 
 
@@ -28,7 +28,7 @@ def test_a_ruinous_resume_leaves_the_checkpoint_before_it(run, tmp_path, optim, 
     obey(run, ruined.err)
     assert records(tmp_path / "a-from-10") == records(tmp_path / "unbroken")[10:]
     assert summary(tmp_path / "a-from-10")["fingerprint"] == summary(tmp_path / "unbroken")["fingerprint"]
-    assert init_from.weights_at(tmp_path / "a").saved["step"] == 10  # nothing was evaluated on the way
+    assert origin.weights_at(tmp_path / "a").saved["step"] == 10  # nothing was evaluated on the way
 
 
 def test_a_run_that_diverges_at_once_is_told_a_lower_rate(run, tmp_path):

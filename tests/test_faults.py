@@ -22,7 +22,7 @@ from helpers import (
 )
 
 from utils.errors import Refusal
-from utils.run import checkpoint, init_from
+from utils.run import checkpoint, origin
 
 LOGGED = {"save_interval": 4, "eval_interval": 4, "max_steps": 18}  # the save at step 16 deletes the first checkpoint
 
@@ -119,7 +119,7 @@ evaluation.evaluate = lambda split: evaluate(split) | {"loss": abs(g.state.step 
     assert "checkpoint-4" in run.command("--init_from=a", "--generate=x", "--max_new_tokens=1").err
     run("b", eval_interval=0, save_interval=1, max_steps=5)
     assert saved_steps(tmp_path / "b") == [3, 4, 5]
-    assert init_from.weights_at(tmp_path / "b").saved["step"] == 5
+    assert origin.weights_at(tmp_path / "b").saved["step"] == 5
 
 
 def truncate(path):

@@ -18,7 +18,7 @@ from utils.errors import Refusal
 from utils.finetune.template import stops_of
 from utils.model.weights import load_weights
 from utils.optim.optimizers import build_optimizer
-from utils.run.init_from import weights_at
+from utils.run.origin import weights_at
 
 FULL = {"adapter": None, "lora_r": None, "lora_dropout": None}
 TOKENS = torch.arange(5, 25)[None]

@@ -14,7 +14,7 @@ from utils.config import stretches
 from utils.config.inheritance import with_present_flags
 from utils.config.options import defaults
 from utils.errors import Refusal
-from utils.run import init_from, record
+from utils.run import origin, record
 
 RESUME = "--resume", "--logdir=b"
 SHORT = TINY | {"max_steps": 4, "warmup_steps": 2, "max_eval_steps": 1, "max_new_tokens": 0}
@@ -125,12 +125,12 @@ def test_a_run_with_a_parent_needs_it_no_more(run, tmp_path, paused, flag):
 def test_the_final_evaluation_can_be_the_best(run, tmp_path):
     run("a", eval_interval=8)
     first, last = records(tmp_path / "a", "valid")
-    assert last["loss"] < first["loss"] and init_from.weights_at(tmp_path / "a").saved["step"] == 12
+    assert last["loss"] < first["loss"] and origin.weights_at(tmp_path / "a").saved["step"] == 12
     assert saved(tmp_path / "a")["plateau"]["best_step"] == 8  # as in a run that goes on past step 12
 
     worse = "evaluate = evaluation.evaluate; evaluation.evaluate = lambda s: evaluate(s) | {'loss': 9.0}"
     run.command("--resume", "--logdir=a", "--max_steps=13", edit=worse)
-    assert saved_steps(tmp_path / "a")[-1] == 13 and init_from.weights_at(tmp_path / "a").saved["step"] == 8
+    assert saved_steps(tmp_path / "a")[-1] == 13 and origin.weights_at(tmp_path / "a").saved["step"] == 8
 
 
 def test_each_launch_keeps_the_code_that_has_changed(run, tmp_path):

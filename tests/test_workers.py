@@ -104,7 +104,7 @@ def test_one_workers_error_ends_all(run, rank, exact):
 SHUTDOWN_WAITS_AS_IN_NCCL = """
 import sys
 from utils.errors import Failure
-from utils.run import workers
+from utils.run import distributed
 
 def fail():
     raise {error}("the disk is full")
@@ -118,7 +118,7 @@ def main(argv, main=train.main):  # as the interpreter calls it; multiprocessing
 
 if os.environ["RANK"] == "0":
     torch.distributed.destroy_process_group = lambda: time.sleep(500)
-    workers._SECONDS_TO_LEAVE = 0.1
+    distributed._SECONDS_TO_LEAVE = 0.1
     in_step(3, fail)
     train.main = main
 """

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .config.checks import family
 from .config.inheritance import sources_of
+from .config.options import only_uses_model
 from .errors import Refusal
 from .model.config import XLConfig
 from .model.interface import LanguageModel
@@ -81,6 +82,8 @@ def pin_downloads(o: Namespace, args: Namespace) -> None:
         from .finetune.base import fit_context
         from .finetune.conversations import at_commit
 
+        if o.relora_steps and not only_uses_model(o):
+            hub.check_name(o.logdir or "", "--relora_steps")
         _, o.model_revision = hub.download(o)
         if args.tgt_len is None:
             fit_context(o, eval_too=args.eval_tgt_len is None)

@@ -1,10 +1,13 @@
-"""The two kinds of error that the command line reports without a traceback."""
+"""The logger, and the two kinds of error that the command line reports without a traceback."""
 
 import importlib
+import logging
 import sysconfig
 import traceback
 from pathlib import Path
 from types import ModuleType
+
+log = logging.getLogger("samebits")
 
 
 class Refusal(ValueError):

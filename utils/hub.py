@@ -13,10 +13,6 @@ from .errors import Refusal, require
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
 
-# On CUDA, transformers would download kernels and run them. It reads this variable each time that it loads a model,
-# so setting it here works even if a script has imported transformers already.
-os.environ.setdefault("USE_HUB_KERNELS", "0")
-
 
 def import_transformers(purpose: str = "--base_model") -> ModuleType:
     """Without its progress bars and advice, which would bury our own lines."""

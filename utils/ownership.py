@@ -58,6 +58,10 @@ def has_reserved_name(path: Path) -> bool:
     return path.name in RESERVED or bool(CHECKPOINT.fullmatch(path.name))
 
 
+def descriptions(folder: Path) -> list[Path]:
+    return [folder / name for name in DESCRIPTIONS]
+
+
 def reserved_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if has_reserved_name(path))
 

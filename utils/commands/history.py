@@ -16,9 +16,8 @@ from ..config.options import Args, Options, merge, recorded
 from ..errors import Refusal
 from ..run import checkpoint, record
 from ..run.console import log
-from ..run.init_from import weights_at
 from ..run.metrics import Record, read_records
-from ..run.origin import Origin
+from ..run.origin import Origin, weights_at
 
 # The options that are the run's own while its steps are recomputed. Others, such as the data's path, may be given.
 OF_THE_STEPS = *STRETCHED, "gradient_accumulation_steps"

@@ -1,6 +1,5 @@
 """LoRA (Hu et al. 2021), by peft: a frozen weight W acts as W + (alpha / r) B A."""
 
-import logging
 import math
 import re
 from argparse import Namespace
@@ -13,12 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..config.kinds import is_regex
-from ..errors import Refusal, require
+from ..errors import Refusal, log, require
 from ..hub import first_line, import_bitsandbytes
 from ..memory import capacity
 from .architecture import towers
-
-log = logging.getLogger("samebits")
 
 MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as --base_model"
 

@@ -6,7 +6,6 @@ files (conversations.py) -> chats (records.py) -> samples (targets.py, samples.p
 import functools
 import hashlib
 import itertools
-import logging
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..text.batches import IGNORE, Batch
 from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
@@ -26,9 +25,6 @@ from .packing import Rows, pack_in_order, pack_tightly
 from .samples import Tokenized, keep_usable
 from .targets import Sample
 from .template import BaseTokenizer
-
-log = logging.getLogger("samebits")
-
 
 _Tokenize = Callable[[Records, dict[str, Any], BaseTokenizer, Namespace], tuple[str, Tokenized]]
 

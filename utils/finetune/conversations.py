@@ -1,7 +1,6 @@
 """One entry of `datasets` -> its records, from files or the hub."""
 
 import glob
-import logging
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable
@@ -9,14 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import Refusal, require
+from ..errors import Refusal, log, require
 from ..hub import first_line
 from ..text.decoding import COLUMNAR, RECORDS, suffix
 from ..text.readers import read_records
 from ..text.selection import select
 from ..text.sources import all_files
-
-log = logging.getLogger("samebits")
 
 Records = list[tuple[str, Any]]  # each after its file and line, for messages
 ReadFiles = Callable[[dict[str, Any], Namespace], dict[str, Records]]  # a local entry -> each split's records

@@ -1,6 +1,5 @@
 """What a user should know of a pretrained model before it trains."""
 
-import logging
 import re
 import shlex
 from argparse import Namespace
@@ -10,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import log
 from ..text.sources import listed
 from .adapters import plain_name
 from .architecture import Architecture
 from .template import BaseTokenizer
-
-log = logging.getLogger("samebits")
 
 # Two rows of an output layer count as equal if their distance is below this fraction of the rows' mean norm.
 _ALIKE = 0.05

@@ -1,7 +1,6 @@
 """A pretrained transformers model, with or without a LoRA adapter, as a LanguageModel."""
 
 import inspect
-import logging
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import Refusal, located
+from ..errors import Refusal, located, log
 from ..model import loss as losses
 from ..model.interface import Attach, LanguageModel
 from ..model.linear import is_hooked
@@ -25,8 +24,6 @@ from .frozen import FrozenLinear
 from .packing import samples_in
 from .pruning import prune_moments
 from .template import BaseTokenizer
-
-log = logging.getLogger("samebits")
 
 
 class Head(Logits):
@@ -226,13 +223,15 @@ class Pretrained(LanguageModel):
             adapters.redraw(layer)
         self.requantise()
 
-    def restart(self, optimizer: Any, attach: Attach) -> None:
+    def restart(self, step: int, optimizer: Any, attach: Attach) -> None:
         """The checkpoint gets the adapter from before the merge, and the model from after it."""
         attach("adapter", self.write_adapter)
         self.merge()
         attach("relora", self.write_merged)
         params = [p for layer in self.adapted.values() for p in adapters.factors(layer)]
-        prune_moments(optimizer, params, self.base.options.relora_prune_ratio)
+        ratio = self.base.options.relora_prune_ratio
+        prune_moments(optimizer, params, ratio)
+        log.info(f"step {step}: ReLoRA merged the adapter, began a new one, and pruned {ratio:.0%}")
 
     def updates(self) -> dict[str, Tensor]:
         """The name of each adapted weight in the base -> its update."""

@@ -1,7 +1,6 @@
 """Records -> samples: tokenizing them, caching the tokens, and dropping those that cannot be trained on."""
 
 import json
-import logging
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from tqdm import tqdm
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..files import atomic
 from ..text.cache import cache_folder
 from ..text.code_key import code_key
@@ -24,8 +23,6 @@ from .conversations import Records
 from .records import Chat, RecordReader
 from .targets import Encoded, Sample, encode_chat, encode_document
 from .template import BaseTokenizer
-
-log = logging.getLogger("samebits")
 
 Tokenized = list[tuple[str, list[Sample]]]  # for each record, its file and line, and its samples
 

@@ -1,7 +1,6 @@
 """Each of our tokenizers as a tokenizer.json that gives the same ids, for transformers' AutoTokenizer."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,12 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from .. import hub
+from ..errors import log
 from ..text.pieces import Pieces
 from ..text.tokenizers import Tokenizer
 from ..text.vocabularies import HubTokenizer
 from ..text.words import EOS, UNK, Words
 
-log = logging.getLogger("samebits")
 _PROBE = "The sea,  the sea.\n\n    def f(x):\treturn 1.5 # naïve 😀\n"
 
 

@@ -1,6 +1,5 @@
 """--model=llama, gpt2 or another type of transformers, from random weights, in the size that our flags give."""
 
-import logging
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,11 @@ from torch import Tensor, nn
 from .. import hub
 from ..config.flags import FLAGS
 from ..config.kinds import Limited
-from ..errors import Refusal, located
+from ..errors import Refusal, located, log
 from ..memory import capacity
 from ..model.interface import Mems
 from ..model.user import UserModel
 from ..text.tokenizers import Tokenizer
-
-log = logging.getLogger("samebits")
 
 # Our flag -> the names that configs have for it.
 _FIELDS = {

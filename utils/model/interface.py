@@ -113,7 +113,7 @@ class LanguageModel(nn.Module):
     def describe(self) -> None:
         """Log what its user should know before it trains."""
 
-    def restart(self, optimizer: Any, attach: Attach) -> None:
+    def restart(self, step: int, optimizer: Any, attach: Attach) -> None:
         """For --relora_steps: merge the adapter, begin a new one, and prune the optimizer's moments."""
         raise NotImplementedError
 

@@ -1,15 +1,13 @@
 """Generating text, a token at a time."""
 
-import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from ..errors import log
 from .interface import LanguageModel
-
-log = logging.getLogger("samebits")
 
 
 def choose(logits: Tensor, o: Namespace, generator: torch.Generator) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from . import contract
 from .interface import LanguageModel, Mems, autocast, map_mems
 from .vocabulary import send
-
-log = logging.getLogger("samebits")
 
 _LISTS = nn.ModuleList | nn.ModuleDict
 _LAYERS = nn.Linear | nn.Conv1d | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase

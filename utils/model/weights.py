@@ -1,14 +1,10 @@
 """Loading saved weights into a model."""
 
-import logging
-
 from torch import Tensor
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .interface import LanguageModel
 from .xl import TransformerXL
-
-log = logging.getLogger("samebits")
 
 
 def load_weights(model: LanguageModel, weights: dict[str, Tensor], complete: bool) -> None:

@@ -7,7 +7,6 @@ Beside an optimizer's own keys, a group has:
     match       its glob, if it comes from --param_groups
 """
 
-import logging
 import re
 from argparse import Namespace
 from fnmatch import fnmatchcase
@@ -16,12 +15,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .base import Group, Optimizer
 
 AnyOptimizer = Optimizer | torch.optim.Optimizer
-
-log = logging.getLogger("samebits")
 
 _SET_BY_FLAGS = "lr", "lr_scale", "weight_decay", "betas", "eps", "momentum"
 

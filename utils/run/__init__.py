@@ -6,14 +6,14 @@ from .claim import claimed
 from .console import make_logger
 from .ema import update_average
 from .evaluation import evaluate_at_end, evaluate_on_schedule
-from .exits import exit_code
 from .folder import Events, Folder
-from .gradients import Reducer, make_reducer
+from .gradients import Reducer
 from .health import Health
 from .metrics import Record
 from .options import choose_device, options_change, parse_args, progress, resolve_options
 from .origin import Origin, find_origin
-from .start import check_and_report, check_still_set_up, fit_to_data, load_data, set_up_device, take_weights, tune
+from .process import exit_code, join_workers, make_reducer
+from .start import check_and_report, fit_to_data, load_data, set_up_device, take_weights, tune
 from .state import (
     About,
     Keeper,
@@ -25,5 +25,5 @@ from .state import (
     set_generators,
     write_state,
 )
-from .watch import judge_step, stop_after_too_many_spikes, stop_if_loss_is_too_high
-from .workers import Workers, join_workers
+from .watch import check_still_set_up, judge_step, stop_after_too_many_spikes, stop_if_loss_is_too_high
+from .workers import Workers

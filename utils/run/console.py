@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-log = logging.getLogger("samebits")
+from ..errors import log
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:

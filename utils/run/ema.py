@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..config.options import only_uses_model
-from ..errors import Refusal
-from .console import log
-from .origin import Origin
+from ..errors import Refusal, log
 
 if TYPE_CHECKING:
     from train import State
@@ -50,10 +49,10 @@ def drop_average(state: "State") -> None:
     vars(state).pop(_NAME, None)
 
 
-def choose_weights(state: "State", origin: Origin) -> None:
-    """After taking only the origin's weights: say whether those are the average."""
+def choose_weights(state: "State", saved: Mapping[str, Any], path: Path) -> None:
+    """After taking only the weights of `saved`: say whether those are the average."""
     o = state.about.options
-    saved_decay = origin.saved.get("resolved", {}).get("ema")
+    saved_decay = saved.get("resolved", {}).get("ema")
     if not only_uses_model(o):
         if saved_decay:
             log.info("a new run starts from the trained weights. To start from their average, --export it first")
@@ -62,7 +61,7 @@ def choose_weights(state: "State", origin: Origin) -> None:
     elif o.ema == saved_decay:
         log.info("using the moving average of the weights; --ema=none takes the trained ones")
     else:
-        raise Refusal(f"--ema={o.ema}: {origin.path} was trained with --ema={saved_decay}. Leave it out.")
+        raise Refusal(f"--ema={o.ema}: {path} was trained with --ema={saved_decay}. Leave it out.")
 
 
 def update_average(state: "State") -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import arithmetic, g, randomness
+from ..errors import log
 from ..model import sampling
 from ..model.interface import Mems
 from ..model.loss import rows_per_chunk
@@ -18,7 +19,6 @@ from ..model.vocabulary import send
 from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
 from . import ema, signals
-from .console import log
 from .folder import Folder
 from .metrics import Record
 

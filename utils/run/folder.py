@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import g
-from ..config.flags import FLAGS
 from ..config.inheritance import Use
-from ..errors import Failure
+from ..errors import Failure, log
 from ..files import write_text
 from ..optim.guard import SpikeError
-from . import advice, checkpoint, code, console, provenance, record, room, signals, start, watch
+from . import advice, checkpoint, code, console, provenance, record, room, signals, watch
 from .checkpoint import Saved
 from .claim import claimed
-from .console import log
 from .metrics import Metrics, Record, plain_record, to_json
 from .options import options_change, progress
 from .origin import Origin, release_state
@@ -53,8 +51,8 @@ class Folder:
     def opened(self) -> Iterator[None]:
         """Around the loop. Whether that ends normally, on a signal or at a spike, the last state is on the disk."""
         if self.by_script:
-            start.check_still_set_up()
-            _warn_of_late_args()
+            watch.check_still_set_up()
+            watch.warn_of_late_args()
         with claimed() as self.logdir, signals.deferred():
             try:
                 self._begin()
@@ -212,7 +210,7 @@ class Folder:
     def _say_how_to_go_on(self) -> None:
         health = g.state.health
         if options_change():
-            log.warning(start.how_to_change_options())
+            log.warning(watch.how_to_change_options())
             return
         had_better_checkpoint = health.has_risen and health.checkpoint is not None
         fails_later = self.status == "diverged"  # fail_if_diverged() then gives the same message
@@ -244,14 +242,6 @@ class Folder:
     def fail_if_diverged(self) -> None:
         if self.status == "diverged":
             raise Failure(advice.diagnosis(self.logdir))
-
-
-def _warn_of_late_args() -> None:
-    """main_loop() reads --logdir, which may therefore change after setup()."""
-    for name, value in vars(g.args).items():
-        if name in FLAGS and name != "logdir" and value != g.state.about.args.get(name, FLAGS[name].default):
-            log.warning(f"g.args.{name} was changed after setup(), to no effect. Change it before setup()")
-            return
 
 
 def flattened(summary: dict[str, Any]) -> dict[str, Any]:

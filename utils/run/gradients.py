@@ -1,25 +1,19 @@
 """Dividing a step into micro-batches, and summing their gradients and losses over all workers."""
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from .. import arithmetic
-from ..model.interface import LanguageModel, Mems, Output
+from ..model.interface import Mems, Output
 from ..text.batches import Batch
 
 if TYPE_CHECKING:
     from train import State
-
-FRACTION_BITS = 40  # of the 63 in a fixed-point gradient: steps of 9e-13, up to 8e6
 
 
 class Micro(NamedTuple):
@@ -29,25 +23,12 @@ class Micro(NamedTuple):
     is_last: bool  # of this worker
 
 
-class WithSpareParameter(torch.nn.Module):
-    """If every parameter is used, DDP advises users to drop find_unused_parameters, which exact resume needs."""
-
-    def __init__(self, model: LanguageModel, device: torch.device) -> None:
-        super().__init__()
-        self.model = model
-        self.spare = torch.nn.Parameter(torch.zeros(1, device=device))
-
-    def forward(self, batch: Batch, mems: Mems) -> Any:
-        return self.model.losses(batch, mems)
-
-
 class Reducer:
-    """In floating point. With several workers that is DDP, which sums while the last backward pass runs."""
+    """For one worker, whose gradients add up in .grad. reducers.py has those for several."""
 
     def __init__(self, state: "State") -> None:
         self.state, self.workers, self.device = state, state.about.workers, state.about.device
         self.built_for = state.model
-        self.model: torch.nn.Module = state.model  # or DDP around it, from the first step on
         self.params = [p for p in state.model.parameters() if p.requires_grad]
         self.extra_losses: dict[str, float] = {}  # the means from the last pass, beside its gradients
         saved = state.model.state_dict()
@@ -62,7 +43,6 @@ class Reducer:
         self._extra: dict[tuple[int, str], Tensor] = {}
         for p in self.params:
             p.grad = None
-        self.prepare()
 
         micros = []
         for segment, batch in enumerate(batches):
@@ -71,35 +51,17 @@ class Reducer:
                 micros.append(Micro(batch.rows(rows), segment * per_batch + place, place, is_last))
         return micros
 
-    def prepare(self) -> None:
-        if self.workers.size > 1 and self.model is self.state.model:
-            self.model = DistributedDataParallel(
-                WithSpareParameter(self.state.model, self.device),
-                process_group=self.workers.gradient_group(self.device),
-                init_sync=False,  # the weights are equal already
-                # Otherwise DDP re-sorts its buckets after a process's first step. That changes the order of
-                # its sums, so the first step after a resume would differ from the unbroken run's.
-                find_unused_parameters=True,
-            )
-
-    @contextmanager
-    def summing(self, micro: Micro) -> Iterator[None]:
-        if not isinstance(self.model, DistributedDataParallel):
-            yield
-            return
-        try:
-            with nullcontext() if micro.is_last else self.model.no_sync():
-                yield
-        except RuntimeError as error:
-            if "gloo" in str(error):  # DDP talks inside the backward pass, among the model's own errors
-                raise self.workers.lost_another(error) from None
-            raise
+    def summing(self, micro: Micro) -> AbstractContextManager[None]:
+        """Around a micro-batch's forward and backward pass."""
+        return nullcontext()
 
     def losses(self, micro: Micro, mems: Mems) -> Output:
-        """The model's losses(), through DDP if there is one, with the extra ones summed over the targets too."""
-        forward = self.model if isinstance(self.model, DistributedDataParallel) else self.state.model.losses
-        loss, mems, extra = forward(micro.batch, mems)
+        """The model's losses(), with the extra ones summed over the targets too."""
+        loss, mems, extra = self.forward(micro.batch, mems)
         return Output(loss, mems, {name: mean * micro.batch.n_targets for name, mean in extra.items()})
+
+    def forward(self, batch: Batch, mems: Mems) -> Output:
+        return self.state.model.losses(batch, mems)
 
     def tally(self, micro: Micro, loss: Tensor, extra: dict[str, Tensor]) -> None:
         self._losses[micro.number] = loss.detach()
@@ -110,7 +72,6 @@ class Reducer:
 
         The losses are added in the order of the micro-batches, whichever worker had them. A GPU is waited for here.
         """
-        self.share_buffers()
         workers, n = self.workers, len(self._losses)
         numbers = torch.cat([self._losses, self.reduce()[None], *self._extra.values()]).tolist()
         losses, norm, my_extra = numbers[:n], numbers[n], numbers[n + 1 :]
@@ -129,14 +90,6 @@ class Reducer:
         loss = mean(losses)
         return loss, norm if math.isfinite(loss) else math.nan  # so that the guard skips the step
 
-    def share_buffers(self) -> None:
-        """A checkpoint has the first worker's buffers, so all must go on with those."""
-        workers = self.workers
-        for name in self.buffer_names if workers.size > 1 else ():
-            group = workers.gradient_group(self.device)
-            buffer = self.state.model.network.get_buffer(name)
-            workers.talk(functools.partial(dist.broadcast, buffer, 0, group))
-
     def reduce(self) -> Tensor:
         """Returns the norm."""
         self.multiply(self.workers.size / self.state.loss_scale.value)  # DDP took the mean
@@ -151,46 +104,3 @@ class Reducer:
     def multiply(self, factor: float) -> None:
         if factor != 1:
             torch._foreach_mul_(self.grads(), factor)
-
-
-class ExactReducer(Reducer):
-    """In 64-bit fixed point. Integer sums do not depend on their order, and so not on who added what."""
-
-    def __init__(self, state: "State") -> None:
-        super().__init__(state)
-        sizes = [p.numel() for p in self.params]
-        self.total = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=state.about.device)
-        *self.sums, self.out_of_range = self.total.split([*sizes, 1])
-
-    def prepare(self) -> None:
-        self.total.zero_()
-
-    @contextmanager
-    def summing(self, micro: Micro) -> Iterator[None]:
-        yield
-        n = len(self._losses)
-        self.multiply(2.0**FRACTION_BITS / self.state.loss_scale.value)
-        bounds: list[Tensor] = []
-        for p, total in zip(self.params, self.sums, strict=True):
-            if p.grad is not None:
-                bounds += p.grad.aminmax()
-                total += p.grad.round_().flatten().long()
-                p.grad = None
-        # n of these must not overflow when they are added. The test also fails for inf and nan.
-        self.out_of_range += ~(torch.stack(bounds).abs().max() < 2.0**63 / (n + 1))
-
-    def reduce(self) -> Tensor:
-        workers = self.workers
-        if workers.size > 1:
-            workers.talk(lambda: dist.all_reduce(self.total, group=workers.gradient_group(self.device)))
-        for p, total in zip(self.params, self.sums, strict=True):
-            p.grad = total.view(p.shape).to(p.dtype)
-        self.multiply(2.0**-FRACTION_BITS)
-        return torch.where(self.out_of_range[0] > 0, torch.inf, self.norm())
-
-
-def make_reducer(state: "State") -> Reducer:
-    o = state.about.options
-    n_micro = math.ceil(o.batch_size / o.micro_batch_size)
-    has_idle_workers = n_micro < state.about.workers.size  # DDP would wait for them
-    return ExactReducer(state) if o.exact_reduce or has_idle_workers else Reducer(state)

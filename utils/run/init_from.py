@@ -11,22 +11,23 @@ from ..errors import Refusal
 from . import checkpoint, exports, record
 from .checkpoint import Damaged, Saved
 from .health import Health
-from .origin import Origin
+
+Found = tuple[Path, Saved, dict[Path, str]]  # as from checkpoint.newest_good()
 
 
-def weights_at(path: Path) -> Origin:
+def find_weights(path: Path) -> Found:
     """A run's folder (its best checkpoint), a checkpoint, an export, a peft adapter, or a state dict."""
     folder = path.parent if path.stem in ("adapter_model", "adapter_config") else path
     if hub.is_adapter(folder):
-        return Origin(folder, build.read_adapter(folder))
+        return folder, build.read_adapter(folder), {}
     if exports.is_export(path):
-        return Origin(path, exports.read(path))
+        return path, exports.read(path), {}
     if path.is_dir() and not (path / "state.pt").exists():
         return _best_of_run(path)
     return _weights_in_file(path / "state.pt" if path.is_dir() else path)
 
 
-def _best_of_run(logdir: Path) -> Origin:
+def _best_of_run(logdir: Path) -> Found:
     if (logdir / "config.json").exists():
         remedy = "Give it as --base_model instead"
         if hub.is_adapter(logdir / "adapter"):
@@ -40,10 +41,10 @@ def _best_of_run(logdir: Path) -> Origin:
     if best_step is not None:
         best = logdir / f"checkpoint-{best_step}" / "state.pt"
         try:
-            return Origin(best, checkpoint.read(best), damaged=damaged)
+            return best, checkpoint.read(best), damaged
         except Damaged as error:
             damaged[best.parent] = str(error)
-    return Origin(newest, saved, damaged=damaged)
+    return newest, saved, damaged
 
 
 def _best_step(logdir: Path, newest: Saved) -> int | None:
@@ -62,7 +63,7 @@ def _best_step(logdir: Path, newest: Saved) -> int | None:
     return plateau["best_step"]
 
 
-def _weights_in_file(path: Path) -> Origin:
+def _weights_in_file(path: Path) -> Found:
     if not path.exists():
         raise Damaged(f"--init_from={path} does not exist")
     try:
@@ -74,5 +75,5 @@ def _weights_in_file(path: Path) -> Origin:
         ) from None
     values = content.values() if isinstance(content, dict) else ()
     if values and all(isinstance(value, Tensor) for value in values):  # a state dict, and not a checkpoint
-        return Origin(path, {"model": content})
-    return Origin(path, checkpoint.read(path))
+        return path, {"model": content}, {}
+    return path, checkpoint.read(path), {}

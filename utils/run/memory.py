@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import torch
 
-from .. import hub
 from ..config.checks import family
 from ..config.options import only_uses_model
 from ..errors import Refusal
@@ -25,6 +24,8 @@ def check_fits(o: Namespace, device: torch.device) -> None:
     weights, per_token = 0.0, o.vocab_size  # the numbers that a step keeps for a token: at least a model's logits
     copies = 2 + {"sgd": 0, "adagrad": 1, "muon": 1}.get(o.optim, 2) if trains else 1  # with gradients and moments
     if o.base_model:
+        from .. import hub
+
         stored = sum(file.stat().st_size for file in hub.weight_files(hub.download(o)[0]))
         weights = stored * _share_of_stored(o, trains)
         _require(weights, device, o.base_model, "Try --adapter=qlora --load_in_4bit, or a smaller model")

@@ -110,10 +110,15 @@ def _named(args: Namespace) -> Origin:
         saved = checkpoint.read(path)
         return Origin(path, saved, continues=True, run=saved) if trains else Origin(path, saved, use=Use.SHAPE)
     if args.init_from:
-        from .init_from import weights_at
-
         return weights_at(Path(args.init_from).expanduser())._replace(use=Use.NEW_RUN if trains else Use.MODEL)
     return Origin()
+
+
+def weights_at(path: Path) -> Origin:
+    from .init_from import find_weights
+
+    path, saved, damaged = find_weights(path)
+    return Origin(path, saved, damaged=damaged)
 
 
 def _assigned(args: Namespace) -> Origin | None:

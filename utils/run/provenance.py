@@ -12,10 +12,10 @@ from .. import g, ownership
 from ..config import stretches, yamlfile
 from ..config.flags import FLAGS
 from ..config.options import Options, recorded
+from ..errors import log
 from ..files import write_text
 from ..ownership import SCRATCH, START
 from . import checkpoint, code, environment, record
-from .console import log
 from .origin import Origin
 
 _HEADER = "# --config on this file repeats the run, given the same code, machine and workers: see launches.jsonl.\n"

@@ -11,8 +11,8 @@ import numpy as np
 from .. import arithmetic, g
 from ..config.resolve import default_rate
 from .console import log, quietly
-from .gradients import make_reducer
 from .metrics import Record, to_json
+from .process import make_reducer
 
 STEPS = 200
 BELOW, ABOVE = 10, 30  # the rates run from this far below the optimizer's default to this far above

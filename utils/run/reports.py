@@ -8,14 +8,13 @@ from ..config.cautions import cautions
 from ..config.flags import SHAPE, STRETCH_END
 from ..config.inheritance import Use
 from ..config.options import recorded
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..model.config import RELATIVE
 from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
 from . import checkpoint, code, environment
-from .console import log
 from .health import Health
 from .options import progress
 from .origin import ASSIGNED, Origin

@@ -6,11 +6,8 @@ from pathlib import Path
 from .. import g, ownership
 from ..errors import Refusal
 from ..files import write_text
-from ..imports import ROOT
-from ..ownership import RECORD, RUN_MARK, SCRATCH, START
+from ..ownership import RECORD, RUN_MARK, START
 from . import checkpoint, console, provenance, record
-from .console import log
-from .metrics import read_records
 from .options import progress
 from .origin import Origin
 
@@ -67,32 +64,24 @@ def _check_start_is_unchanged(origin: Origin) -> None:
 
 
 def _make_room(logdir: Path, origin: Origin) -> Kind:
-    """Set aside whatever in the folder did not lead to g.state: another run, or later steps of this one.
-
-    Only a script meets those: the command line refuses them.
-    """
     if not record.has_begun(logdir):
         return Kind.NEW
     if not (ownership.is_marked(logdir) or (logdir / RECORD).exists()):  # a checkpoint was copied here
-        ownership.set_aside(logdir, copy=_descriptions(logdir))
+        ownership.set_aside(logdir, copy=ownership.descriptions(logdir))
     if g.options.resume and _is_as_setup_found_it(logdir, origin):
         for damaged in origin.damaged:
             ownership.set_aside_damaged(damaged)
     else:
-        losses = _logged_losses(logdir)
-        if not ((origin.continues and origin.is_in(logdir)) or _led_to_state(losses)):
-            _set_aside_run(logdir)
+        from .aside import set_aside
+
+        is_other_run = set_aside(logdir, origin)
+        if is_other_run:
             return Kind.NEW
-        _set_aside_later_steps(logdir, origin, last_logged=max(losses, default=0))
 
     if origin.is_in(logdir) and origin.path.name != START:
         return Kind.RESUME
     is_from_start = origin.is_in(logdir) or not origin.saved
     return Kind.RESTART if is_from_start and g.state.step == origin.saved.get("step", 0) else Kind.UNSAVED
-
-
-def _descriptions(logdir: Path) -> list[Path]:
-    return [logdir / name for name in ownership.DESCRIPTIONS]
 
 
 def _is_as_setup_found_it(logdir: Path, origin: Origin) -> bool:
@@ -103,50 +92,3 @@ def _is_as_setup_found_it(logdir: Path, origin: Origin) -> bool:
         return looked_here and not checkpoints and g.state.step == 0
     later = {path for step, path in checkpoints.items() if step > g.state.step}
     return origin.is_in(logdir) and later <= origin.damaged.keys()
-
-
-def _logged_losses(logdir: Path) -> dict[int, float | None]:
-    path = logdir / "metrics.jsonl"
-    lines = read_records(path) if path.exists() else ()
-    return {line["step"]: line.get("loss") for _, line in lines if "split" not in line}
-
-
-def _led_to_state(losses: dict[int, float | None]) -> bool:
-    """Whether these logged losses are of g.state's run. The state remembers its last few, to compare with."""
-    step, recent = g.state.step, g.state.health.recent
-    logged = [losses.get(earlier) for earlier in range(step - len(recent) + 1, step + 1)]
-    return bool(recent) and logged == recent
-
-
-def _set_aside_later_steps(logdir: Path, origin: Origin, last_logged: int) -> None:
-    checkpoints = checkpoint.in_folder(logdir)
-    later = [path for step, path in checkpoints.items() if step > g.state.step]
-    at_step = checkpoints.get(g.state.step)
-    if at_step and not _is_same_state(at_step / "state.pt", origin):
-        later.insert(0, at_step)
-    if later or last_logged > g.state.step:
-        aside = ownership.set_aside(logdir, move=later, copy=_descriptions(logdir))
-        log.info(f"the steps that this run replaces are kept in {aside}")
-
-
-def _is_same_state(path: Path, origin: Origin) -> bool:
-    if path.resolve() == origin.path.resolve():
-        return True
-    try:
-        fingerprint = checkpoint.fingerprint(checkpoint.read(path))
-    except checkpoint.Damaged:
-        return False
-    return "optimizer" in origin.saved and fingerprint == checkpoint.fingerprint(origin.saved)
-
-
-def _set_aside_run(logdir: Path) -> None:
-    to_copy = [logdir / RECORD, logdir / "config.yaml"]  # without these, the folder would not be known as a run's
-    to_move = list(checkpoint.in_folder(logdir).values())  # oldest first, so that a kill leaves the newest
-    for path in ownership.reserved_in(logdir):
-        is_running = path.resolve() == ROOT  # as in `python RUN/code/train.py`
-        if not (path in (*to_move, *to_copy) or path.name == SCRATCH or is_running):
-            to_move.append(path)
-    aside = ownership.set_aside(logdir, move=to_move, copy=to_copy)
-    write_text(logdir / RUN_MARK, "")  # the new run has had no checkpoint
-    record.write_pending(logdir, g.args)
-    log.info(f"the run that {logdir} held is kept in {aside}")

@@ -7,12 +7,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from .. import ownership
-from ..errors import Failure
+from ..errors import Failure, log
 from ..files import settle, write_text
 from ..ownership import RUN_MARK, SCRATCH
 from . import checkpoint
 from .checkpoint import Saved
-from .console import log
 from .metrics import Metrics
 
 

@@ -4,21 +4,20 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import arithmetic, build, g, hub
+from .. import arithmetic, build, g
 from ..config import stretches
 from ..config.flags import TUNABLE
 from ..config.inheritance import Use, names_same_data, sources_of
 from ..config.options import only_uses_model
 from ..config.resolve import fit_intervals, fit_vocabulary
-from ..errors import Refusal
+from ..errors import log
 from ..model import contract
 from ..model.weights import load_state_dict_file, load_weights
 from ..text.interface import Data
 from ..text.tokenizers import Tokenizer
 from . import device, ema, environment, memory, reports
-from .console import log
 from .metrics import Record
-from .options import options_change, options_to_record
+from .options import options_to_record
 from .origin import Origin
 
 if TYPE_CHECKING:
@@ -47,6 +46,10 @@ def _scores_whole_text(o: Namespace, origin: Origin) -> bool:
 def fit_to_data(o: Namespace, data: Data) -> None:
     for line in data.describe() if g.origin.use is not Use.NEXT_STRETCH else ():
         log.info(line)
+    if g.origin.run:
+        from ..text.resuming import check_same_data
+
+        check_same_data(g.origin.run["data"], data.identity())
     fit_vocabulary(o, data.tokenizer.size)
 
 
@@ -55,8 +58,6 @@ def set_up_device() -> None:
     o = g.options
     if o.batch_size != "auto" and not only_uses_model(o):
         g.corpus.batches_per_epoch(o)  # refuses too little text
-    if o.relora_steps and not only_uses_model(o):
-        hub.check_name(o.logdir or "", "--relora_steps")
     memory.check_fits(o, g.device)
     reports.report_origin(g.origin)
     device.warn(Namespace(**g.given), g.device)
@@ -73,7 +74,7 @@ def take_weights(state: "State", origin: Origin) -> None:
         load_weights(state.model, saved["model"], complete=is_only_used)
     if is_only_used:  # an edited evaluation may read what state.keep() has kept
         state.load_kept(saved.get("extra", {}))
-    ema.choose_weights(state, origin)
+    ema.choose_weights(state, saved, origin.path)
 
 
 def tune(build_state: Callable[[], None], train_step: Callable[[], Record]) -> dict[str, Any]:
@@ -117,26 +118,3 @@ def check_and_report(tuned: dict[str, Any]) -> None:
     else:
         reports.report_run()
     reports.report_cautions()
-
-
-def check_still_set_up() -> None:
-    """Refuse a step if a script has replaced one part of g, and the others still refer to the old one."""
-    if g.reducer.state is not g.state:
-        raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
-    if g.options.portable:
-        arithmetic.check_portable()
-    if options_change():
-        raise Refusal(how_to_change_options())
-    model = g.state.model
-    if model is not g.reducer.built_for and set(model.parameters()).isdisjoint(g.reducer.params):
-        raise Refusal(
-            "g.state.model was replaced after setup(), so its gradients would not be cleared or clipped. Make it in "
-            "make_state()."
-        )
-
-
-def how_to_change_options() -> str:
-    return (
-        f"--earlier_options changes the options at step {g.state.step}, so the run must be set up anew. Call "
-        "save_state(), give that file as g.args.load_state_fn, call setup(), and repeat the script's changes"
-    )

@@ -1,9 +1,10 @@
-"""The guard's and the watchdog's decisions: to skip a step, or to stop the run."""
+"""Reasons not to take a step: the spike guard, the loss watchdog, and a script that has left g at odds with itself."""
 
-from .. import g
+from .. import arithmetic, g
+from ..config.flags import FLAGS
+from ..errors import Refusal, log
 from ..optim.guard import SpikeError
 from . import advice
-from .console import log
 from .metrics import Record
 from .options import options_change
 
@@ -63,3 +64,34 @@ def stop_if_loss_is_too_high() -> None:
             f"the loss has been above --loss_watchdog_threshold={o.loss_watchdog_threshold:g} for "
             f"{health.too_high} steps, up to step {g.state.step}"
         )
+
+
+def check_still_set_up() -> None:
+    """Refuse a step if a script has replaced one part of g, and the others still refer to the old one."""
+    if g.reducer.state is not g.state:
+        raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
+    if g.options.portable:
+        arithmetic.check_portable()
+    if options_change():
+        raise Refusal(how_to_change_options())
+    model = g.state.model
+    if model is not g.reducer.built_for and set(model.parameters()).isdisjoint(g.reducer.params):
+        raise Refusal(
+            "g.state.model was replaced after setup(), so its gradients would not be cleared or clipped. Make it in "
+            "make_state()."
+        )
+
+
+def how_to_change_options() -> str:
+    return (
+        f"--earlier_options changes the options at step {g.state.step}, so the run must be set up anew. Call "
+        "save_state(), give that file as g.args.load_state_fn, call setup(), and repeat the script's changes"
+    )
+
+
+def warn_of_late_args() -> None:
+    """main_loop() reads --logdir, which may therefore change after setup()."""
+    for name, value in vars(g.args).items():
+        if name in FLAGS and name != "logdir" and value != g.state.about.args.get(name, FLAGS[name].default):
+            log.warning(f"g.args.{name} was changed after setup(), to no effect. Change it before setup()")
+            return

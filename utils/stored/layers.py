@@ -1,16 +1,14 @@
 """--legacy_layers: a pretrained model that also trains its vision tower, and the fused experts that peft picks."""
 
-import logging
 from argparse import Namespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..config.kinds import is_regex
+from ..errors import log
 from ..finetune import adapters
 from ..finetune.pretrained import Pretrained
-
-log = logging.getLogger("samebits")
 
 
 class WithLegacyLayers(Pretrained):

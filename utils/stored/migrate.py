@@ -1,13 +1,11 @@
 """Format 1 -> format 2. It happens in memory: a stored file never changes."""
 
-import logging
 import os
 from pathlib import Path
 
 from ..config.flags import DATA
 from ..config.options import Options
-
-log = logging.getLogger("samebits")
+from ..errors import log
 
 
 def migrate(saved: Options) -> Options:

@@ -10,7 +10,6 @@ places-<key>.npy         the position of each source file's first token (places.
 import hashlib
 import itertools
 import json
-import logging
 import os
 import secrets
 import shutil
@@ -23,14 +22,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .. import lock
+from ..errors import log
 from ..files import atomic, write_text
 from ..ownership import RUN_MARK
 from .code_key import code_key
 from .staging import Span, map_chunks
 from .survey import key_of
 from .tokenizers import Tokenizer
-
-log = logging.getLogger("samebits")
 
 
 class Text(NamedTuple):

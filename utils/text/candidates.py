@@ -1,7 +1,6 @@
 """All the files that --data and --valid_data cover, and the steps that narrow them down to the ones to read."""
 
 import hashlib
-import logging
 import os
 from argparse import Namespace
 from collections import Counter
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .cache import cache_folder
 from .code_key import code_key
 from .decoding import read_bytes, suffix, unpacked
@@ -17,8 +16,6 @@ from .file_types import METADATA, NO_DATA, STRAY, FileType, ReadOptions, type_of
 from .held_out import beside_splits, find_held_out, split_named
 from .sources import ORDER, PASSED_OVER, REPLACED, Skipped, Source, files_in, find_sources, flattened, listed, walk
 from .survey import hashes_of, remembered, stamps
-
-log = logging.getLogger("samebits")
 
 _DATASET_INFO = "dataset_info.json", "dataset_infos.json"  # which `datasets` writes
 _CONTENTS = {"text": "text", "ids": "token ids", "chats": "chats"}

@@ -1,10 +1,9 @@
 """From the data options to a Corpus."""
 
-import logging
 from argparse import Namespace
 from pathlib import Path
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .batches import Corpus
 from .cache import Split, Text, cache_folder, tokenized
 from .code_key import code_key
@@ -15,8 +14,6 @@ from .sources import RAW_DATASETS, Source
 from .staging import UNSEPARATED, Span, stage
 from .survey import check_unchanged, key_of
 from .tokenizers import SPECIAL_NAMES_STAY_TEXT, Bytes, Ids, Tokenizer
-
-log = logging.getLogger("samebits")
 
 
 def files_to_read(o: Namespace, listed: dict[str, str] | None) -> Selection:

@@ -1,12 +1,11 @@
 """--mix: load each source as --data would, with one tokenizer for all. The weights play no part in the cache."""
 
-import logging
 from argparse import Namespace
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..config.weights import paths_by_name
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .cache import cache_folder
 from .corpus import corpus_of, files_to_read, text_of_files, tokenizer_for
 from .decoding import RECORDS, suffix
@@ -16,8 +15,6 @@ from .readers import read_records
 from .selection import Selection, without_copies
 from .sources import all_files
 from .tokenizers import Tokenizer
-
-log = logging.getLogger("samebits")
 
 _CHAT_FIELDS = "messages", "conversations", "instruction", "completion"
 

@@ -1,17 +1,14 @@
 """SentencePiece: a given model, or BPE learnt from the training text. The same text gives the same vocabulary."""
 
 import io
-import logging
 import re
 from collections import Counter
 
 import sentencepiece
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .staging import SEPARATOR, Span
 from .tokenizers import Tokenizer
-
-log = logging.getLogger("samebits")
 
 BPE_SIZE = 8192
 BPE_RESERVED = 258  # <unk>, </s> and the 256 bytes

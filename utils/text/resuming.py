@@ -4,14 +4,13 @@ A Data's identity() has a hash of each split's tokens, and of each file under a 
 A mix has "train/books" and "books, train: a/1.txt".
 """
 
-import logging
 import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .cache import cache_folder
 from .file_types import ReadOptions, type_of
 from .interface import Data
@@ -19,20 +18,16 @@ from .selection import Selection
 from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, flattened, locate
 from .survey import hashes_of, stamps
 
-log = logging.getLogger("samebits")
-
 _Read = Callable[[dict[str, str] | None], Data]  # takes the `listed` of corpus.files_to_read()
 
 
 def to_resume(read: _Read, trained: dict[str, Any]) -> Data:
-    """The data with the identity `trained`, or a refusal."""
+    """Read the files of the identity `trained`. check_same_data() comes later, as an edit may alter the data."""
     data = read(trained.get("files", {}))
     found = data.identity()
     # The same files give other tokens after an edit of the code, but also if an older list has one name for several.
     if found["splits"] != trained["splits"] and found["files"] == trained.get("files"):
-        data = read({})
-        found = data.identity()
-    check_same_data(trained, found)
+        return read({})
     return data
 
 

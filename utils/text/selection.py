@@ -1,19 +1,16 @@
 """Choose the files to read. Each one that is skipped is reported, and none that is held out is trained on."""
 
-import logging
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from . import selection_checks as checks
 from .candidates import Candidates
 from .sources import Source, flattened, listed
 from .staging import Reader, read_documents
 from .survey import hashes_of
-
-log = logging.getLogger("samebits")
 
 
 class Selection(NamedTuple):

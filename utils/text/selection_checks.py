@@ -1,6 +1,5 @@
 """Refusals and warnings for when the files that are read may not be the data that the user meant."""
 
-import logging
 import os
 import re
 import zipfile
@@ -8,14 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from .candidates import Candidates, Missed
 from .decoding import suffix
 from .file_types import CODE, METADATA, SHARDS, STRAY, STRUCTURED
 from .held_out import split_named
 from .sources import BROKEN, PASSED_OVER, SPLITS, Source, files_in, listed
-
-log = logging.getLogger("samebits")
 
 _LEFT_BY_HUB = ".cache", ".gitattributes"  # in a download from the Hugging Face hub, and in a clone
 

@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import logging
 import os
 import re
 import sysconfig
@@ -10,10 +9,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..ownership import RUN_MARK, is_marked, written_by_run
-
-log = logging.getLogger("samebits")
 
 SPLITS = {  # a word in a file's name -> its split
     "train": "train",

@@ -5,7 +5,6 @@ read a range. The byte 0xFF, which UTF-8 never uses, stands between documents.
 """
 
 import functools
-import logging
 import os
 import re
 from argparse import Namespace
@@ -16,10 +15,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
+from ..errors import log
 from .decoding import END, RECORDS, Documents, head_of, read_bytes, read_text, suffix
 from .sources import RAW_DATASETS, Source
-
-log = logging.getLogger("samebits")
 
 SEPARATOR = b"\xff"
 CHUNK = 2**20

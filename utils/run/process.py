@@ -1,14 +1,41 @@
-"""How the command line ends: with an exit code and a message, and not with a traceback."""
+"""How the process works with others, and how it ends: with an exit code and a message, and no traceback."""
 
 import gc
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from .. import arithmetic, g, memory
 from ..errors import Failure, Refusal
 from ..optim.guard import SpikeError
 from . import console, signals, workers
+from .gradients import Reducer
+
+if TYPE_CHECKING:
+    from train import State
+
+
+def join_workers(local: bool) -> workers.Workers:
+    rank, size = workers.launched(local)
+    local_rank = 0 if local else int(os.environ.get("LOCAL_RANK", 0))
+    if size == 1:
+        return workers.Workers(rank, size, local_rank)
+    from .distributed import Distributed
+
+    return Distributed(rank, size, local_rank)
+
+
+def make_reducer(state: "State") -> Reducer:
+    o, size = state.about.options, state.about.workers.size
+    if size == 1 and not o.exact_reduce:
+        return Reducer(state)
+    from .reducers import DDPReducer, ExactReducer
+
+    has_idle_workers = math.ceil(o.batch_size / o.micro_batch_size) < size  # DDP would wait for them
+    return ExactReducer(state) if o.exact_reduce or has_idle_workers else DDPReducer(state)
 
 
 @dataclass
@@ -39,5 +66,8 @@ def exit_code() -> Iterator[Outcome]:
             raise
         log.error(message)
         outcome.code = 1
-    workers.leave(outcome.code)
+    if workers.launched(local=False)[1] > 1:
+        from .distributed import leave
+
+        leave(outcome.code)
     gc.freeze()  # or the exit spends half a second collecting torch's modules

@@ -1,0 +1,112 @@
+"""Summing the gradients of several workers: in floating point, or exactly."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..model.interface import LanguageModel, Mems, Output
+from ..text.batches import Batch
+from .gradients import Micro, Reducer
+
+if TYPE_CHECKING:
+    from train import State
+
+FRACTION_BITS = 40  # of the 63 in a fixed-point gradient: steps of 9e-13, up to 8e6
+
+
+class WithSpareParameter(torch.nn.Module):
+    """If every parameter is used, DDP advises users to drop find_unused_parameters, which exact resume needs."""
+
+    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        self.spare = torch.nn.Parameter(torch.zeros(1, device=device))
+
+    def forward(self, batch: Batch, mems: Mems) -> Any:
+        return self.model.losses(batch, mems)
+
+
+class _AcrossWorkers(Reducer):
+    workers: Any  # a Distributed, if there are several
+
+    def finish(self, n_targets: int) -> tuple[float, float]:
+        """A checkpoint has the first worker's buffers, so all must go on with those."""
+        for name in self.buffer_names if self.workers.size > 1 else ():
+            buffer = self.state.model.network.get_buffer(name)
+            self.workers.talk(functools.partial(dist.broadcast, buffer, 0, self.workers.gradient_group(self.device)))
+        return super().finish(n_targets)
+
+
+class DDPReducer(_AcrossWorkers):
+    """DDP sums while the last backward pass runs."""
+
+    def start(self, batches: list[Batch]) -> list[Micro]:
+        if not hasattr(self, "model"):  # only now, after a script's changes
+            self.model = self._wrapped()
+        return super().start(batches)
+
+    def _wrapped(self) -> DistributedDataParallel:
+        return DistributedDataParallel(
+            WithSpareParameter(self.state.model, self.device),
+            process_group=self.workers.gradient_group(self.device),
+            init_sync=False,  # the weights are equal already
+            # Otherwise DDP re-sorts its buckets after a process's first step. That changes the order of
+            # its sums, so the first step after a resume would differ from the unbroken run's.
+            find_unused_parameters=True,
+        )
+
+    @contextmanager
+    def summing(self, micro: Micro) -> Iterator[None]:
+        try:
+            with nullcontext() if micro.is_last else self.model.no_sync():
+                yield
+        except RuntimeError as error:
+            if "gloo" in str(error):  # DDP talks inside the backward pass, among the model's own errors
+                raise self.workers.lost_another(error) from None
+            raise
+
+    def forward(self, batch: Batch, mems: Mems) -> Output:
+        return self.model(batch, mems)
+
+
+class ExactReducer(_AcrossWorkers):
+    """In 64-bit fixed point. Integer sums do not depend on their order, and so not on who added what."""
+
+    def __init__(self, state: "State") -> None:
+        super().__init__(state)
+        sizes = [p.numel() for p in self.params]
+        self.total = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=state.about.device)
+        *self.sums, self.out_of_range = self.total.split([*sizes, 1])
+
+    def start(self, batches: list[Batch]) -> list[Micro]:
+        self.total.zero_()
+        return super().start(batches)
+
+    @contextmanager
+    def summing(self, micro: Micro) -> Iterator[None]:
+        yield
+        n = len(self._losses)
+        self.multiply(2.0**FRACTION_BITS / self.state.loss_scale.value)
+        bounds: list[Tensor] = []
+        for p, total in zip(self.params, self.sums, strict=True):
+            if p.grad is not None:
+                bounds += p.grad.aminmax()
+                total += p.grad.round_().flatten().long()
+                p.grad = None
+        # n of these must not overflow when they are added. The test also fails for inf and nan.
+        self.out_of_range += ~(torch.stack(bounds).abs().max() < 2.0**63 / (n + 1))
+
+    def reduce(self) -> Tensor:
+        workers = self.workers
+        if workers.size > 1:
+            workers.talk(lambda: dist.all_reduce(self.total, group=workers.gradient_group(self.device)))
+        for p, total in zip(self.params, self.sums, strict=True):
+            p.grad = total.view(p.shape).to(p.dtype)
+        self.multiply(2.0**-FRACTION_BITS)
+        return torch.where(self.out_of_range[0] > 0, torch.inf, self.norm())
