@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,14 +77,3 @@ def unlike_copies(folders: list[Path], more: dict[str, Path]) -> dict[str, Path]
 def without(environment: dict[str, Any]) -> dict[str, Any]:
     """The environment without what note() has added."""
     return {key: value for key, value in environment.items() if key not in ("code", "code_paths")}
-
-
-def edited(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """The files in which two environments differ. One that the new launch is yet to import is read from the disk."""
-    hashes = dict(now["code"])
-    for name in was["code"].keys() - hashes.keys():
-        path = Path(was.get("code_paths", {}).get(name, ROOT / name))
-        with suppress(OSError):
-            if path.is_file():
-                hashes[name] = short_hash(path.read_bytes())
-    return sorted(name for name in was["code"] | hashes if was["code"].get(name) != hashes.get(name))

@@ -1,11 +1,9 @@
 """What a launch says at its start: where it comes from, what was derived, and what differs from its checkpoint."""
 
-from typing import Any
-
 from .. import g, gpu, memory
 from ..config import stretches
 from ..config.cautions import cautions
-from ..config.flags import SHAPE, STRETCH_END
+from ..config.flags import STRETCH_END
 from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import Refusal, log
@@ -14,7 +12,7 @@ from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
-from . import checkpoint, code, environment
+from . import checkpoint, environment
 from .health import Health
 from .options import progress
 from .origin import ASSIGNED, Origin
@@ -51,51 +49,6 @@ def check_workers_agree() -> None:
                 f"workers 0 and {rank} start with different {' and '.join(differing)}. "
                 "Give all machines the same command, the same data, and a --logdir that they share."
             )
-
-
-def report_changes(origin: Origin) -> None:
-    if origin.continues:
-        _report_changed_options(origin.saved)
-        _report_changed_conditions(origin.saved)
-    elif origin.run:
-        log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
-        _report_changed_options(origin.run)
-    elif g.args.resume:
-        log.info(f"{g.args.logdir} holds no steps to go on from, so the run starts")
-
-
-def _report_changed_options(saved: dict[str, Any]) -> None:
-    for name, new in recorded(g.options).items():
-        old = saved["resolved"].get(name, new)
-        if old != new and name not in (*SHAPE, "bpe", "earlier_options"):
-            log.info(f"changed: {name} {old} → {new}")
-    added = set(g.options.skip_steps or ()) - set(saved["options"].get("skip_steps") or ())
-    if added and min(added) <= g.state.step:
-        log.warning(f"--skip_steps: step {min(added)} is taken already. To leave it out, go back with --branch_from")
-
-
-def _report_changed_conditions(saved: dict[str, Any]) -> None:
-    o = g.options
-    was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
-    now = g.state.about.environment | {"micro_batch_size": o.micro_batch_size}
-    changes = environment.differences(code.without(was), code.without(now))
-    if o.portable:
-        harmless = []
-        for name in sorted(changes.keys() & environment.HARMLESS_IF_PORTABLE):
-            old, new = changes.pop(name)
-            harmless.append(f"{name} {old} → {new}")
-        if harmless:
-            log.info(f"--portable keeps the bits the same despite: {'; '.join(harmless)}")
-    if o.exact_reduce and "workers" in changes:
-        old, new = changes.pop("workers")
-        log.info(f"changed: workers {old} → {new}, which --exact_reduce makes harmless")
-    named = [f"{name} {old} → {new}" for name, (old, new) in changes.items()]
-    edited = code.edited(was, now)
-    named += [f"{name} was edited" for name in edited[:10]]
-    if len(edited) > 10:
-        named.append(f"so were {len(edited) - 10} more files")
-    if named:
-        log.warning(f"the bits may differ from an unbroken run's: {'; '.join(named)}")
 
 
 def report_run() -> None:

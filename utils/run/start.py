@@ -112,7 +112,12 @@ def check_and_report(tuned: dict[str, Any]) -> None:
         about.environment = environment.describe(g.device, g.workers.size)
         about.resumes = [*about.resumes, step] if g.origin.continues else []
     reports.check_workers_agree()
-    reports.report_changes(g.origin)
+    if g.origin.run:
+        from .changes import report_changes
+
+        report_changes(g.origin.run)
+    elif g.args.resume:
+        log.info(f"{g.args.logdir} holds no steps to go on from, so the run starts")
     if g.origin.use is Use.NEXT_STRETCH:
         g.origin = Origin(g.origin.path, {"step": step}, continues=True, use=Use.NEXT_STRETCH)  # frees its copy
     else:
