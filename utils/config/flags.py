@@ -8,34 +8,8 @@ import enum
 import json
 from typing import Any, NamedTuple
 
-from .kinds import (
-    CHAT_TEMPLATES,
-    Kind,
-    Limited,
-    amount,
-    choice,
-    count,
-    divisor,
-    fraction,
-    list_of,
-    long_string,
-    model_name,
-    multiplier,
-    name_set,
-    natural,
-    or_auto,
-    path,
-    positive,
-    share,
-    size,
-    size_or_zero,
-    step_set,
-    string,
-    switch,
-    switch_or_auto,
-    switch_or_count,
-    whole,
-)
+from . import kinds
+from .kinds import Limited, amount, choice, count, fraction, multiplier, natural, path, positive, size, string, switch
 from .yamlfile import shown
 
 
@@ -51,7 +25,7 @@ class Rule(enum.Flag):
 
 class Flag(NamedTuple):
     name: str
-    kind: Kind
+    kind: kinds.Kind
     default: Any
     help: str
     rule: Rule = Rule.FREE
@@ -78,7 +52,7 @@ PORTABLE_VERSION = 1
 STRETCH_END = "until_step", "until_batch"
 
 
-def _structured(kind: str) -> Kind:
+def _structured(kind: str) -> kinds.Kind:
     """A kind in structures.py, which is imported once such an option has a value. Most runs have none."""
 
     def convert(value: Any) -> Any:
@@ -113,10 +87,7 @@ def _earlier_value(name: str, value: Any) -> Any:
         raise ValueError(f"only options that a resume may change and that affect the results, and not {shown(name)}")
     if value in (None, "none") and FLAGS[name].default is None and name != "mix":
         return None
-    try:
-        value = FLAGS[name].kind(value)
-    except ValueError as error:
-        raise ValueError(f"as {name} {error}") from None
+    value = kinds.reworded(FLAGS[name].kind, value, f"as {name} ")
     return json.dumps(value) if isinstance(value, list) else value  # as launches.jsonl has stored lists
 
 
@@ -132,7 +103,7 @@ GROUPS = {
         Flag("tokenizer", path, None,
              "byte (the default), word, bpe, a SentencePiece .model file, a tokenizer.json, or a hub name", Rule.SHAPE),
         Flag("bpe", switch, False, "short for --tokenizer=bpe: train SentencePiece BPE on the corpus"),
-        Flag("vocab_size", whole(2), None,
+        Flag("vocab_size", kinds.whole(2), None,
              "size of the vocabulary: for bpe (default 8192), word (default: all), or token files", Rule.SHAPE),
         Flag("encoding", string, None, "encoding of text files that have no byte order mark (default: utf-8)"),
         Flag("text_field", string, None, "the JSON field or table column to read (default: text, or else input_ids)"),
@@ -146,7 +117,7 @@ GROUPS = {
         Flag("cache_dir", path, None, "folder for tokenized text (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
     ],
     "Model": [
-        Flag("model", model_name, "xl",
+        Flag("model", kinds.model_name, "xl",
              "xl for Transformer-XL, a transformers model type such as llama, or your own as FILE.py:NAME", Rule.SHAPE),
         Flag("model_args", _structured("model_args"), None,
              "arguments of your own model, or fields of a transformers config: '{width: 64}'", Rule.SHAPE),
@@ -164,7 +135,7 @@ GROUPS = {
         Flag("tgt_len", size, None,
              "sequence length: tokens of each row in a step (default 64; with --base_model, up to 512)",
              Rule.MODEL | Rule.LAYOUT),
-        Flag("mem_len", size_or_zero, None,
+        Flag("mem_len", kinds.size_or_zero, None,
              "Transformer-XL's memory: earlier positions to attend to (default: --tgt_len; 0 with --attn_type=2)",
              Rule.MODEL),
         Flag("pre_lnorm", switch, False,
@@ -173,11 +144,11 @@ GROUPS = {
         Flag("attn_type", choice(0, 2, 4), 0,
              "position encoding: 0 relative, 2 absolute (no memory), 4 rotary", Rule.SHAPE),
         Flag("same_length", switch, False, "each token attends to at most the last --mem_len positions", Rule.MODEL),
-        Flag("clamp_len", whole(-1), -1,
+        Flag("clamp_len", kinds.whole(-1), -1,
              "if positive, larger distances get the position encoding of this one", Rule.MODEL),
         Flag("adaptive", switch, False,
              "adaptive embedding and softmax, with cutoffs that fit the vocabulary", Rule.MODEL),
-        Flag("cutoffs", list_of(count), None,
+        Flag("cutoffs", kinds.list_of(count), None,
              "token ids at which the adaptive softmax's clusters begin; implies --adaptive", Rule.SHAPE),
         Flag("div_val", count, 1,
              "with --adaptive, each cluster's embedding is this many times narrower than the one before", Rule.SHAPE),
@@ -200,20 +171,20 @@ GROUPS = {
              "start the output matrices of attention and feed-forward at zero", Rule.LAYOUT),
     ],
     "Batch": [
-        Flag("batch_size", or_auto(size), None,
+        Flag("batch_size", kinds.or_auto(size), None,
              "rows (sequences) in a step, over all workers, or auto (default 16; with --base_model 4)", Rule.LAYOUT),
-        Flag("micro_batch_size", or_auto(size), None,
+        Flag("micro_batch_size", kinds.or_auto(size), None,
              "rows in one forward pass, or auto (default: all of a worker's rows)"),
-        Flag("gradient_accumulation_steps", or_auto(size), None,
+        Flag("gradient_accumulation_steps", kinds.or_auto(size), None,
              "micro-batches that each worker computes in a step (default: derived from the two sizes)"),
-        Flag("shuffle", size_or_zero, None,
+        Flag("shuffle", kinds.size_or_zero, None,
              "each row jumps to a new place in the text after this many batches (default: off; --mix: up to 16)",
              Rule.LAYOUT),
     ],
     "Optimizer": [
         Flag("optim", choice(*OPTIMIZERS), None,
              ", ".join(OPTIMIZERS) + " (default: lamb; fine-tuning: adamw)", Rule.LAYOUT),
-        Flag("lr", or_auto(multiplier), None,
+        Flag("lr", kinds.or_auto(multiplier), None,
              "peak learning rate, or auto to find one with a range test (default: depends on --optim)"),
         Flag("wd", multiplier, 0.0, "weight decay, of norm gains and biases too; --param_groups can spare them"),
         Flag("param_groups", _structured("param_groups"), None,
@@ -221,23 +192,25 @@ GROUPS = {
         Flag("mom", fraction, None, "momentum of sgd (default 0) and muon (default 0.9)"),
         Flag("adam_beta1", fraction, None, "decay of the first moment in Adam and LAMB (default 0.9)"),
         Flag("adam_beta2", fraction, None, "decay of the second moment (default 0.999; muon 0.95)"),
-        Flag("adam_epsilon", divisor, None, "added to the square root of the second moment (default 1e-8; LAMB 1e-6)"),
+        Flag("adam_epsilon", kinds.divisor, None,
+             "added to the square root of the second moment (default 1e-8; LAMB 1e-6)"),
         Flag("clip", amount, 0.25, "clip the global gradient norm to this; 0 for no clipping"),
         Flag("scheduler", choice(*SCHEDULERS), "cosine", ", ".join(SCHEDULERS) + "; wsd is warmup-stable-decay"),
         Flag("warmup_steps", natural, None, "length of the linear warm-up (default 50; one_cycle: 30% of the run)"),
         Flag("warmup_tokens", natural, None, "length of the warm-up in tokens"),
-        Flag("warmup_ratio", share, None, "length of the warm-up as a fraction of the run, rounded up to whole steps"),
+        Flag("warmup_ratio", kinds.share, None,
+             "length of the warm-up as a fraction of the run, rounded up to whole steps"),
         Flag("decay_fraction", fraction, None,
              "the last fraction of the run, in which --scheduler=wsd decays (default 0.2)"),
         Flag("eta_min", multiplier, 0.0, "the learning rate at the end of the decay"),
         Flag("ema", fraction, None, "evaluate, sample and export a moving average of the weights, with this decay"),
     ],
     "Spikes and plateaus": [
-        Flag("spike_threshold", or_auto(amount), None,
+        Flag("spike_threshold", kinds.or_auto(amount), None,
              "a step whose gradient norm reaches this is a spike; auto is 4 times the recent median (default: off)"),
         Flag("spike_action", choice("skip", "stop"), "skip", "at a spike: skip the update, or stop after saving"),
         Flag("spike_limit", count, 10, "save and stop after this many spikes in a row"),
-        Flag("skip_steps", step_set, None, "these steps read their batch and make no update: 7,9 or 100-120"),
+        Flag("skip_steps", kinds.step_set, None, "these steps read their batch and make no update: 7,9 or 100-120"),
         Flag("loss_watchdog_threshold", positive, None, "save and stop if the training loss stays above this"),
         Flag("loss_watchdog_patience", count, 3,
              "steps in a row that the loss must be above --loss_watchdog_threshold"),
@@ -247,19 +220,19 @@ GROUPS = {
         Flag("patience", natural, 2,
              "a plateau is one more than this many evaluations in a row without a new best loss"),
         Flag("lr_factor", fraction, 0.5, "--reduce_lr_on_plateau multiplies the learning rate by this"),
-        Flag("batch_factor", Limited(whole(2), 1000), 2,
+        Flag("batch_factor", Limited(kinds.whole(2), 1000), 2,
              "--increase_batch_on_plateau multiplies the tokens in a step by this"),
-        Flag("early_stop", switch_or_count, False,
+        Flag("early_stop", kinds.switch_or_count, False,
              "end at a plateau, once batch and rate have no change left; =N: after N evaluations with no new best"),
     ],
     "Device": [
         Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else cpu)"),
         Flag("threads", Limited(count, 1024), None, "CPU threads for each worker (default: torch's choice)"),
         Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
-        Flag("bf16", switch_or_auto, False,
+        Flag("bf16", kinds.switch_or_auto, False,
              "mixed precision in bfloat16; =auto: only on CUDA, and float16 on a GPU without bfloat16"),
         Flag("tf32", switch, False, "let CUDA use TensorFloat-32 for float32 matmuls"),
-        Flag("static_loss_scale", divisor, None, "a fixed loss scale for --fp16"),
+        Flag("static_loss_scale", kinds.divisor, None, "a fixed loss scale for --fp16"),
         Flag("dynamic_loss_scale", switch, False,
              "let the loss scale adapt, starting from --static_loss_scale; without that flag, it always adapts"),
         Flag("deterministic", switch, True,
@@ -319,8 +292,8 @@ GROUPS = {
         Flag("eval_interval", natural, 500, "steps between evaluations; 0 for the final one only"),
         Flag("evals_per_epoch", count, None, "evaluations in each epoch, in place of --eval_interval"),
         Flag("eval_tgt_len", size, None, "--tgt_len in evaluation (default: as in training)"),
-        Flag("eval_mem_len", size_or_zero, None, "--mem_len in evaluation (default: as in training)"),
-        Flag("eval_batch_size", or_auto(size), None,
+        Flag("eval_mem_len", kinds.size_or_zero, None, "--mem_len in evaluation (default: as in training)"),
+        Flag("eval_batch_size", kinds.or_auto(size), None,
              "rows in one forward pass of an evaluation, or auto (default: --micro_batch_size)"),
         Flag("max_eval_steps", natural, 0, "end each evaluation after this many batches; 0 for all of them"),
         Flag("check_model", switch, True, "before step 1, check the model's output shapes and that it is causal"),
@@ -351,7 +324,7 @@ GROUPS = {
         Flag("lora_target_modules", _structured("layer_names"), None,
              "names of the layers to adapt, or a regular expression (default: all linear layers but the output)",
              Rule.SHAPE),
-        Flag("lora_modules_to_save", name_set, None, "layers to train in full, besides the adapter", Rule.SHAPE),
+        Flag("lora_modules_to_save", kinds.name_set, None, "layers to train in full, besides the adapter", Rule.SHAPE),
         Flag("legacy_layers", switch, False,
              "as older runs did, also train vision towers and the fused experts that peft picks; set for those runs",
              Rule.SHAPE),
@@ -361,7 +334,7 @@ GROUPS = {
              "ReLoRA: every this many steps, merge the adapter and restart with a new one"),
         Flag("relora_warmup_steps", natural, None, "steps of learning-rate warm-up after each restart (default 10)"),
         Flag("relora_anneal_steps", natural, None, "steps of learning-rate decay before each restart (default 1)"),
-        Flag("relora_prune_ratio", share, None,
+        Flag("relora_prune_ratio", kinds.share, None,
              "the fraction of the optimizer's moments that a restart zeroes, smallest first (default 0.9)"),
         Flag("relora_cpu_offload", switch, False, "use CPU memory for the float32 weights that ReLoRA merges into"),
     ],
@@ -369,7 +342,7 @@ GROUPS = {
         Flag("datasets", _structured("datasets"), None,
              "chat data as axolotl lists it: '[{path: FILE, split: train}]'; or give --data=FILE --dataset=chat"),
         Flag("val_set_size", amount, None, "chats to hold out for validation: a fraction, or a number (default 0.05)"),
-        Flag("chat_template", choice(*CHAT_TEMPLATES), None,
+        Flag("chat_template", choice(*kinds.CHAT_TEMPLATES), None,
              "tokenizer_default, chatml or alpaca (default: the tokenizer's, or alpaca for data of that type)",
              Rule.MODEL | Rule.LAYOUT),
         Flag("chat_template_jinja", _structured("jinja"), None,
@@ -391,13 +364,14 @@ GROUPS = {
         Flag("top_p", positive, 1.0, "sample only from the likeliest tokens whose probabilities add up to this"),
         Flag("token_losses", path, None,
              "with --eval: write each validation token's loss to this .npy or .jsonl file", Rule.LAUNCH),
-        Flag("tasks", list_of(string), None, "with --eval: run these tasks of lm-evaluation-harness", Rule.LAUNCH),
+        Flag("tasks", kinds.list_of(string), None,
+             "with --eval: run these tasks of lm-evaluation-harness", Rule.LAUNCH),
         Flag("tasks_dir", path, None, "a folder with your own task files for --tasks", Rule.LAUNCH),
     ],
     "Instead of training": [
         Flag("prepare", switch, False, "tokenize the data into the cache, and print its statistics", Rule.LAUNCH),
         Flag("eval", switch, False, "print the loss on --data of the model in --init_from or --logdir", Rule.LAUNCH),
-        Flag("generate", long_string, None, "continue this prompt with the model in --init_from", Rule.LAUNCH),
+        Flag("generate", kinds.long_string, None, "continue this prompt with the model in --init_from", Rule.LAUNCH),
         Flag("export", path, None, "write the model in --init_from to this folder, as safetensors", Rule.LAUNCH),
         Flag("merge_lora", switch, False,
              "merge the adapter of --logdir or --init_from into its base, and write that to merged/ in the run",
@@ -406,9 +380,9 @@ GROUPS = {
         Flag("replay", path, None,
              "recompute this run, and report the first step, if any, that differs from its record", Rule.LAUNCH),
         Flag("inspect", path, None, "show the text, gradients and update of this run's step --at_step", Rule.LAUNCH),
-        Flag("compare", list_of(path), None,
+        Flag("compare", kinds.list_of(path), None,
              "show where these runs first differ, and compare their options and results", Rule.LAUNCH),
-        Flag("plot", list_of(path), None,
+        Flag("plot", kinds.list_of(path), None,
              "draw these runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
     ],
 }

@@ -21,6 +21,14 @@ MAX_ITEMS = 5000  # of a list
 CHAT_TEMPLATES = "tokenizer_default", "chatml", "alpaca"
 
 
+def reworded(kind: Kind, value: Any, before: str = "", after: str = "") -> Any:
+    """kind(value), with more words around what it expects if it refuses."""
+    try:
+        return kind(value)
+    except ValueError as expected:
+        raise ValueError(f"{before}{expected}{after}") from None
+
+
 # Numbers
 
 
@@ -36,10 +44,7 @@ class Limited:
     least: float | None = None
 
     def __call__(self, value: Any) -> Any:
-        try:
-            return self.kind(value)
-        except ValueError as expected:
-            raise ValueError(f"{expected} ({self.described})") from None
+        return reworded(self.kind, value, after=f" ({self.described})")
 
     def allows(self, value: Any) -> bool:
         if value in (None, "auto"):
@@ -157,10 +162,7 @@ def choice(*names: Any) -> Kind:
 
 def or_auto(kind: Kind) -> Kind:
     def convert(value: Any) -> Any:
-        try:
-            return "auto" if str(value).lower() == "auto" else kind(value)
-        except ValueError as error:
-            raise ValueError(f"{error}, or auto") from None
+        return "auto" if str(value).lower() == "auto" else reworded(kind, value, after=", or auto")
 
     return replace(kind, kind=convert) if isinstance(kind, Limited) else convert
 
@@ -177,10 +179,7 @@ def list_of(kind: Kind) -> Kind:
         items = value if is_split else re.findall(r"[^,\s\[\]]+", str(value))  # from a,b or from [a, b]
         if len(items) > MAX_ITEMS:
             raise ValueError(f"a list of at most {MAX_ITEMS:,} items")
-        try:
-            return [kind(item) for item in items]
-        except ValueError as error:
-            raise ValueError(f"a comma-separated list, each item {error}") from None
+        return [reworded(kind, item, "a comma-separated list, each item ") for item in items]
 
     return convert
 

@@ -6,13 +6,23 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, string, switch
+from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, reworded, string, switch
 from .weights import Weights
 from .yamlfile import shown
 from .yamlreader import read_inline
 
 _MAX_TEMPLATE = 100_000  # characters
 _MAX_SOURCES = 500  # of --mix
+
+
+def _fields(given: Any, kinds: dict[str, Kind], expected: str, drops_empty: bool = True) -> dict[str, Any]:
+    """A mapping with only the keys of `kinds`, and each value converted by its key's kind."""
+    if not isinstance(given, dict):
+        raise ValueError(expected)
+    if unknown := [key for key in given if key not in kinds]:
+        raise ValueError(f"only these keys (not {shown(unknown[0])}): {', '.join(kinds)}")
+    kept = [key for key in given if not (drops_empty and given[key] in (None, ""))]
+    return {key: reworded(kinds[key], given[key], f"as {key} ") for key in kept}
 
 
 def model_args(value: Any) -> dict[str, Any] | None:
@@ -31,19 +41,10 @@ def param_groups(value: Any) -> list[dict[str, Any]] | None:
     entries = read_inline(value)
     if not isinstance(entries, list):
         entries = [entries]
-    groups = []
-    for entry in entries:
-        if not (isinstance(entry, dict) and isinstance(entry.get("match"), str)):
-            raise ValueError(expected)
-        settings = {key: item for key, item in entry.items() if key != "match"}
-        if unknown := settings.keys() - {"wd", "lr_scale"}:
-            raise ValueError(f"only match, wd and lr_scale in each group, and not {min(map(shown, unknown))}")
-        glob = string(entry["match"])
-        try:
-            groups.append({"match": glob} | {key: amount(item) for key, item in settings.items()})
-        except ValueError as error:
-            raise ValueError(f"as wd and lr_scale {error}") from None
-    return groups or None
+    if not all(isinstance(entry, dict) and isinstance(entry.get("match"), str) for entry in entries):
+        raise ValueError(expected)
+    kinds: dict[str, Kind] = {"match": string, "wd": amount, "lr_scale": amount}
+    return [{"match": entry["match"]} | _fields(entry, kinds, expected, drops_empty=False) for entry in entries] or None
 
 
 def weights(value: Any) -> Weights:
@@ -55,13 +56,7 @@ def weights(value: Any) -> Weights:
         )
     if len(given) > _MAX_SOURCES:
         raise ValueError(f"at most {_MAX_SOURCES} sources; a folder or a glob makes one of many files")
-    converted = {}
-    for name, weight in given.items():
-        source = path(name)
-        try:
-            converted[source] = amount(weight)
-        except ValueError as error:
-            raise ValueError(f"as the weight of {shown(name)} {error}") from None
+    converted = {path(name): reworded(amount, given[name], f"as the weight of {shown(name)} ") for name in given}
     if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
         raise ValueError("each path once, and none empty")
     if not any(converted.values()):
@@ -113,27 +108,13 @@ def jinja(value: Any) -> str:
     return text
 
 
-def mapping(value: Any, keys: tuple[str, ...], expected: str) -> dict[str, str]:
-    """A dict from some of these keys to texts. Empty values are dropped."""
-    if not isinstance(value, dict):
-        raise ValueError(expected)
-    for key, item in value.items():
-        if key not in keys or not isinstance(item, str | os.PathLike | None):
-            raise ValueError(f"one text for each key, and only these keys (not {shown(key)}): {', '.join(keys)}")
-    return {key: string(item) for key, item in value.items() if item}
-
-
 def special_tokens(value: Any) -> dict[str, Any]:
-    tokens = read_inline(value)
-    more = None
-    if isinstance(tokens, dict):
-        tokens = dict(tokens)
-        more = token_list(tokens.pop("additional_special_tokens", None) or [])
-    keys = "bos_token", "eos_token", "pad_token", "unk_token", "additional_special_tokens"
-    named: dict[str, Any] = mapping(tokens, keys, "a mapping, such as '{pad_token: <pad>}'")
-    if more:
-        named["additional_special_tokens"] = more
-    return named
+    kinds: dict[str, Kind] = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), string)
+    kinds["additional_special_tokens"] = token_list
+    tokens = _fields(read_inline(value), kinds, "a mapping, such as '{pad_token: <pad>}'")
+    if more := tokens.pop("additional_special_tokens", None):
+        tokens["additional_special_tokens"] = more  # last, wherever it was written
+    return tokens
 
 
 def datasets(value: Any) -> list[dict[str, Any]]:
@@ -142,23 +123,11 @@ def datasets(value: Any) -> list[dict[str, Any]]:
     items = value if isinstance(value, list) else [value]
     if len(items) > MAX_ITEMS:
         raise ValueError(f"at most {MAX_ITEMS:,} data sets")
-    return [_dataset({"path": item} if isinstance(item, str) else item) for item in items]
-
-
-def _dataset(item: Any) -> dict[str, Any]:
-    if not (isinstance(item, dict) and item.get("path")):
-        raise ValueError("a list with a path in each entry, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'")
-    entry: dict[str, Any] = {}
-    for key, value in item.items():
-        if key not in _DATASET_KEYS:
-            raise ValueError(f"only these keys (not {shown(key)}): {', '.join(_DATASET_KEYS)}")
-        if value in (None, ""):
-            continue
-        try:
-            entry[key] = _DATASET_KEYS[key](value)
-        except ValueError as error:
-            raise ValueError(f"as {key} {error}") from None
-    return entry
+    entries = [{"path": item} if isinstance(item, str) else item for item in items]
+    expected = "a list with a path in each entry, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'"
+    if not all(isinstance(entry, dict) and entry.get("path") for entry in entries):
+        raise ValueError(expected)
+    return [_fields(entry, _DATASET_KEYS, expected) for entry in entries]
 
 
 def _dataset_type(value: Any) -> str:
@@ -172,27 +141,18 @@ def _data_files(value: Any) -> str | list[str]:
 
 
 def _renaming(value: Any) -> dict[str, str]:
-    any_keys = tuple(value) if isinstance(value, dict) else ()
-    return mapping(value, any_keys, "a mapping, such as {role: from}")
+    any_keys = value if isinstance(value, dict) else ()
+    return _fields(value, dict.fromkeys(any_keys, string), "a mapping, such as {role: from}")
 
 
 _DATASET_KEYS: dict[str, Kind] = {
     "path": path,
     "type": _dataset_type,
-    "split": string,
-    "name": string,
-    "revision": string,
-    "ds_type": string,
     "data_files": _data_files,
-    "field": string,
-    "field_messages": string,
-    "field_system": string,
-    "field_tools": string,
-    "field_thinking": string,
+    **dict.fromkeys(("split", "name", "revision", "ds_type"), string),
+    **dict.fromkeys(("field", "field_messages", "field_system", "field_tools", "field_thinking"), string),
+    **dict.fromkeys(("message_field_role", "message_field_content", "message_field_training"), string),
     "template_thinking_key": string,
-    "message_field_role": string,
-    "message_field_content": string,
-    "message_field_training": string,
     "message_property_mappings": _renaming,
     "drop_system_message": switch,
     "ignore_fields": name_set,
