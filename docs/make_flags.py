@@ -1,8 +1,6 @@
 """Print flags.md from the parser's own tables: python -m docs.make_flags > docs/flags.md"""
 
-from collections.abc import Iterable
-
-from utils.config import axolotl, kinds, limits, parse, spellings, usage, yamlreader
+from utils.config import kinds, limits, parse, spellings, usage, yamlreader
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
@@ -101,26 +99,19 @@ def reference() -> str:
     for (name, value), means in spellings.MEANS.items():
         ours = " ".join(f"`--{key}={str(item).lower()}`" for key, item in means.items())
         renamed.append((f"{name}={value.replace('_1', '-1')}", ours or "Nothing: samebits always does so"))
-    renamed += axolotl.DESCRIBED.items()
+    renamed += spellings.DESCRIBED.items()
     text += section("Spellings of the original Transformer-XL and of axolotl", "Stands for", renamed)
 
-    idle = [(_together(keys), f"they affect only {what}") for what, keys in axolotl.WITHOUT_EFFECT.items()]
+    idle = [("`, `--".join(keys), f"they affect only {what}") for what, keys in spellings.WITHOUT_EFFECT.items()]
     accepted = [*spellings.NOTICES.items(), *spellings.ALWAYS.items(), *idle]
     text += section("Accepted, without effect", "Because", accepted)
     text += (
         "\nA name with `*` stands for all keys that it matches. A refused key is accepted if its value turns it off.\n"
     )
 
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in spellings.NOT_OFFERED.items():
-        by_reason.setdefault(reason, []).append(name)
-    refused = [(_together(names), reason) for reason, names in by_reason.items()]
+    refused = [("`, `--".join(names), reason) for reason, names in spellings.REFUSED.items()]
     refused += [(f"{name}={value}", why) for (name, value), why in spellings.REFUSED_VALUES.items()]
     return text + section("Refused", "Because", refused)
-
-
-def _together(names: Iterable[str]) -> str:
-    return "`, `--".join(names)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from helpers import ROOT, SHARED, assert_same_run, needs_shared, options, record
 from tiny_base import BRACKETS, CHATS, PAIRS, make_base, write_jsonl
 
 import train
-from utils.config import axolotl
+from utils.config import spellings
 from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.run import device
@@ -144,7 +144,7 @@ def test_the_watchdog_stops_at_the_same_step_however_the_run_is_interrupted(run,
 
 @needs_shared
 def test_the_manual_counts_the_example_jobs_that_pass_and_the_rest_need_what_is_not_offered():
-    reasons = *axolotl.REFUSED, *axolotl.REFUSED_VALUES.values(), "Plugin is not offered; leave it out"
+    reasons = *spellings.REFUSED, *spellings.REFUSED_VALUES.values(), "Plugin is not offered; leave it out"
     jobs, passed = sorted(JOBS.iterdir()), 0
     for job in jobs:
         try:

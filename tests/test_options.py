@@ -70,7 +70,7 @@ def test_our_own_options_are_read_without_the_tables_for_other_trainers_and_fine
 import sys, train
 from utils.config.resolve import resolve
 resolve(train.parse_args(["--config=sprint", "--lr=1e-3"]), 1)
-for name in ("spellings", "axolotl", "usage", "structures", "features"):
+for name in ("spellings", "usage", "structures", "features"):
     assert f"utils.config.{name}" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,6 +13,15 @@ from .options import Options, convert
 from .yamlfile import shown
 
 MAX_OPTIONS = 500  # in a config or on a command line. argparse's time is quadratic in them.
+# A repeated flag's last value wins, so that scripts can override. A user may expect these to add up, and is warned.
+_INSTEAD_OF_REPEATING = {
+    "--data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
+    "--valid_data": "To score several, give one folder or glob",
+    "--datasets": "Give one list of all",
+    "--mix": "Give one mapping of all sources",
+}
+
+log = logging.getLogger("samebits")
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,45 +32,36 @@ class Parser(argparse.ArgumentParser):
 def make_parser(others: tuple[str, ...] = ()) -> Parser:
     """It only collects text, so that convert() can report all problems together. `others` are other trainers' flags."""
     parser = Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for flag in FLAGS.values():
+    for flag in (*FLAGS.values(), *(Flag(name, kinds.switch, None, "") for name in others)):
         _add_flag(parser, flag)
-    for name in others:
-        _add_switch(parser, name, argparse.SUPPRESS)
     return parser
 
 
 def _add_flag(group: argparse._ActionsContainer, flag: Flag) -> None:
     text = flag.described.replace("%", "%%")
     if flag.kind in (kinds.switch, kinds.switch_or_auto, kinds.switch_or_count):
-        _add_switch(group, flag.name, text)
+        group.add_argument(f"--{flag.name}", nargs="?", const=True, metavar="on|off", help=text)
+        group.add_argument(f"--no_{flag.name}", dest=flag.name, action="store_false", help=argparse.SUPPRESS)
     elif flag.name in ("compare", "plot"):
         group.add_argument(f"--{flag.name}", nargs="+", metavar="RUN", help=text)
     else:
         group.add_argument(f"--{flag.name}", metavar="X", help=text)
 
 
-def _add_switch(group: argparse._ActionsContainer, name: str, text: str) -> None:
-    group.add_argument(f"--{name}", nargs="?", const=True, metavar="on|off", help=text)
-    group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
-
-
 def read(argv: list[str], problems: list[str]) -> tuple[Options, Options]:
     """The flags, and the options of --config."""
-    notices: list[str] = []
-    flags = _read_flags(argv, problems, notices)
-    keys = _read_keys(flags, problems, notices) if flags.get("config") else {}
+    flags = _read_flags(argv, problems)
+    keys = _read_keys(flags, problems) if flags.get("config") else {}
     for source in (flags, keys):
         has_init_from = flags.get("init_from") or keys.get("init_from")
         base = Path(str(source.get("base_model")))
         if hub.is_adapter(base) and not hub.weight_files(base) and not has_init_from:
             source["init_from"] = source.pop("base_model")
-            notices.append(f"{source['init_from']} is a peft adapter, so it is taken as --init_from, on its own base")
-    for notice in notices:
-        logging.getLogger("samebits").warning(notice)
+            log.warning(f"{source['init_from']} is a peft adapter, so it is taken as --init_from, on its own base")
     return flags, keys
 
 
-def _read_flags(argv: list[str], problems: list[str], notices: list[str]) -> Options:
+def _read_flags(argv: list[str], problems: list[str]) -> Options:
     words = [_with_underscores(word) for word in argv]
     if "--help" in words or "-h" in words:
         from . import usage
@@ -81,8 +81,10 @@ def _read_flags(argv: list[str], problems: list[str], notices: list[str]) -> Opt
     for name in REVISITS:
         if vars(parsed).get(name) == "":  # as from a shell variable that is not set
             problems.append(f"--{name} is empty: name a run's folder")
-    notices += _repeated_data(words)
-    return _converted(vars(parsed), "the flags", problems, notices)
+    for flag, remedy in _INSTEAD_OF_REPEATING.items():
+        if sum(word.partition("=")[0] == flag for word in words) > 1:
+            log.warning(f"{flag} is given more than once, and only the last is used. {remedy}")
+    return _converted(vars(parsed), "the flags", problems)
 
 
 def _with_underscores(word: str) -> str:
@@ -93,7 +95,7 @@ def _with_underscores(word: str) -> str:
     return "--" + name[2:].replace("-", "_") + equals + value
 
 
-def _read_keys(flags: Options, problems: list[str], notices: list[str]) -> Options:
+def _read_keys(flags: Options, problems: list[str]) -> Options:
     from .yamlreader import read_config
 
     config = flags["config"]
@@ -108,12 +110,12 @@ def _read_keys(flags: Options, problems: list[str], notices: list[str]) -> Optio
     has_empty_adapter = "adapter" in job and job["adapter"] is None
     idle = [key for key in keys if key.startswith(FEATURES["adapter"])]
     if has_empty_adapter and idle and not (flags.get("adapter") or "lora_model_dir" in keys):
-        notices.append(f"`adapter` is empty, so every weight is trained, and these have no effect: {', '.join(idle)}")
+        log.warning(f"`adapter` is empty, so every weight is trained, and these have no effect: {', '.join(idle)}")
         keys = {key: value for key, value in keys.items() if key not in idle}
-    return _converted(keys, config, problems, notices)
+    return _converted(keys, config, problems)
 
 
-def _converted(given: Options, source: str, problems: list[str], notices: list[str]) -> Options:
+def _converted(given: Options, source: str, problems: list[str]) -> Options:
     """If a name or a value is not ours, the options are translated from other trainers' spellings first."""
     has_layer_names = "lora_target_modules" in given  # peft's `all-linear` would pass for one
     if given.keys() <= FLAGS.keys() and not has_layer_names:
@@ -123,19 +125,6 @@ def _converted(given: Options, source: str, problems: list[str], notices: list[s
             return converted
     from . import spellings
 
-    ours = spellings.translate(given, problems, notices)
+    ours = spellings.translate(given, problems)
     problems += [spellings.unknown(key, f"key {key!r} in {source}") for key in ours if key not in FLAGS]
     return convert({key: value for key, value in ours.items() if key in FLAGS}, problems)
-
-
-def _repeated_data(words: list[str]) -> list[str]:
-    """A repeated flag's last value wins, so that scripts can override. Warn where a user may expect them to add up."""
-    named = [word.partition("=")[0] for word in words]
-    remedies = {
-        "--data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
-        "--valid_data": "To score several, give one folder or glob",
-        "--datasets": "Give one list of all",
-        "--mix": "Give one mapping of all sources",
-    }
-    repeated = [flag for flag in remedies if named.count(flag) > 1]
-    return [f"{flag} is given more than once, and only the last is used. {remedies[flag]}" for flag in repeated]

@@ -38,13 +38,11 @@ def show_and_exit(add_flag: Callable[[argparse._ActionsContainer, Flag], None]) 
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,  # or its line would come before the most used flags
     )
-    most_used = parser.add_argument_group("Most used (all the others follow, by topic)")
-    for name in _MOST_USED:
-        add_flag(most_used, FLAGS[name])
-    for title, flags in GROUPS.items():
+    groups = {"Most used (all the others follow, by topic)": [FLAGS[name] for name in _MOST_USED]}
+    groups |= {title: [flag for flag in flags if flag.name not in _MOST_USED] for title, flags in GROUPS.items()}
+    for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            if flag.name not in _MOST_USED:
-                add_flag(group, flag)
+            add_flag(group, flag)
     parser.print_help()
     parser.exit()
