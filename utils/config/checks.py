@@ -1,8 +1,7 @@
 """Options that cannot go together. Each message names the cause and a remedy."""
 
-import codecs
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, REVISITS, WARMUPS, names
@@ -10,30 +9,20 @@ from .kinds import is_model_file
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
 from .yamlfile import shown
 
-_Rules = list[tuple[Any, str]]  # (whether the rule is broken, what to say then)
-
 _OF_ANY_MODEL = "model", "model_args", "tgt_len"
 _XL_FLAGS = [name for name in (*names("Model", "Initialisation"), "eval_mem_len") if name not in _OF_ANY_MODEL]
-# fmt: off
 # The flags of Transformer-XL that also configure a transformers model type.
-_TRANSFORMERS_FLAGS = (
-    "n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions", "dropout", "dropatt", "not_tied", "init_std",
-)
-# fmt: on
+_TRANSFORMERS_SHAPE = "n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions"
+_TRANSFORMERS_FLAGS = *_TRANSFORMERS_SHAPE, "dropout", "dropatt", "not_tied", "init_std"
+_DEVICES = "cpu", "mps", "cuda", *(f"cuda:{index}" for index in range(MAX_CUDA_INDEX + 1))
 
 
-def is_encoding(name: str) -> bool:
+def _is_encoding(name: str) -> bool:
     try:
-        codecs.lookup(name)
-        "".encode(name)  # refuses codecs that are not for text
+        "".encode(name)  # unlike codecs.lookup(), this refuses codecs that are not for text
     except (LookupError, UnicodeError):
         return False
     return True
-
-
-def _is_device(name: str) -> bool:
-    gpus = [f"cuda:{index}" for index in range(MAX_CUDA_INDEX + 1)]
-    return name in ("cpu", "mps", "cuda", *gpus)
 
 
 def family(o: Namespace) -> str:
@@ -97,92 +86,86 @@ def _settings_of(feature: str) -> list[str]:
     return [name for name in FLAGS if name.startswith(FEATURES[feature])]
 
 
-def _command_conflicts(o: Namespace) -> _Rules:
+def _command_conflicts(o: Namespace) -> Iterator[str]:
     commands = [f"--{name}" for name in ("branch_from", *COMMANDS) if getattr(o, name) not in (None, False)]
     revisits = any(getattr(o, name) for name in REVISITS)
-    return [
-        (len(commands) > 1, f"{' and '.join(commands)} are separate commands: give one at a time"),
-        (o.at_step is not None and not revisits, "--at_step belongs to --branch_from, --replay or --inspect: add one"),
-        (o.resume and not o.logdir, "--resume needs --logdir: name the run's folder"),
-        (o.init_from and o.load_state_fn, "--init_from and --load_state_fn both give weights: give one of them"),
-        (o.tasks and not o.eval, "--tasks belongs to --eval: add that"),
-        (o.tasks_dir and not o.tasks, "--tasks_dir only says where tasks are: name some with --tasks"),
-        (o.token_losses and not o.eval, "--token_losses belongs to --eval: add that"),
-        (
-            o.token_losses and not o.token_losses.endswith((".npy", ".jsonl")),
-            "--token_losses needs a name that ends in .npy or .jsonl",
-        ),
-    ]
+    if len(commands) > 1:
+        yield f"{' and '.join(commands)} are separate commands: give one at a time"
+    if o.at_step is not None and not revisits:
+        yield "--at_step belongs to --branch_from, --replay or --inspect: add one"
+    if o.resume and not o.logdir:
+        yield "--resume needs --logdir: name the run's folder"
+    if o.init_from and o.load_state_fn:
+        yield "--init_from and --load_state_fn both give weights: give one of them"
+    if o.tasks and not o.eval:
+        yield "--tasks belongs to --eval: add that"
+    if o.tasks_dir and not o.tasks:
+        yield "--tasks_dir only says where tasks are: name some with --tasks"
+    if o.token_losses and not o.eval:
+        yield "--token_losses belongs to --eval: add that"
+    if o.token_losses and not o.token_losses.endswith((".npy", ".jsonl")):
+        yield "--token_losses needs a name that ends in .npy or .jsonl"
 
 
-def _model_conflicts(o: Namespace) -> _Rules:
+def _model_conflicts(o: Namespace) -> Iterator[str]:
     cutoffs = o.cutoffs or []
     has_memory = o.eval_mem_len and (o.eval or o.mem_len)
-    return [
-        (
-            o.same_length and not has_memory,
-            "--same_length needs memory: set --mem_len (and --eval_mem_len) above 0, or leave it out",
-        ),
-        (
-            o.attn_type == 2 and (o.mem_len or o.eval_mem_len),
-            "--attn_type=2 (absolute positions) has no memory: set --mem_len=0, or use --attn_type=0",
-        ),
-        (
-            o.attn_type == 4 and o.d_head and o.d_head % 2,
-            f"rotary positions rotate pairs of channels: make --d_head even, not {o.d_head}",
-        ),
-        (0 < (o.mem_len or 0) < o.token_shift, "--token_shift reads from memory: raise --mem_len to at least that"),
-        (o.attn_type == 4 and o.clamp_len > 0, "rotary positions cannot be clamped: leave out --clamp_len"),
-        (cutoffs != sorted(set(cutoffs)), f"--cutoffs={shown(cutoffs)} must rise: sort them, and drop repeats"),
-        (
-            cutoffs and o.vocab_size and max(cutoffs) >= o.vocab_size,
+    if o.same_length and not has_memory:
+        yield "--same_length needs memory: set --mem_len (and --eval_mem_len) above 0, or leave it out"
+    if o.attn_type == 2 and (o.mem_len or o.eval_mem_len):
+        yield "--attn_type=2 (absolute positions) has no memory: set --mem_len=0, or use --attn_type=0"
+    if o.attn_type == 4 and o.d_head and o.d_head % 2:
+        yield f"rotary positions rotate pairs of channels: make --d_head even, not {o.d_head}"
+    if 0 < (o.mem_len or 0) < o.token_shift:
+        yield "--token_shift reads from memory: raise --mem_len to at least that"
+    if o.attn_type == 4 and o.clamp_len > 0:
+        yield "rotary positions cannot be clamped: leave out --clamp_len"
+    if cutoffs != sorted(set(cutoffs)):
+        yield f"--cutoffs={shown(cutoffs)} must rise: sort them, and drop repeats"
+    if cutoffs and o.vocab_size and max(cutoffs) >= o.vocab_size:
+        yield (
             f"--cutoffs={shown(cutoffs)} reach beyond the vocabulary of {o.vocab_size}: "
-            "lower them, or give only --adaptive",
-        ),
-        (o.div_val > 1 and not (o.adaptive or cutoffs), "--div_val narrows adaptive clusters: add --adaptive"),
-        (
-            o.d_embed and o.div_val ** len(cutoffs) > o.d_embed,
-            f"--div_val={o.div_val} leaves the last cluster no width: lower it, or raise --d_embed",
-        ),
-    ]
+            "lower them, or give only --adaptive"
+        )
+    if o.div_val > 1 and not (o.adaptive or cutoffs):
+        yield "--div_val narrows adaptive clusters: add --adaptive"
+    if o.d_embed and o.div_val ** len(cutoffs) > o.d_embed:
+        yield f"--div_val={o.div_val} leaves the last cluster no width: lower it, or raise --d_embed"
 
 
-def _training_conflicts(o: Namespace) -> _Rules:
+def _training_conflicts(o: Namespace) -> Iterator[str]:
     warmups = [f"--{name}" for name in WARMUPS if getattr(o, name) is not None]
     tuned_memory = (o.mem_len or 0) if "auto" in (o.batch_size, o.micro_batch_size) else 0
     tuned_eval_memory = (o.eval_mem_len or 0) if o.eval_batch_size == "auto" else 0
     watches_plateaus = o.reduce_lr_on_plateau or o.increase_batch_on_plateau or o.early_stop
-    return [
-        (o.fp16 and o.bf16 is True, "--fp16 and --bf16 exclude each other: give one of them"),
-        (
-            (o.static_loss_scale or o.dynamic_loss_scale) and not o.fp16,
-            "only --fp16 has a loss scale: add it, or give --static_loss_scale=none --no_dynamic_loss_scale",
-        ),
-        (
-            o.device and not _is_device(o.device),
-            f"--device={shown(o.device)}: expected cpu, mps, cuda or cuda:N, with N from 0 to {MAX_CUDA_INDEX}",
-        ),
-        (
-            o.encoding and not is_encoding(o.encoding),
-            f"--encoding={shown(o.encoding)} is unknown: try latin-1 or cp1252",
-        ),
-        (len(warmups) > 1, f"{' and '.join(warmups)} both set the warm-up: give one of them"),
-        (o.lr != "auto" and o.eta_min > o.lr, f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"),
-        (
-            max(tuned_memory, tuned_eval_memory) > MAX_TUNED_MEMORY,
+    if o.fp16 and o.bf16 is True:
+        yield "--fp16 and --bf16 exclude each other: give one of them"
+    if (o.static_loss_scale or o.dynamic_loss_scale) and not o.fp16:
+        yield "only --fp16 has a loss scale: add it, or give --static_loss_scale=none --no_dynamic_loss_scale"
+    if o.device and o.device not in _DEVICES:
+        yield f"--device={shown(o.device)}: expected cpu, mps, cuda or cuda:N, with N from 0 to {MAX_CUDA_INDEX}"
+    if o.encoding and not _is_encoding(o.encoding):
+        yield f"--encoding={shown(o.encoding)} is unknown: try latin-1 or cp1252"
+    if len(warmups) > 1:
+        yield f"{' and '.join(warmups)} both set the warm-up: give one of them"
+    if o.lr != "auto" and o.eta_min > o.lr:
+        yield f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"
+    if max(tuned_memory, tuned_eval_memory) > MAX_TUNED_MEMORY:
+        yield (
             f"an auto batch size is measured with a full memory, of {MAX_TUNED_MEMORY:,} positions at most: "
-            "give a number in its place, or lower --mem_len and --eval_mem_len",
-        ),
-        (o.top_p > 1, f"--top_p={o.top_p} is a probability: give 1 at most"),
-        (watches_plateaus and not o.eval_interval, "plateaus are found by evaluations: set --eval_interval above 0"),
-    ]
+            "give a number in its place, or lower --mem_len and --eval_mem_len"
+        )
+    if o.top_p > 1:
+        yield f"--top_p={o.top_p} is a probability: give 1 at most"
+    if watches_plateaus and not o.eval_interval:
+        yield "plateaus are found by evaluations: set --eval_interval above 0"
 
 
 def conflicts(o: Namespace) -> list[str]:
     """The problems with resolved options, each with its remedy."""
-    rules = _command_conflicts(o) + _model_conflicts(o) + _training_conflicts(o)
+    problems = [*_command_conflicts(o), *_model_conflicts(o), *_training_conflicts(o)]
     if any(getattr(o, name) for name in ("base_model", "merge_lora", "mix", "portable", *REVISITS)):
         from . import features
 
-        rules += features.conflicts(o)
-    return [message for is_broken, message in rules if is_broken]
+        problems += features.conflicts(o)
+    return problems

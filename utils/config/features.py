@@ -3,42 +3,37 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 from .flags import FLAGS, PORTABLE_VERSION, REVISITS
 from .options import only_uses_model
 
-_Rules = list[tuple[Any, str]]  # (whether the rule is broken, what to say then)
-
-# fmt: off
 # The keys in --datasets that --reader_version=1 understands.
-_READER_1_KEYS = (
-    "path", "type", "split", "name", "revision", "data_files", "ds_type",
-    "field_messages", "message_field_role", "message_field_content",
-)
-# fmt: on
+_READER_1_KEYS = {"path", "type", "split", "name", "revision", "data_files", "ds_type"}
+_READER_1_KEYS |= {"field_messages", "message_field_role", "message_field_content"}
 
 
-def conflicts(o: Namespace) -> _Rules:
-    revisits = [name for name in REVISITS if getattr(o, name)]
-    rules = _revisit_conflicts(o, revisits[0]) if revisits else []
+def conflicts(o: Namespace) -> Iterator[str]:
+    if revisits := [name for name in REVISITS if getattr(o, name)]:
+        yield from _revisit_conflicts(o, revisits[0])
     if o.portable:
-        rules += _portable_conflicts(o)
+        yield from _portable_conflicts(o)
     if o.mix:
-        rules += _mix_conflicts(o)
-    return rules + _fine_tuning_conflicts(o)
+        yield from _mix_conflicts(o)
+    yield from _fine_tuning_conflicts(o)
 
 
-def _mix_conflicts(o: Namespace) -> _Rules:
-    return [
-        (o.valid_data, "each source of --mix has its own validation split: leave out --valid_data"),
-        (o.max_epoch_batches, "the sources of --mix have no epoch in common: leave out --max_epoch_batches"),
-        (o.shuffle == 0, "--mix reassigns rows to sources every --shuffle batches: give 1 or more"),
-        (o.reader_version == 1, "--mix needs the present reader: leave out --reader_version"),
-    ]
+def _mix_conflicts(o: Namespace) -> Iterator[str]:
+    if o.valid_data:
+        yield "each source of --mix has its own validation split: leave out --valid_data"
+    if o.max_epoch_batches:
+        yield "the sources of --mix have no epoch in common: leave out --max_epoch_batches"
+    if o.shuffle == 0:
+        yield "--mix reassigns rows to sources every --shuffle batches: give 1 or more"
+    if o.reader_version == 1:
+        yield "--mix needs the present reader: leave out --reader_version"
 
 
-def _portable_conflicts(o: Namespace) -> _Rules:
+def _portable_conflicts(o: Namespace) -> Iterator[str]:
     machine_dependent = ["tf32", "compile", "load_in_8bit", "load_in_4bit"]
     if not (o.export or o.merge_lora):  # in an export, these two only choose the dtype of the files
         machine_dependent = ["fp16", "bf16", *machine_dependent]
@@ -49,60 +44,60 @@ def _portable_conflicts(o: Namespace) -> _Rules:
         uncovered.append("--device=mps")
     sizes = "batch_size", "micro_batch_size", "eval_batch_size"
     timed = [f"--{name}=auto" for name in sizes if getattr(o, name) == "auto"]
-    return [
-        (
-            uncovered,
+    if uncovered:
+        yield (
             f"--portable computes in float32 with its own operations, and cannot cover {', '.join(uncovered)}: "
-            "turn that off or, unless this is a resume, give --no_portable",
-        ),
-        (timed, f"--portable cannot have {', '.join(timed)}, which is found by timing this machine: give a number"),
-        (
-            (o.portable_version or 0) > PORTABLE_VERSION,
+            "turn that off or, unless this is a resume, give --no_portable"
+        )
+    if timed:
+        yield f"--portable cannot have {', '.join(timed)}, which is found by timing this machine: give a number"
+    if (o.portable_version or 0) > PORTABLE_VERSION:
+        yield (
             f"this release has version {PORTABLE_VERSION} of the portable arithmetic, and not "
-            f"--portable_version={o.portable_version}: upgrade samebits",
-        ),
-    ]
+            f"--portable_version={o.portable_version}: upgrade samebits"
+        )
 
 
-def _revisit_conflicts(o: Namespace, revisit: str) -> _Rules:
+def _revisit_conflicts(o: Namespace, revisit: str) -> Iterator[str]:
     unused = ["load_state_fn"]
     if not o.branch_from:
         unused += ["resume", "stop_at_step", "stop_after_minutes", "profile"]
     if o.inspect:
         unused.append("save_state_fn")
-    given = [f"--{name}" for name in unused if getattr(o, name) is not FLAGS[name].default]
-    return [(given, f"{', '.join(given)} does not go with --{revisit}: leave it out. --at_step names the step")]
+    if given := [f"--{name}" for name in unused if getattr(o, name) is not FLAGS[name].default]:
+        yield f"{', '.join(given)} does not go with --{revisit}: leave it out. --at_step names the step"
 
 
-def _needing_reader_2(o: Namespace) -> list[str]:
-    flags = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
-    keys = {key for entry in o.datasets or () for key in entry}
-    return flags + sorted(keys.difference(_READER_1_KEYS))
-
-
-def _fine_tuning_conflicts(o: Namespace) -> _Rules:
+def _fine_tuning_conflicts(o: Namespace) -> Iterator[str]:
     quantised = o.load_in_8bit or o.load_in_4bit
-    too_new = _needing_reader_2(o) if o.reader_version == 1 else []
-    return [
-        (o.relora_steps and not o.adapter, "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"),
-        (o.relora_steps and o.scheduler == "one_cycle", "ReLoRA does not go with one_cycle: use --scheduler=cosine"),
-        (o.relora_steps and o.ema, "--ema cannot average adapters across ReLoRA's restarts: give one of them"),
-        (o.load_in_8bit and o.load_in_4bit, "--load_in_8bit and --load_in_4bit exclude each other: give one of them"),
-        (o.adapter == "qlora" and o.load_in_8bit, "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"),
-        (o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora), "qlora needs a 4-bit base: add --load_in_4bit"),
-        (quantised and not o.adapter, "a quantised base cannot learn: add --adapter=lora, or load it whole"),
-        (
-            o.merge_lora and quantised,
-            "--merge_lora cannot merge into a quantised load: add --no_load_in_8bit --no_load_in_4bit, or use --export",
-        ),
-        (o.merge_lora and not o.adapter, "--merge_lora needs a run with an adapter: name it with --init_from"),
-        (o.datasets and o.eval_tgt_len != o.tgt_len, "chats are scored whole: leave out --eval_tgt_len"),
-        (
-            o.chat_template and o.chat_template_jinja,
-            "--chat_template and --chat_template_jinja both give the template: give one of them",
-        ),
-        (too_new, f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"),
-    ]
+    if o.relora_steps and not o.adapter:
+        yield "ReLoRA (--relora_steps) restarts an adapter: add --adapter=lora"
+    if o.relora_steps and o.scheduler == "one_cycle":
+        yield "ReLoRA does not go with one_cycle: use --scheduler=cosine"
+    if o.relora_steps and o.ema:
+        yield "--ema cannot average adapters across ReLoRA's restarts: give one of them"
+    if o.load_in_8bit and o.load_in_4bit:
+        yield "--load_in_8bit and --load_in_4bit exclude each other: give one of them"
+    if o.adapter == "qlora" and o.load_in_8bit:
+        yield "qlora is 4-bit: replace --load_in_8bit with --load_in_4bit"
+    if o.adapter == "qlora" and not (o.load_in_4bit or o.merge_lora):
+        yield "qlora needs a 4-bit base: add --load_in_4bit"
+    if quantised and not o.adapter:
+        yield "a quantised base cannot learn: add --adapter=lora, or load it whole"
+    if o.merge_lora and quantised:
+        yield (
+            "--merge_lora cannot merge into a quantised load: add --no_load_in_8bit --no_load_in_4bit, or use --export"
+        )
+    if o.merge_lora and not o.adapter:
+        yield "--merge_lora needs a run with an adapter: name it with --init_from"
+    if o.datasets and o.eval_tgt_len != o.tgt_len:
+        yield "chats are scored whole: leave out --eval_tgt_len"
+    if o.chat_template and o.chat_template_jinja:
+        yield "--chat_template and --chat_template_jinja both give the template: give one of them"
+    too_new = [f"--{name}" for name in ("train_on_inputs", "eot_tokens", "parse_special_tokens") if getattr(o, name)]
+    too_new += sorted({key for entry in o.datasets or () for key in entry} - _READER_1_KEYS)
+    if too_new and o.reader_version == 1:
+        yield f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"
 
 
 def fine_tuning_cautions(o: Namespace) -> Iterator[str]:
