@@ -17,7 +17,7 @@ from utils import arithmetic
 from utils.errors import Refusal
 from utils.optim.lamb import Lamb
 from utils.optim.muon import Muon
-from utils.portable import exact, grid, matmul, mode
+from utils.portable import exact, matmul, mode
 from utils.portable.rules import RULES
 
 INF, NAN = math.inf, math.nan
@@ -152,7 +152,7 @@ def test_the_sine_of_too_large_an_angle_is_nan():
 def test_a_matmuls_sums_are_exact_at_their_largest(terms):
     """All products are near their greatest and of one sign, so one more bit in each operand would not fit."""
     a, b = 1 - torch.rand(2, 4, terms, generator=torch.Generator().manual_seed(0)) ** 4 / 8
-    rows, columns = (grid.on_grid(x, matmul._shift(x, -1)) for x in (a, b))
+    rows, columns = (matmul.on_grid(x, matmul._shift(x, -1)) for x in (a, b))
     whole = [(x * 2**30).long().tolist() for x in (rows, columns)]
     exactly = [[sum(map(int.__mul__, row, column)) for column in whole[1]] for row in whole[0]]
     assert (rows @ columns.T * 2**60).tolist() == exactly

@@ -85,6 +85,18 @@ def lerp(start: Tensor, end: Tensor, weight: Number, *, out: Tensor | None = Non
     return torch.add(nearer, (end - start).mul_(share), out=out)
 
 
+@replaces("allclose")
+def allclose(x: Tensor, y: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(x.isclose(y, rtol, atol, equal_nan).all())
+
+
+@replaces("round")
+def round_(x: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:
+    if decimals:
+        refuse("round(decimals=)")
+    return torch.round(x, out=out)
+
+
 @replaces("arange", any_type=True)
 def arange(*bounds: float, dtype: torch.dtype | None = None, **place: Any) -> Tensor:
     dtype = dtype or torch.tensor(bounds).dtype

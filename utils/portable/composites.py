@@ -6,7 +6,7 @@ Each is written once for all devices, in ordinary torch: autograd differentiates
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -90,20 +90,6 @@ def _lstm(
 
 
 @contextmanager
-def _without_fused_layers() -> Iterator[None]:
-    """torch's RNNs would hand their weights to cuDNN, and its Transformer layers evaluate in a single kernel."""
-    backends: Any = torch.backends
-    had_cudnn, had_fast_path = backends.cudnn.enabled, backends.mha.get_fastpath_enabled()
-    backends.cudnn.enabled = False
-    backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        backends.cudnn.enabled = had_cudnn
-        backends.mha.set_fastpath_enabled(had_fast_path)
-
-
-@contextmanager
 def applied() -> Iterator[None]:
     """Inside, these take the place of torch's own, in the whole process."""
     ours: dict[str, Any] = {
@@ -114,7 +100,13 @@ def applied() -> Iterator[None]:
     }
     for name in ("rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"):  # these choose by device too
         ours[name] = lambda *args: refuse("nn.RNN")
-    with torch.library._scoped_library("aten", "IMPL") as library, _without_fused_layers():
+    with torch.library._scoped_library("aten", "IMPL") as library, ExitStack() as undo:
+        # torch's RNNs would hand their weights to cuDNN, and its Transformer layers evaluate in a single kernel.
+        backends: Any = torch.backends
+        undo.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
+        undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        backends.cudnn.enabled = False
+        backends.mha.set_fastpath_enabled(False)
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
             for name, function in ours.items():
                 library.impl(name, function, "CompositeImplicitAutograd")

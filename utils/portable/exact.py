@@ -1,12 +1,5 @@
 """The operations whose own kernels give the same bits everywhere. So do views, and all that has only integers."""
 
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from .rules import refuse, replaces
-
 _CREATING = """
     empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones
     full full_like new_full scalar_tensor eye fill zero _efficientzerotensor
@@ -33,22 +26,3 @@ EXACT = frozenset((_CREATING + _COPYING + _SELECTING + _COMPARING + _ROUNDING_ON
 
 # These choose among their inputs. But -0 and +0 are equal, and which of them is chosen depends on the instruction set.
 CHOOSING = frozenset("max min amax amin aminmax maximum minimum clamp clamp_min clamp_max relu hardtanh".split())  # noqa: SIM905
-
-
-def clear_negative_zeros(result: Any) -> None:
-    """In place, in a tensor or a tuple of them. -0 + 0 is +0, and all else stays as it is."""
-    for x in result if isinstance(result, tuple) else [result]:
-        if x.is_floating_point():
-            x.add_(0.0)
-
-
-@replaces("allclose")
-def allclose(x: Tensor, y: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    return bool(x.isclose(y, rtol, atol, equal_nan).all())
-
-
-@replaces("round")
-def round_(x: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:
-    if decimals:
-        refuse("round(decimals=)")
-    return torch.round(x, out=out)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .basic import div, scaled
-from .grid import on_grid, shift_for, spare_bits
+from .matmul import on_grid, shift_for, spare_bits
 from .rules import refuse, replaces
 
 _MOST_BITS = 50  # on_grid needs some of a float64's for itself

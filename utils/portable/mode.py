@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import Refusal
 from . import activations, adam, basic, composites, draws, functions, indexing, layers, matmul, sums  # noqa: F401
-from .exact import CHOOSING, EXACT, clear_negative_zeros
+from .exact import CHOOSING, EXACT
 from .rules import RULES, Rule, refuse
 
 _Kernel = Callable[..., Any]
@@ -92,7 +92,9 @@ def _decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def _choose(op: _Kernel, *args: Any, **kwargs: Any) -> Any:
     result = op(*args, **kwargs)
-    clear_negative_zeros(result)
+    for x in result if isinstance(result, tuple) else [result]:
+        if x.is_floating_point():
+            x.add_(0.0)  # -0 + 0 is +0, and all else stays as it is
     return result
 
 
