@@ -26,24 +26,20 @@ Record = dict[str, Any]
 Entries = Iterator[tuple[int, int, str]]  # of a log file: where each whole entry ends, its step, and its split or tag
 
 
-def _plain(value: Any, finite: bool = False) -> Any:
+def plain_record(value: Any, finite: bool = False) -> Any:
+    """With Python's numbers and lists in place of the tensors and arrays that an edit may have put in."""
     if hasattr(value, "tolist") and hasattr(value, "shape"):
         value = value.item() if math.prod(value.shape) == 1 else value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item, finite) for key, item in value.items()}
+        return {key: plain_record(item, finite) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, finite) for item in value]
+        return [plain_record(item, finite) for item in value]
     return None if finite and isinstance(value, float) and not math.isfinite(value) else value
-
-
-def plain_record(record: Record) -> Record:
-    """With Python's numbers and lists in place of the tensors and arrays that an edit may have put in."""
-    return _plain(record)
 
 
 def to_json(record: Record, **layout: Any) -> str:
     """JSON has no inf or nan: they become null. Any other value that it has no form for becomes text."""
-    return json.dumps(_plain(record, finite=True), default=str, **layout)
+    return json.dumps(plain_record(record, finite=True), default=str, **layout)
 
 
 def scalars(record: Record) -> dict[str, float]:
@@ -62,10 +58,6 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
                 continue
             if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
                 yield file.tell(), record
-
-
-def _json_entries(path: Path) -> Entries:
-    return ((end, record["step"], str(record.get("split", "train"))) for end, record in read_records(path))
 
 
 def _with_crc(data: bytes) -> bytes:
@@ -123,9 +115,9 @@ class Metrics:
                 return True
             return split == "valid" and evaluated != step  # the checkpoint does not include this evaluation
 
-        def cut(path: Path, entries: Callable[[Path], Entries]) -> None:
+        def cut(path: Path, entries: Entries) -> None:
             size = 0
-            for end, entry_step, name in entries(path):
+            for end, entry_step, name in entries:
                 if will_be_logged_again(entry_step, name.partition("/")[0]):  # valid/books is a part of valid
                     break
                 size = end
@@ -134,9 +126,10 @@ class Metrics:
 
         if self.logdir:
             self.lines.touch()
-            cut(self.lines, _json_entries)
+            lines = read_records(self.lines)
+            cut(self.lines, ((end, line["step"], str(line.get("split", "train"))) for end, line in lines))
             for path in _event_files(self.logdir):
-                cut(path, _event_entries)
+                cut(path, _event_entries(path))
                 if not path.stat().st_size:
                     path.unlink()
 

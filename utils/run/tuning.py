@@ -1,8 +1,8 @@
 """Replacing each `auto` in g.options by a value, found on a state that is then thrown away."""
 
-import copy
 import math
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
@@ -79,9 +79,7 @@ def _bytes_beside_probe(rows: int, training: bool) -> int:
 
 
 def _longest_row(training: bool) -> Batch:
-    o = copy.copy(g.options)
-    o.batch_size = 1
-    o.pad_to_sequence_len = True  # the longest that a row of chats can be
+    o = Namespace(**vars(g.options) | {"batch_size": 1, "pad_to_sequence_len": True})  # padded, for a row of chats
     return g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
 
 
@@ -177,8 +175,7 @@ def grow(name: str, limit: int, training: bool) -> int:
 def tune_batch() -> None:
     o, workers = g.options, g.workers.size
     if o.batch_size == "auto":
-        one_row = copy.copy(o)
-        one_row.batch_size = 1
+        one_row = Namespace(**vars(o) | {"batch_size": 1})
         limit = max(1, g.corpus.batches_per_epoch(one_row) // 5)  # so that an epoch has five steps
         if o.micro_batch_size in (None, "auto"):
             o.micro_batch_size = grow("micro_batch_size", max(1, limit // workers), training=True)
