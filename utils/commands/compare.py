@@ -2,29 +2,30 @@
 
 import math
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .. import g
 from ..errors import Refusal
+from ..run import checkpoint
 from ..run.console import show, show_table
 from ..run.environment import differences
 from .differences import file_diff
-from .runs import Run, by_seed, fork_of, newest_checkpoint, read_run
+from .runs import Run, by_seed, read_run
 
 
 def parting(a: Run, b: Run) -> str:
     """The first step or evaluation that both runs have, and in which they differ."""
     steps = a.steps.keys() & b.steps.keys()
     evaluations = a.evaluations.keys() & b.evaluations.keys()
-    pairs = {(step, ""): (a.steps[step], b.steps[step]) for step in steps}
-    pairs |= {key: (a.evaluations[key], b.evaluations[key]) for key in evaluations}
-    in_logged_order = sorted(pairs, key=lambda key: (key[0], key[1] == "test", key[1]))  # the test split comes last
-    for step, split in in_logged_order:
-        if changed := differences(*pairs[step, split]):
+    places = [(step, "") for step in steps] + list(evaluations)
+    for step, split in sorted(places, key=lambda place: (place[0], place[1] == "test", place[1])):  # as they are logged
+        ours, theirs = (run.evaluations[step, split] if split else run.steps[step] for run in (a, b))
+        if changed := _sides(ours, theirs, "{} {} | {}"):
             place = f"step {step}, in the evaluation on {split}" if split else f"step {step}"
-            return f"the runs part at {place}: " + ", ".join(_sides(changed, "{} {} | {}"))
+            return f"the runs part at {place}: " + ", ".join(changed)
     if not steps:
         return "the runs have no step in common"
     line = f"the runs agree on all {len(steps):,} steps that they share, and on {len(evaluations):,} evaluation(s)"
@@ -33,8 +34,8 @@ def parting(a: Run, b: Run) -> str:
     return line
 
 
-def _sides(changed: dict[str, tuple[Any, Any]], layout: str) -> list[str]:
-    return [layout.format(name, *values) for name, values in changed.items()]
+def _sides(ours: dict[str, Any], theirs: dict[str, Any], layout: str = "{}: {} | {}") -> list[str]:
+    return [layout.format(name, *values) for name, values in differences(ours, theirs).items()]
 
 
 def code_diff(a: Path, b: Path) -> list[str]:
@@ -54,8 +55,10 @@ def _later_edits(run: Run) -> list[str]:
             copied.update(launch["code"])
 
     # An edit that launches.jsonl does not list still shows in the checkpoints, which have each file's hash.
-    newest = newest_checkpoint(run)
-    last_hashes = newest["environment"]["code"] if newest else {}
+    last_hashes = {}
+    with suppress(Refusal):  # all are damaged, but the runs are still worth comparing
+        if newest := checkpoint.newest_good(run.folder):
+            last_hashes = newest[1]["environment"]["code"]
     for name, first_hash in run.json("environment.json").get("code", {}).items():
         was_edited = last_hashes.get(name, first_hash) != first_hash
         if was_edited and name not in copied:
@@ -66,8 +69,8 @@ def _later_edits(run: Run) -> list[str]:
 def _show_forks(runs: list[Run]) -> None:
     as_typed = {str(run.folder.absolute()): run.folder for run in runs}
     for run in runs:
-        if fork := fork_of(run):
-            show(f"{run.folder} forks from {as_typed.get(fork.parent, fork.parent)} after step {fork.step}")
+        if fork := run.fork:
+            show(f"{run.folder} forks from {as_typed.get(fork['path'], fork['path'])} after step {fork['step']}")
 
 
 def compare_two(a: Run, b: Run) -> None:
@@ -79,8 +82,8 @@ def compare_two(a: Run, b: Run) -> None:
     show(f"fingerprints: {ours} | {theirs}{note}")
 
     sections = {
-        "options": _sides(differences(a.options, b.options), "{}: {} | {}"),
-        "environment": _sides(differences(_environment(a), _environment(b)), "{}: {} | {}"),
+        "options": _sides(a.options, b.options),
+        "environment": _sides(_environment(a), _environment(b)),
         "code": code_diff(a.folder / "code", b.folder / "code") + _later_edits(a) + _later_edits(b),
     }
     for title, lines in sections.items():
@@ -104,9 +107,8 @@ def _best_step(run: Run) -> int | None:
     return min(comparable or run.valid, key=run.valid.__getitem__, default=None)
 
 
-def _best_loss(run: Run) -> float:
-    step = _best_step(run)
-    return math.inf if step is None else run.valid[step]
+def _best_losses(runs: list[Run]) -> list[float]:
+    return [run.valid[step] for run in runs if (step := _best_step(run)) is not None]
 
 
 def _differing_options(runs: list[Run]) -> list[str]:
@@ -118,7 +120,7 @@ def tabulate(runs: list[Run]) -> None:
     """Best first."""
     names = _differing_options(runs)
     rows = [["run", *names, "steps", "best valid loss", "at step"]]
-    for run in sorted(runs, key=_best_loss):
+    for run in sorted(runs, key=lambda run: _best_losses([run]) or [math.inf]):
         best = _best_step(run)
         result = ["-", "-"] if best is None else [f"{run.valid[best]:.4f}", str(best)]
         options = [str(run.options.get(name, "-")) for name in names]
@@ -129,19 +131,16 @@ def tabulate(runs: list[Run]) -> None:
 def _tabulate_seeds(groups: list[list[Run]]) -> None:
     """Best first. The standard deviation is the sample's, with n - 1."""
     names = [name for name in _differing_options([group[0] for group in groups]) if name != "seed"]
-    rows = []
-    for group in groups:
+    rows = [["runs that differ only in seed", *names, "steps", "n", "mean best valid loss", "standard deviation"]]
+    for group in sorted(groups, key=lambda group: statistics.fmean(_best_losses(group) or [math.inf])):
         folders = ", ".join(str(run.folder) for run in group)
         options = [str(group[0].options.get(name, "-")) for name in names]
         last_steps = sorted({max(run.steps, default=0) for run in group})
-        steps = ", ".join(map(str, last_steps))
-        losses = [_best_loss(run) for run in group if run.valid]
-        mean = statistics.fmean(losses) if losses else math.inf
-        shown_mean = f"{mean:.4f}" if losses else "-"
+        losses = _best_losses(group)
+        mean = f"{statistics.fmean(losses):.4f}" if losses else "-"
         deviation = f"{statistics.stdev(losses):.4f}" if len(losses) > 1 else "-"
-        rows.append((mean, [folders, *options, steps, str(len(losses)), shown_mean, deviation]))
-    header = ["runs that differ only in seed", *names, "steps", "n", "mean best valid loss", "standard deviation"]
-    show_table([header] + [row for _, row in sorted(rows)])
+        rows.append([folders, *options, ", ".join(map(str, last_steps)), str(len(losses)), mean, deviation])
+    show_table(rows)
 
 
 def compare(train: ModuleType) -> None:

@@ -12,7 +12,7 @@ from ..errors import Refusal, require
 from ..files import atomic
 from ..run import outputs
 from ..run.console import log
-from .runs import Run, by_seed, fork_of, newest_checkpoint, read_run
+from .runs import Run, by_seed, read_run
 
 PANELS = {
     "loss": "training loss (nats)",
@@ -30,17 +30,14 @@ MARKS: dict[str, dict[str, Any]] = {
 
 def marks(run: Run) -> dict[str, list[int]]:
     """Each kind of mark -> the steps that get it."""
-    newest = newest_checkpoint(run)
+    first = run.fork.get("step", 0)
     every = run.options.get("relora_steps")
     marked = {
         "skipped step": [step for step, record in run.steps.items() if record["skipped"]],
-        "resume": newest["resumes"] if newest else [],
+        "resume": sorted({launch["step"] for launch in run.launches if launch["step"] > first}),
         "ReLoRA restart": [step for step in run.steps if every and step % every == 0],
     }
-    if fork := fork_of(run):
-        marked["fork"] = [fork.step]
-        marked["resume"] = [step for step in marked["resume"] if step > fork.step]  # the others are its parent's
-    return marked
+    return marked | {"fork": [first]} if run.fork else marked
 
 
 def _curve(run: Run, key: str) -> dict[int, float]:
@@ -66,26 +63,17 @@ def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
     return [kind for kind, steps in marked.items() if steps]
 
 
-def draw(run: Run, axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
-    """Returns the run's line for the legend, and the kinds of mark that it has."""
-    for key, ax in axes.items():
-        points = _curve(run, key)
-        (line,) = ax.plot(list(points), list(points.values()), color=color, **_style(key))
-    return line, _draw_marks(run, axes, color)
-
-
-def _draw_band(runs: list[Run], axes: dict[str, Any], color: str) -> tuple[Any, list[str]]:
-    """Like draw(), for several seeds: at each step, the mean and standard deviation of the runs that reached it."""
+def _draw_band(runs: list[Run], axes: dict[str, Any], color: str) -> None:
+    """For several seeds: at each step, the mean and standard deviation of the runs that reached it."""
     for key, ax in axes.items():
         curves = [_curve(run, key) for run in runs]
         steps = sorted({step for curve in curves for step in curve})
         values = np.ma.masked_invalid([[curve.get(step, math.nan) for step in steps] for curve in curves])
         mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
-        (line,) = ax.plot(steps, mean, color=color, **_style(key))
+        ax.plot(steps, mean, color=color, **_style(key))
         ax.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.25, linewidth=0)
         if key == "valid":  # a band through one point has no width
             ax.vlines(steps, mean - spread, mean + spread, color=color, alpha=0.5)
-    return line, [kind for run in runs for kind in _draw_marks(run, axes, color)]
 
 
 def _label(runs: list[Run]) -> str:
@@ -97,17 +85,20 @@ def plot(train: ModuleType) -> None:
     groups = by_seed([read_run(name) for name in g.options.plot])
     figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 8), layout="constrained")
     axes = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    legend = {}  # line -> label
-    kinds_drawn = set()
+    legend = []  # labels, each with the style of its line
+    marked = set()
     for i, runs in enumerate(groups):
         color = f"C{i}"
-        line, kinds = draw(runs[0], axes, color) if len(runs) == 1 else _draw_band(runs, axes, color)
-        legend[line] = _label(runs)
-        kinds_drawn.update(kinds)
-    for kind, style in MARKS.items():
-        if kind in kinds_drawn:
-            (sample,) = axes["lr"].plot([], [], color="black", **style)
-            legend[sample] = kind
+        if len(runs) > 1:
+            _draw_band(runs, axes, color)
+        else:
+            for key, ax in axes.items():
+                points = _curve(runs[0], key)
+                ax.plot(list(points), list(points.values()), color=color, **_style(key))
+        marked |= {kind for run in runs for kind in _draw_marks(run, axes, color)}
+        legend.append((_label(runs), _style("loss") | {"color": color}))
+    legend += [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
+    samples = [axes["lr"].plot([], [], **style)[0] for _, style in legend]
 
     for key, ax in axes.items():
         ax.set(title=PANELS[key], xlabel="step" if key in ("lr", "grad_norm") else None)
@@ -115,7 +106,7 @@ def plot(train: ModuleType) -> None:
     axes["grad_norm"].set_yscale("log")
     has_long_labels = any(len(runs) > 1 for runs in groups)
     columns = min(2 if has_long_labels else 4, len(legend))
-    figure.legend(list(legend), list(legend.values()), loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(samples, [label for label, _ in legend], loc="outside lower center", ncols=columns, frameon=False)
     _save(figure)
 
 

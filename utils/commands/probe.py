@@ -1,9 +1,10 @@
 """Watching one training step from inside: each token's loss, and each parameter's gradient and update."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,43 +22,27 @@ _EXCERPT_TOKENS = 200  # of a row, around its worst token
 _WORST_TOKENS = 5
 
 
-class _Scored(NamedTuple):
-    """A micro-batch, with the loss of each target."""
-
-    number: int  # of the batch that it is a part of
-    first_row: int
-    inputs: Tensor  # [rows, T], like the next two
-    targets: Tensor
-    losses: Tensor
-
-
-@contextmanager
-def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, owner.name(...) calls wrapper(original_method, ...)."""
-    method = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
-    try:
-        yield
-    finally:
-        setattr(owner, name, method)
-
-
 class Probe:
     """Hooks into the reducer and the optimizer, so that it also works with an edited train_step()."""
 
     def __init__(self, scores_tokens: bool) -> None:
         self.parameters: dict[str, dict[str, float]] = {}
-        self._scored: list[_Scored] = []  # this worker's
+        self._rows: list[Record] = []  # this worker's, without those that are only padding
         self._scores_tokens = scores_tokens
         self._passes: list[tuple[Micro, Mems, dict[str, Any]]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with (
-            _wrapped(g.reducer, "losses", self._note_pass),
-            _wrapped(g.reducer, "finish", self._note_gradients),
-            _wrapped(g.state.optimizer, "step", self._note_update),
-        ):
+        """Inside, each of these methods is called through its hook, which gets the method as its first argument."""
+        with ExitStack() as undo:
+            for owner, name, hook in (
+                (g.reducer, "losses", self._note_pass),
+                (g.reducer, "finish", self._note_gradients),
+                (g.state.optimizer, "step", self._note_update),
+            ):
+                method = getattr(owner, name)
+                setattr(owner, name, functools.partial(hook, method))
+                undo.callback(setattr, owner, name, method)
             yield
 
     def _note_pass(self, losses: Callable[..., Any], micro: Micro, mems: Mems) -> Any:
@@ -85,8 +70,11 @@ class Probe:
             for micro, mems, generators in self._passes:
                 randomness.set_state(g.device, generators)
                 scores, _ = evaluation.score(micro.batch, mems, accuracy=False, as_in_training=True)
-                number, first_row = g.state.cursor + micro.number // per_batch, micro.place * o.micro_batch_size
-                self._scored.append(_Scored(number, first_row, micro.batch.inputs, micro.batch.targets, scores[0]))
+                batch = g.state.cursor + micro.number // per_batch
+                for i, targets in enumerate(micro.batch.targets):
+                    if (targets != IGNORE).any():
+                        row = {"batch": batch, "row": micro.place * o.micro_batch_size + i, "length": len(targets)}
+                        self._rows.append(row | _describe(micro.batch.inputs[i], targets, scores[0][i]))
             for buffer, value in buffers.items():
                 buffer.copy_(value)
         self._passes.clear()
@@ -99,29 +87,17 @@ class Probe:
         return result
 
     def gather_rows(self) -> list[Record]:
-        """The step's rows, worst first, without those that are only padding.
-
-        All workers call this, and the first one gets the rows.
-        """
-        by_worker = g.workers.gather([micro._asdict() for micro in self._scored])
+        """The step's rows, worst first. All workers call this, and the first one gets the rows."""
+        rows = [row for of_worker in g.workers.gather(self._rows) for row in of_worker]
         if not g.workers.is_main:
             return []
-        scored = [_Scored(**micro) for micros in by_worker for micro in micros]
-        numbers = sorted({micro.number for micro in scored})
+        numbers = sorted({row["batch"] for row in rows})
         indices, places = places_of_targets(g.corpus, g.options, numbers)
-
-        rows = []
-        for micro in scored:
-            batch_indices = indices[numbers.index(micro.number)]  # [rows, T] indices into `places`
-            for i, targets in enumerate(micro.targets):
-                if (targets == IGNORE).all():
-                    continue
-                number = micro.first_row + i
-                row: Record = {"batch": micro.number, "row": number}
-                row |= _describe(micro.inputs[i], targets, micro.losses[i])
-                row_indices = batch_indices[number].tolist() if number < len(batch_indices) else []
-                row_indices = row_indices[-len(targets) :]  # Batch.shortened() keeps a row's end
-                rows.append(row | _sources(row_indices, row["worst_tokens"][0]["position"], places))
+        for row in rows:
+            of_batch = indices[numbers.index(row["batch"])]  # [rows, T] indices into `places`
+            of_row = of_batch[row["row"]].tolist() if row["row"] < len(of_batch) else []
+            of_row = of_row[-row.pop("length") :]  # Batch.shortened() keeps a row's end
+            row |= _sources(of_row, row["worst_tokens"][0]["position"], places)
         return sorted(rows, key=lambda row: math.inf if math.isnan(row["loss"]) else row["loss"], reverse=True)
 
 

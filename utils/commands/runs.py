@@ -10,7 +10,7 @@ from ..config.flags import names as flag_names
 from ..config.options import defaults
 from ..errors import Refusal
 from ..ownership import RECORD
-from ..run import checkpoint, record
+from ..run import record
 from ..run.console import log
 from ..run.metrics import Record, read_records
 
@@ -20,8 +20,9 @@ class Run(NamedTuple):
     options: dict[str, Any]  # given and derived
     steps: dict[int, Record]
     valid: dict[int, float]  # step -> validation loss
-    evaluations: dict[tuple[int, str], Record] = {}  # by step and split
-    launches: list[dict[str, Any]] = []  # the lines of launches.jsonl
+    evaluations: dict[tuple[int, str], Record]  # by step and split
+    launches: list[dict[str, Any]]  # the lines of launches.jsonl
+    fork: dict[str, Any]  # if it branched from another run's whole state: that run's `path`, and their last `step`
 
     def json(self, name: str) -> dict[str, Any]:
         try:
@@ -48,10 +49,11 @@ def read_run(name: str) -> Run:
     steps = {line["step"]: line for line in lines if "split" not in line}
     evaluations = {(line["step"], line["split"]): line for line in lines if "split" in line}
     valid = {line["step"]: line["loss"] for line in lines if line.get("split") == "valid" and line["loss"] is not None}
-    run = Run(folder, options, steps, valid, evaluations, launches)
-    if fork_of(run):  # the fork is reported, so its state file need not show as a differing option
+    parent = (record.first_with_parent(launches) or {}).get("parent")
+    fork = parent if parent and parent["path"] and not parent["weights_only"] else {}
+    if fork:  # the fork is reported, so its state file need not show as a differing option
         options.pop("load_state_fn", None)
-    return run
+    return Run(folder, options, steps, valid, evaluations, launches, fork)
 
 
 def _read_options(config: Path) -> dict[str, Any]:
@@ -64,36 +66,14 @@ def _read_options(config: Path) -> dict[str, Any]:
     return options
 
 
-def newest_checkpoint(run: Run) -> checkpoint.Saved | None:
-    try:
-        found = checkpoint.newest_good(run.folder)
-    except Refusal:  # all are damaged, but the curves are still worth comparing
-        return None
-    return found[1] if found else None
-
-
-class Fork(NamedTuple):
-    parent: str
-    step: int  # the last one that the two share
-
-
-def fork_of(run: Run) -> Fork | None:
-    """Where the run branched from another's whole state, if it did."""
-    first = record.first_with_parent(run.launches)
-    if first is None or first["parent"]["weights_only"] or not first["parent"]["path"]:
-        return None
-    return Fork(first["parent"]["path"], first["parent"]["step"])
-
-
 def _all_but_seed(run: Run) -> dict[str, Any]:
     """What two runs must share to count as two seeds of one experiment."""
     ignored = "seed", *flag_names("Weights & Biases")
     launches = run.launches
-    fork = fork_of(run)
     return {
         "options": {name: value for name, value in run.options.items() if name not in ignored},
         "options before a fork": launches[-1]["options"].get("earlier_options") if launches else None,
-        "fork": fork.step if fork else None,
+        "fork": run.fork.get("step"),
         "data": launches[-1]["data"] if launches else None,
         "code": run.json("environment.json").get("code"),
         "edits": [(launch["step"], launch["code"]) for launch in launches if launch["step"] and launch["code"]],

@@ -57,7 +57,7 @@ def score(train: ModuleType) -> None:
 
         if results:
             summary["tasks"] = results
-            tasks.write(results, logdir)
+            outputs.write_report(ownership.place_for(logdir / "tasks.json"), to_json(results, indent=1))
         if in_its_run:
             _add_to_run(logdir, folder.flattened(summary))
         else:

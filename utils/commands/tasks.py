@@ -5,11 +5,10 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from .. import g, ownership
+from .. import g
 from ..errors import Refusal, located, require
-from ..run import evaluation, outputs
+from ..run import evaluation
 from ..run.console import show_table
-from ..run.metrics import to_json
 
 Results = dict[str, dict[str, float | None]]  # task -> metric -> value
 
@@ -52,10 +51,6 @@ def run_tasks(manager: Any) -> Results:
     results = {task: _metrics(values) for task, values in found["results"].items()}
     _show(results)
     return results
-
-
-def write(results: Results, logdir: Path) -> None:
-    outputs.write_report(ownership.place_for(logdir / "tasks.json"), to_json(results, indent=1))
 
 
 def _metrics(values: dict[str, Any]) -> dict[str, float | None]:

@@ -23,6 +23,7 @@ from ..config.options import Options
 from ..errors import Failure, Refusal
 from ..run import checkpoint, environment
 from ..run.console import log
+from ..text.sources import listed
 from .runs import Run, read_run
 
 STEPS = 24  # --stop_at_step sets another number
@@ -44,10 +45,8 @@ def _miniature(o: Namespace, steps: int) -> Options:
     limits = {name: interval for name in vars(o) if name.endswith(("_interval", "_every"))}  # a user's flags too
     limits |= {"warmup_steps": interval, "relora_steps": 2 * interval, "max_new_tokens": 8, "shuffle": interval}
     limits |= {"relora_warmup_steps": interval // 2, "relora_anneal_steps": interval // 2}
-    changes: Options = {}
-    for name, limit in limits.items():
-        if type(getattr(o, name)) is int:  # and not a bool
-            changes[name] = min(getattr(o, name), limit)
+    counts = {name: value for name, value in vars(o).items() if type(value) is int}  # and not a bool
+    changes: Options = {name: min(counts[name], limit) for name, limit in limits.items() if name in counts}
 
     changes["max_steps"] = steps
     changes["earlier_options"] = None
@@ -63,8 +62,8 @@ def _miniature(o: Namespace, steps: int) -> Options:
     return changes
 
 
-def run(config: Path, logdir: Path, stop: int, states: _States | None = None) -> None:
-    """Train up to step `stop` in a new interpreter. With `states`, collect each checkpoint's hashes there."""
+def run(config: Path, logdir: Path, stop: int, states: _States) -> None:
+    """Train up to step `stop` in a new interpreter. Collect each checkpoint's hashes in `states`."""
     flags = [f"--config={config}", f"--logdir={logdir}", f"--stop_at_step={stop}"]
     flags += ["--resume", "--local", "--save_interval=1", "--keep=0"]
     if g.options.trust_remote_code:
@@ -80,8 +79,7 @@ def run(config: Path, logdir: Path, stop: int, states: _States | None = None) ->
             while process.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.2)
-                if states is not None:
-                    _collect(logdir, states)
+                _collect(logdir, states)
         finally:
             process.kill()
             process.wait()
@@ -133,8 +131,8 @@ def verify_resume(train: ModuleType) -> None:
 
         # By default, the first stop is between two evaluations. The second is on one, and at the end of an epoch.
         stops = sorted({min(3, steps // 2), steps // 2})
-        listed = " and ".join(map(str, stops))
-        log.info(f"ran {steps} steps straight; now stopping after step {listed}, and resuming in new processes")
+        both = " and ".join(map(str, stops))
+        log.info(f"ran {steps} steps straight; now stopping after step {both}, and resuming in new processes")
         tuned_config = scratch / "straight" / "config.yaml"  # with a number in place of each `auto`
         for stop in (*stops, steps):
             run(tuned_config, scratch / "interrupted", stop, resumed_states)
@@ -151,10 +149,7 @@ def verify_resume(train: ModuleType) -> None:
 
 
 def _explain(step: int, in_state: list[str], in_log: dict[str, tuple[Any, Any]], first_stop: int) -> str:
-    names = in_state + [f"the logged {name}" for name in in_log]
-    shown = ", ".join(names[:3])
-    if len(names) > 3:
-        shown += f" and {len(names) - 3} more"
+    shown = listed(in_state + [f"the logged {name}" for name in in_log], most=3)
     for name in ("loss", "valid.loss", "test.loss"):
         if name in in_log:
             straight, resumed = in_log[name]
