@@ -154,7 +154,7 @@ def forward_backward(batches: list[text.Batch]) -> tuple[float, float, dict[int,
     for micro in g.reducer.start(batches):  # this worker's micro-batches
         # Dropout's masks depend on the step and the micro-batch, not on the worker or on earlier draws.
         with run.keyed(g.device, o.seed, state.step, micro.number), g.reducer.summing(micro):
-            with optim.autocast(o, g.device):
+            with models.autocast(o, g.device):
                 past = None if micro.batch.first else mems.get(micro.place)
                 loss, mems[micro.place], extra = g.reducer.losses(micro, past)  # each summed over the targets
             objective = sum(extra.values(), loss)

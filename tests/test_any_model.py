@@ -357,8 +357,8 @@ def test_a_types_export_is_a_base_model(run, tmp_path):
     lora = "--base_model=out", "--adapter=lora", "--sequence_len=16", "--stop_at_step=0"
     run.command(*lora, f"--data={ROOT / 'data'}", "--logdir=b")
     trained, tuned = (train.load_state(next(tmp_path.glob(f"{name}/checkpoint-*/state.pt"))) for name in "ab")
-    ids = trained.tokenizer.encode_prompt("The sea is wide")
-    assert tuned.tokenizer.encode_prompt("The sea is wide") == ids
+    ids = trained.about.tokenizer.encode_prompt("The sea is wide")
+    assert tuned.about.tokenizer.encode_prompt("The sea is wide") == ids
     torch.testing.assert_close(tuned.model.eval().reader(16)(ids), trained.model.eval().reader(16)(ids))
 
 

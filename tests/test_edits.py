@@ -23,8 +23,8 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
+from utils.config import budget
 from utils.model.edits import plain_loss_is_edited
-from utils.optim import schedules
 from utils.run import checkpoint, kept
 
 
@@ -306,7 +306,7 @@ Corpus.train_batch = lambda data, o, number: whole(data, o, number).shortened(2 
 
 def test_max_tokens_of_whole_batches_counts_as_the_batches_do():
     o = options(batch_size=2, tgt_len=5, max_tokens=31)
-    assert [schedules.progress(o, n, n, 99, tokens=10 * n) for n in range(7)] == [(n, 4) for n in range(7)]
+    assert [budget.progress(o, n, n, 99, tokens=10 * n) for n in range(7)] == [(n, 4) for n in range(7)]
 
 
 def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_path):
@@ -351,3 +351,16 @@ def test_eval_has_kept_state_and_an_export_says_that_it_has_not(run):
     edit = "before(evaluation, 'evaluate', lambda *_: print('it is', int(g.state.keep('ema', torch.zeros(())))))"
     assert "it is 12" in run.command("--init_from=a", "--eval", edit=edit).out
     assert "state of its own (ema). An export leaves it out" in run.command("--init_from=a", "--export=b").out
+
+
+def test_data_that_make_data_alters_resumes_exactly(run):
+    edit = """
+def reversed_text(o, origin, make_data=train.make_data):
+    data = make_data(o, origin)
+    split = data.splits["train"]
+    data.splits["train"] = split._replace(tokens=split.tokens[::-1].copy(), digest=split.digest[::-1])
+    return data
+train.make_data = reversed_text
+"""
+    run.resumes_exactly([5], edit=edit)
+    assert "the data has changed" in run("broken", resume=True, code=2).err

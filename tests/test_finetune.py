@@ -428,7 +428,7 @@ def test_the_example_runs_as_a_config_and_as_flags(run, job, tmp_path):
         f"--{k}={yaml.safe_dump(v, default_flow_style=True).removesuffix('...' + chr(10)).strip()}"
         for k, v in keys.items()
     ]
-    assert vars(train.parse_args(inline)) == vars(train.parse_args([f"--config={example}"])) | {"config": None}
+    assert vars(train.parse_args(inline)) | {"config": str(example)} == vars(train.parse_args([f"--config={example}"]))
     chats = keys["datasets"][0] | {"path": str(SHARED / "corpora/chat/conversations.json")}
     small = f"--base_model={job['base_model']}", f"--datasets={[chats]}", "--sequence_len=128", "--stop_at_step=2"
     run.command(f"--config={example}", *small)

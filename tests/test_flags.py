@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from argparse import Namespace
 
 import pytest
 import torch
@@ -73,7 +74,7 @@ def weight_after(grads, **changes):
     """A single weight that starts at 0, after a step for each gradient, at a rate of 1."""
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    optimizer = build_optimizer(model, options(lr=1, **changes))
+    optimizer = build_optimizer(Namespace(network=model), options(lr=1, **changes))
     for grad in grads:
         model.weight.grad = torch.tensor([[grad]])
         optimizer.step()
@@ -150,7 +151,7 @@ def test_model_revision_chooses_the_commit_on_the_hub(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     for revision, commit in commits.items():
         o = options(base_model="someone/model", model_revision=revision)
-        assert hub.locate(o) == tmp_path / commit and o.model_revision == commit
+        assert hub.download(o) == (tmp_path / commit, commit)
 
 
 def test_padding_is_to_the_longest_row_or_to_the_sequence_length(job):

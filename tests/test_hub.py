@@ -17,7 +17,7 @@ def test_transformers_fetches_no_kernels_even_if_it_was_imported_first(job, monk
     asked = []
     monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *rest: asked.append(use))
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
-    importlib.reload(hub)  # as a script's `import train` runs it
+    importlib.reload(importlib.import_module("utils"))  # as a script's `import train` runs it
     transformers.AutoModelForCausalLM.from_pretrained(job["base_model"])
     assert asked == [False]
 

@@ -12,7 +12,6 @@ from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
 import train
 from utils.build import build_model, load_data
-from utils.config.given import read_given
 from utils.config.inheritance import upgrade
 from utils.errors import Refusal
 from utils.finetune.template import stops_of
@@ -144,8 +143,8 @@ def test_both_adapters_of_fused_experts_are_saved_and_a_released_checkpoint_may_
 def test_the_config_of_a_released_run_trains_the_layers_that_it_did(tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text("base_model: a\n# Derived:\n")
-    assert read_given([f"--config={config}"], [])["legacy_layers"]
-    assert "legacy_layers" not in read_given([f"--config={config}", "--base_model=b"], [])
+    assert train.parse_args([f"--config={config}"]).legacy_layers
+    assert not train.parse_args([f"--config={config}", "--base_model=b"]).legacy_layers
 
 
 @pytest.mark.parametrize("layout", ["shards", "pickled"])

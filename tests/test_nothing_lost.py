@@ -8,11 +8,11 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, TINY, Runner, assert_same_run, flags, options, records, saved_steps, summary
+from helpers import ROOT, TINY, Runner, assert_same_run, flags, launch_options, options, records, saved_steps, summary
 
 from utils import ownership
 from utils.errors import Refusal
-from utils.run import checkpoint, outputs
+from utils.run import checkpoint, claim, outputs
 
 SHORT = TINY | {"max_steps": 3, "max_eval_steps": 1, "max_new_tokens": 0}
 
@@ -147,9 +147,9 @@ def test_an_output_that_would_harm_or_fail_is_refused(tmp_path, monkeypatch, out
     )
     os.symlink("texts/a.jsonl", "link.jsonl")
     os.mkfifo("pipe")
-    o = options(data="texts", valid_data="held.jsonl", config="job.yaml", logdir="new", save_state_fn=output)
+    (tmp_path / "job.yaml").write_text("valid_data: held.jsonl")
     with pytest.raises(Refusal, match=cause):
-        outputs.check_named(o)
+        launch_options("--data=texts", "--config=job.yaml", "--logdir=new", f"--save_state_fn={output}")
 
 
 def test_a_report_may_replace_an_earlier_one_but_lies_in_no_checkpoint(finished):
@@ -216,9 +216,9 @@ def test_a_run_beside_its_data_resumes(run, tmp_path, originals, logdir, data):
 def test_a_run_that_would_hide_a_part_of_its_data_is_refused(tmp_path, monkeypatch, data):
     monkeypatch.chdir(tmp_path)
     plant(tmp_path, "texts/a.txt", "texts/more/b.txt", "other/c.txt")
-    outputs.check_logdir(tmp_path / "other", options(data=data))
+    claim._check_harms_nothing(tmp_path / "other", options(data=data))
     with pytest.raises(Refusal, match="would hide"):
-        outputs.check_logdir(tmp_path / "texts/more", options(data=data))
+        claim._check_harms_nothing(tmp_path / "texts/more", options(data=data))
 
 
 def test_a_folder_whose_name_is_not_utf8(run, tmp_path, originals):

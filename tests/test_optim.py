@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import needs_cuda, options
 
+from utils.config import budget
 from utils.optim import precision, schedules
 from utils.optim.guard import Guard
 from utils.optim.lamb import Lamb
@@ -92,7 +93,7 @@ def test_one_cycle_rises_for_three_tenths_of_the_run():
 
 def test_the_first_budget_reached_ends_the_run():
     def total(**budgets):
-        return schedules.progress(options(batch_size=2, tgt_len=5, **budgets), 0, 0, batches_per_epoch=10)[1]
+        return budget.progress(options(batch_size=2, tgt_len=5, **budgets), 0, 0, batches_per_epoch=10)[1]
 
     assert total(max_tokens=31) == 4
     assert total(max_tokens=1000, max_steps=7) == 7

@@ -15,6 +15,7 @@ import train
 from utils.build import load_data
 from utils.config.options import recorded
 from utils.run import checkpoint
+from utils.text.resuming import check_same_data
 
 
 def content(name, text):
@@ -156,7 +157,7 @@ def test_a_resume_without_a_checkpoint_only_warns_of_what_eval_refuses(tmp_path,
         load_data(Namespace(**vars(o) | {"eval": True}), run=run)
     write(tmp_path, {"d.txt": "other text " * 9})
     with pytest.raises(ValueError, match="not those of the first launch"):
-        load_data(o, run=run)
+        check_same_data(run["data"], load_data(o, run=run).identity())
 
 
 def begun(**changes):
@@ -166,7 +167,9 @@ def begun(**changes):
     run = {"options": recorded(o), "data": first.identity()}
 
     def resumes(**moved):
-        return load_data(options(**changes | moved), first.tokenizer, run=run).identity() == run["data"]
+        found = load_data(options(**changes | moved), first.tokenizer, run=run).identity()
+        check_same_data(run["data"], found)
+        return found == run["data"]
 
     resumes.run = run
     return resumes
@@ -427,7 +430,7 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     for name in ("reader_version", "mix", "shuffle", "token_dtype"):
         del state["options"][name], state["resolved"][name]
     del state["checksum"]
-    checkpoint.write(state, tmp_path / "old/checkpoint-2/state.pt")
+    checkpoint.write(state | {"format": 1}, tmp_path / "old/checkpoint-2/state.pt")
     (tmp_path / "old/launches.jsonl").unlink()
 
     assert "cannot change (1 → 2)" in run.command("--resume", "--logdir=old", "--reader_version=2", code=2).err

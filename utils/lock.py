@@ -5,14 +5,13 @@ FileLock's own fallback goes by the holder's process id alone, which another mac
 """
 
 import errno
-import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, SoftFileLease, Timeout
 
-from .errors import Refusal
+from .errors import Refusal, log
 
 _NO_FLOCK = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP
 _LEASE_SECONDS = 15.0  # without a renewal, before the holder counts as dead
@@ -44,5 +43,5 @@ def _acquired(path: Path) -> AbstractContextManager[object]:
         if error.errno not in _NO_FLOCK:
             raise
     if lease_of(path).exists():
-        logging.getLogger("samebits").info(f"without flock, it can take {_LEASE_SECONDS:g} s to tell if {path} is free")
+        log.info(f"without flock, it can take {_LEASE_SECONDS:g} s to tell if {path.name} is free")
     return SoftFileLease(lease_of(path), lease_duration=_LEASE_SECONDS).acquire(timeout=1.2 * _LEASE_SECONDS)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import g, randomness
-from ..model.interface import Mems
-from ..optim.precision import autocast
+from ..model.interface import Mems, autocast
 from ..run import evaluation
 from ..run.gradients import Micro
 from ..run.metrics import Record

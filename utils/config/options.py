@@ -25,6 +25,14 @@ class Args(argparse.Namespace):
         return FLAGS[name].default
 
 
+def data_paths(o: argparse.Namespace) -> list[tuple[str, str]]:
+    """Each, after the flag that names it."""
+    paths = [("--data", o.data), ("--valid_data", o.valid_data)]
+    paths += [("--mix", path) for path in o.mix or ()]
+    paths += [("--datasets", entry["path"]) for entry in o.datasets or ()]
+    return [(flag, path) for flag, path in paths if path]
+
+
 def defaults() -> Options:
     return {name: flag.default for name, flag in FLAGS.items()}
 

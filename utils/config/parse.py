@@ -1,12 +1,10 @@
 """Reading the command line, and the config that it names."""
 
 import argparse
-import logging
 from pathlib import Path
 from typing import NoReturn
 
-from .. import hub
-from ..errors import Refusal
+from ..errors import Refusal, log
 from . import kinds
 from .flags import FEATURES, FLAGS, REVISITS, Flag
 from .options import Options, convert
@@ -20,8 +18,6 @@ _INSTEAD_OF_REPEATING = {
     "--datasets": "Give one list of all",
     "--mix": "Give one mapping of all sources",
 }
-
-log = logging.getLogger("samebits")
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,11 +50,16 @@ def read(argv: list[str], problems: list[str]) -> tuple[Options, Options]:
     keys = _read_keys(flags, problems) if flags.get("config") else {}
     for source in (flags, keys):
         has_init_from = flags.get("init_from") or keys.get("init_from")
-        base = Path(str(source.get("base_model")))
-        if hub.is_adapter(base) and not hub.weight_files(base) and not has_init_from:
+        if source.get("base_model") and _is_only_an_adapter(Path(str(source["base_model"]))) and not has_init_from:
             source["init_from"] = source.pop("base_model")
             log.warning(f"{source['init_from']} is a peft adapter, so it is taken as --init_from, on its own base")
     return flags, keys
+
+
+def _is_only_an_adapter(folder: Path) -> bool:
+    from .. import hub
+
+    return hub.is_adapter(folder) and not hub.weight_files(folder)
 
 
 def _read_flags(argv: list[str], problems: list[str]) -> Options:

@@ -4,17 +4,15 @@ Those that are flags of ours already are in flags.py. A key with * stands for al
 """
 
 import difflib
-import logging
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ..errors import log
 from .flags import FLAGS
 from .kinds import CHAT_TEMPLATES, Kind, fraction, switch
 from .yamlfile import shown
-
-log = logging.getLogger("samebits")
 
 # 1. Keys that take effect
 

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import Refusal, located, log
 from ..model import loss as losses
-from ..model.interface import Attach, LanguageModel
+from ..model.interface import Attach, LanguageModel, autocast
 from ..model.linear import is_hooked
 from ..model.vocabulary import Logits, send
-from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import Tokenizer
 from . import adapters, merged, notices, peft_folder

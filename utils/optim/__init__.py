@@ -4,5 +4,5 @@ from .groups import AnyOptimizer, note_settings, set_rate
 from .guard import Guard
 from .optimizers import build_optimizer, load_optimizer
 from .plateau import Plateau
-from .precision import LossScale, autocast
+from .precision import LossScale
 from .schedules import learning_rate, relora_factor

@@ -1,9 +1,7 @@
-"""Mixed precision: float32 weights, half-precision matmuls, and float16's loss scale."""
+"""float16's loss scale. The rest of mixed precision is autocast(), in model/interface.py."""
 
 from argparse import Namespace
 from dataclasses import dataclass
-
-from ..model.interface import autocast as autocast
 
 GROWTH_INTERVAL = 2000  # steps without an overflow before the scale doubles, as in torch.amp.GradScaler
 

@@ -4,7 +4,6 @@ import math
 from argparse import Namespace
 
 from .. import arithmetic
-from ..config.budget import progress as progress
 
 
 def warmup_length(o: Namespace, total: int) -> int:

@@ -134,13 +134,6 @@ def load(path: Path) -> Any:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def is_state_file(path: Path) -> bool:
-    try:
-        return "checksum" in load(path)
-    except Exception:  # any other file can fail in any way
-        return False
-
-
 def _is_damage(path: Path, error: Exception) -> bool:
     """Whether the file's content caused this error in loading it, and not a lack of memory or a failing disk."""
     of_content = pickle.UnpicklingError, LookupError, TypeError, AttributeError

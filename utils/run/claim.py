@@ -2,19 +2,38 @@
 
 import os
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from .. import g, lock, ownership
-from ..config.options import only_uses_model
+from ..config.options import data_paths, only_uses_model
 from ..errors import Refusal
 from ..files import write_text
 from ..ownership import RECORD, RUN_MARK
-from . import checkpoint, outputs, record
+from ..text import sources
+from . import checkpoint, record
 
 LOCK = ".lock"
 held: set[Path] = set()  # the folders that this process has locked
+
+
+def _check_harms_nothing(folder: Path, o: Namespace) -> None:
+    """Refuse an existing folder in which a run would harm another run, a file of the user's, or its own data."""
+    if part := ownership.part_of_run(folder):
+        raise Refusal(f"{folder} would lie in {part}, which belongs to the run there. Give another --logdir.")
+    taken = [path.name for path in ownership.reserved_in(folder)]
+    if taken and not ownership.is_run(folder):
+        raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
+    scratch = folder / ownership.SCRATCH
+    if os.path.lexists(scratch) and ownership.has_users_files(scratch):
+        raise Refusal(f"{scratch} is where a run keeps unfinished files, and it holds others. Move it away.")
+    if ownership.is_marked(folder) or all(path.name.startswith(".") for path in folder.iterdir()):
+        return
+    for flag, path in data_paths(o):
+        if sources.mark_would_hide(path, folder):  # --data leaves out the run folders inside it
+            raise Refusal(f"{folder} holds a part of {flag}, which a run there would hide. Give another --logdir.")
 
 
 def _has_files_of_run(folder: Path) -> bool:
@@ -82,7 +101,7 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
         yield named
         return
     with _locked(named) as folder:
-        outputs.check_logdir(folder, g.args)
+        _check_harms_nothing(folder, g.args)
         trains = not only_uses_model(g.args)
         if must_be_unused or (g.args.resume and trains):
             _check_suits_options(folder)

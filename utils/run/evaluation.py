@@ -13,10 +13,9 @@ from tqdm import tqdm
 from .. import arithmetic, g, randomness
 from ..errors import log
 from ..model import sampling
-from ..model.interface import Mems
+from ..model.interface import Mems, autocast
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
-from ..optim.precision import autocast
 from ..text.batches import IGNORE, Batch
 from . import ema, signals
 from .folder import Folder

@@ -3,6 +3,7 @@
 If --earlier_options says that the run had others at this step, those hold: see config/stretches.py.
 """
 
+import functools
 import os
 import sys
 from argparse import Namespace
@@ -11,15 +12,14 @@ from pathlib import Path
 import torch
 
 from .. import build, g
-from ..config import inheritance, parse, stretches
+from ..config import budget, inheritance, parse, stretches
 from ..config.flags import STRETCHED, TUNABLE
 from ..config.given import flags_over_config, without_overridden_stretches
 from ..config.inheritance import Use
 from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded
 from ..config.resolve import resolve
 from ..model.edits import plain_loss_is_edited
-from ..optim import schedules
-from . import device, outputs, record, workers
+from . import device, record, workers
 from .origin import Origin
 
 
@@ -73,8 +73,11 @@ def resolve_options(args: Namespace, origin: Origin) -> tuple[Namespace, Options
             o = resolve_with(then)
         o.earlier_options, o.init_from = given["earlier_options"], given["init_from"]
 
-    if any(getattr(o, name) for name in outputs.FILE_FLAGS):
-        g.workers.on_main(lambda: outputs.check_named(o))
+    for name in ("save_state_fn", "token_losses"):
+        if path := getattr(o, name):
+            from . import outputs
+
+            g.workers.on_main(functools.partial(outputs.check, Path(path), f"--{name}={path}", o))
     build.pin_downloads(o, merged)
     o.autograd = o.autograd or plain_loss_is_edited()
     return o, given
@@ -144,4 +147,4 @@ def options_change() -> bool:
 def progress() -> tuple[int, int]:
     """(done, total), in the unit that the learning-rate schedule counts."""
     state, o = g.state, g.options
-    return schedules.progress(o, state.step, state.cursor, g.corpus.batches_per_epoch(o), state.tokens)
+    return budget.progress(o, state.step, state.cursor, g.corpus.batches_per_epoch(o), state.tokens)

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from .. import ownership
 from ..config.kinds import is_model_file
+from ..config.options import data_paths
 from ..errors import Failure, Refusal
 from ..files import partial_name, write_text
 from ..text import sources
 from . import checkpoint, code, console
-
-FILE_FLAGS = "save_state_fn", "token_losses"
 
 
 def check(path: Path, what: str, o: Namespace | None = None) -> None:
@@ -30,7 +29,7 @@ def check(path: Path, what: str, o: Namespace | None = None) -> None:
     if o and os.path.exists(path):
         if not path.is_file():
             raise Refusal(f"{what} is a folder or a special file. Name a regular file.")
-        for flag, file in _inputs(o, checkpoint.is_state_file(path)):
+        for flag, file in _inputs(o, _is_state_file(path)):
             if os.path.exists(file) and path.samefile(file):
                 raise Refusal(f"{what} would overwrite a file of {flag}. Name another file.")
 
@@ -45,29 +44,6 @@ def check(path: Path, what: str, o: Namespace | None = None) -> None:
         raise Refusal(f"{what} cannot be written ({folder}: {error.strerror}). Name another place.") from None
 
 
-def check_named(o: Namespace) -> None:
-    for name in FILE_FLAGS:
-        if path := getattr(o, name):
-            check(Path(path), f"--{name}={path}", o)
-
-
-def check_logdir(folder: Path, o: Namespace) -> None:
-    """Refuse an existing folder in which a run would harm another run, a file of the user's, or its own data."""
-    if part := ownership.part_of_run(folder):
-        raise Refusal(f"{folder} would lie in {part}, which belongs to the run there. Give another --logdir.")
-    taken = [path.name for path in ownership.reserved_in(folder)]
-    if taken and not ownership.is_run(folder):
-        raise Refusal(f"a run would overwrite {', '.join(taken[:5])} in {folder}. Give another --logdir.")
-    scratch = folder / ownership.SCRATCH
-    if os.path.lexists(scratch) and ownership.has_users_files(scratch):
-        raise Refusal(f"{scratch} is where a run keeps unfinished files, and it holds others. Move it away.")
-    if ownership.is_marked(folder) or all(path.name.startswith(".") for path in folder.iterdir()):
-        return
-    for flag, path in _data_paths(o):
-        if sources.mark_would_hide(path, folder):  # --data leaves out the run folders inside it
-            raise Refusal(f"{folder} holds a part of {flag}, which a run there would hide. Give another --logdir.")
-
-
 def write_report(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,17 +53,17 @@ def write_report(path: Path, text: str) -> None:
     console.log.info(f"wrote {path}")
 
 
+def _is_state_file(path: Path) -> bool:
+    try:
+        return "checksum" in checkpoint.load(path)
+    except Exception:  # any other file can fail in any way
+        return False
+
+
 def _is_needed_by_run(path: Path, logdir: Path) -> bool:
     """Goes by the names alone, because the run's folder may not exist yet."""
     entries = [place for place in (path, *path.parents) if place.parent == logdir]
     return logdir.is_relative_to(path) or any(map(ownership.has_reserved_name, entries))
-
-
-def _data_paths(o: Namespace) -> Iterator[tuple[str, str]]:
-    paths = [("--data", o.data), ("--valid_data", o.valid_data)]
-    paths += [("--mix", path) for path in o.mix or ()]
-    paths += [("--datasets", entry["path"]) for entry in o.datasets or ()]
-    return ((flag, path) for flag, path in paths if path)
 
 
 def _inputs(o: Namespace, is_state: bool) -> Iterator[tuple[str, Path]]:
@@ -104,10 +80,10 @@ def _inputs(o: Namespace, is_state: bool) -> Iterator[tuple[str, Path]]:
         if path:
             files = Path(path).iterdir() if Path(path).is_dir() else [Path(path)]
             yield from ((flag, file) for file in files)
-    for flag, path in _data_paths(o):
+    for flag, path in data_paths(o):
         yield from ((flag, file) for file in sources.all_files(path))
     yield from (("the code", file) for file in code.named_files().values())
 
 
 def is_among_data(path: Path, o: Namespace) -> bool:
-    return any(path.samefile(file) for _, data in _data_paths(o) for file in sources.all_files(data))
+    return any(path.samefile(file) for _, data in data_paths(o) for file in sources.all_files(data))

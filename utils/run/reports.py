@@ -6,13 +6,12 @@ from ..config.cautions import cautions
 from ..config.flags import STRETCH_END
 from ..config.inheritance import Use
 from ..config.options import recorded
-from ..errors import Refusal, log
+from ..errors import log
 from ..model.config import RELATIVE
 from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
-from . import checkpoint, environment
 from .health import Health
 from .options import progress
 from .origin import ASSIGNED, Origin
@@ -38,17 +37,6 @@ def report_origin(origin: Origin) -> None:
         log.info(f"{flag} is passed over, since --logdir holds a run. In another --logdir, it starts a new one")
     if g.options.trust_remote_code:
         log.warning(f"--trust_remote_code: code from {g.options.base_model} runs with all your rights")
-
-
-def check_workers_agree() -> None:
-    mine = {"step": g.state.step, "data": checkpoint.digest(g.corpus.identity()["splits"]), "seed": g.options.seed}
-    by_rank = g.workers.gather(mine, everywhere=True)
-    for rank, theirs in enumerate(by_rank):
-        if differing := environment.differences(by_rank[0], theirs):
-            raise Refusal(
-                f"workers 0 and {rank} start with different {' and '.join(differing)}. "
-                "Give all machines the same command, the same data, and a --logdir that they share."
-            )
 
 
 def report_run() -> None:

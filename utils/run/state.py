@@ -17,7 +17,7 @@ from ..errors import Refusal
 from ..model.interface import Mems, map_mems
 from ..optim.precision import LossScale
 from ..text.tokenizers import Tokenizer
-from . import checkpoint, device, ema, outputs
+from . import checkpoint, device, ema
 from .checkpoint import Saved
 from .origin import Origin
 from .workers import Workers
@@ -133,6 +133,8 @@ def forget_what_options_outdate(state: "State", was: Options) -> None:
 
 
 def write_state(saved: Saved, path: Path, about: About) -> None:
+    from . import outputs
+
     about.workers.on_main(lambda: outputs.check(path, f"saving to {path}", about.options))
     if about.workers.is_main:
         checkpoint.write(checkpoint.snapshot(saved), path)

@@ -12,8 +12,7 @@ from .. import g, memory
 from ..config.flags import TUNABLE
 from ..config.resolve import divide_batch
 from ..errors import Refusal
-from ..model.interface import Mems, map_mems
-from ..optim.precision import autocast
+from ..model.interface import Mems, autocast, map_mems
 from ..text.batches import Batch
 from . import evaluation, range_test
 from .checkpoint import leaves

@@ -49,6 +49,14 @@ class Workers:
         """Every worker's plain data and tensors, in rank order. Unless `everywhere`, only the first worker gets all."""
         return [value]
 
+    def check_agree(self, **values: Any) -> None:
+        for rank, theirs in enumerate(by_rank := self.gather(values, everywhere=True)):
+            if differing := [name for name in values if theirs[name] != by_rank[0][name]]:
+                raise Refusal(
+                    f"workers 0 and {rank} start with different {' and '.join(differing)}. "
+                    "Give all machines the same command, the same data, and a --logdir that they share."
+                )
+
     def on_main(self, function: Callable[[], T]) -> T:
         """Run a function on the first worker only. All workers get its result, or its refusal."""
         result: Any = None
