@@ -64,8 +64,8 @@ class History:
     # What happens to a run.
 
     def begin(self, flags: list[str]) -> None:
-        """Until the folder has a config, only the whole command can say what the run is."""
-        while not (self.logdir / "config.yaml").exists():
+        """Until the folder has a record, only the whole command can say what the run is."""
+        while not (self.logdir / RECORD).exists():
             self.train([*flags, f"--logdir={self.logdir}", "--resume"])
         self.check()
 
@@ -76,7 +76,7 @@ class History:
         if not values:
             name = self.rng.choice([*CHOICES, "max_steps"])
             values = {name: self.rng.choice(CHOICES.get(name) or [self.latest("max_steps") + 7])}
-        while not (self.logdir / RECORD).exists():  # a run that has not begun has no steps for a change to hold from
+        while not (self.logdir / "config.yaml").exists():  # until the run has begun, a change has no step to hold from
             self.resume()
         self.hold_from(self.saved_step(), {name: value for name, value in values.items() if value != self.latest(name)})
         # A launch that is killed before it names its folder may or may not have been recorded, so it is made again.
