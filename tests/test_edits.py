@@ -1,6 +1,8 @@
 """Every edit takes effect, or says that it does not."""
 
+import importlib
 import shutil
+import sys
 from collections import Counter, OrderedDict, defaultdict, namedtuple
 
 import numpy as np
@@ -26,6 +28,7 @@ from safetensors.torch import load_file
 from utils.config import budget
 from utils.model.edits import plain_loss_is_edited
 from utils.run import checkpoint, kept
+from utils.text.code_key import code_key
 
 
 @pytest.fixture
@@ -364,3 +367,18 @@ train.make_data = reversed_text
 """
     run.resumes_exactly([5], edit=edit)
     assert "the data has changed" in run("broken", resume=True, code=2).err
+
+
+def test_the_caches_key_follows_subpackages_and_reloads(tmp_path, monkeypatch):
+    (tmp_path / "cleaning/inner").mkdir(parents=True)
+    (tmp_path / "cleaning/__init__.py").write_text("from .inner import case")
+    inner = tmp_path / "cleaning/inner/__init__.py"
+    inner.write_text("case = str.upper")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("cleaning.inner")
+    first = code_key("cleaning")
+    inner.write_text("case = str.casefold")
+    assert code_key("cleaning") == first  # the old code is still the one that runs
+    importlib.reload(module)
+    assert code_key("cleaning") != first
+    del sys.modules["cleaning"], sys.modules["cleaning.inner"]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import ANY, GPT, ROOT, TINY, flags, options, summary
@@ -63,7 +64,7 @@ def test_each_limit_holds_from_python_and_is_the_only_problem_named():
         ("--epochs=1e308", "at most 1e100"),
         ("--bpe --vocab_size=1e12", "BPE learns at most"),
         ("--token_shift=1e9", "at most 1000"),
-        ("--batch_size=1e999999999", "(at most 1e9), or auto"),
+        ("--batch_size=1e999999999", "or auto (at most 1e9)"),
         ("--seed=1e999999999", "below 2^63"),
         ("--seed=1e-999999999", "a whole number"),
         ("--early_stop=1e999999999", "below 2^63"),
@@ -265,3 +266,25 @@ def test_sizes_that_only_a_model_can_count(job):
 
     assert "Lower --lora_r" in refusal(build, **job | {"lora_r": 1e9})
     assert "at most 2000" in refusal(build, **ANY | {"model": "llama", "model_args": "{num_hidden_layers: 2001}"})
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"d_model": 2e7, "n_head": 1e9, "d_head": 1e9}, {"attn_type": 4, "tgt_len": 2e6, "batch_size": 1, "d_model": 8}],
+    ids=["too large to count", "the mask"],
+)
+def test_an_absurd_size_is_refused_before_anything_is_allocated(sizes):
+    fit_vocabulary(o := options(**sizes), 256)
+    with pytest.raises(Refusal, match="cannot fit in memory"):
+        memory.check_fits(o, torch.device("cpu"))
+
+
+def test_an_evaluation_that_runs_out_of_memory_loses_no_step(run, tmp_path):
+    edit = "before(evaluation, 'score', lambda *_: torch.empty(2**60))"
+    assert "memory ran out" in run("a", eval_interval=4, edit=edit, code=1).err
+    assert (tmp_path / "a/checkpoint-4").exists()
+
+
+def test_a_limit_is_named_once_and_arrays_are_no_words():
+    assert refusal(train.parse_args, ["--lr=abc"]).count("at most") == 1
+    assert resolve(Namespace(skip_steps=np.array([2, 3])), 1).skip_steps == [2, 3]

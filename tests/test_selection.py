@@ -450,3 +450,12 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     write(tmp_path / "other", READ_DIFFERENTLY)
     assert train.parse_args([f"--config={config}"]).reader_version == 1
     assert train.parse_args(["--config=copy.yaml", "--data=other"]).reader_version is None  # the present one
+
+
+def test_a_resume_chooses_again_if_its_list_does_not_give_its_tokens(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"a/1.txt": "one " * 30, "a/2.txt": "two " * 30, "a, b/1.txt": "three " * 30}))
+    assert begun(mix='{a: 1, "a, b": 2}')()
+    resumes = begun(data="a")
+    (tmp_path / "a/1.txt.gz").write_bytes(gzip.compress(b"one " * 30))
+    (tmp_path / "a/1.txt").unlink()
+    assert resumes() is False  # it is not refused, though a file has another name and hash

@@ -161,8 +161,10 @@ def choice(*names: Any) -> Kind:
 
 
 def or_auto(kind: Kind) -> Kind:
+    plain = kind.kind if isinstance(kind, Limited) else kind
+
     def convert(value: Any) -> Any:
-        return "auto" if str(value).lower() == "auto" else reworded(kind, value, after=", or auto")
+        return "auto" if str(value).lower() == "auto" else reworded(plain, value, after=", or auto")
 
     return replace(kind, kind=convert) if isinstance(kind, Limited) else convert
 

@@ -47,7 +47,7 @@ def convert(values: Options, problems: list[str]) -> Options:
     for name, value in values.items():
         flag = FLAGS[name]
         is_text = flag.kind in (kinds.string, kinds.long_string)
-        says_none = not is_text and value in ("", "none", "None")
+        says_none = not is_text and isinstance(value, str) and value in ("", "none", "None")
         is_unset = flag.default is None and (value is None or says_none)
         try:
             converted[name] = None if is_unset else flag.kind(value)

@@ -143,6 +143,8 @@ def sample() -> str | None:
 def evaluate_on_schedule(folder: Folder) -> None:
     """If a signal interrupts it, it stays due, so that it runs again on resume."""
     state = g.state
+    if not state.evaluated:  # the first may run out of memory, and must not take the steps so far with it
+        folder.save(state.state_dict())
     record = evaluate("valid")
     text = sample() if record and math.isfinite(record["loss"]) else None
     if record is None or _is_interrupted():

@@ -1,5 +1,6 @@
 """The run's folder during one call of main_loop(): its logs and saves, and the signals and clocks to act on."""
 
+import atexit
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -93,6 +94,7 @@ class Folder:
 
             self._mirror = Mirror(self.logdir, o, record.run_id(record.read(self.logdir)))
             self.metrics.on_record = self._mirror.log
+            atexit.register(self._end_mirror)  # a script may log more after main_loop()
         if kind is Kind.UNSAVED:
             self.save(state.state_dict())
         log.info(f"the run's folder is {self.logdir}")

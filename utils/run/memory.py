@@ -1,14 +1,13 @@
 """Refusing a run that cannot fit in memory. On a CPU it would get no error: it would swap, or be killed."""
 
 from argparse import Namespace
-from contextlib import suppress
 
 import torch
 
 from ..config.checks import family
 from ..config.options import only_uses_model
 from ..errors import Refusal
-from ..memory import capacity
+from ..memory import capacity, explain
 from ..model.config import RELATIVE, XLConfig
 from ..model.xl import TransformerXL
 
@@ -41,8 +40,7 @@ def check_fits(o: Namespace, device: torch.device) -> None:
 
     length = o.tgt_len if trains and not o.datasets else 1  # chats, and a text to score, may be shorter
     if trains and not o.base_model:
-        rows = 1 if "auto" in (o.batch_size, o.micro_batch_size) else o.micro_batch_size
-        kept = rows * length * per_token * (2 if o.fp16 or o.bf16 else 4)
+        kept = _training_rows(o) * length * per_token * (2 if o.fp16 or o.bf16 else 4)
         remedy = "Lower --micro_batch_size, --tgt_len, --mem_len or the model's size"
         _require(weights + kept, device, "a training step", remedy)
     if (trains or o.eval) and o.batch_size != "auto":  # inputs and targets, as int64
@@ -59,13 +57,20 @@ def _require(needed: float, device: torch.device, what: str, remedy: str) -> Non
 
 def _count_xl(o: Namespace) -> tuple[int, int]:
     """Transformer-XL's parameters, and the numbers that its backward pass needs for each token."""
-    with suppress(Exception), torch.device("meta"):  # an edited model may need real tensors, and is then not counted
-        model = _Shapes(XLConfig.from_options(o))
-        inputs = sum(part.in_features for part in model.layers[0].modules() if isinstance(part, torch.nn.Linear))
-        scores = o.n_head * (o.mem_len + o.tgt_len // 2) if o.attn_type == RELATIVE else 0
-        layers_kept = 1 if o.gradient_checkpointing else o.n_layer
-        return sum(p.numel() for p in model.parameters()), layers_kept * (inputs + scores)
-    return 0, 0
+    try:
+        with torch.device("meta"):
+            model = _Shapes(XLConfig.from_options(o))
+    except Exception as error:  # an edited model may need real tensors, and is then not counted
+        return (2**63 if explain(error) else 0), 0
+    inputs = sum(part.in_features for part in model.layers[0].modules() if isinstance(part, torch.nn.Linear))
+    scores = o.n_head * (o.mem_len + o.tgt_len // 2) if o.attn_type == RELATIVE else 0
+    layers_kept = 1 if o.gradient_checkpointing else o.n_layer
+    mask = o.tgt_len // _training_rows(o)  # which the rows share
+    return sum(p.numel() for p in model.parameters()), layers_kept * (inputs + scores) + mask
+
+
+def _training_rows(o: Namespace) -> int:
+    return 1 if "auto" in (o.batch_size, o.micro_batch_size) else o.micro_batch_size
 
 
 def _share_of_stored(o: Namespace, trains: bool) -> float:

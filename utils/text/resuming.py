@@ -7,6 +7,7 @@ A mix has "train/books" and "books, train: a/1.txt".
 import os
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from .cache import cache_folder
 from .file_types import ReadOptions, type_of
 from .interface import Data
 from .selection import Selection
-from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, flattened, locate
+from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, flattened, listed, locate
 from .survey import hashes_of, stamps
 
 _Read = Callable[[dict[str, str] | None], Data]  # takes the `listed` of corpus.files_to_read()
@@ -23,12 +24,11 @@ _Read = Callable[[dict[str, str] | None], Data]  # takes the `listed` of corpus.
 
 def to_resume(read: _Read, trained: dict[str, Any]) -> Data:
     """Read the files of the identity `trained`. check_same_data() comes later, as an edit may alter the data."""
-    data = read(trained.get("files", {}))
-    found = data.identity()
-    # The same files give other tokens after an edit of the code, but also if an older list has one name for several.
-    if found["splits"] != trained["splits"] and found["files"] == trained.get("files"):
-        return read({})
-    return data
+    with suppress(Refusal):
+        data = read(trained.get("files", {}))
+        if data.identity()["splits"] == trained["splits"]:
+            return data
+    return read({})  # choose again: a listed file may have been compressed, and an older list has one name for several
 
 
 def to_evaluate(read: _Read, trained: dict[str, Any]) -> Data:
@@ -45,8 +45,8 @@ def to_evaluate(read: _Read, trained: dict[str, Any]) -> Data:
     return data
 
 
-def listed_files(o: Namespace, listed: dict[str, str]) -> Selection:
-    sources = listed_sources(o, listed)
+def listed_files(o: Namespace, known: dict[str, str]) -> Selection:
+    sources = listed_sources(o, known)
     files = flattened(sources)
     before = dict(zip(files, stamps(files), strict=True))
     if type_of(files[0], ReadOptions(o.encoding, o.text_field, o.dataset)).content == "ids":
@@ -54,19 +54,17 @@ def listed_files(o: Namespace, listed: dict[str, str]) -> Selection:
     return Selection(sources, dict(zip(files, hashes_of(files, cache_folder(o.cache_dir)), strict=True)), before)
 
 
-def listed_sources(o: Namespace, listed: dict[str, str]) -> dict[str, list[Source]]:
+def listed_sources(o: Namespace, known: dict[str, str]) -> dict[str, list[Source]]:
     """split -> the files that the run has read, in their order, where --data and --valid_data have them now."""
     sources = {}
     for split in ORDER:
         flag, data = ("--valid_data", o.valid_data) if split == "valid" and o.valid_data else ("--data", o.data)
-        hashes = {key.partition(": ")[2]: sha256 for key, sha256 in listed.items() if key.startswith(f"{split}: ")}
+        hashes = {key.partition(": ")[2]: sha256 for key, sha256 in known.items() if key.startswith(f"{split}: ")}
         if hashes or flag == "--valid_data":
             sources[split] = _found(hashes, flag, data, cache_folder(o.cache_dir))
-    found = {f"{split}: {source.name}": source for split, files in sources.items() for source in files}
-    if found.keys() != listed.keys():
-        now = dict(zip(found, hashes_of(list(found.values()), cache_folder(o.cache_dir)), strict=True))
-        raise _changed(o.data or "the standard library", _changes(listed, now))
-    log.info(f"{o.data or 'the data'}: reading the {len(found):,} file(s) that the checkpoint lists, and no others")
+    if len(flattened(sources)) != len(known):
+        raise Refusal("a file that the checkpoint lists is gone")
+    log.info(f"{o.data or 'the data'}: reading the {len(known):,} file(s) that the checkpoint lists, and no others")
     return sources
 
 
@@ -89,25 +87,22 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
     splits = [split for split in old["splits"] | new["splits"] if old["splits"].get(split) != new["splits"].get(split)]
     if not splits:
         return
-    if any("/" in split for split in old["splits"].keys() ^ new["splits"].keys()):
+    old_sources, new_sources = ({split.partition("/")[2] for split in data["splits"]} for data in (old, new))
+    if old_sources != new_sources:
         raise Refusal(
             f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
             "other weights, and other paths that end in the same names. Start a new run on these with --init_from."
         )
-    if "files" not in old:  # the run has no checkpoint yet, and launches.jsonl does not list them
-        raise _changed(", ".join(splits), ["its files are not those of the first launch"])
-    raise _changed(", ".join(splits), _changes(old["files"], new["files"]) or ["the files are read differently"])
+    changes = ["its files are not those of the first launch"]  # launches.jsonl does not list them
+    if "files" in old:
+        changes = _changes(old["files"], new["files"]) or ["the files are read differently"]
+    raise Refusal(
+        f"the data has changed since the checkpoint, in {', '.join(splits)} ({listed(changes, most=5)}). "
+        "Restore it, or start a new run on it with --init_from."
+    )
 
 
 def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     edited = [f"{name} was edited" for name in old if name in new and new[name] != old[name]]
     removed = [f"{name} was removed" for name in old if name not in new]
     return edited + removed + [f"{name} was added" for name in new if name not in old]
-
-
-def _changed(where: str, changes: list[str]) -> Refusal:
-    more = f" and {len(changes) - 5} more" if len(changes) > 5 else ""
-    return Refusal(
-        f"the data has changed since the checkpoint, in {where} ({'; '.join(changes[:5])}{more}). "
-        "Restore it, or start a new run on it with --init_from."
-    )
