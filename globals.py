@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from torch import device as Device
 
     from train import State
+    from utils.config.options import Args
     from utils.run import Folder, Origin, Reducer, Workers
     from utils.text import Data
 
-args: Namespace  # the flags and --config, as given. A script may edit them before any setup().
+args: Args  # the flags and --config, as given. A script may edit them before any setup().
 
 # From logging_setup():
 workers: Workers

@@ -173,7 +173,7 @@ def train_step() -> run.Record:
     loss, norm, mems = forward_backward(batches)
 
     overflow = math.isfinite(loss) and not math.isfinite(norm) and state.loss_scale.can_fall(o)
-    skipped = run.judge_step(norm, overflow)  # for float16's overflow, a spike, or --skip_steps
+    skipped = run.judge_step(norm, overflow)  # state.guard sees the norm: a spike, an overflow or --skip_steps
     lr = optim.learning_rate(o, *run.progress())
     lr = state.plateau.scale(o, lr) * optim.relora_factor(o, state.step)
     optim.set_rate(state.optimizer, lr, o)
@@ -213,7 +213,7 @@ def reason_to_end(events: run.Events) -> str:
 def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]:
     """Train until there is a reason to end. Returns the losses of this call's steps.
 
-    With new=False, it trains the run that is in g, with whatever a script has done to it since setup().
+    With new=False, it trains the run that setup() has left in g, with whatever has been done to it since.
     --replay passes a folder that compares each result with the run's, and writes nothing.
     """
     if new:
@@ -225,7 +225,7 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
             state, o = g.state, g.options
             if folder.evaluation_is_due():
                 run.evaluate_on_schedule(folder)
-            if run.options_change() and not folder.by_script:  # a run is being repeated, and was resumed here
+            if run.options_change() and not folder.by_script:  # --earlier_options: a repeat of a run that changed here
                 del state  # to free its memory
                 setup(folder.next_origin())
                 continue
@@ -240,7 +240,7 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
 
             record = train_step()
             losses.append(record["loss"])
-            folder.log_step(record)
+            folder.log_step(record)  # state.health sees the loss
             if o.relora_steps and state.step % o.relora_steps == 0:  # ReLoRA merges the adapter, and draws another
                 with run.keyed(g.device, o.seed, "restart", state.step):
                     state.model.restart(state.step, state.optimizer, folder.attach)

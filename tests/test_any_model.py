@@ -405,3 +405,15 @@ def test_a_new_run_may_change_the_length_and_some_model_args(run, tmp_path):
     run.command("--resume", "--logdir=b", "--stop_at_step=2")
     resolved = saved(tmp_path / "b")["resolved"]
     assert (resolved["model_args"], resolved["max_positions"]) == ({"n_inner": 24, "resid_pdrop": 0.1}, 16)
+
+
+def test_no_part_of_an_exports_options_can_run_a_file(run, tmp_path):
+    run("a", max_steps=1)
+    run.command("--init_from=a", "--export=x")
+    (tmp_path / "m.py").write_text("open('ran', 'w')")
+    about = json.loads((tmp_path / "x/options.json").read_text())
+    about["step"], about["resolved"]["model"] = 1, "m.py:M"
+    about["options"]["earlier_options"] = [{"until_step": 5, "model": "m.py:M"}]
+    (tmp_path / "x/options.json").write_text(json.dumps(about))
+    assert "run only if you name it" in run.command("--init_from=x", "--generate=a", code=2).err
+    assert not (tmp_path / "ran").exists()

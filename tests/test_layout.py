@@ -81,3 +81,22 @@ os._exit(len(train.main_loop(new=False)))
 """
     run("unused", edit=edit)
     assert saved_steps(tmp_path / "a") == [9, 12]
+
+
+def test_what_a_script_inherits_from_init_from_holds_in_its_later_calls(run):
+    run("a", max_steps=1)
+    edit = f"""
+import copy
+args = train.parse_args(["--init_from=a", "--data={ROOT / "data"}", "--batch_size=4", "--max_steps=4", "--threads=1"])
+g.args = copy.deepcopy(args)
+whole = train.main_loop()
+g.args.stop_at_step = 2
+train.main_loop()
+train.save_state(g.state, "state.pt")
+g.args.stop_at_step, g.args.init_from, g.args.load_state_fn = None, None, "state.pt"
+assert train.main_loop() == whole[2:] and g.args.mem_len == 24
+g.args, g.state = args, train.load_state("state.pt")
+assert train.main_loop() == whole[2:]
+os._exit(7)
+"""
+    run.command(edit=edit, code=7)

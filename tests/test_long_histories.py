@@ -2,8 +2,9 @@
 
 import json
 
+import pytest
 import yaml
-from helpers import ROOT, TINY, assert_same_run, records
+from helpers import ROOT, TINY, assert_same_run, records, summary
 
 from utils.run import record
 
@@ -53,3 +54,30 @@ def test_an_edit_that_writes_to_the_folder_replays_and_changes_no_file(run, tmp_
     run("a", base=SMALL, edit=notes)
     run.command("--replay=a", "--at_step=3", edit=notes)
     assert (tmp_path / "a/notes").read_text() == "11"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [["--gradient_accumulation_steps=3"], ["--threads=2", "--threads=none"], ["--max_eval_steps=2"]],
+    ids=" ".join,
+)
+def test_a_repeat_can_be_replayed_and_branched(run, tmp_path, changes):
+    run("a", base=SMALL, d_model=64, eval_interval=3, stop_at_step=3)
+    for step, change in enumerate(changes, 2):
+        run.command("--resume", "--logdir=a", change, f"--stop_at_step={3 * step}")
+    run.command("--resume", "--logdir=a")
+    run.command("--config=a/config.yaml", "--logdir=repeat")
+    assert "machine: the same" in run.command("--replay=repeat").out
+    run.command("--branch_from=repeat", "--at_step=2", "--logdir=branch")
+    first, *others = (summary(tmp_path / name) | {"tokens_per_second": 0} for name in ("a", "repeat", "branch"))
+    assert others == [first, first]
+
+
+@pytest.mark.parametrize("number", [9, 15])
+def test_the_evaluation_before_a_change_of_options_outlives_a_signal(run, tmp_path, number):
+    planned = {"base": SMALL, "eval_interval": 5, "earlier_options": "[{until_step: 4, eval_interval: 4}]"}
+    run("a", **planned)
+    edit = f"before(evaluation, 'evaluate', lambda *_: (g.folder.saver.wait(), send({number})))"
+    run("b", **planned, edit=edit, code={9: -9, 15: 143}[number])
+    run.command("--resume", "--logdir=b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")

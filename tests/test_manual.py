@@ -157,9 +157,9 @@ def test_the_slurm_script_waits_for_a_save_when_it_is_cancelled(slurm, checkout)
 
 
 WAITS_FOR_SIGNAL = """\
-    while step == 3 and not signals.pending():
+    while state.step == 2 and not run.signals.pending():
         Path("waiting").touch()
-        time.sleep(0.01)
+        __import__("time").sleep(0.01)
 """
 
 

@@ -12,12 +12,12 @@ from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
 
 import train
 from utils.build import build_model, load_data
-from utils.config.inheritance import upgrade
 from utils.errors import Refusal
 from utils.finetune.template import stops_of
 from utils.model.weights import load_weights
 from utils.optim.optimizers import build_optimizer
 from utils.run.origin import weights_at
+from utils.stored.migrate import migrate
 
 FULL = {"adapter": None, "lora_r": None, "lora_dropout": None}
 TOKENS = torch.arange(5, 25)[None]
@@ -110,7 +110,7 @@ def test_layers_are_chosen_by_a_regular_expression_or_as_a_released_run_chose_th
         job, base_model=base, lora_target_modules=r"model.language_model.layers.[\d]+.mlp.(up|down)_proj"
     )
     assert len(model.adapted) == 4
-    assert upgrade({"resolved": {"base_model": "a"}})["resolved"]["legacy_layers"]
+    assert migrate({"options": {}, "resolved": {"base_model": "a"}})["resolved"]["legacy_layers"]
     assert any("vision" in name for name in tuned(job, base_model=base, legacy_layers=True)[0].adapted)
 
 

@@ -300,3 +300,11 @@ def test_a_file_beside_an_adapter_keeps_its_checkpoint(tmp_path):
         os.utime(tmp_path / name / "adapter/README.md", (notes_at, notes_at))
         ownership.remove_checkpoint(tmp_path / name)
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-2"]
+
+
+def test_an_evaluation_hides_none_of_the_data_that_it_inherits(run, tmp_path):
+    for name in ("texts/a.txt", "texts/more/b.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{name} has some text. " * 50)
+    run("a", base=SHORT, data="texts")
+    assert "would hide" in run.command("--eval", "--init_from=a", "--logdir=texts/more", code=2).err

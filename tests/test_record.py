@@ -159,7 +159,7 @@ def test_an_edit_of_the_config_is_kept_and_said_to_have_no_effect(run, tmp_path,
 
 
 def test_a_record_is_read_as_editors_save_it_and_brings_no_trust(tmp_path):
-    entry = {"step": 3, "options": {"lr": 0.5, "trust_remote_code": True}, "derived": {}, "data": {}}
+    entry = {"step": 0, "options": {"lr": 0.5, "trust_remote_code": True}, "derived": {}, "data": {}}
     line = json.dumps(entry | {"code": [], "code_folder": None, "parent": None})
     (tmp_path / ".samebits").touch()
     (tmp_path / "launches.jsonl").write_text(f"\ufeff{line}\r\n\r\n{line}")

@@ -47,6 +47,8 @@ class Differences:
         for name, (old, new) in environment.differences(was, now).items():
             if g.options.portable and name in environment.HARMLESS_IF_PORTABLE:
                 continue
+            if name == "threads" and any(name in stretch for stretch in g.options.earlier_options or ()):
+                continue  # a launch records only its first number
             if name != "workers":
                 self._machine[f"{name} {old} → {new}"] = None
             elif not g.options.exact_reduce:

@@ -11,7 +11,7 @@ from .. import g, ownership
 from ..config import stretches
 from ..config.flags import STRETCHED
 from ..config.given import overridden_by, without_overridden_stretches
-from ..config.inheritance import Use, inherited
+from ..config.inheritance import Use, check_model_is_named, inherited
 from ..config.options import Args, Options, merge, recorded
 from ..errors import Refusal
 from ..run import checkpoint, record
@@ -35,11 +35,11 @@ class History:
 
     def options(self, given: Options) -> Options:
         """The run's latest options, under the rules of a resume. Their --earlier_options has all that came before."""
+        check_model_is_named(self.latest, given, self.folder)
         options = inherited(self.latest, Use.RESUME, given, self.folder) | {"init_from": None, "wandb_name": None}
-        # The same accumulation steps would give another micro-batch size, and other bits, on another number of workers.
+        # The same accumulation steps would give another micro-batch size on another number of workers. The run's stays.
         if options["gradient_accumulation_steps"]:
-            options |= {key: self.latest["resolved"][key] for key in ("batch_size", "micro_batch_size")}
-            options["gradient_accumulation_steps"] = None
+            options |= {"batch_size": self.latest["resolved"]["batch_size"], "gradient_accumulation_steps": None}
         return options
 
     def args_under(self, given: Options) -> Args:

@@ -73,7 +73,7 @@ def _reach_step_before(
 def _choose_step(args: Namespace, history: History) -> int:
     # With --spike_action=stop, the run ends before the spike's update, so that step is not in its log.
     has_stopped = read_summary(history.folder).get("status") == "spike"
-    stops_before_spike = history.latest["resolved"]["spike_action"] == "stop"
+    stops_before_spike = stretches.in_force(history.latest["options"], history.last_step)["spike_action"] == "stop"
     untaken = history.last_step + 1 if has_stopped and stops_before_spike else None
     step = args.at_step
     if step is None:
@@ -109,9 +109,8 @@ def _sharpest_rise(history: History) -> int:
 
 
 def _had_fp16(history: History, step: int) -> bool:
-    launch = history.launch_after(step - 1)
-    is_derived = launch["derived"].get("fp16")  # from --bf16=auto
-    return is_derived or stretches.in_force(history.latest["options"], step - 1)["fp16"]
+    then = stretches.in_force(history.latest["options"], step - 1)
+    return then["fp16"] or (then["bf16"] and history.launch_after(step - 1)["derived"].get("fp16"))  # by the device
 
 
 def _watch(run: Recomputation, step: int, probe: Probe) -> Record:

@@ -46,7 +46,7 @@ class Recomputation(run.Folder):
     """
 
     def __init__(self, train: ModuleType, history: History, origin: Origin, overrides: Options) -> None:
-        super().__init__(by_script=True)  # so that the loop pauses where the options change
+        super().__init__(by_script=True)  # so that the loop leaves the changes of options to go_to()
         self.history, self.differences = history, Differences(history, overrides)
         self.last_record: Record = {}
         self.agreeing = {"steps": 0, "evaluations": 0, "states": 0}
@@ -64,11 +64,14 @@ class Recomputation(run.Folder):
         self._set_up(origin)
 
     def _set_up(self, origin: Origin) -> None:
-        """What was derived, such as the number of threads, is as in the launch that took the next step."""
+        """What was derived, such as the number of threads, is as it was for the next step."""
         self._launch = self.history.launch_after(origin.step)
-        options = origin.run["options"] if origin.run else self.history.latest["options"]
-        data = origin.saved["data"] if origin.continues else self.history.data
-        past = record.as_saved(self._launch) | {"options": options, "data": data}
+        is_within_launch = origin.continues and self._launch["step"] < origin.step
+        past = {
+            "options": (origin.run or self.history.latest)["options"],
+            "resolved": (origin.saved if is_within_launch else record.as_saved(self._launch))["resolved"],
+            "data": origin.saved["data"] if origin.continues else self.history.data,
+        }
         with quietly():
             self._train.setup(origin._replace(run=past))
         self.differences.note(self._launch)

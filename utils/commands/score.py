@@ -133,4 +133,4 @@ def write_token_losses(details: list[Any], path: Path) -> None:
         raise Refusal(f"--token_losses={path} cannot be written: {error.strerror}. Name another file.") from None
     log.info(f"wrote {len(losses):,} losses to {path}")
     if path.suffix == ".jsonl" and outputs.is_among_data(path, g.options):
-        log.warning(f"{path} now lies among the data. Move it, or it is read as text, and no run on that data resumes")
+        log.warning(f"{path} now lies among the data. Move it, or a new run on that data reads it as text")

@@ -8,7 +8,7 @@ from .options import Options, absolute, give_model_again, merge
 
 
 def flags_over_config(flags: Options, keys: Options, problems: list[str]) -> Options:
-    if keys and _names_code_in_a_run(flags, keys):
+    if _names_code_in_a_run(flags, keys):
         problems.append(give_model_again(keys["model"], flags["config"]))
     return merge(_adjusted_for_flags(keys, flags), flags)
 

@@ -4,7 +4,7 @@ import enum
 from argparse import Namespace
 
 from ..errors import Refusal
-from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, TUNABLE, Rule, names, ruled_by
+from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, STRETCHED, TUNABLE, Rule, names, ruled_by
 from .kinds import is_model_file
 from .options import Options, defaults, give_model_again, recorded, refuse
 from .stretches import in_force, without
@@ -31,7 +31,7 @@ def with_present_flags(saved: Options) -> Options:
     saved = dict(saved)
     for key in ("options", "resolved"):
         earlier = saved[key].get("earlier_options") or []
-        removed = {name for stretch in earlier for name in stretch} - {*STRETCH_END, *FLAGS}
+        removed = {name for stretch in earlier for name in stretch} - {*STRETCH_END, *STRETCHED}
         saved[key] = recordable | saved[key] | {"earlier_options": without(earlier, removed) or None}
     return saved
 
@@ -46,20 +46,19 @@ def saved_options(saved: Options, model: str | None, source: object) -> Namespac
     return o
 
 
-def check_model_is_named(stored: Options, given: Options, source: object) -> None:
-    if is_model_file(stored.get("model", "xl")) and given.get("model", "xl") == "xl":
-        raise Refusal(give_model_again(stored["model"], source))
+def check_model_is_named(saved: Options, given: Options, source: object) -> None:
+    for key in ("options", "resolved"):
+        model = saved.get(key, {}).get("model", "xl")
+        if is_model_file(model) and given.get("model", "xl") == "xl":
+            raise Refusal(give_model_again(model, source))
 
 
-def inherited(saved: Options, use: Use | None, given: Options, source: object) -> Options:
+def inherited(saved: Options, use: Use, given: Options, source: object) -> Options:
     """The saved options that take the place of the defaults. Messages call `saved` the `source`."""
-    check_model_is_named(saved["options"], given, source)
-    if use is None:  # --load_state_fn has the options that are given now
-        return {}
     if saved["resolved"]["adapter"] and "adapter" in given and given["adapter"] is None:
         raise Refusal(f"--adapter cannot be taken off {source}. {VIA_EXPORT}")
     options = {name: value for name, value in saved["options"].items() if name in FLAGS}
-    if use in (Use.RESUME, Use.NEXT_STRETCH):
+    if use is Use.RESUME:
         return options
     if "step" in saved:  # as they were when the weights were trained
         options = in_force(options, saved["step"] - 1)

@@ -19,10 +19,16 @@ OF_PARENT = "load_state_fn", "branch_from", "at_step"  # they hold until a run h
 class Args(argparse.Namespace):
     """The options that were given are its attributes, so vars() lists them. Any other reads as its default."""
 
+    __slots__ = ("inherited",)  # what setup() has taken from a checkpoint. It holds for a script's later calls too.
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        self.inherited: Options = {}
+
     def __getattr__(self, name: str) -> Any:
         if name not in FLAGS:
             raise AttributeError(name)
-        return FLAGS[name].default
+        return self.inherited.get(name, FLAGS[name].default)
 
 
 def data_paths(o: argparse.Namespace) -> list[tuple[str, str]]:

@@ -101,7 +101,7 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
         yield named
         return
     with _locked(named) as folder:
-        _check_harms_nothing(folder, g.args)
+        _check_harms_nothing(folder, g.args)  # for --eval, these have the data that it inherits
         trains = not only_uses_model(g.args)
         if must_be_unused or (g.args.resume and trains):
             _check_suits_options(folder)

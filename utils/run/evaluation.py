@@ -20,6 +20,7 @@ from ..text.batches import IGNORE, Batch
 from . import ema, signals
 from .folder import Folder
 from .metrics import Record
+from .options import options_change
 
 
 @contextmanager
@@ -59,8 +60,11 @@ def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False
 
 
 def _is_interrupted() -> bool:
-    """Whether any worker has had a signal. All workers call this."""
-    return bool(g.workers.max([signals.pending()])[0])
+    """Whether any worker has had a signal. All workers call this.
+
+    An evaluation before a change of options is finished, because a resume would have only the later options.
+    """
+    return not options_change() and bool(g.workers.max([signals.pending()])[0])
 
 
 def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = None) -> Record | None:
@@ -143,7 +147,7 @@ def sample() -> str | None:
 def evaluate_on_schedule(folder: Folder) -> None:
     """If a signal interrupts it, it stays due, so that it runs again on resume."""
     state = g.state
-    if not state.evaluated:  # the first may run out of memory, and must not take the steps so far with it
+    if not (state.evaluated or options_change()):  # the first may run out of memory, which must lose no step
         folder.save(state.state_dict())
     record = evaluate("valid")
     text = sample() if record and math.isfinite(record["loss"]) else None

@@ -33,7 +33,7 @@ class Events(NamedTuple):
 
 
 class Folder:
-    """Every worker has one, and only the first one's writes. commands/checker.py has one that compares instead."""
+    """Every worker has one, and only the first one's writes. commands/recompute.py has one that compares instead."""
 
     def __init__(self, by_script: bool = False) -> None:
         self.by_script = by_script  # whether a script has had g.state since setup(), and may have changed it
@@ -113,6 +113,7 @@ class Folder:
     def next_origin(self) -> Origin:
         """What setup() goes on from where --earlier_options changes the options."""
         self.save(g.state.state_dict())
+        g.summary.pop("valid", None)  # other options may score otherwise
         return release_state(self.logdir)
 
     def poll(self) -> Events:

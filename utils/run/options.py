@@ -14,7 +14,6 @@ import torch
 from .. import build, g
 from ..config import budget, inheritance, parse, stretches
 from ..config.flags import STRETCHED, TUNABLE
-from ..config.given import flags_over_config, without_overridden_stretches
 from ..config.inheritance import Use
 from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded
 from ..config.resolve import resolve
@@ -27,11 +26,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """What the user gave: the flags, over the options of --config. Any other option reads as its default."""
     problems: list[str] = []
     flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
-    if keys and os.path.isfile(flags["config"]):  # and not a preset
-        from ..stored.migrate import implied_by_config
-
-        keys |= implied_by_config(flags, keys)
-    args = Args(**flags_over_config(flags, keys, problems))
+    args = Args(**(_over_config(flags, keys, problems) if keys else merge(flags)))
     if problems:  # report with them whatever else is wrong
         resolve(args, workers.launched(args.local)[1], problems=problems)
     if args.resume and args.logdir and not only_uses_model(args):
@@ -39,16 +34,28 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return args
 
 
+def _over_config(flags: Options, keys: Options, problems: list[str]) -> Options:
+    from ..config.given import flags_over_config
+
+    if os.path.isfile(flags["config"]):  # and not a preset
+        from ..stored.migrate import implied_by_config
+
+        keys |= implied_by_config(flags, keys)
+    return flags_over_config(flags, keys, problems)
+
+
 def _over_killed_launch(args: Args) -> Args:
     """If the last launch in --logdir was killed before its first step, its options count as given again."""
+    from ..config.given import without_overridden_stretches
+
     earlier = record.options_before_steps(Path(args.logdir))
     if args.branch_from and os.path.abspath(args.branch_from) != earlier.get("branch_from"):
         return args
-    inheritance.check_model_is_named(earlier, vars(args), args.logdir)
+    inheritance.check_model_is_named({"options": earlier}, vars(args), args.logdir)
     return Args(**merge(without_overridden_stretches(vars(args), earlier), vars(args)))
 
 
-def resolve_options(args: Namespace, origin: Origin) -> tuple[Namespace, Options]:
+def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
     """The options for the next step, and the run's options as config.yaml records them.
 
     After this, they change only where the device or the data decide, and where tuning replaces `auto`.
@@ -56,8 +63,11 @@ def resolve_options(args: Namespace, origin: Origin) -> tuple[Namespace, Options
     tied_to, given = origin.described, vars(args)
     if tied_to and origin.use is Use.NEXT_STRETCH:  # the run's options already include the flags
         given = given | tied_to["options"]
-    inherited = inheritance.inherited(tied_to, origin.use, given, origin.path) if tied_to else {}
-    merged = Namespace(**merge(defaults(), inherited, given))
+    if tied_to:
+        inheritance.check_model_is_named(tied_to, given, origin.path)
+    if tied_to and origin.use not in (None, Use.NEXT_STRETCH):
+        args.inherited = inheritance.inherited(tied_to, origin.use, given, origin.path)
+    merged = Namespace(**merge(defaults(), args.inherited, given))
 
     def resolve_with(changes: Options) -> Namespace:
         changed = Namespace(**vars(merged) | changes)

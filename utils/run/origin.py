@@ -128,7 +128,7 @@ def _assigned(args: Namespace) -> Origin | None:
         return None
     if recorded(args)["init_from"] not in (None, g.state.about.given["init_from"]):
         return None
-    return copy_of_state(ASSIGNED)
+    return copy_of_state(ASSIGNED)._replace(use=Use.NEW_RUN if args.init_from else None)  # as the run began
 
 
 def copy_of_state(path: Path) -> Origin:

@@ -135,7 +135,8 @@ def forget_what_options_outdate(state: "State", was: Options) -> None:
 def write_state(saved: Saved, path: Path, about: About) -> None:
     from . import outputs
 
-    about.workers.on_main(lambda: outputs.check(path, f"saving to {path}", about.options))
+    if about.workers.on_main(path.exists):
+        about.workers.on_main(lambda: outputs.check(path, f"saving to {path}", about.options))
     if about.workers.is_main:
         checkpoint.write(checkpoint.snapshot(saved), path)
     about.workers.sum([0])  # a barrier: no worker goes on before the file is there

@@ -11,7 +11,7 @@ from ..config.flags import FLAGS, STRETCHED
 from ..config.options import OF_PARENT, Options, convert, defaults, refuse
 from ..config.yamlreader import read_config
 from ..errors import Refusal
-from .migrate import implied_by_config
+from .migrate import as_first_release
 
 Entry = dict[str, Any]
 
@@ -90,6 +90,7 @@ def _agrees(config: Path, options: Options) -> bool:
 def _pending(config: Path) -> Entry:
     """A run without a checkpoint has its options only in config.yaml."""
     options = defaults() | _options_in(config)
-    if b"\n# Derived:\n# " in config.read_bytes():  # it was set up, and may have taken steps
-        options |= implied_by_config({"config": config}, options)
+    text = config.read_bytes()
+    if b"\n# Derived:\n# " in text and b"reader_version" not in text:  # the first release had set it up
+        options |= as_first_release(options)
     return {"step": 0, "pending": {name: options[name] for name in OF_PARENT}, "options": options}

@@ -10,13 +10,13 @@ from ..errors import log
 
 def migrate(saved: Options) -> Options:
     """A checkpoint, or an export's options.json. The first release's lack `health`, and the two flags below."""
-    implied = _as_first_release(saved["resolved"])
+    implied = as_first_release(saved["resolved"])
     options = {key: implied | saved[key] for key in ("options", "resolved")}
     health = {"health": saved.get("health", {})} if "step" in saved else {}
     return saved | options | health | {"format": 2}
 
 
-def _as_first_release(options: Options) -> Options:
+def as_first_release(options: Options) -> Options:
     return {"reader_version": 1, "legacy_layers": bool(options.get("base_model"))}
 
 
@@ -36,4 +36,4 @@ def implied_by_config(flags: Options, keys: Options) -> Options:
         f"{config} comes from a run with --reader_version=1, so the data is read as it was then. "
         "For other data, add --reader_version=2"
     )
-    return _as_first_release({} if "base_model" in flags else keys)
+    return as_first_release({} if "base_model" in flags else keys)
