@@ -255,7 +255,7 @@ def test_a_resume_needs_no_tokenizer_file_and_names_changed_data(run, tmp_path, 
     assert "(train: git_2.txt was edited)" in run.command("--logdir=a", "--resume", code=2).err
     (tmp_path / "code" / "git_3.txt").unlink()
     error = run.command("--logdir=a", "--resume", code=2).err
-    assert "(train: git_2.txt was edited; train: git_3.txt was removed)" in error
+    assert "(train: git_2.txt was edited, train: git_3.txt was removed)" in error
 
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 200), st.integers(0, 9), st.integers(0, 9))
