@@ -14,6 +14,7 @@ From top to bottom: the state and its checkpoint, the set-up, one step, the loop
 import math
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,7 +86,8 @@ def save_state(state: State, path: str | Path) -> None:
 def load_state(path: str | Path, model: str | None = None) -> State:
     """Assign the result to g.state, and main_loop() goes on from it. `model` is FILE.py:NAME, if it has one."""
     about, origin = run.read_state(Path(path), model)
-    return make_state(about, origin)
+    with run.own_generators(about):
+        return make_state(about, origin)
 
 
 def make_data(o: Namespace, origin: run.Origin) -> text.Data:
@@ -191,7 +193,7 @@ def train_step() -> run.Record:
     state.cursor += len(batches)
     state.tokens += sum(batch.n_targets for batch in batches)
     record = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": lr, "grad_norm": norm, "skipped": skipped}
-    return record | g.reducer.extra_losses
+    return record | {"grad_checksum": g.reducer.checksum} | g.reducer.extra_losses
 
 
 def reason_to_end(events: run.Events) -> str:
@@ -216,11 +218,13 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
     With new=False, it trains the run that setup() has left in g, with whatever has been done to it since.
     --replay passes a folder that compares each result with the run's, and writes nothing.
     """
-    if new:
-        setup()
     folder = folder or run.Folder(by_script=not new)
     losses = []
-    with folder.opened():  # which also saves if the spike guard stops the run
+    with ExitStack() as stack:
+        if new:
+            stack.enter_context(run.caller_left_alone())
+            setup()
+        stack.enter_context(folder.opened())  # which also saves if the spike guard stops the run
         while True:
             state, o = g.state, g.options
             if folder.evaluation_is_due():
@@ -232,7 +236,9 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
             events = folder.poll()  # signals and clocks, as all workers agree on them
             folder.status = reason_to_end(events)
             if folder.status:
-                break
+                folder.finish(state.state_dict())  # the last save
+                if not folder.takes_spare_step:  # which is undone, and only tells a resume what bits to get
+                    break
             run.stop_if_loss_is_too_high()
             is_on_schedule = o.save_interval > 0 and state.step > 0 and state.step % o.save_interval == 0
             if is_on_schedule or events.must_save or state.plateau.best_step == state.step:
@@ -240,12 +246,14 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
 
             record = train_step()
             losses.append(record["loss"])
-            folder.log_step(record)  # state.health sees the loss
+            folder.log_step(record)  # state.health sees the loss. A resume compares it with the last launch's.
+            if folder.takes_spare_step:
+                losses.pop()
+                break
             if o.relora_steps and state.step % o.relora_steps == 0:  # ReLoRA merges the adapter, and draws another
                 with run.keyed(g.device, o.seed, "restart", state.step):
                     state.model.restart(state.step, state.optimizer, folder.attach)
             run.stop_after_too_many_spikes(record)
-        folder.save(state.state_dict())
     return losses
 
 

@@ -39,10 +39,7 @@ def check_portable() -> None:
     from .portable import mode
 
     if not _is_portable:
-        raise Refusal(
-            "the arithmetic of --portable is off, as it is after train.main(). To go on with this run, first call "
-            "utils.arithmetic.use(portable=True)."
-        )
+        raise Refusal("the arithmetic of --portable was turned off. First call utils.arithmetic.use(portable=True).")
     mode.check_subnormals()
 
 

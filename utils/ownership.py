@@ -20,13 +20,14 @@ RUN_MARK = ".samebits"  # this file marks a folder as a run, an export or a cach
 SCRATCH = ".saving"  # a folder's name while it is being written, or deleted
 START = "start-state.pt"  # the state before a run's first step, if its options alone cannot rebuild that
 RECORD = "launches.jsonl"
+NEXT_STEP = "next-step.json"  # in a checkpoint's folder
 DESCRIPTIONS = "config.yaml", RECORD, "metrics.jsonl", "summary.json", "environment.json"
 RESERVED = *DESCRIPTIONS, "evaluations.jsonl", "lr_range_test.json", "code", "code-edits", "runs", START, SCRATCH
 
 CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 _DAMAGED = re.compile(r"(damaged|earlier)-checkpoint-[0-9]+-[0-9]+")
 _PARTIAL = re.compile(r"\.(?P<name>.+)\.[0-9]+\.partial")
-_IN_CHECKPOINT = "state.pt", "adapter", "relora"
+_IN_CHECKPOINT = "state.pt", "adapter", "relora", NEXT_STEP
 
 # A user may well have a train.log or a plot.png, so these names are not reserved. A file of ours is recognised by
 # its content instead. File name -> a pattern in the first 64 kB.

@@ -43,8 +43,7 @@ class Differences:
                 self._edits.setdefault(name, (copy, path))
 
     def _note_machine(self, was: Options) -> None:
-        now = code.without(g.state.about.environment)
-        for name, (old, new) in environment.differences(was, now).items():
+        for name, (old, new) in environment.changes(was, g.state.about.environment).items():
             if g.options.portable and name in environment.HARMLESS_IF_PORTABLE:
                 continue
             if name == "threads" and any(name in stretch for stretch in g.options.earlier_options or ()):

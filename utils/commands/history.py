@@ -3,7 +3,6 @@
 A launch is one start or resume of the run. Nothing here writes, or holds the whole log.
 """
 
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from ..config.options import Args, Options, merge, recorded
 from ..errors import Refusal
 from ..run import checkpoint, record
 from ..run.console import log
-from ..run.metrics import Record, read_records
+from ..run.logged import read_lines
 from ..run.origin import Origin, weights_at
 
 # The options that are the run's own while its steps are recomputed. Others, such as the data's path, may be given.
@@ -74,22 +73,12 @@ class History:
         has_lost_weights = step == 1 and launch["options"]["init_from"] and not self._parent
         return not (has_lost_weights or launch.get("guessed"))
 
-    def lines(self) -> Iterator[Record]:
-        """Those of metrics.jsonl, in their order. A training step's has the split "train"."""
-        path = self.folder / "metrics.jsonl"
-        try:
-            for _, line in read_records(path) if path.exists() else ():
-                if isinstance(line["step"], int):
-                    yield {"split": "train"} | line
-        except OSError as error:
-            raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-
     @cached_property
     def last_step(self) -> int:
         """The first worker decides, since a run that is still training may show each worker another last step."""
 
         def find() -> int:
-            logged = max((line["step"] for line in self.lines()), default=0)
+            logged = max((line["step"] for line in read_lines(self.folder)), default=0)
             return max(logged, *checkpoint.in_folder(self.folder), self.launches[-1]["step"])
 
         return g.workers.on_main(find)
@@ -115,7 +104,7 @@ class History:
         if self._parent:
             path = self.folder / ownership.START
             return Origin(path, checkpoint.read(path), continues=not self._parent["weights_only"])
-        first_logged = next((line["step"] for line in self.lines() if line["split"] == "train"), 1)
+        first_logged = next((line["step"] for line in read_lines(self.folder) if line["split"] == "train"), 1)
         if first_logged > 1:
             raise Refusal(f"{self.folder} began at step {first_logged - 1}, with a state that it has not kept")
         weights = self.launch_after(0)["options"]["init_from"]

@@ -17,6 +17,7 @@ from ..errors import Refusal
 from ..optim import guard
 from ..run import advice, outputs
 from ..run.console import log, show, show_table
+from ..run.logged import read_lines
 from ..run.metrics import Record, to_json
 from ..run.record import read_summary
 from .history import History
@@ -92,7 +93,7 @@ def _sharpest_rise(history: History) -> int:
     """The step whose gradient norm is the highest multiple of the median before it, as the guard measures."""
     recent: deque[float] = deque(maxlen=guard.WINDOW)
     sharpest, sharpest_rise = 0, 0.0
-    for line in history.lines():
+    for line in read_lines(history.folder):
         if line["split"] != "train" or "grad_norm" not in line:
             continue
         norm = math.inf if line["grad_norm"] is None else line["grad_norm"]  # the log has null for inf and nan

@@ -1,10 +1,7 @@
 """Recomputes any step of a run with train.py's own loop, and checks it against the run's log."""
 
-import json
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,15 +12,14 @@ from ..config.options import Args, Options
 from ..errors import Failure
 from ..optim.guard import SpikeError
 from ..ownership import START
-from ..run import checkpoint, record, watch
+from ..run import checkpoint, next_step, record, watch
 from ..run.console import log, quietly
-from ..run.metrics import Record, plain_record, to_json
+from ..run.logged import Logged, read_lines
+from ..run.metrics import Record, plain_record
 from ..run.origin import Origin, release_state
 from .differences import Differences
 from .history import History
 
-# Fields that a user's edit adds to the log are not compared, since they may be timings.
-_COMPARED = "loss", "grad_norm", "lr", "tokens", "skipped", "targets"
 _NO_FOLDER = {"logdir": None, "resume": False, "stop_at_step": None, "stop_after_minutes": None, "save_state_fn": None}
 
 
@@ -49,12 +45,10 @@ class Recomputation(run.Folder):
         super().__init__(by_script=True)  # so that the loop leaves the changes of options to go_to()
         self.history, self.differences = history, Differences(history, overrides)
         self.last_record: Record = {}
-        self.agreeing = {"steps": 0, "evaluations": 0, "states": 0}
+        self.logged = Logged(read_lines(history.folder))
+        self.n_equal_states = 0
         self.expects_evaluations = False  # whether one that the run has logged must happen again
         self._train = train
-        self._lines = history.lines()
-        self._next_line = next(self._lines, None)
-        self._logged: dict[str, Record] = {}  # split -> the line of the present step, until it has been compared
         self._unlogged: list[int] = []
         self._steps_to_compare = set(g.workers.on_main(history.steps_with_fingerprints))
         is_checkpoint = origin.continues and origin.path.name != START
@@ -65,16 +59,16 @@ class Recomputation(run.Folder):
 
     def _set_up(self, origin: Origin) -> None:
         """What was derived, such as the number of threads, is as it was for the next step."""
-        self._launch = self.history.launch_after(origin.step)
-        is_within_launch = origin.continues and self._launch["step"] < origin.step
+        self._past_launch = self.history.launch_after(origin.step)
+        is_within_launch = origin.continues and self._past_launch["step"] < origin.step
         past = {
             "options": (origin.run or self.history.latest)["options"],
-            "resolved": (origin.saved if is_within_launch else record.as_saved(self._launch))["resolved"],
+            "resolved": (origin.saved if is_within_launch else record.as_saved(self._past_launch))["resolved"],
             "data": origin.saved["data"] if origin.continues else self.history.data,
         }
         with quietly():
             self._train.setup(origin._replace(run=past))
-        self.differences.note(self._launch)
+        self.differences.note(self._past_launch)
 
     def follow_options(self) -> None:
         if run.options_change():
@@ -107,23 +101,13 @@ class Recomputation(run.Folder):
     def differs(self, step: int, finding: str) -> Differs:
         return Differs(f"step {step} differs: {finding}. {self.differences.causes(step)}")
 
-    def uncompared_splits(self) -> list[str]:
-        """Those that the run has logged for the present step, and that have not been computed again."""
-        return list(self._logged)
-
     # What the loop calls.
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """An edit of the loop may write files of its own to the folder, so it gets an empty one."""
-        logdir, g.summary = g.logdir, {}
-        with tempfile.TemporaryDirectory() as scratch:
-            g.folder, g.logdir = self, Path(scratch)
-            self.logdir = g.logdir
-            try:
-                yield
-            finally:
-                g.logdir = logdir
+        g.folder, g.summary = self, {}
+        with next_step.scratch_folder():
+            yield
 
     def evaluation_is_due(self) -> bool:
         """If a signal interrupted it, the next launch did it, with its own options."""
@@ -138,15 +122,18 @@ class Recomputation(run.Folder):
     def save(self, saved: checkpoint.Saved) -> None:
         pass
 
+    def finish(self, saved: checkpoint.Saved) -> None:
+        pass
+
     def log_step(self, record: Record) -> None:
         step = record["step"]
-        if self.expects_evaluations and "valid" in self._logged:
+        if self.expects_evaluations and "valid" in self.logged.of_step:
             raise self.differs(step - 1, "the run evaluated after it, and now does not")
-        if (launch := self.history.launch_after(step - 1)) is not self._launch:
-            self._launch = launch
+        if (launch := self.history.launch_after(step - 1)) is not self._past_launch:
+            self._past_launch = launch
             self.differences.note(launch)
-        self._read_lines_of(step)
-        if "train" not in self._logged and step <= self.history.last_step:
+        self.logged.go_to(step)
+        if "train" not in self.logged.of_step and step <= self.history.last_step:
             self._unlogged.append(step)
         self.last_record = plain_record(record)
         self.log(self.last_record)
@@ -154,26 +141,8 @@ class Recomputation(run.Folder):
         self._bar.update()
 
     def log(self, record: Record) -> None:
-        for part in record.get("parts", ()):
-            self.log(part)
-        split = record.get("split", "train")
-        logged = self._logged.pop(split, None)
-        if not logged:
-            return
-        compared = {name: record[name] for name in _COMPARED if name in record and name in logged}
-        now = json.loads(to_json(compared))  # as metrics.jsonl would have it, with null for nan
-        changes = [f"{name} {logged[name]} → {value}" for name, value in now.items() if value != logged[name]]
-        if changes:
-            where = "" if split == "train" else f"in the evaluation on {split}, "
-            raise self.differs(record["step"], where + ", ".join(changes))
-        self.agreeing["steps" if split == "train" else "evaluations"] += 1
-
-    def _read_lines_of(self, step: int) -> None:
-        self._logged = {}
-        while (line := self._next_line) and line["step"] <= step:
-            if line["step"] == step:  # an edit may log a second line for a step
-                self._logged[line["split"]] = self._logged.get(line["split"], {}) | line
-            self._next_line = next(self._lines, None)
+        if finding := self.logged.compare(record):
+            raise self.differs(record["step"], finding)
 
     def _compare_state(self) -> None:
         """The log is not enough, because a wrong update shows there only in the next step's loss."""
@@ -187,4 +156,4 @@ class Recomputation(run.Folder):
             return
         if then != now:
             raise self.differs(step, f"its log is the same, but the state after it has the fingerprint {then} → {now}")
-        self.agreeing["states"] += 1
+        self.n_equal_states += 1

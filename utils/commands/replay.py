@@ -6,6 +6,7 @@ from .. import g
 from ..errors import Refusal
 from ..run import checkpoint, evaluation
 from ..run.console import log
+from ..run.logged import read_lines
 from .recompute import Recomputation, open_run
 
 
@@ -14,7 +15,7 @@ def replay(train: ModuleType) -> None:
     history, overrides = open_run(train, args.replay)
     end = history.last_step if args.at_step is None else args.at_step
     history.check_has_state(end, "--replay")
-    if not any(history.beginning.step < line["step"] <= end for line in history.lines()):
+    if not any(history.beginning.step < line["step"] <= end for line in read_lines(history.folder)):
         raise Refusal(
             f"{history.folder} has logged no step up to {end} that can be computed again. Name a later step, or "
             "restore its metrics.jsonl, which has a line of JSON in UTF-8 for each."
@@ -28,7 +29,7 @@ def replay(train: ModuleType) -> None:
     try:
         run.go_to(end)
         for split in ("valid", "test"):  # train() does the last evaluation after main_loop()
-            if split in run.uncompared_splits():
+            if split in run.logged.of_step:
                 run.follow_options()
                 run.log(evaluation.evaluate(split) or {})
     finally:
@@ -37,8 +38,9 @@ def replay(train: ModuleType) -> None:
 
     if args.save_state_fn:
         train.save_state(g.state, args.save_state_fn)
+    equal = run.logged.n_equal
     log.info(
-        f"the replay is exact: {run.agreeing['steps']:,} step(s), {run.agreeing['evaluations']:,} evaluation(s) "
-        f"and {run.agreeing['states']} saved state(s) are equal, up to step {end}"
+        f"the replay is exact: {equal['steps']:,} step(s), {equal['evaluations']:,} evaluation(s) "
+        f"and {run.n_equal_states} saved state(s) are equal, up to step {end}"
     )
     log.info(f"fingerprint {checkpoint.fingerprint(g.state.state_dict())}")

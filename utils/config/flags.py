@@ -248,6 +248,8 @@ GROUPS = {
              "run as a single process, and ignore torchrun's environment variables", Rule.LAUNCH),
     ],
     "Other machines": [
+        Flag("allow_other_bits", switch, False,
+             "let resumes go on though they compute other bits than the last launch; summary.json then says so"),
         Flag("portable", switch, False,
              "slower float32 arithmetic, with the same bits on other machines; implies --exact_reduce", Rule.LAYOUT),
         Flag("portable_version", count, None,
@@ -411,7 +413,7 @@ TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may
 _NOT_STRETCHED = set(names("Data", "Weights & Biases")) - {"mix"}
 _NOT_STRETCHED |= {"datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"}
 _NOT_STRETCHED |= {"save_interval", "saves_per_epoch", "save_minutes", "keep"}
-_NOT_STRETCHED |= {"log_interval", "verbose_log_steps", "check_model"}
+_NOT_STRETCHED |= {"log_interval", "verbose_log_steps", "check_model", "allow_other_bits"}
 _NOT_STRETCHED |= {"gradient_accumulation_steps"}  # micro_batch_size is recorded in its place
 _MAY_CHANGE = [name for name in FLAGS if name not in (*ONE_LAUNCH, *SHAPE, *LAYOUT)]
 STRETCHED = tuple(name for name in _MAY_CHANGE if name not in _NOT_STRETCHED)

@@ -57,7 +57,7 @@ class LanguageModel(nn.Module):
 
     def add_loss(self, name: str, value: Tensor) -> None:
         """During a forward pass: also optimise and log this mean over the micro-batch."""
-        if name in ("step", "tokens", "loss", "lr", "grad_norm", "skipped", "split"):
+        if name in ("step", "tokens", "loss", "lr", "grad_norm", "grad_checksum", "skipped", "split"):
             raise Refusal(f"an extra loss cannot be called {name!r}, because the log uses that name. Choose another.")
         if self._extra is not None:
             self._extra[name] = self._extra.get(name, 0) + value.float().reshape(())

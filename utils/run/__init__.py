@@ -12,7 +12,7 @@ from .health import Health
 from .metrics import Record
 from .options import choose_device, options_change, parse_args, progress, resolve_options
 from .origin import Origin, find_origin
-from .process import exit_code, join_workers, make_reducer
+from .process import caller_left_alone, exit_code, join_workers, make_reducer
 from .start import check_and_report, fit_to_data, load_data, set_up_device, take_weights, tune
 from .state import (
     About,
@@ -20,6 +20,7 @@ from .state import (
     forget_what_options_outdate,
     gather_generators,
     gather_mems,
+    own_generators,
     read_state,
     scatter_mems,
     set_generators,

@@ -12,21 +12,22 @@ from ..config.flags import STRETCHED, names
 from ..config.kinds import is_model_file
 from ..config.resolve import default_rate
 from ..ownership import START
-from . import record
+from . import environment, record
 
 _RATE_DIVISOR = 4  # for the learning rate of a run that diverged, unless a resume had raised it
 
 
 def command(*flags: str) -> str:
     """A command that starts as this launch did. It adds the flags that run code, which a folder never passes on."""
-    name = Path(sys.argv[0]).name
+    module = sys.modules["__main__"].__spec__
+    script = ["-m", module.name] if module else [sys.argv[0]]
     if g.workers.size > 1:
-        script = ["torchrun", f"--nproc_per_node={g.workers.size}", sys.argv[0]]
-    elif name == "samebits":
-        script = [name]
-    elif name == "train.py":
-        script = ["python", sys.argv[0]]
-    else:
+        script = ["torchrun", f"--nproc_per_node={g.workers.size}", *script]
+    elif Path(sys.argv[0]).name == "samebits":
+        script = ["samebits"]
+    elif environment.script():
+        script = ["python", *script]
+    else:  # a notebook, or a program such as pytest
         script = ["python", "train.py"]
     if is_model_file(g.options.model):
         flags = *flags, f"--model={g.options.model}"

@@ -1,11 +1,13 @@
-"""What a launch says if it goes on with a run: which options have changed, and what else may change its bits."""
+"""What has changed since the state that a launch goes on from: the options, and the conditions of its bits."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .. import g
-from ..config.flags import SHAPE
+from ..config import stretches
+from ..config.flags import SHAPE, STRETCHED
+from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import log
 from ..imports import ROOT
@@ -15,7 +17,9 @@ from . import code, environment
 def report_changes(run: dict[str, Any]) -> None:
     if g.origin.continues:
         _report_changed_options(g.origin.saved)
-        _report_changed_conditions(g.origin.saved)
+        is_new_run = g.origin.use not in (Use.RESUME, Use.NEXT_STRETCH)  # a resume measures instead: see proof.py
+        if is_new_run and (named := conditions(g.origin.saved["environment"])):
+            log.warning(f"the bits may differ from those of the run that this one comes from: {'; '.join(named)}")
     else:
         log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
         _report_changed_options(run)
@@ -31,28 +35,43 @@ def _report_changed_options(saved: dict[str, Any]) -> None:
         log.warning(f"--skip_steps: step {min(added)} is taken already. To leave it out, go back with --branch_from")
 
 
-def _report_changed_conditions(saved: dict[str, Any]) -> None:
-    o = g.options
-    was = saved["environment"] | {"micro_batch_size": saved["resolved"]["micro_batch_size"]}
-    now = g.state.about.environment | {"micro_batch_size": o.micro_batch_size}
-    changes = environment.differences(code.without(was), code.without(now))
-    if o.portable:
-        harmless = []
-        for name in sorted(changes.keys() & environment.HARMLESS_IF_PORTABLE):
-            old, new = changes.pop(name)
-            harmless.append(f"{name} {old} → {new}")
-        if harmless:
-            log.info(f"--portable keeps the bits the same despite: {'; '.join(harmless)}")
-    if o.exact_reduce and "workers" in changes:
-        old, new = changes.pop("workers")
-        log.info(f"changed: workers {old} → {new}, which --exact_reduce makes harmless")
-    named = [f"{name} {old} → {new}" for name, (old, new) in changes.items()]
-    edited = _edited(was, now)
+def has_new_options() -> bool:
+    """Whether this resume was given an option that may change a step, in place of the last launch's."""
+    run, o, step = g.origin.described or {}, g.options, g.state.step
+    now = g.state.about.given | {"micro_batch_size": o.micro_batch_size}
+    was = stretches.with_paths_of(now["mix"], run["options"])
+    now = stretches.with_paths_of(now["mix"], now)
+    for name in STRETCHED:
+        if now[name] not in (was[name], run["resolved"][name]) or (now[name] is None and was[name] is not None):
+            return True
+    return stretches.ahead(was, step) != stretches.ahead(now, step) or _has_new_device()
+
+
+def _has_new_device() -> bool:
+    saved = g.origin.saved
+    return g.origin.continues and bool(g.options.device) and saved["environment"]["device"] != g.device.type
+
+
+def conditions(then: dict[str, Any], harmless_too: bool = False) -> list[str]:
+    """Each way in which this launch's machine, variables, script or code differ from the environment `then`."""
+    o, now = g.options, g.state.about.environment
+    left_out = {"threads"}  # an option: a resume restores it, or the user changes it on purpose
+    if _has_new_device():
+        left_out |= {"device", "hardware", "variables"}
+    if o.portable and not harmless_too:
+        left_out |= environment.HARMLESS_IF_PORTABLE
+    if o.exact_reduce and not harmless_too:
+        left_out.add("workers")
+    changed = environment.changes(then, now)
+    named = [f"{name} {old} → {new}" for name, (old, new) in changed.items() if name not in left_out]
+
+    edited = _edited(then, now) if "code" in then else []
+    if "script" not in then:  # an earlier release's run. This one has other source, and is tested to keep its bits.
+        edited = [name for name in edited if name in then.get("code_paths", {})]
     named += [f"{name} was edited" for name in edited[:10]]
     if len(edited) > 10:
         named.append(f"so were {len(edited) - 10} more files")
-    if named:
-        log.warning(f"the bits may differ from an unbroken run's: {'; '.join(named)}")
+    return named
 
 
 def _edited(was: dict[str, Any], now: dict[str, Any]) -> list[str]:

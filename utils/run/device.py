@@ -4,14 +4,18 @@ import ctypes
 import os
 import platform
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.utils.deterministic
 
-from .. import arithmetic
+from .. import arithmetic, randomness
 from ..errors import Refusal
 from .console import log
+
+_undoing: list[ExitStack] = []  # one for each restored() that is under way
 
 
 def choose(o: Namespace, local_rank: int, workers: int, was_on: str | None = None) -> torch.device:
@@ -77,7 +81,32 @@ def warn(given: Namespace, device: torch.device) -> None:
         log.warning(f"{flag} works on the CPU, but on most it is much slower than float32")
 
 
+@contextmanager
+def restored() -> Iterator[None]:
+    """Afterwards, the generators and torch's settings are as they were before configure() was called inside."""
+    with ExitStack() as undo:
+        _undoing.append(undo)
+        undo.callback(_undoing.pop)
+        yield
+
+
+def _remember_settings(undo: ExitStack, device: torch.device) -> None:
+    undo.callback(randomness.set_state, device, randomness.get_state(device))
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+    undo.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))
+    settings: list[tuple[Any, str]] = [(torch.utils.deterministic, "fill_uninitialized_memory")]
+    if device.type == "cuda":
+        undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        settings += [(cuda.matmul, "allow_tf32"), (cudnn, "allow_tf32"), (cudnn, "benchmark")]
+    for owner, name in settings:
+        undo.callback(setattr, owner, name, getattr(owner, name))
+
+
 def configure(o: Namespace, device: torch.device) -> None:
+    if _undoing:
+        _remember_settings(_undoing[-1], device)
     torch.set_num_threads(o.threads or torch.get_num_threads())
     # This is use_deterministic_algorithms, without its import of the compiler.
     torch.set_deterministic_debug_mode("error" if o.deterministic and device.type != "mps" else "default")

@@ -1,5 +1,6 @@
 """What the bits depend on beside the options: code, libraries and hardware."""
 
+import os
 import platform
 import re
 import subprocess
@@ -11,11 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..imports import ROOT
+from ..imports import ROOT, source_file
 from . import code
 from .checkpoint import leaves
 
-HARMLESS_IF_PORTABLE = {"hardware", "threads", "workers", "versions.python"}  # keys of describe()
+HARMLESS_IF_PORTABLE = {"hardware", "threads", "workers", "versions.python", "variables"}  # keys of describe()
+
+# Environment variables that choose kernels, or the order of sums.
+_VARIABLES = {
+    "cpu": "MKL_CBWR MKL_ENABLE_INSTRUCTIONS MKL_DEBUG_CPU_TYPE MKL_DYNAMIC OMP_DYNAMIC OMP_THREAD_LIMIT "
+    "ATEN_CPU_CAPABILITY ONEDNN_MAX_CPU_ISA DNNL_MAX_CPU_ISA ONEDNN_DEFAULT_FPMATH_MODE OPENBLAS_CORETYPE",
+    "cuda": "CUBLAS_WORKSPACE_CONFIG NVIDIA_TF32_OVERRIDE TORCH_ALLOW_TF32_CUBLAS_OVERRIDE NCCL_ALGO NCCL_PROTO "
+    "NCCL_NVLS_ENABLE NCCL_MIN_NCHANNELS NCCL_MAX_NCHANNELS",
+}
 
 
 def hardware(device: torch.device) -> str:
@@ -44,13 +53,21 @@ def machine(device: torch.device, workers: int) -> dict[str, Any]:
     for name in ("transformers", "peft", "bitsandbytes"):
         if name in sys.modules:
             versions[name] = sys.modules[name].__version__
+    variables = [f"{name}={os.environ[name]}" for name in _VARIABLES.get(device.type, "").split() if name in os.environ]
     return {
         "versions": versions,
         "device": device.type,
         "hardware": hardware(device),
         "threads": torch.get_num_threads(),
         "workers": workers,
+        "variables": " ".join(variables) or "none",
+        "script": {path: name for name, path in code.named_files().items()}.get(script() or ROOT, "train.py"),
     }
+
+
+def script() -> Path | None:
+    """The file that Python was started with. None in a notebook, or if that is an installed program."""
+    return source_file(vars(sys.modules["__main__"]).get("__file__") or "")
 
 
 def _git(*words: str) -> str | None:
@@ -69,6 +86,12 @@ def provenance() -> dict[str, Any]:
         "git_commit": commit and commit.strip(),
         "git_diff": _git("diff", "--no-ext-diff", "HEAD"),
     }
+
+
+def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The differences of two machines. A library that only one launch imported is none, nor a key that one lacks."""
+    a, b = (dict(leaves(code.without(each))) for each in (then, now))
+    return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -157,7 +157,7 @@ def evaluate_on_schedule(folder: Folder) -> None:
     folder.log(record)
     g.summary["valid"] = record
     if text:
-        folder.metrics.write_text("valid/sample", state.step, text)
+        folder.log_text("valid/sample", text)
     if decision := state.plateau.observe(g.options, state.step, record["loss"]):
         log.info(decision)
 

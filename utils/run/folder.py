@@ -1,19 +1,21 @@
 """The run's folder during one call of main_loop(): its logs and saves, and the signals and clocks to act on."""
 
 import atexit
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import g
 from ..config.inheritance import Use
-from ..errors import Failure, log
+from ..errors import Failure, located, log
 from ..files import write_text
 from ..optim.guard import SpikeError
-from . import advice, checkpoint, code, console, provenance, record, room, signals, watch
+from ..ownership import NEXT_STEP
+from . import advice, checkpoint, code, console, next_step, provenance, record, room, signals, watch
 from .checkpoint import Saved
 from .claim import claimed
 from .metrics import Metrics, Record, plain_record, to_json
@@ -22,6 +24,9 @@ from .origin import Origin, release_state
 from .room import Kind
 from .saver import Saver
 from .state import write_state
+
+if TYPE_CHECKING:
+    from .proof import Proof
 
 
 class Events(NamedTuple):
@@ -38,11 +43,16 @@ class Folder:
     def __init__(self, by_script: bool = False) -> None:
         self.by_script = by_script  # whether a script has had g.state since setup(), and may have changed it
         self.status = ""  # why the loop has ended
+        self.takes_spare_step = False  # from finish() until that step is undone
         self.logdir = Path()  # from opened() on
         self.metrics = Metrics(None)
         self.saver = Saver(None, self.metrics)
         self._outcome: dict[str, Any] = {}  # for summary.json. Empty until the last state is on the disk.
         self._saved: tuple[int, int] | None = None  # `step` and `evaluated` of the newest checkpoint
+        self._proof: Proof | None = None  # a resume's, until it has its verdict
+        self._held: list[Callable[[], None]] | None = None  # the writes that wait for that verdict
+        self._holds_save = False
+        self._undo = ExitStack()  # of the spare step
         self._has_attachments = False
         self._n_modules = 0  # len(sys.modules) at the last search for new imports
         self._mirror: Any = None
@@ -55,14 +65,13 @@ class Folder:
             watch.check_still_set_up()
             watch.warn_of_late_args()
         with claimed() as self.logdir, signals.deferred():
-            try:
+            with _writing_to(self.logdir):
                 self._begin()
-            except OSError as error:
-                remedy = checkpoint.remedy(error, self.logdir)
-                raise Failure(f"{self.logdir} cannot be written: {error}. {remedy}") from None
             try:
-                yield
-                self._finish()
+                with self._spare_step_undone():
+                    yield
+                if not self._outcome:  # an edit has left the loop
+                    self._save_last(g.state.state_dict())
             except SpikeError as spike:
                 raise SpikeError(self._stop_at(spike)) from None
             except checkpoint.NotFinite as error:
@@ -74,35 +83,72 @@ class Folder:
                 raise signals.Interrupted(number)
 
     def _begin(self) -> None:
-        state, o, is_main = g.state, g.options, g.workers.is_main
+        state, origin = g.state, g.origin
         self._began_at = self._saved_at = self._step_began_at = time.monotonic()
         if hasattr(g, "folder"):
             g.folder._end_mirror()
         g.folder, g.summary = self, {}
         last_summary = record.read_summary(self.logdir)
-        kind = room.open_launch(self.logdir, g.origin, self.by_script)
-        takes_up_summary = kind is not Kind.NEW and last_summary.get("step") == state.step
+        self._launch = launch = room.Launch(self.logdir, origin, self.by_script)
+        takes_up_summary = launch.kind is not Kind.NEW and last_summary.get("step") == state.step
         self._last_speed = last_summary.get("tokens_per_second", 0.0) if takes_up_summary else 0.0  # if no step follows
-        if kind is Kind.RESUME:
-            self._saved = g.origin.saved["step"], g.origin.saved["evaluated"]
-        if is_main:
+        if launch.kind is Kind.RESUME:
+            self._saved = origin.saved["step"], origin.saved["evaluated"]
+        if g.workers.is_main:
             self.metrics = Metrics(self.logdir)
-            self.metrics.rewind(state.step, state.evaluated)
             self.saver = Saver(self.logdir, self.metrics)
-        if o.wandb_project and is_main:
+        self._progress = console.Progress(*progress(), state.tokens, visible=g.workers.is_main)
+
+        self._held = []
+        if launch.kind is Kind.UNSAVED:
+            self.save(state.state_dict())
+        if launch.resumes and origin.use is Use.RESUME and g.workers.on_main(lambda: record.has_steps(self.logdir)):
+            from .proof import Proof
+
+            self._proof = Proof(self.logdir)
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        """Make the launch's first changes to the folder: record it, and do the writes that have been held."""
+        o, proof, held, self._held = g.options, self._proof, self._held, None
+        if held is None or not g.workers.is_main:
+            return
+        with _writing_to(self.logdir):
+            if proof:
+                proof.remove_if_outdated()
+            self._launch.record(self.metrics, is_exact=not proof or proof.is_exact)
+        if o.wandb_project:
             from .wandb_mirror import Mirror
 
             self._mirror = Mirror(self.logdir, o, record.run_id(record.read(self.logdir)))
             self.metrics.on_record = self._mirror.log
             atexit.register(self._end_mirror)  # a script may log more after main_loop()
-        if kind is Kind.UNSAVED:
-            self.save(state.state_dict())
         log.info(f"the run's folder is {self.logdir}")
-        self._progress = console.Progress(*progress(), state.tokens, visible=is_main)
-        if o.profile and is_main:
+        if o.profile:
             from .profiling import start_profiler
 
             self._profiler = start_profiler(self.logdir)
+        for write in held:
+            write()
+
+    def _write(self, function: Callable[..., None], *args: Any) -> None:
+        if self._held is None:
+            function(*args)
+        else:
+            self._held.append(functools.partial(function, *args))
+
+    def _prove(self, result: Record, described: dict[str, Any] | None = None) -> None:
+        if not self._proof or self.takes_spare_step:
+            return
+        self._proof.check(result, described)
+        if self._proof.is_pending:
+            return
+        if self._held is None and not self._proof.is_exact and g.workers.is_main:  # the launch has its line already
+            *earlier, last = record.read(self.logdir)
+            record.write(self.logdir, [*earlier, last | {"exact": False}])
+        self._release()
+        self._proof = None
 
     def evaluation_is_due(self) -> bool:
         state, every = g.state, g.options.eval_interval
@@ -112,6 +158,7 @@ class Folder:
 
     def next_origin(self) -> Origin:
         """What setup() goes on from where --earlier_options changes the options."""
+        self._release()
         self.save(g.state.state_dict())
         g.summary.pop("valid", None)  # other options may score otherwise
         return release_state(self.logdir)
@@ -129,15 +176,20 @@ class Folder:
 
     def attach(self, name: str, write: Callable[[Path], None]) -> None:
         """Write a folder that appears in this step's checkpoint, or not at all."""
+        self._release()
         self._has_attachments = True
         self.saver.attach(name, write)
 
     def save(self, saved: Saved) -> None:
         """Write a checkpoint in the background, unless the folder has this state already."""
         if self._saved != (saved["step"], saved["evaluated"]):
-            self._track_new_imports()
-            self.saver.save(saved, g.options.keep)
-            self._saved, self._has_attachments = (saved["step"], saved["evaluated"]), False
+            if self._holds_save:  # one may wait in memory. More would fill it, and a kill would lose them all.
+                self._release()
+            self.saver.wait()
+            self._write(self._track_new_imports)
+            if g.workers.is_main:
+                self._write(self.saver.save, checkpoint.snapshot(saved), g.options.keep)
+            self._saved, self._has_attachments, self._holds_save = (saved["step"], saved["evaluated"]), False, True
         self._saved_at = self._step_began_at = time.monotonic()
 
     def _track_new_imports(self) -> None:
@@ -148,11 +200,25 @@ class Folder:
                 code.copy(self.logdir / "code")
 
     def log(self, record: Record) -> None:
-        self.metrics.write(record)
+        record = plain_record(record)
+        if "split" in record:
+            self._prove(record)
+        if not self.takes_spare_step:  # an edit may log lines of its own
+            self._write(self.metrics.write, record)
+
+    def log_text(self, tag: str, text: str) -> None:
+        self._write(self.metrics.write_text, tag, g.state.step, text)
 
     def log_step(self, record: Record) -> None:
         seconds = time.monotonic() - self._step_began_at
         record = plain_record(record)
+        follows_save = self._saved is not None and self._saved[0] == record["step"] - 1
+        described = next_step.describe(record) if follows_save else None
+        self._prove(record, described)
+        if described:
+            self._write(self.saver.add, record["step"] - 1, NEXT_STEP, to_json(described))
+        if self.takes_spare_step:
+            return
         self.log(record)
         o, health, step = g.options, g.state.health, record["step"]
         done, total = progress()
@@ -163,14 +229,36 @@ class Folder:
             self._profiler.step()
 
         had_diverged = health.has_diverged
-        watch.note_loss(step, record["loss"], follows_save=self._saved is not None and self._saved[0] == step - 1)
+        watch.note_loss(step, record["loss"], follows_save)
         if health.has_diverged and not had_diverged:
             self.saver.wait()
             log.warning(advice.diagnosis(self.logdir))
 
-    def _finish(self) -> None:
-        """Wait for the last save, and settle the status and the outcome."""
-        state, saved = g.state, g.state.state_dict()
+    def finish(self, saved: Saved) -> None:
+        """Save, and only then get ready for the spare step, which next_step.py explains."""
+        self._save_last(saved)
+        has_proved_nothing = self._proof and g.state.step == self._launch.step  # so the evidence must stay as it is
+        if not (has_proved_nothing or options_change()):
+            self._undo.enter_context(next_step.undone())
+            self.takes_spare_step = True
+
+    @contextmanager
+    def _spare_step_undone(self) -> Iterator[None]:
+        """The run has ended well by then, so no error in that step changes its outcome."""
+        try:
+            with self._undo:
+                yield
+        except Exception as error:
+            if not self.takes_spare_step:
+                raise
+            log.info(f"a resume will have no step to compare with, since the next one fails: {located(error)}")
+        self.takes_spare_step = False
+
+    def _save_last(self, saved: Saved) -> None:
+        """Wait for it, and settle the status and the outcome."""
+        state = g.state
+        self._release()
+        self.save(saved)
         self.saver.wait()
         if g.origin.use is Use.NEXT_STRETCH and g.workers.is_main:  # other values have been derived since it began
             provenance.write_config(self.logdir, record.read(self.logdir))
@@ -187,6 +275,7 @@ class Folder:
             "tokens": state.tokens,
             "tokens_per_second": self._progress.tokens_per_second or self._last_speed,
             "fingerprint": checkpoint.fingerprint(saved),
+            "exact": g.workers.on_main(lambda: all(launch.get("exact", True) for launch in record.read(self.logdir))),
         }
         g.summary |= self._outcome
         if self.status == "early_stopped":
@@ -199,8 +288,7 @@ class Folder:
         by_watchdog = isinstance(spike, watch.LossTooHigh)
         self.status = "loss_too_high" if by_watchdog else "spike"
         try:
-            self.save(g.state.state_dict())
-            self._finish()
+            self._save_last(g.state.state_dict())
         except checkpoint.NotFinite as error:
             return f"{spike}; {error}. {advice.roll_back(self.logdir)}"
         if g.state.health.has_diverged:
@@ -245,6 +333,14 @@ class Folder:
     def fail_if_diverged(self) -> None:
         if self.status == "diverged":
             raise Failure(advice.diagnosis(self.logdir))
+
+
+@contextmanager
+def _writing_to(logdir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"{logdir} cannot be written: {error}. {checkpoint.remedy(error, logdir)}") from None
 
 
 def flattened(summary: dict[str, Any]) -> dict[str, Any]:

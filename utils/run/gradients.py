@@ -8,12 +8,26 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import arithmetic
+from .. import arithmetic, gpu
 from ..model.interface import Mems, Output
 from ..text.batches import Batch
 
 if TYPE_CHECKING:
     from train import State
+
+
+def checksum(tensors: list[Tensor]) -> Tensor:
+    """The sum of all their elements' bits, as 32-bit integers: exact in any order, and far quicker than a hash.
+
+    It lacks the sum's top bit, so that 0.0 and -0.0 give the same.
+    """
+    integers = {1: torch.uint8, 2: torch.int16}
+    flat = [x.detach().reshape(-1).view(integers.get(x.itemsize, torch.int32)) for x in tensors]
+    if len(flat) > 4 and gpu.is_used(flat[0]):  # few launches, and a copy of only a part at a time
+        sums = [torch.cat(flat[i::4]).sum(dtype=torch.int32) for i in range(4)]
+    else:
+        sums = [x.sum(dtype=torch.int32) for x in flat]
+    return torch.stack(sums).sum(dtype=torch.int32) & 0x7FFFFFFF
 
 
 class Micro(NamedTuple):
@@ -31,6 +45,7 @@ class Reducer:
         self.built_for = state.model
         self.params = [p for p in state.model.parameters() if p.requires_grad]
         self.extra_losses: dict[str, float] = {}  # the means from the last pass, beside its gradients
+        self.checksum: str | None = None  # of those gradients, if they are finite
         saved = state.model.state_dict()
         self.buffer_names = [name for name, _ in state.model.network.named_buffers() if name in saved]
 
@@ -73,8 +88,11 @@ class Reducer:
         The losses are added in the order of the micro-batches, whichever worker had them. A GPU is waited for here.
         """
         workers, n = self.workers, len(self._losses)
-        numbers = torch.cat([self._losses, self.reduce()[None], *self._extra.values()]).tolist()
-        losses, norm, my_extra = numbers[:n], numbers[n], numbers[n + 1 :]
+        total_norm = self.reduce()[None]
+        halves = checksum(self.grads() or [total_norm])[None].view(torch.int16).float()  # which float32 holds exactly
+        numbers = torch.cat([self._losses, total_norm, halves, *self._extra.values()]).tolist()
+        losses, (norm, low, high), my_extra = numbers[:n], numbers[n : n + 3], numbers[n + 3 :]
+        self.checksum = f"{int(high):04x}{int(low) & 0xFFFF:04x}" if math.isfinite(norm) else None
         *losses, norm, any_extra = workers.sum([*losses, norm if workers.is_main else 0.0, len(my_extra)])
 
         extra = defaultdict(list)

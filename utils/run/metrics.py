@@ -123,6 +123,7 @@ class Metrics:
                 size = end
             if size < path.stat().st_size:
                 os.truncate(path, size)
+                sync(path)
 
         if self.logdir:
             self.lines.touch()

@@ -1,5 +1,6 @@
 """How the process works with others, and how it ends: with an exit code and a message, and no traceback."""
 
+import atexit
 import gc
 import math
 import os
@@ -8,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .. import arithmetic, g, memory
+from .. import arithmetic, g, memory, randomness
 from ..errors import Failure, Refusal
 from ..optim.guard import SpikeError
-from . import console, signals, workers
+from . import console, device, signals, workers
 from .gradients import Reducer
 
 if TYPE_CHECKING:
@@ -38,6 +39,18 @@ def make_reducer(state: "State") -> Reducer:
     return ExactReducer(state) if o.exact_reduce or has_idle_workers else DDPReducer(state)
 
 
+@contextmanager
+def caller_left_alone() -> Iterator[None]:
+    """Afterwards the caller has its generators and torch's settings back, and g.state keeps the run's generators."""
+    with device.restored():
+        try:
+            yield
+        finally:
+            if hasattr(g, "state"):
+                about = g.state.about
+                about.generators = about.generators or randomness.get_state(about.device)
+
+
 @dataclass
 class Outcome:
     code: int = 0
@@ -50,7 +63,7 @@ def exit_code() -> Iterator[Outcome]:
     outcome = Outcome()
     vars(g).pop("state", None)  # only the options say what a command starts from
     try:
-        with signals.handled(signals.leave), arithmetic.restored():  # --portable ends with this call
+        with signals.handled(signals.leave), arithmetic.restored(), caller_left_alone():
             yield outcome
     except Refusal as error:
         log.error(error)
@@ -70,4 +83,4 @@ def exit_code() -> Iterator[Outcome]:
         from .distributed import leave
 
         leave(outcome.code)
-    gc.freeze()  # or the exit spends half a second collecting torch's modules
+    atexit.register(gc.freeze)  # or the exit spends half a second collecting torch's modules

@@ -29,20 +29,18 @@ def write_without_record(folder: Path) -> None:
     _keep_code(folder, [], fresh=True)
 
 
-def write_launch(folder: Path, parent: dict[str, Any] | None, fresh: bool) -> None:
-    """`fresh`: it goes on from no step of an earlier launch."""
+def write_launch(folder: Path, began: record.Entry, fresh: bool) -> None:
+    """`began` has the first keys of its line. `fresh`: it goes on from no step of an earlier launch."""
     state, launches = g.state, record.read(folder)
     options = state.about.given
     was = options | (launches[-1]["options"] if launches else {}) | {"earlier_options": options["earlier_options"]}
     edited, code_folder = _keep_code(folder, launches, fresh)
     entry = {
-        "step": state.step,
-        "evaluated": state.evaluated,
+        **began,
         "id": record.run_id(launches) or secrets.token_hex(8),
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "changed": {name: value for name, value in options.items() if value != was[name]},
         "workers": g.workers.size,
-        "parent": parent,
         "code": edited,
         "code_folder": code_folder,
         "command": sys.argv,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -36,10 +37,20 @@ class Saver:
                 raise Failure(f"saving {name}/ failed: {error}. {checkpoint.remedy(error, self.logdir)}") from None
 
     def save(self, saved: Saved, keep: int) -> None:
-        """Training may go on as soon as this returns."""
+        """`saved` is a snapshot. Training may go on as soon as this returns."""
         self.wait()
         if self.logdir:
-            self.writing = self.thread.submit(self.write, self.logdir, checkpoint.snapshot(saved), keep)
+            self.writing = self.thread.submit(self.write, self.logdir, saved, keep)
+
+    def add(self, step: int, name: str, text: str) -> None:
+        """Put a file into a checkpoint's folder, once that is there. The checkpoint is whole without it."""
+
+        def write(path: Path) -> None:
+            with suppress(OSError):
+                write_text(path, text)
+
+        if self.logdir:
+            self.thread.submit(write, self.logdir / f"checkpoint-{step}" / name)
 
     def close(self) -> None:
         self.thread.shutdown()

@@ -1,6 +1,8 @@
 """The parts of train.py's State that are not the algorithm's: what describes the run, and what workers each hold."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -44,6 +46,7 @@ class About:
     args: Options = field(default_factory=dict)  # g.args as it was then
     tuned: dict[str, Any] = field(default_factory=dict)
     until: int | None = None  # the step after which --earlier_options changes an option
+    generators: dict[str, Any] | None = None  # the run's, while the process has its caller's
 
     def state_dict(self) -> Saved:
         return {
@@ -93,8 +96,16 @@ class Keeper:
         self._loaded = set(kept)
 
 
+@contextmanager
+def own_generators(about: About) -> Iterator[None]:
+    """What the generators come to inside stays with the state, and the caller gets its own back."""
+    with randomness.keyed(about.device):
+        yield
+        about.generators = randomness.get_state(about.device)
+
+
 def gather_generators(about: About) -> list[dict[str, Any]]:
-    return about.workers.gather(randomness.get_state(about.device))
+    return about.workers.gather(about.generators or randomness.get_state(about.device))
 
 
 def set_generators(by_worker: list[dict[str, Any]], about: About) -> None:

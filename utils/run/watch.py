@@ -1,10 +1,10 @@
 """Reasons not to take a step: the spike guard, the loss watchdog, and a script that has left g at odds with itself."""
 
-from .. import arithmetic, g
+from .. import arithmetic, g, randomness
 from ..config.flags import FLAGS
 from ..errors import Refusal, log
 from ..optim.guard import SpikeError
-from . import advice
+from . import advice, device
 from .metrics import Record
 from .options import options_change
 
@@ -70,6 +70,10 @@ def check_still_set_up() -> None:
     """Refuse a step if a script has replaced one part of g, and the others still refer to the old one."""
     if g.reducer.state is not g.state:
         raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
+    if generators := g.state.about.generators:  # a script goes on with a run that had handed the process back
+        device.configure(g.options, g.device)
+        randomness.set_state(g.device, generators)
+        g.state.about.generators = None
     if g.options.portable:
         arithmetic.check_portable()
     if options_change():

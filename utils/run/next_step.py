@@ -1,0 +1,86 @@
+"""next-step.json, beside a checkpoint: what the step after it gave. A resume from there must get the same.
+
+Where a launch ends, no step follows its checkpoint. So it takes a spare one, and undoes it.
+"""
+
+import dataclasses
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .. import g, randomness
+from . import checkpoint, console
+from .gradients import checksum
+from .metrics import Record
+
+
+def describe(record: Record) -> dict[str, Any]:
+    """The step's line, and a checksum of each gradient and each tensor of the fingerprint. All workers call this."""
+    state = g.state
+    grads = {name: p.grad for name, p in state.model.network.named_parameters()}
+    tensors = {} if record["skipped"] else {f"the gradient of {name}": grad for name, grad in grads.items()}
+    tensors |= dict(checkpoint.leaves(checkpoint.trained_parts(state.state_dict())))
+    checksums = {name: int(checksum([x])) for name, x in tensors.items() if isinstance(x, Tensor)}
+    return {"line": record, "evaluated": state.evaluated, "tensors": checksums}
+
+
+@contextmanager
+def scratch_folder() -> Iterator[None]:
+    """For steps that are not the run's. An edit of the loop may write files of its own, so it gets an empty folder."""
+    logdir = g.logdir
+    with tempfile.TemporaryDirectory() as scratch:
+        g.logdir = g.folder.logdir = Path(scratch)
+        try:
+            yield
+        finally:
+            g.logdir = g.folder.logdir = logdir  # type: ignore[assignment]
+
+
+@contextmanager
+def undone() -> Iterator[None]:
+    """Inside, nothing is printed. Afterwards the state is as before, in the very objects that a script may hold."""
+    state, model = g.state, g.state.model
+    with ExitStack() as undo:
+        undo.callback(randomness.set_state, g.device, randomness.get_state(g.device))
+        undo.callback(model.load_state_dict, checkpoint.snapshot(model.state_dict()), strict=False)
+        undo.callback(_set_gradients, {p: p.grad if p.grad is None else p.grad.cpu() for p in model.parameters()})
+        _remember([vars(state), g.summary], undo, seen=set(map(id, [state.about, model, *model.parameters()])))
+        with scratch_folder(), console.quietly(), redirect_stdout(io.StringIO()):
+            yield
+
+
+def _set_gradients(grads: dict[Any, Tensor | None]) -> None:
+    for p, grad in grads.items():
+        p.grad = None if grad is None else grad.to(p.device)
+
+
+def _remember(value: Any, undo: ExitStack, seen: set[int]) -> None:
+    """Have `undo` give the value, and all that it holds, their present content again."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    held: Any = ()
+    if isinstance(value, Tensor):
+        undo.callback(lambda was: value.data.copy_(was), checkpoint.snapshot(value))
+    elif hasattr(value, "param_groups"):  # torch's optimizers would replace their groups as they load
+        held = [vars(value)]
+    elif hasattr(value, "state_dict"):
+        undo.callback(value.load_state_dict, checkpoint.snapshot(value.state_dict()))
+    elif isinstance(value, dict):
+        undo.callback(value.update, dict(value))
+        undo.callback(value.clear)  # the last callback runs first
+        held = value.values()
+    elif isinstance(value, list):
+        undo.callback(value.__setitem__, slice(None), list(value))
+        held = value
+    elif isinstance(value, tuple):
+        held = value
+    elif dataclasses.is_dataclass(value):
+        held = [vars(value)]
+    for item in held:
+        _remember(item, undo, seen)

@@ -1,0 +1,116 @@
+"""A resume shows that it computes what the last launch computed, or it does not go on.
+
+The evidence is each step that the log has beyond the checkpoint, and the checkpoint's next-step.json. Where there is
+none, the recorded conditions decide.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .. import g
+from ..errors import Refusal, log
+from ..ownership import NEXT_STEP
+from . import changes
+from .logged import Logged, changed_fields, read_lines
+from .metrics import Record
+
+
+class Proof:
+    """All workers call its methods. The first one has the evidence, and its verdict holds for all."""
+
+    def __init__(self, logdir: Path) -> None:
+        origin, step = g.origin, g.state.step
+        self.is_pending = True
+        self.is_exact = True
+        self.has_new_options = changes.has_new_options()
+        self._first_step = step + 1
+        self._file = logdir / f"checkpoint-{step}" / NEXT_STEP
+        self._next_step = _read(self._file)
+        self._then = origin.saved["environment"] if origin.continues else _read(logdir / "environment.json")
+        lines: list[Record] = []  # in memory, because the file may be rewound before all are compared
+        g.workers.on_main(lambda: lines.extend(line for line in read_lines(logdir) if line["step"] >= step))
+        self._last_step = max((line["step"] for line in lines if line["split"] == "train"), default=0)
+        self._logged = Logged(iter(lines))
+        self._logged.go_to(step)
+        if self._last_step > self._first_step and not self.has_new_options:
+            log.info(f"steps {self._first_step} to {self._last_step} are in the log, and are compared as they come")
+
+    def check(self, record: Record, described: dict[str, Any] | None = None) -> None:
+        """Take in a step or an evaluation. `described` is next_step.describe() of a step that follows a checkpoint."""
+        self.is_pending, self.is_exact = g.workers.on_main(lambda: self._judge(record, described or {}))
+
+    def remove_if_outdated(self) -> None:
+        """Before the launch is recorded, so that the next one never takes the file for this one's."""
+        if self.has_new_options or not self.is_exact:
+            self._file.unlink(missing_ok=True)
+
+    def _judge(self, record: Record, described: dict[str, Any]) -> tuple[bool, bool]:
+        """Whether more steps are to be compared, and whether the run is still exact."""
+        step = record["step"]
+        if "split" in record:
+            finding = "" if self.has_new_options else self._logged.compare(record)
+            return self._differs(step, finding) if finding else (True, True)
+
+        self._logged.go_to(step)
+        expected = self._next_step if step == self._first_step else {}
+        line = self._logged.of_step.get("train") or expected.get("line")
+        if not line:
+            return (True, True) if step < self._last_step else self._by_conditions()
+        fields = changed_fields(line, record)
+        tensor = _first_changed(expected.get("tensors", {}), described.get("tensors", {}))
+        finding = ", ".join([*fields.values(), *tensor])
+
+        # New options may change this step on purpose. So may a plateau, if a signal had put off its evaluation.
+        may_differ = self.has_new_options or expected.get("evaluated", g.state.evaluated) != g.state.evaluated
+        if finding and may_differ:
+            if fields.keys() != {"lr"}:
+                return self._by_conditions()
+            log.info(f"this resume is exact: step {step} has the gradient that the last launch computed")
+            return False, True
+        if finding:
+            return self._differs(step, finding)
+        if step < self._last_step and not self.has_new_options:
+            return True, True
+        steps = f"step {step} has" if step == self._first_step else f"steps {self._first_step} to {step} have"
+        log.info(f"this resume is exact: {steps} the bits that the last launch computed")
+        return False, True
+
+    def _differs(self, step: int, finding: str) -> tuple[bool, bool]:
+        if conditions := changes.conditions(self._then, harmless_too=True):
+            causes = f"What has changed since then: {'; '.join(conditions)}. Undo that"
+        else:
+            causes = (
+                "Nothing that the run records has changed. Look for state that is not saved (--verify_resume), a "
+                "clock, an unseeded generator or a faulty machine"
+            )
+        return _other_bits(f"step {step} differs from the last launch's: {finding}. {causes}")
+
+    def _by_conditions(self) -> tuple[bool, bool]:
+        nothing = "no step of this resume can be compared with the last launch's"
+        if conditions := changes.conditions(self._then):
+            return _other_bits(f"{nothing}, and its bits may differ: {'; '.join(conditions)}. Undo that")
+        log.info(f"{nothing}, but it has the same machine and code")
+        return False, True
+
+
+def _other_bits(problem: str) -> tuple[bool, bool]:
+    o = g.options
+    has_no_promise = not o.deterministic or g.device.type == "mps"
+    if not (o.allow_other_bits or has_no_promise):
+        raise Refusal(f"{problem}, or add --allow_other_bits to go on with other bits than an unbroken run's.")
+    log.warning(f"the run goes on with other bits: {problem.rpartition('. ')[0]}")
+    return False, False
+
+
+def _first_changed(then: dict[str, int], now: dict[str, int]) -> list[str]:
+    return [f"first in {name}" for name in now if then.get(name, now[name]) != now[name]][:1]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
