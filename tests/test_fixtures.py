@@ -21,8 +21,9 @@ def test_a_stored_run_loads_and_goes_on(run, tmp_path, kind):
     moved = [f"--{name}={folder / Path(config[name]).name}" for name in ("data", "base_model") if name in config]
     run.command("--resume", "--logdir=a", "--stop_at_step=3", *moved)
     assert summary(tmp_path / "a")["fingerprint"] == expected["fingerprint"]
-    run.command("--resume", "--logdir=a", *moved)
     # Another CPU or torch rounds otherwise than the one that wrote the fixture, so these two steps cannot be ==.
+    out = run.command("--resume", "--logdir=a", "--allow_other_bits", *moved).out
+    assert "was edited" not in out and "script" not in out  # the upgrade itself is no reason to refuse
     assert [record["loss"] for record in records(tmp_path / "a")] == pytest.approx(expected["losses"], rel=1e-3)
     run.command("--config=a/config.yaml", "--logdir=b", "--stop_at_step=1", *moved)
 

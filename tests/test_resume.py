@@ -199,9 +199,9 @@ def test_config_yaml_repeats_the_run(run, tmp_path):
 
 def test_resume_restores_the_thread_count_and_names_a_change(run, tmp_path):
     run("a", threads=None, stop_at_step=2, edit="torch.set_num_threads(3)")
-    assert "may differ" not in run("a", threads=None, resume=True, stop_at_step=4).out
+    run("a", threads=None, resume=True, stop_at_step=4)
     assert saved(tmp_path / "a")["environment"]["threads"] == 3
-    assert "may differ from an unbroken run's: threads 3 → 1" in run("a", resume=True).out
+    assert "changed: threads 3 → 1" in run("a", resume=True).out
 
 
 def test_the_python_interface(tmp_path):

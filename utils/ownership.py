@@ -148,6 +148,10 @@ def remove(folder: Path, name: str) -> None:
     (folder / name).unlink(missing_ok=True)
 
 
+def remove_next_step(folder: Path, step: int) -> None:
+    (folder / f"checkpoint-{step}" / NEXT_STEP).unlink(missing_ok=True)
+
+
 def take_back(made: list[Path]) -> None:
     """Remove the files and folders that a refused launch has just made. A folder stays unless it is empty."""
     for path in made:

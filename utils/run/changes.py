@@ -35,16 +35,18 @@ def _report_changed_options(saved: dict[str, Any]) -> None:
         log.warning(f"--skip_steps: step {min(added)} is taken already. To leave it out, go back with --branch_from")
 
 
-def has_new_options() -> bool:
-    """Whether this resume was given an option that may change a step, in place of the last launch's."""
-    run, o, step = g.origin.described or {}, g.options, g.state.step
-    now = g.state.about.given | {"micro_batch_size": o.micro_batch_size}
-    was = stretches.with_paths_of(now["mix"], run["options"])
-    now = stretches.with_paths_of(now["mix"], now)
-    for name in STRETCHED:
-        if now[name] not in (was[name], run["resolved"][name]) or (now[name] is None and was[name] is not None):
-            return True
-    return stretches.ahead(was, step) != stretches.ahead(now, step) or _has_new_device()
+def new_options() -> set[str]:
+    """Those in which this resume differs from the last launch, and that may change a step."""
+    run, step = g.origin.described or {}, g.state.step
+    now = g.state.about.given | {"micro_batch_size": g.options.micro_batch_size}
+    was, now = (stretches.with_paths_of(now["mix"], options) for options in (run["options"], now))
+    changed = {name for name in STRETCHED if now[name] != was[name]}
+    spelt_out = {name for name in changed if was[name] is None and now[name] == run["resolved"][name]}
+    if stretches.ahead(was, step) != stretches.ahead(now, step):
+        changed.add("earlier_options")
+    if _has_new_device():
+        changed.add("device")
+    return changed - spelt_out
 
 
 def _has_new_device() -> bool:

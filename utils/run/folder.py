@@ -1,13 +1,12 @@
 """The run's folder during one call of main_loop(): its logs and saves, and the signals and clocks to act on."""
 
 import atexit
-import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .. import g
 from ..config.inheritance import Use
@@ -15,18 +14,16 @@ from ..errors import Failure, located, log
 from ..files import write_text
 from ..optim.guard import SpikeError
 from ..ownership import NEXT_STEP
-from . import advice, checkpoint, code, console, next_step, provenance, record, room, signals, watch
+from . import advice, checkpoint, code, console, next_step, provenance, record, signals, watch
 from .checkpoint import Saved
 from .claim import claimed
+from .launch import Launch
 from .metrics import Metrics, Record, plain_record, to_json
 from .options import options_change, progress
 from .origin import Origin, release_state
 from .room import Kind
 from .saver import Saver
 from .state import write_state
-
-if TYPE_CHECKING:
-    from .proof import Proof
 
 
 class Events(NamedTuple):
@@ -49,9 +46,7 @@ class Folder:
         self.saver = Saver(None, self.metrics)
         self._outcome: dict[str, Any] = {}  # for summary.json. Empty until the last state is on the disk.
         self._saved: tuple[int, int] | None = None  # `step` and `evaluated` of the newest checkpoint
-        self._proof: Proof | None = None  # a resume's, until it has its verdict
-        self._held: list[Callable[[], None]] | None = None  # the writes that wait for that verdict
-        self._holds_save = False
+        self._has_saved = False
         self._undo = ExitStack()  # of the spare step
         self._has_attachments = False
         self._n_modules = 0  # len(sys.modules) at the last search for new imports
@@ -65,8 +60,7 @@ class Folder:
             watch.check_still_set_up()
             watch.warn_of_late_args()
         with claimed() as self.logdir, signals.deferred():
-            with _writing_to(self.logdir):
-                self._begin()
+            self._begin()
             try:
                 with self._spare_step_undone():
                     yield
@@ -83,72 +77,39 @@ class Folder:
                 raise signals.Interrupted(number)
 
     def _begin(self) -> None:
-        state, origin = g.state, g.origin
+        state = g.state
         self._began_at = self._saved_at = self._step_began_at = time.monotonic()
         if hasattr(g, "folder"):
             g.folder._end_mirror()
         g.folder, g.summary = self, {}
         last_summary = record.read_summary(self.logdir)
-        self._launch = launch = room.Launch(self.logdir, origin, self.by_script)
+        self._launch = launch = Launch(self.logdir, self.by_script)
         takes_up_summary = launch.kind is not Kind.NEW and last_summary.get("step") == state.step
         self._last_speed = last_summary.get("tokens_per_second", 0.0) if takes_up_summary else 0.0  # if no step follows
         if launch.kind is Kind.RESUME:
-            self._saved = origin.saved["step"], origin.saved["evaluated"]
-        if g.workers.is_main:
-            self.metrics = Metrics(self.logdir)
-            self.saver = Saver(self.logdir, self.metrics)
-        self._progress = console.Progress(*progress(), state.tokens, visible=g.workers.is_main)
-
-        self._held = []
+            self._saved = g.origin.saved["step"], g.origin.saved["evaluated"]
+        self.metrics = launch.metrics
+        self.saver = Saver(self.metrics.logdir, self.metrics)
+        launch.write(self._start_outputs)
         if launch.kind is Kind.UNSAVED:
             self.save(state.state_dict())
-        if launch.resumes and origin.use is Use.RESUME and g.workers.on_main(lambda: record.has_steps(self.logdir)):
-            from .proof import Proof
+        if not launch.proof:
+            launch.release()
+        self._progress = console.Progress(*progress(), state.tokens, visible=g.workers.is_main)
 
-            self._proof = Proof(self.logdir)
-        else:
-            self._release()
-
-    def _release(self) -> None:
-        """Make the launch's first changes to the folder: record it, and do the writes that have been held."""
-        o, proof, held, self._held = g.options, self._proof, self._held, None
-        if held is None or not g.workers.is_main:
-            return
-        with _writing_to(self.logdir):
-            if proof:
-                proof.remove_if_outdated()
-            self._launch.record(self.metrics, is_exact=not proof or proof.is_exact)
-        if o.wandb_project:
+    def _start_outputs(self) -> None:
+        o, is_main = g.options, g.workers.is_main
+        if o.wandb_project and is_main:
             from .wandb_mirror import Mirror
 
             self._mirror = Mirror(self.logdir, o, record.run_id(record.read(self.logdir)))
             self.metrics.on_record = self._mirror.log
             atexit.register(self._end_mirror)  # a script may log more after main_loop()
         log.info(f"the run's folder is {self.logdir}")
-        if o.profile:
+        if o.profile and is_main:
             from .profiling import start_profiler
 
             self._profiler = start_profiler(self.logdir)
-        for write in held:
-            write()
-
-    def _write(self, function: Callable[..., None], *args: Any) -> None:
-        if self._held is None:
-            function(*args)
-        else:
-            self._held.append(functools.partial(function, *args))
-
-    def _prove(self, result: Record, described: dict[str, Any] | None = None) -> None:
-        if not self._proof or self.takes_spare_step:
-            return
-        self._proof.check(result, described)
-        if self._proof.is_pending:
-            return
-        if self._held is None and not self._proof.is_exact and g.workers.is_main:  # the launch has its line already
-            *earlier, last = record.read(self.logdir)
-            record.write(self.logdir, [*earlier, last | {"exact": False}])
-        self._release()
-        self._proof = None
 
     def evaluation_is_due(self) -> bool:
         state, every = g.state, g.options.eval_interval
@@ -158,7 +119,7 @@ class Folder:
 
     def next_origin(self) -> Origin:
         """What setup() goes on from where --earlier_options changes the options."""
-        self._release()
+        self._launch.release()
         self.save(g.state.state_dict())
         g.summary.pop("valid", None)  # other options may score otherwise
         return release_state(self.logdir)
@@ -176,20 +137,20 @@ class Folder:
 
     def attach(self, name: str, write: Callable[[Path], None]) -> None:
         """Write a folder that appears in this step's checkpoint, or not at all."""
-        self._release()
+        self._launch.release()
         self._has_attachments = True
         self.saver.attach(name, write)
 
     def save(self, saved: Saved) -> None:
         """Write a checkpoint in the background, unless the folder has this state already."""
         if self._saved != (saved["step"], saved["evaluated"]):
-            if self._holds_save:  # one may wait in memory. More would fill it, and a kill would lose them all.
-                self._release()
+            if self._has_saved:  # a resume holds only one in memory while it proves itself
+                self._launch.release()
             self.saver.wait()
-            self._write(self._track_new_imports)
+            self._launch.write(self._track_new_imports)
             if g.workers.is_main:
-                self._write(self.saver.save, checkpoint.snapshot(saved), g.options.keep)
-            self._saved, self._has_attachments, self._holds_save = (saved["step"], saved["evaluated"]), False, True
+                self._launch.write(self.saver.save, checkpoint.snapshot(saved), g.options.keep)
+            self._saved, self._has_attachments, self._has_saved = (saved["step"], saved["evaluated"]), False, True
         self._saved_at = self._step_began_at = time.monotonic()
 
     def _track_new_imports(self) -> None:
@@ -200,23 +161,24 @@ class Folder:
                 code.copy(self.logdir / "code")
 
     def log(self, record: Record) -> None:
-        record = plain_record(record)
-        if "split" in record:
-            self._prove(record)
-        if not self.takes_spare_step:  # an edit may log lines of its own
-            self._write(self.metrics.write, record)
+        if not self.takes_spare_step:
+            record = plain_record(record)
+            if "split" in record:
+                self._launch.check(record)
+            self._launch.write(self.metrics.write, record)
 
     def log_text(self, tag: str, text: str) -> None:
-        self._write(self.metrics.write_text, tag, g.state.step, text)
+        self._launch.write(self.metrics.write_text, tag, g.state.step, text)
 
     def log_step(self, record: Record) -> None:
         seconds = time.monotonic() - self._step_began_at
         record = plain_record(record)
         follows_save = self._saved is not None and self._saved[0] == record["step"] - 1
         described = next_step.describe(record) if follows_save else None
-        self._prove(record, described)
+        if not self.takes_spare_step:
+            self._launch.check(record, described)
         if described:
-            self._write(self.saver.add, record["step"] - 1, NEXT_STEP, to_json(described))
+            self._launch.write(self.saver.add, record["step"] - 1, NEXT_STEP, to_json(described))
         if self.takes_spare_step:
             return
         self.log(record)
@@ -237,8 +199,7 @@ class Folder:
     def finish(self, saved: Saved) -> None:
         """Save, and only then get ready for the spare step, which next_step.py explains."""
         self._save_last(saved)
-        has_proved_nothing = self._proof and g.state.step == self._launch.step  # so the evidence must stay as it is
-        if not (has_proved_nothing or options_change()):
+        if not (self._launch.is_untested or options_change()):
             self._undo.enter_context(next_step.undone())
             self.takes_spare_step = True
 
@@ -257,14 +218,17 @@ class Folder:
     def _save_last(self, saved: Saved) -> None:
         """Wait for it, and settle the status and the outcome."""
         state = g.state
-        self._release()
+        self._launch.release()
         self.save(saved)
         self.saver.wait()
         if g.origin.use is Use.NEXT_STRETCH and g.workers.is_main:  # other values have been derived since it began
             provenance.write_config(self.logdir, record.read(self.logdir))
         path = self.logdir / f"checkpoint-{state.step}" / "state.pt"
         # A script may call main_loop(new=False) again, which then resumes from here.
-        g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)
+        if self._launch.is_untested and self._launch.kind is Kind.RESUME:
+            g.origin = g.origin._replace(damaged={})
+        else:
+            g.origin = Origin(path, {"step": state.step, "evaluated": state.evaluated}, continues=True)
         if g.options.save_state_fn:
             write_state(saved, Path(g.options.save_state_fn), state.about)
         if self.status in ("finished", "early_stopped") and state.health.has_diverged:
@@ -333,14 +297,6 @@ class Folder:
     def fail_if_diverged(self) -> None:
         if self.status == "diverged":
             raise Failure(advice.diagnosis(self.logdir))
-
-
-@contextmanager
-def _writing_to(logdir: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Failure(f"{logdir} cannot be written: {error}. {checkpoint.remedy(error, logdir)}") from None
 
 
 def flattened(summary: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import g
+from ..config.flags import names
 from ..errors import Refusal, log
 from ..ownership import NEXT_STEP
 from . import changes
@@ -23,33 +24,27 @@ class Proof:
         origin, step = g.origin, g.state.step
         self.is_pending = True
         self.is_exact = True
-        self.has_new_options = changes.has_new_options()
+        self.new_options = changes.new_options()
         self._first_step = step + 1
-        self._file = logdir / f"checkpoint-{step}" / NEXT_STEP
-        self._next_step = _read(self._file)
+        self._next_step = _read(logdir / f"checkpoint-{step}" / NEXT_STEP)
         self._then = origin.saved["environment"] if origin.continues else _read(logdir / "environment.json")
         lines: list[Record] = []  # in memory, because the file may be rewound before all are compared
         g.workers.on_main(lambda: lines.extend(line for line in read_lines(logdir) if line["step"] >= step))
         self._last_step = max((line["step"] for line in lines if line["split"] == "train"), default=0)
         self._logged = Logged(iter(lines))
         self._logged.go_to(step)
-        if self._last_step > self._first_step and not self.has_new_options:
+        if self._last_step > self._first_step and not self.new_options:
             log.info(f"steps {self._first_step} to {self._last_step} are in the log, and are compared as they come")
 
     def check(self, record: Record, described: dict[str, Any] | None = None) -> None:
         """Take in a step or an evaluation. `described` is next_step.describe() of a step that follows a checkpoint."""
         self.is_pending, self.is_exact = g.workers.on_main(lambda: self._judge(record, described or {}))
 
-    def remove_if_outdated(self) -> None:
-        """Before the launch is recorded, so that the next one never takes the file for this one's."""
-        if self.has_new_options or not self.is_exact:
-            self._file.unlink(missing_ok=True)
-
     def _judge(self, record: Record, described: dict[str, Any]) -> tuple[bool, bool]:
         """Whether more steps are to be compared, and whether the run is still exact."""
         step = record["step"]
         if "split" in record:
-            finding = "" if self.has_new_options else self._logged.compare(record)
+            finding = "" if self.new_options else self._logged.compare(record)
             return self._differs(step, finding) if finding else (True, True)
 
         self._logged.go_to(step)
@@ -62,44 +57,46 @@ class Proof:
         finding = ", ".join([*fields.values(), *tensor])
 
         # New options may change this step on purpose. So may a plateau, if a signal had put off its evaluation.
-        may_differ = self.has_new_options or expected.get("evaluated", g.state.evaluated) != g.state.evaluated
+        may_differ = self.new_options or expected.get("evaluated", g.state.evaluated) != g.state.evaluated
         if finding and may_differ:
-            if fields.keys() != {"lr"}:
+            has_new_rate = fields.keys() == {"lr"} and not self.new_options.isdisjoint(names("Optimizer", "Length"))
+            if not has_new_rate:
                 return self._by_conditions()
             log.info(f"this resume is exact: step {step} has the gradient that the last launch computed")
             return False, True
         if finding:
             return self._differs(step, finding)
-        if step < self._last_step and not self.has_new_options:
+        if step < self._last_step and not self.new_options:
             return True, True
         steps = f"step {step} has" if step == self._first_step else f"steps {self._first_step} to {step} have"
         log.info(f"this resume is exact: {steps} the bits that the last launch computed")
         return False, True
 
     def _differs(self, step: int, finding: str) -> tuple[bool, bool]:
+        problem = f"step {step} differs from the last launch's: {finding}"
         if conditions := changes.conditions(self._then, harmless_too=True):
-            causes = f"What has changed since then: {'; '.join(conditions)}. Undo that"
-        else:
-            causes = (
-                "Nothing that the run records has changed. Look for state that is not saved (--verify_resume), a "
-                "clock, an unseeded generator or a faulty machine"
-            )
-        return _other_bits(f"step {step} differs from the last launch's: {finding}. {causes}")
+            return _other_bits(f"{problem}. What has changed: {'; '.join(conditions)}", "Undo that")
+        return _other_bits(
+            f"{problem}. Nothing that the run records has changed",
+            "Look for state that is not saved (--verify_resume), a clock, an unseeded generator or a faulty machine",
+        )
 
     def _by_conditions(self) -> tuple[bool, bool]:
-        nothing = "no step of this resume can be compared with the last launch's"
+        nothing = "this resume has no step to compare with"
+        if self.new_options:
+            nothing += " under its new options"
         if conditions := changes.conditions(self._then):
-            return _other_bits(f"{nothing}, and its bits may differ: {'; '.join(conditions)}. Undo that")
-        log.info(f"{nothing}, but it has the same machine and code")
+            return _other_bits(f"{nothing}, and its bits may differ: {'; '.join(conditions)}", "Undo that")
+        log.info(f"{nothing}, but it has the machine and the code of the last launch")
         return False, True
 
 
-def _other_bits(problem: str) -> tuple[bool, bool]:
+def _other_bits(problem: str, remedy: str) -> tuple[bool, bool]:
     o = g.options
     has_no_promise = not o.deterministic or g.device.type == "mps"
     if not (o.allow_other_bits or has_no_promise):
-        raise Refusal(f"{problem}, or add --allow_other_bits to go on with other bits than an unbroken run's.")
-    log.warning(f"the run goes on with other bits: {problem.rpartition('. ')[0]}")
+        raise Refusal(f"{problem}. {remedy}, or add --allow_other_bits to go on with other bits.")
+    log.warning(f"{problem}. The run goes on, and is no longer exact")
     return False, False
 
 

@@ -1,0 +1,120 @@
+"""A launch's first changes to the run's folder. A resume holds them, and all later ones, until it has proved itself."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import g, ownership
+from ..config.inheritance import Use
+from ..errors import Failure
+from ..files import write_text
+from ..ownership import RECORD, START
+from . import checkpoint, provenance, record, room
+from .metrics import Metrics, Record
+from .options import progress
+from .room import Kind
+
+if TYPE_CHECKING:
+    from .proof import Proof
+
+
+class Launch:
+    """One call of main_loop(). All workers have one, and call its methods together."""
+
+    def __init__(self, logdir: Path, by_script: bool) -> None:
+        state, origin = g.state, g.origin
+        self._logdir, self._origin, self._by_script = logdir, origin, by_script
+        self._step, self._evaluated = state.step, state.evaluated
+        self._resumes = g.workers.on_main(lambda: room.resumes(logdir, origin))
+        with _writing_to(logdir):
+            self.kind = Kind(g.workers.on_main(lambda: room.make_room(logdir, origin, self._resumes).value))
+        if self.kind is Kind.NEW:
+            state.health.checkpoint = None  # that checkpoint is in the parent's folder
+        if self.kind is Kind.RESTART and by_script and origin.saved:
+            g.workers.on_main(lambda: room.check_start_is_unchanged(origin))
+        has_start = self.kind is Kind.NEW and (bool(origin.saved) or by_script or state.step > 0)
+        self._start_state = state.state_dict() if has_start else None
+
+        self.metrics = Metrics(logdir if g.workers.is_main else None)
+        self._held: list[Callable[[], None]] | None = []
+        self.proof: Proof | None = None  # until it has its verdict
+        if self._resumes and origin.use is Use.RESUME and g.workers.on_main(lambda: record.has_steps(logdir)):
+            from . import proof
+
+            self.proof = proof.Proof(logdir)
+
+    @property
+    def is_untested(self) -> bool:
+        """Whether it is a resume that has taken no step. It must leave the evidence to the next one."""
+        return self.proof is not None and g.state.step == self._step
+
+    def write(self, function: Callable[..., None], *args: Any) -> None:
+        """Call a function that changes the folder: now, or at release()."""
+        if self._held is None:
+            function(*args)
+        else:
+            self._held.append(functools.partial(function, *args))
+
+    def check(self, result: Record, described: dict[str, Any] | None = None) -> None:
+        """Before a step or an evaluation is logged. Raises Refusal if it is not the last launch's."""
+        if not self.proof:
+            return
+        self.proof.check(result, described)
+        if self.proof.is_pending:
+            return
+        if self._held is None and not self.proof.is_exact and g.workers.is_main:  # the launch has its line already
+            *earlier, last = record.read(self._logdir)
+            record.write(self._logdir, [*earlier, last | {"exact": False}])
+        self.release()
+        self.proof = None
+
+    def release(self) -> None:
+        """Record the launch, and do the writes that are held. Before a verdict, they are of steps that agreed."""
+        held, self._held = self._held, None
+        if held is None:
+            return
+        if g.workers.is_main:
+            with _writing_to(self._logdir):
+                self._record()
+        self._start_state = None
+        for write in held:
+            write()
+
+    def _record(self) -> None:
+        logdir, origin, state, proof = self._logdir, self._origin, g.state, self.proof
+        was_copied_here = not (ownership.is_marked(logdir) or (logdir / RECORD).exists())
+        if was_copied_here and self.kind is not Kind.NEW:
+            ownership.set_aside(logdir, copy=ownership.descriptions(logdir))
+        for damaged in origin.damaged if self._resumes else ():
+            ownership.set_aside_damaged(damaged)
+        room.prepare(logdir)
+        if self._start_state:
+            checkpoint.write(checkpoint.snapshot(self._start_state), logdir / START)
+        if "curve" in state.about.tuned:
+            write_text(logdir / "lr_range_test.json", state.about.tuned["curve"])
+        done, total = progress()
+        began_at_end = state.step == self._step and (done >= total or state.plateau.stops(g.options))
+        if not (began_at_end and record.read_summary(logdir).get("step") == state.step):
+            ownership.remove(logdir, "summary.json")
+
+        # These go before the launch's line comes, or after a kill the next resume would take them for this launch's.
+        self.metrics.rewind(self._step, self._evaluated)
+        if proof and (proof.new_options or not proof.is_exact):
+            ownership.remove_next_step(logdir, self._step)
+        began = {
+            "step": self._step,
+            "evaluated": self._evaluated,
+            "parent": provenance.parent_of(origin, self._by_script) if self._start_state else None,
+            "exact": not proof or proof.is_exact,
+        }
+        provenance.write_launch(logdir, began, fresh=self.kind in (Kind.NEW, Kind.RESTART))
+
+
+@contextmanager
+def _writing_to(logdir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"{logdir} cannot be written: {error}. {checkpoint.remedy(error, logdir)}") from None
