@@ -25,10 +25,11 @@ from ..run import checkpoint, environment
 from ..run.console import log
 from ..text.sources import listed
 from .runs import Run, read_run
+from .states import hashes, others, trained
 
 STEPS = 24  # --stop_at_step sets another number
 
-_States = dict[int, dict[str, str]]  # step -> entries()
+_States = dict[int, dict[str, str]]  # step -> the hash of each entry
 
 
 def script() -> list[str]:
@@ -96,17 +97,10 @@ def _collect(logdir: Path, states: _States) -> None:
     folders = checkpoint.in_folder(logdir)
     for step, folder in folders.items():
         if step not in states:
-            states[step] = entries(logdir, step)
+            saved = checkpoint.read(folder / "state.pt")
+            states[step] = hashes(trained(saved) | others(saved))
         if step < max(folders) - 1:  # a launch that is starting may still read the newest
             shutil.rmtree(folder)
-
-
-def entries(logdir: Path, step: int) -> dict[str, str]:
-    """The hash of each part of a checkpoint's state."""
-    saved = checkpoint.read(logdir / f"checkpoint-{step}" / "state.pt")
-    parts = checkpoint.trained_parts(saved) | {key: saved[key] for key in ("guard", "plateau", "random", "tokens")}
-    parts["optimizer"]["param_groups"] = saved["optimizer"]["param_groups"]
-    return {name: checkpoint.digest(leaf) for name, leaf in checkpoint.leaves(parts)}
 
 
 def _logged(run: Run, step: int) -> dict[str, Any]:
