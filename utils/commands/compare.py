@@ -1,4 +1,4 @@
-"""--compare: where two runs first differ and why, and a table of any number of runs."""
+"""--compare: where two runs or two checkpoints differ and why, and a table of any number of runs."""
 
 import math
 import statistics
@@ -12,30 +12,16 @@ from ..errors import Refusal
 from ..run import checkpoint
 from ..run.console import show, show_table
 from ..run.environment import differences
+from ..text.sources import listed
+from . import states
 from .differences import file_diff
-from .runs import Run, by_seed, read_run
+from .parting import in_both, parting
+from .runs import FREE_AMONG_SEEDS, Run, by_seed, read_run
 
 
-def parting(a: Run, b: Run) -> str:
-    """The first step or evaluation that both runs have, and in which they differ."""
-    steps = a.steps.keys() & b.steps.keys()
-    evaluations = a.evaluations.keys() & b.evaluations.keys()
-    places = [(step, "") for step in steps] + list(evaluations)
-    for step, split in sorted(places, key=lambda place: (place[0], place[1] == "test", place[1])):  # as they are logged
-        ours, theirs = (run.evaluations[step, split] if split else run.steps[step] for run in (a, b))
-        if changed := _sides(ours, theirs, "{} {} | {}"):
-            place = f"step {step}, in the evaluation on {split}" if split else f"step {step}"
-            return f"the runs part at {place}: " + ", ".join(changed)
-    if not steps:
-        return "the runs have no step in common"
-    line = f"the runs agree on all {len(steps):,} steps that they share, and on {len(evaluations):,} evaluation(s)"
-    if a.steps.keys() != b.steps.keys():
-        line += f"; they end at steps {max(a.steps)} | {max(b.steps)}"
-    return line
-
-
-def _sides(ours: dict[str, Any], theirs: dict[str, Any], layout: str = "{}: {} | {}") -> list[str]:
-    return [layout.format(name, *values) for name, values in differences(ours, theirs).items()]
+def _sides(changed: dict[str, tuple[Any, Any]]) -> list[str]:
+    says_nothing: Any = ({}, None), (None, {})  # an empty dict, whose other side has a line for each entry
+    return [f"{name}: {sides[0]} | {sides[1]}" for name, sides in changed.items() if sides not in says_nothing]
 
 
 def code_diff(a: Path, b: Path) -> list[str]:
@@ -66,35 +52,57 @@ def _later_edits(run: Run) -> list[str]:
     return lines
 
 
-def _show_forks(runs: list[Run]) -> None:
+def _show_histories(runs: list[Run]) -> None:
     as_typed = {str(run.folder.absolute()): run.folder for run in runs}
     for run in runs:
         if fork := run.fork:
             show(f"{run.folder} forks from {as_typed.get(fork['path'], fork['path'])} after step {fork['step']}")
+        if not run.is_exact:
+            steps = listed([f"step {step}" for step in run.inexact_steps]) or "an unrecorded step"
+            show(f"{run.folder} is not exact: it went on with other bits after {steps}, under --allow_other_bits")
+
+
+def _show_fingerprints(ours: str, theirs: str) -> None:
+    note = " (equal)" if ours == theirs and ours != "none yet" else ""
+    show(f"fingerprints: {ours} | {theirs}{note}")
+
+
+def _show_section(title: str, lines: list[str]) -> None:
+    show(f"{title}:" if lines else f"{title}: the same")
+    for line in lines:
+        show(f"  {line}")
+
+
+def _environment(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    if not (ours and theirs):
+        return ["not recorded for both"]
+    ignored = "code", "code_paths", "command", "git_diff"
+    return _sides(in_both({name: value for name, value in ours.items() if name not in ignored}, theirs))
 
 
 def compare_two(a: Run, b: Run) -> None:
     show(f"{a.folder} | {b.folder}")
-    _show_forks([a, b])
-    show(parting(a, b))
-    ours, theirs = (run.json("summary.json").get("fingerprint", "none yet") for run in (a, b))
-    note = " (equal)" if ours == theirs and ours != "none yet" else ""
-    show(f"fingerprints: {ours} | {theirs}{note}")
-
-    sections = {
-        "options": _sides(a.options, b.options),
-        "environment": _sides(_environment(a), _environment(b)),
-        "code": code_diff(a.folder / "code", b.folder / "code") + _later_edits(a) + _later_edits(b),
-    }
-    for title, lines in sections.items():
-        show(f"{title}:" if lines else f"{title}: the same")
-        for line in lines:
-            show(f"  {line}")
+    _show_histories([a, b])
+    show("\n".join(parting(a, b)))
+    _show_fingerprints(*(run.json("summary.json").get("fingerprint", "none yet") for run in (a, b)))
+    _show_section("options", _sides(differences(a.options, b.options)))
+    _show_section("environment", _environment(a.json("environment.json"), b.json("environment.json")))
+    _show_section("code", code_diff(a.folder / "code", b.folder / "code") + _later_edits(a) + _later_edits(b))
 
 
-def _environment(run: Run) -> dict[str, Any]:
-    ignored = "code", "code_paths", "command", "git_diff"
-    return {name: value for name, value in run.json("environment.json").items() if name not in ignored}
+def _compare_checkpoints(paths: list[Path]) -> None:
+    try:
+        a, b = (checkpoint.read(path / "state.pt" if path.is_dir() else path) for path in paths)
+    except checkpoint.Damaged as error:
+        raise Refusal(f"{error}. Check the path, or name another checkpoint.") from None
+    show(" | ".join(map(str, paths)))
+    show(f"steps: {a['step']} | {b['step']}")
+    _show_section("state", states.report(a, b))
+    _show_fingerprints(checkpoint.fingerprint(a), checkpoint.fingerprint(b))
+    _show_section("options", _sides(differences(a["resolved"], b["resolved"])))
+    _show_section("environment", _environment(a["environment"], b["environment"]))
+    edited = list(differences(a["environment"].get("code", {}), b["environment"].get("code", {})))
+    _show_section("code", [listed(edited)] if edited else [])
 
 
 def _best_step(run: Run) -> int | None:
@@ -119,18 +127,21 @@ def _differing_options(runs: list[Run]) -> list[str]:
 def tabulate(runs: list[Run]) -> None:
     """Best first."""
     names = _differing_options(runs)
-    rows = [["run", *names, "steps", "best valid loss", "at step"]]
+    rows = [["run", *names, "steps", "best valid loss", "at step", "exact"]]
     for run in sorted(runs, key=lambda run: _best_losses([run]) or [math.inf]):
         best = _best_step(run)
         result = ["-", "-"] if best is None else [f"{run.valid[best]:.4f}", str(best)]
         options = [str(run.options.get(name, "-")) for name in names]
-        rows.append([str(run.folder), *options, str(max(run.steps, default=0)), *result])
+        exact = "yes" if run.is_exact else "no"
+        rows.append([str(run.folder), *options, str(max(run.steps, default=0)), *result, exact])
+    if all(run.is_exact for run in runs):
+        rows = [row[:-1] for row in rows]
     show_table(rows)
 
 
 def _tabulate_seeds(groups: list[list[Run]]) -> None:
     """Best first. The standard deviation is the sample's, with n - 1."""
-    names = [name for name in _differing_options([group[0] for group in groups]) if name != "seed"]
+    names = [name for name in _differing_options([group[0] for group in groups]) if name not in FREE_AMONG_SEEDS]
     rows = [["runs that differ only in seed", *names, "steps", "n", "mean best valid loss", "standard deviation"]]
     for group in sorted(groups, key=lambda group: statistics.fmean(_best_losses(group) or [math.inf])):
         folders = ", ".join(str(run.folder) for run in group)
@@ -144,6 +155,17 @@ def _tabulate_seeds(groups: list[list[Run]]) -> None:
 
 
 def compare(train: ModuleType) -> None:
+    paths = [Path(name) for name in g.options.compare]
+    not_runs = [path for path in paths if not (path / "metrics.jsonl").exists()]
+    if files := [path for path in not_runs if path.is_file() or (path / "state.pt").exists()]:
+        if len(paths) != 2 or not_runs != paths:
+            raise Refusal(
+                f"{files[0]} is not a run's folder. --compare takes either runs, or exactly two checkpoints: "
+                "--compare A/checkpoint-N B/checkpoint-N"
+            )
+        _compare_checkpoints(paths)
+        return
+
     runs = [read_run(name) for name in g.options.compare]
     if len(runs) < 2:
         raise Refusal("--compare needs two runs or more: --compare RUN RUN")
@@ -151,7 +173,7 @@ def compare(train: ModuleType) -> None:
         compare_two(*runs)
         show("")
     else:
-        _show_forks(runs)
+        _show_histories(runs)
     tabulate(runs)
     groups = by_seed(runs)
     if len(groups) < len(runs):

@@ -14,6 +14,9 @@ from ..run import record
 from ..run.console import log
 from ..run.metrics import Record, read_records
 
+# The options in which the seeds of one experiment may differ
+FREE_AMONG_SEEDS = "seed", "allow_other_bits", *flag_names("Weights & Biases")
+
 
 class Run(NamedTuple):
     folder: Path
@@ -29,6 +32,15 @@ class Run(NamedTuple):
             return json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError):
             return {}
+
+    @property
+    def inexact_steps(self) -> list[int]:
+        """The steps from which a resume went on with other bits, under --allow_other_bits."""
+        return sorted({launch["step"] for launch in self.launches if launch.get("exact") is False})
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.inexact_steps and self.json("summary.json").get("exact", True)
 
 
 def read_run(name: str) -> Run:
@@ -68,10 +80,9 @@ def _read_options(config: Path) -> dict[str, Any]:
 
 def _all_but_seed(run: Run) -> dict[str, Any]:
     """What two runs must share to count as two seeds of one experiment."""
-    ignored = "seed", *flag_names("Weights & Biases")
     launches = run.launches
     return {
-        "options": {name: value for name, value in run.options.items() if name not in ignored},
+        "options": {name: value for name, value in run.options.items() if name not in FREE_AMONG_SEEDS},
         "options before a fork": launches[-1]["options"].get("earlier_options") if launches else None,
         "fork": run.fork.get("step"),
         "data": launches[-1]["data"] if launches else None,

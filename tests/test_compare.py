@@ -1,0 +1,208 @@
+"""--compare: where two runs part, and how two checkpoints differ."""
+
+import json
+import re
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, Runner, records, saved
+
+from utils import g
+from utils.commands import compare, states
+from utils.errors import Refusal
+from utils.run import checkpoint
+
+# Byte 1 is not in the text, so the losses are slow to show this.
+ONE_ULP = """
+def nudge():
+    weight = g.state.model.vocabulary.tables[0].data[1, :1]
+    weight.copy_(weight.nextafter(weight + 1))
+after_step(3, nudge)
+"""
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    run = Runner(tmp_path_factory.mktemp("compare"))
+    for name, edit in (("a", ""), ("nudged", ONE_ULP)):
+        run(name, edit=edit, max_steps=8, save_interval=2, keep=0)
+    return run.folder
+
+
+@pytest.fixture
+def compared(trained, tmp_path, monkeypatch, capsys):
+    """compared("a", "b") is the output. At first, b is a copy of a."""
+    for name, source in (("a", "a"), ("b", "a"), ("nudged", "nudged")):
+        shutil.copytree(trained / source, tmp_path / name, ignore=shutil.ignore_patterns("code"))
+    monkeypatch.chdir(tmp_path)
+
+    def output(*names):
+        monkeypatch.setattr(g, "options", Namespace(compare=names), raising=False)
+        compare.compare(None)
+        return capsys.readouterr().out
+
+    return output
+
+
+def edit_state(run, step, change):
+    state = saved(Path(run), step)
+    del state["checksum"]
+    change(state)
+    checkpoint.write(state, Path(run, f"checkpoint-{step}/state.pt"))
+
+
+def edit_lines(name, change):
+    lines = [json.loads(line) for line in Path(name).read_text().splitlines()]
+    Path(name).write_text("".join(json.dumps(change(line)) + "\n" for line in lines))
+
+
+def edit_json(name, without=(), **changes):
+    content = json.loads(Path(name).read_text()) | changes
+    Path(name).write_text(json.dumps({key: value for key, value in content.items() if key not in without}))
+
+
+def test_a_checkpoint_shows_one_ulp_that_the_logs_hide(compared):
+    assert records(Path("a"))[:4] == records(Path("nudged"))[:4]
+    edit_lines("nudged/metrics.jsonl", lambda line: line | {"loss": 1.0} if "split" in line else line)
+    out = compared("a", "nudged")
+    assert out.splitlines()[1] == "the runs part after step 2 and at or before step 4: checkpoint-4 differs"
+    assert "their logs first differ at step " in out and "agree" not in out
+    x, y = (saved(Path(name), 4)["model"] for name in ("a", "nudged"))
+    distance = (x["vocabulary.tables.0"] - y["vocabulary.tables.0"]).abs()
+    assert f"weights: 1 of {len(x)} differ" in out
+    assert f"model.vocabulary.tables.0: 1 of {distance.numel():,} elements, by up to {distance.max():.3g}\n" in out
+
+
+@pytest.mark.parametrize(
+    ("change", "line"),
+    [
+        (lambda s: s["optimizer"]["state"][1]["exp_avg"].view(-1)[:2].add_(1), "state.r_r_bias.exp_avg: 2 of 16 elem"),
+        (lambda s: s["mems"].view(-1)[-1:].add_(2), "mems: 1 of 4,608 elements, by up to 2\n"),
+        (lambda s: s["extra"].update(seen=3), "kept state: 1 of 1 differ\n    extra.seen: missing | 3\n"),
+        (lambda s: s.update(cursor=9), "cursor: 2 | 9"),
+    ],
+    ids=["optimizer", "mems", "kept", "cursor"],
+)
+def test_runs_with_equal_logs_do_not_agree_if_one_early_checkpoint_differs(compared, change, line):
+    edit_state("b", 2, change)
+    out = compared("a", "b")
+    assert "the runs part at or before step 2: checkpoint-2 differs\ntheir logs show no difference" in out
+    assert line in out and "agree" not in out and "weights" not in out
+
+
+def test_a_steps_line_comes_before_its_checkpoint_and_its_evaluation_after(compared):
+    edit_state("b", 8, lambda state: state.update(cursor=9))
+    edit_lines("b/metrics.jsonl", lambda line: line | {"loss": 1.0} if "split" in line else line)
+    assert "the runs part after step 6 and at or before step 8" in compared("a", "b")
+    edit_lines("b/metrics.jsonl", lambda line: line | {"loss": 1.0} if line["step"] == 8 else line)
+    out = compared("a", "b")
+    assert "the runs part at step 8: loss" in out and "in checkpoint-8 (checkpoint-6 is still equal)" in out
+
+
+def test_damaged_and_missing_checkpoints_are_passed_over(compared, said):
+    Path("nudged/checkpoint-4/state.pt").write_bytes(b"PK")
+    Path("a/checkpoint-6/state.pt").unlink()
+    assert "part after step 2 and at or before step 8: checkpoint-8 differs" in compared("a", "nudged")
+    assert "checkpoint-4 is passed over" in said.text
+    shutil.rmtree("a/checkpoint-8")
+    assert "part after step 2 and at or before step 8: their fingerprints differ" in compared("a", "nudged")
+
+
+def test_of_equal_runs_only_the_last_checkpoints_are_read_in_full(compared, monkeypatch):
+    for step in (2, 4, 6, 8):
+        edit_state("b", step, lambda state: state.update(resumes=[1], plateau=state["plateau"] | {"since_best": 7}))
+    read, folders = checkpoint.read, set()
+    monkeypatch.setattr(checkpoint, "read", lambda path: folders.add(path.parent.name) or read(path))
+    out = compared("a", "b")
+    assert "agree on all 8 steps" in out and "outside the fingerprint: plateau.since_best\n" in out
+    assert folders == {"checkpoint-8"}
+
+
+def test_files_without_crcs_are_not_taken_for_equal(compared, request):
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    torch.serialization.set_crc32_options(False)
+    edit_state("a", 2, lambda state: None)
+    edit_state("b", 2, lambda state: state["mems"].add_(1))
+    assert "checkpoint-2 differs" in compared("a", "b")
+
+
+def test_two_checkpoints_are_compared_in_a_few_lines(compared):
+    shutil.copy("b/checkpoint-4/state.pt", "mine.bin")
+    assert "state: the same" in compared("a/checkpoint-4", "mine.bin")
+    assert "model.vocabulary.tables.0: 1 of" in compared("a/checkpoint-4/state.pt", "nudged/checkpoint-4")
+
+    def another_model(state):
+        weights = state["model"]
+        weights |= {"r_w_bias": weights["r_w_bias"].half(), "r_r_bias": torch.zeros(3), "z": torch.zeros(2)}
+
+    edit_state("b", 8, another_model)
+    out = compared("a/checkpoint-2", "b/checkpoint-8")
+    assert "steps: 2 | 8" in out and len(out.splitlines()) < 25
+    assert "r_w_bias: float32 [2, 8] | float16 [2, 8]" in out and "r_r_bias: float32 [2, 8] | float32 [3]" in out
+    assert "model.z: missing | float32 [2]" in out
+
+    old = ROOT / "tests/fixtures/format1"
+    assert "weights: " in compared(old / "relora-4bit/checkpoint-3", old / "word-adam-fp16/checkpoint-3")
+
+
+def test_what_is_neither_runs_nor_two_checkpoints_is_refused(compared):
+    for names in (["a", "b/checkpoint-2"], ["a/checkpoint-2"], ["a/checkpoint-2"] * 3):
+        with pytest.raises(Refusal, match="either runs, or exactly two checkpoints"):
+            compared(*names)
+    for name, cause in (("b/checkpoint-3", "does not exist"), ("b/config.yaml", "is no samebits checkpoint")):
+        with pytest.raises(Refusal, match=f"{name} .*{cause}.*Check the path"):
+            compared("a/checkpoint-2", name)
+
+
+def test_elements_differ_by_their_bits_in_every_piece():
+    x = torch.zeros(2**18 + 2, dtype=torch.bfloat16)
+    x[1] = torch.nan
+    y = x.clone()
+    y[0], y[-1] = 0.5, -0.0
+    assert states._in_elements(x, y) == "2 of 262,146 elements, by up to 0.5"
+
+
+def test_moments_keep_their_numbers_if_the_optimizer_has_another_order(trained):
+    grouped, reordered = saved(trained / "a"), saved(trained / "a")
+    (group,) = grouped["optimizer"]["param_groups"]
+    grouped["optimizer"]["param_groups"] = [group | {"params": [0]}, group | {"params": group["params"][1:]}]
+    moments = reordered["optimizer"]["state"]
+    moments[0], moments[2] = moments[2], moments[0]
+    for state in (grouped, reordered):
+        assert "optimizer.state.0.exp_avg" in states.trained(state)
+
+
+def test_what_only_a_newer_release_records_is_no_difference(compared):
+    edit_lines("a/metrics.jsonl", lambda line: {key: line[key] for key in line if key != "grad_checksum"})
+    edit_json("a/environment.json", without=("script", "variables"))
+    edit_lines("b/metrics.jsonl", lambda line: line | {"grad_checksum": "0123abcd"})
+    edit_json("b/environment.json", script="train.py", variables={"MKL_CBWR": "AUTO"})
+    out = compared("a", "b")
+    assert "agree on all 8 steps" in out and "environment: the same" in out
+
+    checksums = {2: "0123abcd", 3: "ffffffff"}
+    edit_lines("a/metrics.jsonl", lambda line: line | {"grad_checksum": checksums.get(line["step"])})
+    edit_json("a/environment.json", script="train.py", variables={})
+    out = compared("a", "b")
+    assert "part at step 3: grad_checksum ffffffff | 0123abcd" in out
+    assert "environment:\n  variables.MKL_CBWR: None | AUTO\ncode" in out
+
+
+def test_a_run_that_went_on_with_other_bits_is_named_and_still_grouped(compared):
+    assert "exact" not in compared("a", "b")
+    launch = json.loads(Path("b/launches.jsonl").read_text())
+    with open("b/launches.jsonl", "a") as file:
+        file.write(json.dumps(launch | {"step": 4, "exact": False, "code": [], "code_folder": None}) + "\n")
+    config = re.sub(r"(?m)^(seed|allow_other_bits): .*\n", "", Path("b/config.yaml").read_text())
+    Path("b/config.yaml").write_text("seed: 77\nallow_other_bits: true\n" + config)
+    edit_json("nudged/summary.json", exact=False)
+
+    sentence = "b is not exact: it went on with other bits after step 4, under --allow_other_bits"
+    assert sentence in compared("a", "b")
+    out = compared("a", "b", "nudged")
+    assert sentence in out and "nudged is not exact" in out and "\na, b " in out
+    last_column = re.findall(r"(?m)^(\w+)  .* (exact|yes|no)$", out)
+    assert dict(last_column) == {"run": "exact", "a": "yes", "b": "no", "nudged": "no"}
