@@ -29,6 +29,8 @@ def trained(tmp_path_factory):
     run = Runner(tmp_path_factory.mktemp("compare"))
     for name, edit in (("a", ""), ("nudged", ONE_ULP)):
         run(name, edit=edit, max_steps=8, save_interval=2, keep=0)
+        log = run.folder / name / "metrics.jsonl"  # as an earlier release wrote it, in which a difference hides longer
+        edit_lines(log, lambda line: {key: line[key] for key in line if key != "grad_checksum"})
     return run.folder
 
 
@@ -111,22 +113,10 @@ def test_damaged_and_missing_checkpoints_are_passed_over(compared, said):
     assert "part after step 2 and at or before step 8: their fingerprints differ" in compared("a", "nudged")
 
 
-def test_of_equal_runs_only_the_last_checkpoints_are_read_in_full(compared, monkeypatch):
-    for step in (2, 4, 6, 8):
-        edit_state("b", step, lambda state: state.update(resumes=[1], plateau=state["plateau"] | {"since_best": 7}))
-    read, folders = checkpoint.read, set()
-    monkeypatch.setattr(checkpoint, "read", lambda path: folders.add(path.parent.name) or read(path))
+def test_a_difference_outside_the_fingerprint_is_only_listed(compared):
+    edit_state("b", 8, lambda state: state.update(resumes=[1], plateau=state["plateau"] | {"since_best": 7}))
     out = compared("a", "b")
     assert "agree on all 8 steps" in out and "outside the fingerprint: plateau.since_best\n" in out
-    assert folders == {"checkpoint-8"}
-
-
-def test_files_without_crcs_are_not_taken_for_equal(compared, request):
-    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
-    torch.serialization.set_crc32_options(False)
-    edit_state("a", 2, lambda state: None)
-    edit_state("b", 2, lambda state: state["mems"].add_(1))
-    assert "checkpoint-2 differs" in compared("a", "b")
 
 
 def test_two_checkpoints_are_compared_in_a_few_lines(compared):
@@ -176,19 +166,17 @@ def test_moments_keep_their_numbers_if_the_optimizer_has_another_order(trained):
 
 
 def test_what_only_a_newer_release_records_is_no_difference(compared):
-    edit_lines("a/metrics.jsonl", lambda line: {key: line[key] for key in line if key != "grad_checksum"})
     edit_json("a/environment.json", without=("script", "variables"))
     edit_lines("b/metrics.jsonl", lambda line: line | {"grad_checksum": "0123abcd"})
-    edit_json("b/environment.json", script="train.py", variables={"MKL_CBWR": "AUTO"})
+    edit_json("b/environment.json", script="train.py", variables="MKL_CBWR=AUTO")
     out = compared("a", "b")
     assert "agree on all 8 steps" in out and "environment: the same" in out
 
-    checksums = {2: "0123abcd", 3: "ffffffff"}
-    edit_lines("a/metrics.jsonl", lambda line: line | {"grad_checksum": checksums.get(line["step"])})
-    edit_json("a/environment.json", script="train.py", variables={})
+    edit_lines("a/metrics.jsonl", lambda line: line | {"grad_checksum": "ffffffff"} if line["step"] == 3 else line)
+    edit_json("a/environment.json", script="train.py", variables="none")
     out = compared("a", "b")
     assert "part at step 3: grad_checksum ffffffff | 0123abcd" in out
-    assert "environment:\n  variables.MKL_CBWR: None | AUTO\ncode" in out
+    assert "environment:\n  variables: none | MKL_CBWR=AUTO\ncode" in out
 
 
 def test_a_run_that_went_on_with_other_bits_is_named_and_still_grouped(compared):

@@ -4,11 +4,8 @@ A log can be late: a change in the last bit of a weight may take many steps to r
 """
 
 import math
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from ..errors import Refusal, log
 from ..run import checkpoint
@@ -64,10 +61,7 @@ def _in_logs(a: Run, b: Run) -> tuple[tuple[float, bool], str]:
     places += a.evaluations.keys() & b.evaluations.keys()
     for step, split in sorted(places, key=lambda place: (place[0], place[1] == "test", place[1])):  # as they are logged
         ours, theirs = (run.evaluations[step, split] if split else run.steps[step] for run in (a, b))
-        changed = in_both(ours, theirs)
-        if None in changed.get("grad_checksum", ()):  # one run has none to compare
-            del changed["grad_checksum"]
-        if changed:
+        if changed := in_both(ours, theirs):
             place = f"step {step}, in the evaluation on {split}" if split else f"step {step}"
             values = ", ".join(f"{name} {x} | {y}" for name, (x, y) in changed.items())
             return (step, bool(split)), f"{place}: {values}"
@@ -98,19 +92,13 @@ def _in_checkpoints(a: Run, b: Run) -> tuple[_Pair | None, _Pair | None]:
     Bisection could miss the first, because a difference can vanish again: rounding may absorb it.
     """
     ours, theirs = checkpoint.in_folder(a.folder), checkpoint.in_folder(b.folder)
-    files = {step: (ours[step] / "state.pt", theirs[step] / "state.pt") for step in ours if step in theirs}
-    equal_steps = []
-    unequal = None
-    for step, paths in files.items():
-        if _were_written_equal(*paths):
-            equal_steps.append(step)
-        elif pair := _read(step, *paths):
+    equal = None
+    for step in sorted(ours.keys() & theirs.keys()):
+        if pair := _read(step, ours[step] / "state.pt", theirs[step] / "state.pt"):
             if checkpoint.fingerprint(pair.ours) != checkpoint.fingerprint(pair.theirs):
-                unequal = pair
-                break
-            equal_steps.append(step)
-    last_equal = next((pair for step in reversed(equal_steps) if (pair := _read(step, *files[step]))), None)
-    return last_equal, unequal
+                return equal, pair
+            equal = pair
+    return equal, None
 
 
 def _read(step: int, ours: Path, theirs: Path) -> _Pair | None:
@@ -119,21 +107,3 @@ def _read(step: int, ours: Path, theirs: Path) -> _Pair | None:
     except Refusal as error:  # it is damaged, or a run that is still training has just deleted it
         log.warning(f"checkpoint-{step} is passed over: {error}")
         return None
-
-
-def _were_written_equal(ours: Path, theirs: Path) -> bool:
-    """A shortcut that reads no tensor, for runs with hundreds of checkpoints: the file lists a CRC of each."""
-
-    def outline(path: Path) -> str:
-        with zipfile.ZipFile(path) as archive:
-            crcs = [part.CRC for part in archive.infolist() if Path(part.filename).parent.name == "data"]
-        if not any(crcs):
-            raise ValueError("a script has turned torch's CRCs off")
-        entries = states.trained(checkpoint.load(path))
-        values = {name: (x.dtype, x.shape) if isinstance(x, Tensor) else x for name, x in entries.items()}
-        return repr((crcs, values))
-
-    try:
-        return outline(ours) == outline(theirs)
-    except Exception:  # a damaged file can fail in any way, and _read() says how
-        return False

@@ -67,6 +67,7 @@ def run(config: Path, logdir: Path, stop: int, states: _States) -> None:
     """Train up to step `stop` in a new interpreter. Collect each checkpoint's hashes in `states`."""
     flags = [f"--config={config}", f"--logdir={logdir}", f"--stop_at_step={stop}"]
     flags += ["--resume", "--local", "--save_interval=1", "--keep=0"]
+    flags.append("--allow_other_bits")  # the comparison here says more than a refusal would
     if g.options.trust_remote_code:
         flags.append("--trust_remote_code")
     if is_model_file(g.options.model):

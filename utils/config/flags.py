@@ -383,7 +383,7 @@ GROUPS = {
              "recompute this run, and report the first step, if any, that differs from its record", Rule.LAUNCH),
         Flag("inspect", path, None, "show the text, gradients and update of this run's step --at_step", Rule.LAUNCH),
         Flag("compare", kinds.list_of(path), None,
-             "show where these runs first differ, and compare their options and results", Rule.LAUNCH),
+             "compare these runs' options and results; for two runs or checkpoints, show where they part", Rule.LAUNCH),
         Flag("plot", kinds.list_of(path), None,
              "draw these runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
     ],
