@@ -22,8 +22,8 @@ from .common import ROOT, summary
 from .victim import Changes, Strike, launch
 
 MODEL = "--n_layer=1 --n_head=2 --tgt_len=16 --batch_size=4 --dropout=0.1 --device=cpu"
-# Every third history has two threads, and tensors large enough for torch to split between them.
-SIZES = "--d_model=16 --threads=1", "--d_model=128 --threads=2", "--d_model=16 --threads=1"
+# Flags and workers. Every third history has two threads, and tensors large enough for torch to split between them.
+KINDS = ("--d_model=16 --threads=1", 1), ("--d_model=128 --threads=2", 1), ("--d_model=16 --threads=1", 2)
 RUN = "--warmup_steps=3 --eval_interval=5 --max_eval_steps=2 --max_new_tokens=2 --keep=2 --spike_limit=999"
 FIRST: dict[str, Any] = {"lr": 0.01, "clip": 0.25, "scheduler": "cosine", "max_steps": 16}
 CHOICES: dict[str, list[Any]] = {"lr": [0.02, 0.005, 0.001], "clip": [0.1, 1.0], "scheduler": ["constant", "linear"]}
@@ -48,7 +48,8 @@ class History:
         self.logdir = folder / self.rng.choice(["run", "texts"])  # the second is the data's own folder
         self.plant(folder / "texts/a.txt", (ROOT / "data/train.txt").read_bytes())
         self.flags = [*MODEL.split(), *RUN.split(), f"--data={folder}/texts/*.txt", f"--cache_dir={folder}/cache"]
-        self.flags += [f"--optim={self.rng.choice(['lamb', 'adam'])}", *SIZES[seed % len(SIZES)].split()]
+        size, self.workers = KINDS[seed % len(KINDS)]
+        self.flags += [f"--optim={self.rng.choice(['lamb', 'adam'])}", *size.split()]
 
     def run(self, n_events: int) -> Counter[str]:
         """Raises AssertionError if an invariant breaks."""
@@ -93,7 +94,8 @@ class History:
             assert code != 0, said
             code, said = self.resume()
         self.check()
-        advised = shlex.split(said.rpartition("To go on: ")[2])[2:]
+        command = said.rpartition("To go on: ")[2].splitlines()[0]
+        advised = shlex.split(command[command.index("--config=") :])
         values = dict(flag.removeprefix("--").split("=") for flag in advised if "=" in flag)
         assert values.get("load_state_fn") or not ruined_at, said
         if healthy := values.get("load_state_fn"):
@@ -116,7 +118,7 @@ class History:
         names = "checkpoint-*/state.pt", "metrics.jsonl", "config.yaml", "summary.json", RECORD
         before = {path: path.read_bytes() for name in names for path in self.logdir.glob(name)}
         export = [f"--init_from={self.logdir}", f"--export={self.logdir}/export{self.rng.random()}"]
-        code, said = self.launch(self.rng.choice([["--eval", f"--logdir={self.logdir}"], export]), events=8)
+        code, said = self.launch(self.rng.choice([["--eval", f"--logdir={self.logdir}"], export]), events=8, workers=1)
         assert code != 1, said
         assert before == {path: path.read_bytes() for name in names for path in self.logdir.glob(name)}
         self.tally["evaluations and exports"] += 1
@@ -135,14 +137,16 @@ class History:
             self.plant(path, b"the user's " + self.rng.randbytes(8))
 
     def finish(self) -> None:
-        code, said = launch(["--resume", f"--logdir={self.logdir}"], self.folder)
+        code, said = launch(["--resume", f"--logdir={self.logdir}"], self.folder, workers=self.workers)
         assert code == 0, said
         self.check()
         unbroken, _ = self.reference()
-        code, said = launch([f"--config={self.logdir}/config.yaml", f"--logdir={self.folder}/repeat"], self.folder)
+        repeat = [f"--config={self.logdir}/config.yaml", f"--logdir={self.folder}/repeat"]
+        code, said = launch(repeat, self.folder, workers=self.workers)
         assert code == 0, said
         for logdir in (self.logdir, self.folder / "repeat"):
             assert summary(logdir)["fingerprint"] == summary(unbroken)["fingerprint"], logdir
+            assert summary(logdir)["exact"], logdir
             assert self.own(_lines(logdir)) == self.own(_lines(unbroken)), logdir
         (events,) = (folder for folder in self.logdir.glob("runs/*") if folder.name != "mine" and any(folder.iterdir()))
         board = EventAccumulator(str(events), {"scalars": 0}, purge_orphaned_data=False).Reload()
@@ -152,25 +156,31 @@ class History:
     # Launching.
 
     def train(self, argv: list[str]) -> tuple[int | None, str]:
-        code, said = self.launch(argv, events=self.rng.choice([25, 60, 150]))
+        code, said = self.launch(argv, events=self.rng.choice([25, 60, 150]), workers=self.workers)
         assert code != 1 or "To go on: " in said, said
         return code, said
 
-    def launch(self, argv: list[str], events: int) -> tuple[int | None, str]:
+    def launch(self, argv: list[str], events: int, workers: int) -> tuple[int | None, str]:
         number = signal.SIGKILL if self.rng.random() < 0.9 else signal.SIGTERM
         strike = Strike(number, self.rng.randint(1, events), self.rng.choice([0, self.rng.uniform(0, 0.02)]))
-        code, said = launch(argv, self.folder, strike)
+        if workers > 1 and self.rng.random() < 0.3:  # the second worker writes nothing, so its events are steps
+            strike = strike._replace(rank=1, event=strike.event // 8 + 1)
+        code, said = launch(argv, self.folder, strike, workers=workers)
         assert code in (0, 1, -number, 128 + number) and "Traceback" not in said, f"exit {code}\n{said}"
         if code == -signal.SIGKILL:
             self.tally["kills"] += 1
             self.tally[f"kills {self.moment(argv, said)}"] += 1
+            self.tally["kills on two workers"] += workers == 2
+            self.tally["kills on two threads"] += "--threads=2" in self.flags
+        self.tally["resumes that proved themselves"] += "this resume is exact" in said
+        self.tally["resumes with no step to compare with"] += "no step to compare with" in said
         return code, said
 
     def moment(self, argv: list[str], said: str) -> str:
         if "--resume" not in argv:
             return "of an evaluation or an export"
         if "the run's folder is" not in said:
-            return "while starting"
+            return "while starting, or proving the resume"
         if (self.logdir / SCRATCH).exists():
             return "during a save"
         return "elsewhere" if checkpoint.in_folder(self.logdir) else "before the first checkpoint"
@@ -200,7 +210,7 @@ class History:
         if (key := str(self.changes)) not in self.references:
             logdir, fingerprints = self.folder / f"unbroken{len(self.references)}", self.folder / "fingerprints"
             fingerprints.write_bytes(b"")
-            launch([*self.flags, f"--logdir={logdir}"], self.folder, changes=self.changes)
+            launch([*self.flags, f"--logdir={logdir}"], self.folder, changes=self.changes, workers=self.workers)
             self.references[key] = logdir, [json.loads(line) for line in fingerprints.read_text().splitlines()]
         return self.references[key]
 

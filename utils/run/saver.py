@@ -45,12 +45,16 @@ class Saver:
     def add(self, step: int, name: str, text: str) -> None:
         """Put a file into a checkpoint's folder, once that is there. The checkpoint is whole without it."""
 
+        saving = self.writing
+
         def write(path: Path) -> None:
+            if saving:
+                saving.result()  # its error is still raised by wait()
             with suppress(OSError):
                 write_text(path, text)
 
         if self.logdir:
-            self.thread.submit(write, self.logdir / f"checkpoint-{step}" / name)
+            self.writing = self.thread.submit(write, self.logdir / f"checkpoint-{step}" / name)
 
     def close(self) -> None:
         self.thread.shutdown()
