@@ -26,7 +26,7 @@ def load(data, **changes):
 
 
 def texts(data, **changes):
-    return {name: bytes(split.tokens).decode() for name, split in load(data, **changes).splits.items()}
+    return {name: bytes(split.tokens[:]).decode() for name, split in load(data, **changes).splits.items()}
 
 
 def whole(data, **changes):

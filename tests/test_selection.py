@@ -242,7 +242,7 @@ def test_held_out_files_of_one_name_are_all_listed_and_an_older_list_that_lacks_
     del listed["valid: de/eval.jsonl"]
     listed["valid: eval.jsonl"] = listed.pop("valid: en/eval.jsonl")
     resumed = load_data(options(data=f"{tmp_path}/*/*.jsonl"), run=resumes.run)
-    assert bytes(resumed.splits["valid"].tokens) == b"b\nd"
+    assert bytes(resumed.splits["valid"].tokens[:]) == b"b\nd"
 
 
 def test_a_new_file_does_not_change_which_field_a_mixs_source_is_read_by(tmp_path, monkeypatch):

@@ -62,7 +62,9 @@ LAYOUTS = {
 
 
 def ids_of(data, **changes):
-    return {name: split.tokens.tolist() for name, split in load(data, **{"vocab_size": 300} | changes).splits.items()}
+    return {
+        name: split.tokens[:].tolist() for name, split in load(data, **{"vocab_size": 300} | changes).splits.items()
+    }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -137,9 +139,9 @@ def test_shards_read_as_the_joined_array(tmp_path):
     random = np.random.default_rng(0)
     for start, stop in itertools.combinations(range(21), 2):  # within a shard, or over several
         at = random.integers(0, stop - start, (2, 3))
-        assert tokens[start:stop][at].tolist() == whole[start:stop][at].tolist()
+        assert corpus.read("train", start + at).tolist() == whole[start + at].tolist()
         assert corpus.read_rows("train", [start], stop - start).tolist() == [whole[start:stop].tolist()]
-    assert tokens[:0].tolist() == []
+    assert tokens[:0].tolist() == tokens[5:3].tolist() == [] and tokens[::-2].tolist() == whole[::-2].tolist()
 
 
 def test_more_shards_than_may_be_open(tmp_path, monkeypatch):

@@ -120,7 +120,7 @@ def test_the_git_layout(tmp_path):
 @pytest.mark.parametrize("dataset", ["wt103", "wt2", "ptb"])
 def test_word_benchmarks_end_each_line_with_eos(tmp_path, dataset):
     corpus = load(write(tmp_path, {"train.txt": " b a <unk> \n \n a a", "valid.txt": "a new\n"}), dataset=dataset)
-    words = {name: [corpus.tokenizer.words[i] for i in split.tokens] for name, split in corpus.splits.items()}
+    words = {name: [corpus.tokenizer.words[i] for i in split.tokens[:]] for name, split in corpus.splits.items()}
     assert words == {
         "train": ["b", "a", "<unk>", "<eos>", "<eos>", "a", "a", "<eos>"],
         "valid": ["a", "<unk>", "<eos>"],
@@ -140,7 +140,7 @@ def test_lm1b_shards_are_joined_without_a_separator(tmp_path):
         f"{held}1-of-00050": "a\n",
     }
     corpus = load(write(tmp_path, files), dataset="lm1b")
-    found = {name: corpus.tokenizer.decode(split.tokens.tolist()) for name, split in corpus.splits.items()}
+    found = {name: corpus.tokenizer.decode(split.tokens[:].tolist()) for name, split in corpus.splits.items()}
     assert found == {"train": "a\nb\n", "valid": "a\n", "test": "b\n"}
 
 
@@ -148,7 +148,11 @@ def test_lm1b_shards_are_joined_without_a_separator(tmp_path):
 def test_byte_benchmarks_stay_raw_and_split_90_5_5(tmp_path, dataset):
     raw = (b"\xef\xbb\xbfa\r\n\xff\xfe\0b") * 100
     splits = load(write(tmp_path, {dataset: raw, "readme": "no"}), dataset=dataset).splits
-    assert [bytes(splits[name].tokens) for name in ("train", "valid", "test")] == [raw[:900], raw[900:950], raw[950:]]
+    assert [bytes(splits[name].tokens[:]) for name in ("train", "valid", "test")] == [
+        raw[:900],
+        raw[900:950],
+        raw[950:],
+    ]
 
 
 def test_json_records(tmp_path, monkeypatch):

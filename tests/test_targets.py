@@ -302,11 +302,11 @@ def test_special_names_in_text_are_counted_or_become_tokens(base, tmp_path, said
     for parse, n_tokens in ((False, 0), (True, 30)):
         said.clear()
         corpus = load_data(options(data=tmp_path / "a.txt", parse_special_tokens=parse, **{flag: base}))
-        assert sum((split.tokens == 0).sum() for split in corpus.splits.values()) == n_tokens
+        assert sum((split.tokens[:] == 0).sum() for split in corpus.splits.values()) == n_tokens
         assert ("30 name(s) of special tokens stay text" in said.text) == (not parse)
     inherited = load_data(options(data=tmp_path / "a.txt", **{flag: base})).tokenizer
     again = load_data(options(data=tmp_path / "a.txt", parse_special_tokens=True, **{flag: base}), inherited)
-    assert again.splits["train"].tokens.tolist() == corpus.splits["train"].tokens.tolist()
+    assert again.splits["train"].tokens[:].tolist() == corpus.splits["train"].tokens[:].tolist()
 
 
 def test_each_document_begins_as_a_prompt_does_but_not_for_the_first_reader(tmp_path):

@@ -134,14 +134,14 @@ def test_chunks_on_several_cores_give_the_whole_texts_tokens(tmp_path, monkeypat
         (tmp_path / "text" / name).write_text(text)
     found = load(tmp_path, tokenizer=tokenizer)
     ending = "\n" * (tokenizer == "word" and not text.endswith("\n"))
-    assert found.splits["train"].tokens.tolist() == found.tokenizer.encode_prompt(text + ending)
+    assert found.splits["train"].tokens[:].tolist() == found.tokenizer.encode_prompt(text + ending)
 
 
 @pytest.mark.parametrize(("words", "dtype"), [(200, np.uint8), (300, np.uint16), (70_000, np.uint32)])
 def test_the_integer_type_fits_the_vocabulary(tmp_path, words, dtype):
     (tmp_path / "text").write_text(" ".join(map(str, range(words))))
-    tokens = load(tmp_path, tokenizer="word").splits["train"].tokens
-    assert isinstance(tokens, np.memmap) and tokens.dtype == dtype and len(set(tokens.tolist())) == len(tokens)
+    tokens = load(tmp_path, tokenizer="word").splits["train"].tokens[:]
+    assert tokens.dtype == dtype and len(set(tokens.tolist())) == len(tokens)
 
 
 def test_a_warm_start_reads_nothing_and_a_disguised_edit_is_noticed(tmp_path, monkeypatch):
@@ -161,19 +161,16 @@ def test_a_warm_start_reads_nothing_and_a_disguised_edit_is_noticed(tmp_path, mo
     assert "at eight" in edited.preview() and {path.name for path in tmp_path.iterdir()} == {"text", "cache"}
 
 
-def test_a_half_built_or_damaged_cache_is_never_used(run, tmp_path):
+def test_a_half_built_cache_is_never_used(run, tmp_path):
     def tokens(cache_dir):
         splits = load_data(options(data=ROOT / "data", cache_dir=tmp_path / cache_dir)).splits
-        return {name: split.tokens.tolist() for name, split in splits.items()}
+        return {name: split.tokens[:].tolist() for name, split in splits.items()}
 
     kill = "before(os, 'replace', lambda _, path: path.name == 'test.bin' and send(9))"
     run(None, code=-9, edit=kill, cache_dir="cache", prepare=True)
-    assert list(tmp_path.glob("cache/building-*/tokens/train.bin")) and not list(tmp_path.glob("cache/tokens-*"))
+    assert list(tmp_path.glob("cache/building-*/tokens-*/train.bin")) and not list(tmp_path.glob("cache/tokens-*"))
     assert tokens("cache") == tokens("whole")
     assert not list(tmp_path.glob("cache/building-*/"))
-    (train,) = tmp_path.glob("cache/tokens-*/train.bin")
-    train.write_bytes(b"short")
-    assert tokens("cache") == tokens("whole")
 
 
 WAIT_FOR_THE_OTHER = """

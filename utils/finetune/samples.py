@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from tqdm import tqdm
 
 from ..errors import Refusal, log
 from ..files import atomic
-from ..text.cache import cache_folder
+from ..text.cache import cache_folder, cached
 from ..text.code_key import code_key
 from ..text.sources import listed
 from ..text.survey import key_of
@@ -55,14 +54,15 @@ def encode_all(
 ) -> tuple[Tokenized, dict[str, int]]:
     """The samples, and how often each warning applied. `inputs` and the code make the cache's key."""
     key = key_of(code_key(__name__, encode_one.__module__), inputs)
-    path = cache_folder(o.cache_dir) / f"chats-{key}.safetensors"
-    wheres = [where for where, _ in chats]
-    with suppress(OSError, safetensors.SafetensorError):
-        by_chat, counts = _read(path)
-        return list(zip(wheres, by_chat, strict=True)), counts
+    entry = cache_folder(o.cache_dir) / f"chats-{key}.safetensors"
+    cached(entry, lambda path: _write(path, chats, encode_one))
+    by_chat, counts = _read(entry)
+    return [(where, samples) for (where, _), samples in zip(chats, by_chat, strict=True)], counts
 
+
+def _write(path: Path, chats: Records, encode_one: Callable[[Any], Encoded]) -> None:
     by_chat = []
-    counts = Counter()
+    counts: Counter[str] = Counter()
     for where, chat in tqdm(chats, "tokenizing", unit="chat", disable=None, leave=False, delay=1):
         try:
             samples, warnings = encode_one(chat)
@@ -70,16 +70,10 @@ def encode_all(
             raise Refusal(f"{where}: {error}. Mend or remove the record.") from None
         by_chat.append(samples)
         counts.update(warnings)
-    if any(by_chat):
-        _write(path, by_chat, counts)
-    return list(zip(wheres, by_chat, strict=True)), counts
-
-
-def _write(path: Path, by_chat: list[list[Sample]], counts: dict[str, int]) -> None:
     samples = [sample for of_chat in by_chat for sample in of_chat]
     arrays = {
-        "ids": np.concatenate([sample.ids for sample in samples]),
-        "trained": np.concatenate([sample.trained for sample in samples]),
+        "ids": np.concatenate([sample.ids for sample in samples] or [np.zeros(0)]),
+        "trained": np.concatenate([sample.trained for sample in samples] or [np.zeros(0)]),
         "ends": np.cumsum([len(sample.ids) for sample in samples]),
         "pieces": np.array([len(of_chat) for of_chat in by_chat]),  # how many samples each chat has
         "notes": np.frombuffer(json.dumps(counts).encode(), np.uint8),

@@ -18,16 +18,17 @@ from ..text.corpus import assembled, corpus_of, holds_out, tokenizer_of_ids
 from ..text.decoding import Documents, begins_as_records, detect, head_of, read_bytes, read_text, suffix
 from ..text.resuming import listed_sources
 from ..text.selection import Selection
-from ..text.shards import hold_out_ids
+from ..text.shards import Shard, Shards, hold_out_ids
 from ..text.sources import Skipped, Source, find_sources, flattened
-from ..text.survey import hashes_of, remembered, stamps
+from ..text.survey import Hashed, hashes_of, remembered, stamps
+from ..text.token_files import Layout
 from ..text.tokenizers import Tokenizer
 
 
 def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, listed: dict[str, str] | None) -> Corpus:
     sources = listed_sources(o, listed) if listed else _choose(o)
     found, cache = flattened(sources), cache_folder(o.cache_dir)
-    before = dict(zip(found, stamps(found), strict=True))
+    before = stamps(found)
     files = Selection(sources, dict(zip(found, hashes_of(found, cache), strict=True)), before, read=_read_documents)
     if not _are_ids(sources):
         return corpus_of(files, o, tokenizer, to_score)
@@ -36,7 +37,8 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, listed:
     splits = {}
     for split, of_split in sources.items():
         for source in of_split:  # one at most
-            splits[split] = Split(_open_ids(source, tokenizer.size, cache), files.hashes[source])
+            file = Hashed(source.path.absolute(), before[source], files.hashes[source])
+            splits[split] = Split(Shards([Shard(file, _layout_of(source, tokenizer.size, cache))]), file.sha256)
     return assembled(files, o, tokenizer, hold_out_ids(splits) if holds_out(files, o, to_score) else splits, to_score)
 
 
@@ -104,7 +106,7 @@ def _are_ids(sources: dict[str, list[Source]]) -> bool:
     return bool(found) and all(len(files) == 1 and files[0].path.suffix.lower() == ".npy" for files in found)
 
 
-def _open_ids(source: Source, vocab_size: int, cache: Path) -> np.ndarray:
+def _layout_of(source: Source, vocab_size: int, cache: Path) -> Layout:
     try:
         ids = np.load(source.path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError) as error:
@@ -114,4 +116,4 @@ def _open_ids(source: Source, vocab_size: int, cache: Path) -> np.ndarray:
     (extremes,) = remembered([source], cache, "range", lambda _: [int(ids.min(initial=0)), int(ids.max(initial=0))])
     if wrong := [i for i in extremes if not 0 <= i < vocab_size]:
         raise Refusal(f"{source.path} holds the id {wrong[0]}, outside the vocabulary. Raise --vocab_size.")
-    return ids
+    return Layout(ids.dtype.str, ids.offset, len(ids))

@@ -106,14 +106,14 @@ class Corpus:
             yield Batch(self.read(split, np.minimum(at, n)), targets, first=start == 0)
 
     def read(self, split: str, at: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.array(self.splits[split].tokens[at], np.int64))
+        runs = np.split(at.ravel(), np.flatnonzero(np.diff(at.ravel()) != 1) + 1)  # of consecutive positions
+        ids = np.concatenate([self.splits[split].tokens[run[0] : run[-1] + 1] for run in runs], dtype=np.int64)
+        return torch.from_numpy(ids.reshape(at.shape))
 
     def read_rows(self, split: str, starts: list[int], length: int) -> Tensor:
-        """[rows, length]: the tokens from each start on. It is faster than read(), which indexes every token."""
-        ids = np.empty((len(starts), length), np.int64)
-        for row, start in enumerate(starts):  # one at a time, since a view keeps its shard's file open
-            ids[row] = self.splits[split].tokens[start : start + length]
-        return torch.from_numpy(ids)
+        """[rows, length]: the tokens from each start on. It is faster than read(), which looks at every position."""
+        rows = [self.splits[split].tokens[start : start + length] for start in starts]
+        return torch.from_numpy(np.array(rows, np.int64).reshape(len(starts), length))
 
     def bytes_per_token(self, split: str) -> float | None:
         size = self.splits[split].text_bytes

@@ -44,7 +44,7 @@ class Candidates:
         self.found = dict(self.splits)  # keeps the files that are skipped later
 
         files = self.files
-        self.stamps = dict(zip(files, stamps(files), strict=True))
+        self.stamps = stamps(files)
         types = self._remembered(files, type_of)
         self.types = {source: FileType(*fields) for source, fields in zip(files, types, strict=True)}
 

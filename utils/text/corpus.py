@@ -69,7 +69,7 @@ def text_of_files(files: Selection, o: Namespace, to_score: bool) -> Text:
 
     def stage_text(path: Path) -> dict[str, Span]:
         spans = stage(path, files.sources, files.read, o, hold_out)
-        check_unchanged(files.files, [files.stamps[source] for source in files.files])
+        check_unchanged(files.files, files.stamps)
         has_text_to_score = to_score and any(span.size for span in spans.values())
         if not spans["train"].size and not has_text_to_score:
             outside = " outside of --valid_data" if o.valid_data else ""

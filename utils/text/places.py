@@ -9,18 +9,19 @@ import itertools
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from ..files import atomic
 from . import shards, staging
 from .batches import Corpus
-from .cache import cache_folder, cached_file
+from .cache import cache_folder, cached
 from .selection import Selection
 from .sources import Source
 from .staging import Span, map_chunks
-from .survey import key_of
+from .survey import check_unchanged, key_of
 from .tokenizers import Tokenizer
 
 
@@ -41,9 +42,8 @@ class _FileNumbers:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, at: Any) -> np.ndarray:
-        at = np.arange(*at.indices(self._length)) if isinstance(at, slice) else at
-        return self._first + np.searchsorted(self._starts, at, "right") - 1
+    def __getitem__(self, at: slice) -> np.ndarray:
+        return self._first + np.searchsorted(self._starts, np.arange(*at.indices(self._length)), "right") - 1
 
 
 def places_of_targets(data: Any, o: Namespace, numbers: list[int]) -> tuple[list[Tensor], list[Place]]:
@@ -76,10 +76,9 @@ def _numbered_text(corpus: Corpus, places: list[Place]) -> Any:
         counts = shards.count_ids(selection, corpus.tokenizer.size, o)
         starts = list(itertools.accumulate(counts[:-1], initial=0))
     else:
-        key = key_of(split.digest, corpus.files)
-        write = functools.partial(_write_first_tokens, selection, corpus.tokenizer, o)
-        path = cached_file(cache_folder(o.cache_dir), key, f"places-{key}.npy", write)
-        starts = np.load(path).tolist()
+        entry = cache_folder(o.cache_dir) / f"places-{key_of(split.digest, corpus.files)}.npy"
+        cached(entry, functools.partial(_write_first_tokens, selection, corpus.tokenizer, o))
+        starts = np.load(entry).tolist()
     numbers: Any = _FileNumbers(len(split.tokens), starts, first=len(places))
     places += [Place(str(source.path)) for source in sources]
     return split._replace(tokens=numbers)
@@ -94,10 +93,10 @@ def _numbered_chats(chats: Any, places: list[Place]) -> list[Any]:
     return numbered
 
 
-def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, out: BinaryIO) -> None:
+def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, out: Path) -> None:
     """Write the position of each file's first token. To find them, the text is read and tokenized once more."""
     first_bytes: list[int] = []
-    path = Path(out.name).with_name("text")
+    path = out.with_name("text")
     with open(path, "wb") as staged, staging.progress_bar("reading", None) as bar:
 
         def noting_first_bytes() -> Iterator[Source]:
@@ -107,6 +106,7 @@ def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, ou
 
         staging.write_split(staged, noting_first_bytes(), files.read, o, bar)
         text = Span(path, 0, staged.tell())
+    check_unchanged(files.files, files.stamps)
 
     # Tokens can depend on where the text is cut, so cut it where the cache did, and also between the files.
     cache_cuts = [chunk.start for chunk in text.chunks()]
@@ -115,7 +115,8 @@ def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, ou
     counts = map_chunks(functools.partial(_count_tokens, tokenizer), text, "finding the files' tokens", pieces)
     tokens_before = itertools.accumulate(counts, initial=len(tokenizer.opening))
     token_at = dict(zip(cuts, tokens_before, strict=True))
-    np.save(out, [0] + [token_at[byte] for byte in first_bytes[1:]])
+    with atomic(out) as file:
+        np.save(file, [0] + [token_at[byte] for byte in first_bytes[1:]])
 
 
 def _count_tokens(tokenizer: Tokenizer, text: bytes, last: bool) -> int:

@@ -48,7 +48,7 @@ def to_evaluate(read: _Read, trained: dict[str, Any]) -> Data:
 def listed_files(o: Namespace, known: dict[str, str]) -> Selection:
     sources = listed_sources(o, known)
     files = flattened(sources)
-    before = dict(zip(files, stamps(files), strict=True))
+    before = stamps(files)
     if type_of(files[0], ReadOptions(o.encoding, o.text_field, o.dataset)).content == "ids":
         return Selection(sources, {}, before, are_ids=True)
     return Selection(sources, dict(zip(files, hashes_of(files, cache_folder(o.cache_dir)), strict=True)), before)

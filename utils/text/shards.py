@@ -1,20 +1,19 @@
-"""Token files as one long row of ids. They are checked once, and then memory-mapped without a copy."""
+"""Token files as one long row of ids. They are checked once, and then read where they lie."""
 
 import bisect
 import hashlib
 import itertools
-import mmap
-import os
 from argparse import Namespace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from ..errors import Failure, Refusal
-from .cache import Split, cache_folder, cached_file
+from ..files import atomic
+from .cache import Split, TokenFile, cache_folder, cached
 from .code_key import code_key
 from .decoding import BLOCK, suffix
 from .file_types import SHARDS
@@ -22,71 +21,55 @@ from .readers import ids_field, read_records
 from .selection import Selection, without_copies
 from .sources import Source
 from .staging import HELD_OUT, MAX_HELD_OUT, progress_bar
-from .survey import hashes_of, key_of, remembered, stamps
+from .survey import Hashed, check_unchanged, hashes_of, key_of, remembered, stamp_of
 from .token_files import Layout, layout_of
 
-_MAX_OPEN = 128  # each map holds a file open, and macOS lets a process have 256
+_MAX_OPEN = 128  # macOS lets a process have 256 files open
 
 
-class _Shard(NamedTuple):
-    path: str
+class Shard(NamedTuple):
+    file: Hashed
     layout: Layout
-    sha256: str
-    mtime: int  # when it had that hash
 
 
 @lru_cache(_MAX_OPEN)
-def _mapped(shard: _Shard) -> np.ndarray:
+def _opened(shard: Shard) -> TokenFile:
     try:
-        with open(shard.path, "rb") as file:
-            if os.fstat(file.fileno()).st_mtime_ns != shard.mtime:
-                raise Failure(f"{shard.path} has changed during the run. Restore it, and resume.")
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return TokenFile(shard.file, shard.layout.dtype, shard.layout.count, shard.layout.offset)
     except OSError as error:
-        raise Failure(f"{shard.path} cannot be read any more: {error.strerror}. Restore it, and resume.") from None
-    return np.frombuffer(memory, shard.layout.dtype, shard.layout.count, shard.layout.offset)
+        raise Failure(f"{shard.file.path} cannot be read: {error.strerror}. {shard.file.remedy}.") from None
+
+
+_mapped = _opened  # the name that benchmarks/shards.py uses
 
 
 class Shards:
-    """Reads as the array that joining the files would give. A slice is a view, and other indices give int64 ids."""
+    """Its slices are those of the array that joining the files would give."""
 
-    def __init__(self, shards: list[_Shard], window: range | None = None) -> None:
+    def __init__(self, shards: list[Shard], window: range | None = None) -> None:
         self._shards = shards
         self._starts = [0, *itertools.accumulate(shard.layout.count for shard in shards)]
         self._window = range(self._starts[-1]) if window is None else window
+        for shard in shards[:_MAX_OPEN]:  # an open file outlives its name
+            _opened(shard)
 
     def __len__(self) -> int:
         return len(self._window)
 
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return self._view(self._window[at])
-        indices = np.ravel(at)
-        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
-            raise IndexError(f"the indices of {len(self)} tokens run from 0 to {len(self) - 1}")
-        indices = self._window.start + self._window.step * indices
-        numbers = np.searchsorted(self._starts, indices, "right") - 1  # of each index's shard
-        ids = np.empty(len(indices), np.int64)
-        changes = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
-        for begin, end in itertools.pairwise([*changes, len(indices)]):  # each run of indices within one shard
-            number = numbers[begin]
-            ids[begin:end] = _mapped(self._shards[number])[indices[begin:end] - self._starts[number]]
-        return ids.reshape(np.shape(at))[()]  # [()] makes a scalar of an array without dimensions
-
-    def _view(self, window: range) -> "np.ndarray | Shards":
-        """Nearly every row of a batch lies in one shard, whose own array is far quicker to read."""
-        number = bisect.bisect(self._starts, window.start) - 1
-        is_in_one_shard = len(window) > 0 and window.step == 1 and window.stop <= self._starts[number + 1]
-        if is_in_one_shard:
+    def __getitem__(self, at: slice) -> np.ndarray:
+        if at.step:
+            return self[:][at]
+        wanted = self._window[at]
+        numbers = range(bisect.bisect(self._starts, wanted.start) - 1, bisect.bisect_left(self._starts, wanted.stop))
+        parts = []
+        for number in numbers:
             first = self._starts[number]
-            return _mapped(self._shards[number])[window.start - first : window.stop - first]
-        return Shards(self._shards, window)
+            parts.append(_opened(self._shards[number])[max(wanted.start - first, 0) : wanted.stop - first])
+        return np.concatenate(parts, dtype=np.int64) if parts else np.zeros(0, np.int64)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[np.arange(len(self))], dtype)
-
-    def tolist(self) -> list[int]:
-        return np.asarray(self).tolist()
+    def cut(self, at: int) -> tuple["Shards", "Shards"]:
+        """The ids before this position, and the rest. Nothing is read."""
+        return Shards(self._shards, self._window[:at]), Shards(self._shards, self._window[at:])
 
 
 def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Selection, dict[str, Split]]:
@@ -102,8 +85,9 @@ def hold_out_ids(splits: dict[str, Split]) -> dict[str, Split]:
         return splits
     ids, digest = splits["train"].tokens, splits["train"].digest
     at = len(ids) - min(int(len(ids) * HELD_OUT), MAX_HELD_OUT)
-    train = Split(ids[:at], key_of(digest, at))
-    valid = Split(ids[at:], key_of(at, digest))  # in the other order, so that the two digests differ
+    before, after = ids.cut(at)
+    train = Split(before, key_of(digest, at))
+    valid = Split(after, key_of(at, digest))  # in the other order, so that the two digests differ
     return splits | {"train": train, "valid": valid}
 
 
@@ -113,41 +97,36 @@ def count_ids(files: Selection, vocab_size: int, o: Namespace) -> list[int]:
     return [shards[source].layout.count for source in files.sources["train"]]
 
 
-def _all_checked(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[Source, _Shard], dict[Source, str]]:
+def _all_checked(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[Source, Shard], dict[Source, str]]:
     """Each file's ids, and its hash."""
     cache, code = cache_folder(o.cache_dir), code_key(__name__)
     shards, hashes = {}, {}
     with progress_bar("checking ids", sum(source.path.stat().st_size for source in files.files)) as bar:
         for source in files.files:
             if suffix(source.path) in SHARDS:
-                shards[source] = _checked(source, source.path, o.token_dtype, vocab_size, cache, code, bar)
-                hashes[source] = shards[source].sha256
+                layout, hashes[source] = _checked(source, source.path, o.token_dtype, vocab_size, cache, code, bar)
+                file = Hashed(source.path.absolute(), files.stamps[source], hashes[source])
             else:
                 (hashes[source],) = hashes_of([source], cache)
-                key = key_of(hashes[source], code, o.encoding, o.text_field)
-                copy = _extracted(source, key, cache, o)
-                shards[source] = _checked(source, copy, "uint32", vocab_size, cache, code, bar)
+                copy = cache.absolute() / f"ids-{key_of(hashes[source], code, o.encoding, o.text_field)}.bin"
+                (file,) = cached(copy, partial(_write_ids, source, files, o)).values()
+                layout, _ = _checked(source, copy, "uint32", vocab_size, cache, code, bar)
+            shards[source] = Shard(file, layout)
     return shards, hashes
 
 
-def _joined(shards: list[_Shard]) -> Split:
+def _joined(shards: list[Shard]) -> Split:
     shards = [shard for shard in shards if shard.layout.count]
-    digest = key_of([(shard.sha256, shard.layout.dtype) for shard in shards])
-    if len(shards) != 1:
-        return Split(Shards(shards), digest)
-    path, layout = shards[0].path, shards[0].layout
-    return Split(np.memmap(path, layout.dtype, "r", layout.offset, layout.count), digest)
+    return Split(Shards(shards), key_of([(shard.file.sha256, shard.layout.dtype) for shard in shards]))
 
 
 def _checked(
     source: Source, path: Path, dtype: str | None, vocab_size: int, cache: Path, code: str, bar: tqdm
-) -> _Shard:
-    """`path` is the source itself, or the copy of its ids. `dtype` is their type, if no header gives it."""
+) -> tuple[Layout, str]:
+    """The layout and the hash of `path`: the source, or the copy of its ids. `dtype` is for ids without a header."""
     undeclared = dtype or ("uint16" if vocab_size <= 2**16 else "uint32")
     index = path.with_suffix(".idx")
-    index_stamp = stamps([source._replace(path=index)]) if index.exists() else None
-    key = code, undeclared, index_stamp
-    mtime = path.stat().st_mtime_ns
+    key = code, undeclared, stamp_of(index) if index.exists() else None
     # Each file is remembered apart, so that a kill or a new shard does not make us read the others again.
     (facts,) = remembered([Source(path, "", True)], cache, key, lambda _: _scan(path, undeclared, bar))
     layout = Layout(*facts["layout"])
@@ -165,11 +144,11 @@ def _checked(
     nonzero_even, nonzero_odd = facts["nonzero"]
     if is_assumed and nonzero_even >= 16 and nonzero_odd == 0:  # as when uint32 is read as uint16
         raise Refusal(f"every second id of {source.path} is 0.{give_type}")
-    return _Shard(str(path.absolute()), layout, facts["sha256"], mtime)
+    return layout, facts["sha256"]
 
 
 def _scan(path: Path, undeclared: str, bar: tqdm) -> dict[str, Any]:
-    """Hash and check the file in one pass. It uses read(), since a map would add the whole file to our memory use."""
+    """Hash and check the file in one pass."""
     layout = layout_of(path, undeclared)
     low, high = 0, 0
     nonzero = None  # how many of the first block's ids are not 0, at even and at odd indices
@@ -185,16 +164,14 @@ def _scan(path: Path, undeclared: str, bar: tqdm) -> dict[str, Any]:
     return {"layout": layout, "sha256": digest.hexdigest(), "range": [low, high], "nonzero": nonzero or [0, 0]}
 
 
-def _extracted(source: Source, key: str, cache: Path, o: Namespace) -> Path:
-    """Records cannot be mapped, so their ids are copied to the cache, as uint32."""
-
-    def write(file: BinaryIO) -> None:
-        field = None
+def _write_ids(source: Source, files: Selection, o: Namespace, path: Path) -> None:
+    """Records cannot be read by position, so their ids are copied to the cache, as uint32."""
+    field = None
+    with atomic(path) as file:
         for where, record in read_records(source.path, o.encoding):
             field = field or ids_field(record, o.text_field)
             file.write(_ids_of(record, str(field), where).astype("<u4").tobytes())
-
-    return cached_file(cache, key, f"ids-{key}.bin", write)
+    check_unchanged([source], files.stamps)
 
 
 def _ids_of(record: Any, field: str, where: str) -> np.ndarray:

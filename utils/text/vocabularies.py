@@ -4,14 +4,13 @@ import json
 import re
 from argparse import Namespace
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal, require
 from ..files import write_text
 from ..hub import first_line
-from .cache import Text, building, tokenized
+from .cache import Text, cached, tokenized
 from .code_key import code_key
 from .pieces import Pieces, learn_bpe
 from .staging import SEPARATOR, Span
@@ -94,25 +93,18 @@ def learnt(folder: Path, texts: list[Text], o: Namespace) -> Tokenizer:
     """One vocabulary for the training splits of all these texts, from the cache in `folder` or learnt now."""
     learn = {"word": learn_words, "bpe": learn_bpe}[o.tokenizer]
     key = key_of(code_key(__name__), [text.key for text in texts], o.tokenizer, o.vocab_size)
-    path = folder / f"tokenizer-{key}.json"
-    if tokenizer := _read(path):
-        return tokenizer
-    with building(folder, key) as work:
-        if tokenizer := _read(path):  # by the process that we waited for
-            return tokenizer
+    entry = folder / f"tokenizer-{key}.json"
+
+    def write(path: Path) -> None:
         is_mix = len(texts) > 1
-        spans = _joined(texts, work) if is_mix else texts[0].stage(work / "text")
+        spans = _joined(texts, path.parent) if is_mix else texts[0].stage(path.with_name("text"))
         tokenizer = learn(spans["train"], o.vocab_size)
         write_text(path, json.dumps(tokenizer.state_dict()))
         if not is_mix:  # tokenize it while it is staged
             tokenized(folder, texts[0]._replace(stage=lambda _: spans), tokenizer)
-        return tokenizer
 
-
-def _read(path: Path) -> Tokenizer | None:
-    with suppress(OSError, ValueError):  # it is absent or damaged
-        return from_state(json.loads(path.read_bytes()))
-    return None
+    cached(entry, write)
+    return from_state(json.loads(entry.read_bytes()))
 
 
 def _joined(texts: list[Text], work: Path) -> dict[str, Span]:
