@@ -1,6 +1,5 @@
 """All the files that --data and --valid_data cover, and the steps that narrow them down to the ones to read."""
 
-import hashlib
 import os
 from argparse import Namespace
 from collections import Counter
@@ -11,11 +10,11 @@ from typing import Any, NamedTuple
 from ..errors import Refusal, log
 from .cache import cache_folder
 from .code_key import code_key
-from .decoding import read_bytes, suffix, unpacked
+from .decoding import suffix
 from .file_types import METADATA, NO_DATA, STRAY, FileType, ReadOptions, type_of
 from .held_out import beside_splits, find_held_out, split_named
 from .sources import ORDER, PASSED_OVER, REPLACED, Skipped, Source, files_in, find_sources, flattened, listed, walk
-from .survey import hashes_of, remembered, stamps
+from .survey import remembered, stamps
 
 _DATASET_INFO = "dataset_info.json", "dataset_infos.json"  # which `datasets` writes
 _CONTENTS = {"text": "text", "ids": "token ids", "chats": "chats"}
@@ -65,7 +64,7 @@ class Candidates:
     def skip_metadata(self) -> None:
         """A data set's README, settings and loading script are not its data. Among plain text, they are text."""
         stray = [source for source in self.files if not source.chosen and STRAY.fullmatch(source.name)]
-        self._skip("stray file(s) of tools", stray)
+        self.skip("stray file(s) of tools", stray)
 
         metadata = [source for source in self.files if self._may_be_metadata(source)]
         data = [source for source in self.files if not self._may_be_metadata(source)]
@@ -74,12 +73,12 @@ class Candidates:
         is_data_set = bool(infos) or 2 * self.size(structured) > self.size(data)
         if not is_data_set:
             return
-        self._skip("file(s) of metadata", metadata)
+        self.skip("file(s) of metadata", metadata)
 
         scripts = [source for source in data if not source.chosen and suffix(source.path) in (".py", ".sh")]
         has_info_at_top = any(name in _DATASET_INFO for name in infos)
         if has_info_at_top or len(scripts) <= 2:  # more would be code to train on
-            self._skip("file(s) of metadata", scripts)
+            self.skip("file(s) of metadata", scripts)
 
     def hold_out_by_name(self) -> None:
         """Move files such as data/test-00000.parquet from the training files to their splits."""
@@ -97,14 +96,14 @@ class Candidates:
                 splits[split] = splits.get(split, []) + files
         self.splits = {split: splits[split] for split in ORDER if split in splits}
         self.held_out += [source.path for source in (*held, *splits.get("valid", ()), *splits.get("test", ()))]
-        self._skip(PASSED_OVER, beside_splits(train, list(held)))
+        self.skip(PASSED_OVER, beside_splits(train, list(held)))
 
     def skip_unusable(self) -> None:
         """Binary files, archives, failed downloads and the like."""
         reasons = {found.skipped_as for found in self.types.values() if found.skipped_as}
         for reason in sorted(reasons):
             unusable = [source for source in self.files if self.types[source].skipped_as == reason]
-            self._skip_or_refuse(reason, {source: self.types[source].problem for source in unusable})
+            self.skip_or_refuse(reason, {source: self.types[source].problem for source in unusable})
 
     def keep_one_content(self) -> str:
         """A corpus is all text, all token ids or all chats. Returns which, and skips the files of the other two."""
@@ -126,17 +125,8 @@ class Candidates:
                 remedy = "Give the splits in one form, or name the files with a glob"
             problem = f"holds {name}, not {_CONTENTS[content]}. {remedy}."
             files = [source for source in self.files if self.types[source].content == other]
-            self._skip_or_refuse(f"file(s) of {name}", {source: f"{source.path} {problem}" for source in files})
+            self.skip_or_refuse(f"file(s) of {name}", {source: f"{source.path} {problem}" for source in files})
         return content
-
-    def skip_compressed_copies(self) -> None:
-        """If a.txt.gz holds the text of a.txt, read only a.txt. If either is held out, train on neither."""
-        copies = []
-        for split, files in self.splits.items():
-            copies += self._copies_of_plain_files(files)
-            if split == "train":
-                copies += self._held_out_in_another_compression(files)
-        self._skip("file(s) that are also there in another compression", copies)
 
     def drop_empty_splits(self) -> None:
         needed = ("train", "valid") if self.o.valid_data else ("train",)
@@ -179,50 +169,25 @@ class Candidates:
         is_settings = self.types[source].is_raw_json and suffix(source.path) == ".json"
         return not source.chosen and (is_settings or bool(METADATA.fullmatch(source.path.name)))
 
-    def _copies_of_plain_files(self, files: list[Source]) -> list[Source]:
-        """The compressed files that hold the same as the plain file beside them. Damaged ones are skipped here."""
-        plain = {source.path: source for source in files if source.path == unpacked(source.path)}
-        packed = [source for source in files if source.path not in plain and unpacked(source.path) in plain]
-        plain_hashes = hashes_of([plain[unpacked(source.path)] for source in packed], self.cache)
-        unpacked_hashes = self._remembered(packed, _unpacked_hash)
-        copies = []
-        for source, plain_hash, unpacked_hash in zip(packed, plain_hashes, unpacked_hashes, strict=True):
-            if unpacked_hash is None:
-                problem = f"{source.path} is cut off or damaged. Write it again, or remove it."
-                self._skip_or_refuse("damaged compressed file(s)", {source: problem})
-            elif unpacked_hash == plain_hash:
-                copies.append(source)
-            else:
-                log.warning(f"{source.path} and {unpacked(source.path).name} differ, so both are read")
-        return copies
-
-    def _held_out_in_another_compression(self, train: list[Source]) -> list[Source]:
-        held = {Path(os.path.abspath(path)) for path in self.held_out}
-        held_unpacked = {unpacked(path) for path in held}
-        paths = {source: Path(os.path.abspath(source.path)) for source in train}
-        return [source for source, path in paths.items() if path not in held and unpacked(path) in held_unpacked]
-
     def _remembered(self, files: list[Source], look: Callable[[Source, ReadOptions], Any]) -> list[Any]:
-        if not files:
-            return []
         how = ReadOptions(self.o.encoding, self.o.text_field, self.o.dataset)
         key = how, look.__name__, self._code
         return remembered(files, self.cache, key, lambda source: look(source, how))
 
-    def _skip(self, reason: str, files: Iterable[Source]) -> None:
+    def skip(self, reason: str, files: Iterable[Source]) -> None:
         unwanted = dict.fromkeys(files)  # a set that keeps their order
         for source in unwanted:
             self.skipped[reason].append(source.path)
         self.splits = {split: [s for s in found if s not in unwanted] for split, found in self.splits.items()}
 
-    def _skip_or_refuse(self, reason: str, problems: dict[Source, str]) -> None:
+    def skip_or_refuse(self, reason: str, problems: dict[Source, str]) -> None:
         """A file that the user has named is refused. Any other is skipped, and noted as missed."""
         for source, problem in problems.items():
             if source.chosen:
                 raise Refusal(problem)
             if not METADATA.fullmatch(source.path.name):
                 self.missed[source.path] = Missed(self.types[source].size, source.path, problem)
-        self._skip(reason, problems)
+        self.skip(reason, problems)
 
 
 def _may_be_data(source: Source, how: ReadOptions) -> bool:
@@ -231,14 +196,3 @@ def _may_be_data(source: Source, how: ReadOptions) -> bool:
         return type_of(source, how).skipped_as != NO_DATA
     except Refusal:
         return False
-
-
-def _unpacked_hash(source: Source, how: ReadOptions) -> str | None:
-    """None for a file that is cut off or damaged."""
-    digest = hashlib.sha256()
-    try:
-        for block in read_bytes(source.path):
-            digest.update(block)
-    except Refusal:
-        return None
-    return digest.hexdigest()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import Refusal, log
 from . import selection_checks as checks
 from .candidates import Candidates
+from .decoding import unpacked
 from .sources import Source, flattened, listed
 from .staging import Reader, read_documents
 from .survey import hashes_of
@@ -33,7 +34,10 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = 
     data.hold_out_by_name()
     data.skip_unusable()
     content = data.keep_one_content()
-    data.skip_compressed_copies()
+    if any(path != unpacked(path) for path in (*data.held_out, *(source.path for source in data.files))):
+        from . import compressed
+
+        compressed.skip_copies(data)
     data.skipped.report()
 
     try:

@@ -58,6 +58,8 @@ class Hashed:
 
 def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Source], Any]) -> list[Any]:
     """[look(source), ...], stored as JSON in the cache. It is computed again only if a file or the key has changed."""
+    if not sources:
+        return []
     before = stamps(sources)
     files = [(str(source.path.absolute()), source.chosen, before[source]) for source in sources]
     note = cache / f"files-{key_of(files, key)}.json"
@@ -65,7 +67,7 @@ def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Sou
         seal, facts = note.read_text().split("\n")
         if seal == key_of(note.name, facts):
             return json.loads(facts)
-    _wait_for_clock_tick(newest_ctime=max((stamp[0] for stamp in before.values()), default=0))
+    _wait_for_clock_tick(newest_ctime=max(stamp[0] for stamp in before.values()))
     facts = json.dumps([look(source) for source in sources])
     check_unchanged(sources, before)
     with suppress(OSError):  # the cache may be read-only
@@ -83,7 +85,7 @@ def _wait_for_clock_tick(newest_ctime: int) -> None:
 
 
 def hashes_of(sources: list[Source], cache: Path) -> list[str]:
-    return remembered(sources, cache, "sha256", lambda source: sha256_of(source.path)) if sources else []
+    return remembered(sources, cache, "sha256", lambda source: sha256_of(source.path))
 
 
 def check_unchanged(sources: list[Source], before: dict[Source, tuple[int, ...]]) -> None:
