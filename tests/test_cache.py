@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpora import write
-from helpers import ROOT, assert_same_run, options, records, saved_steps
+from helpers import assert_same_run, options, records, saved_steps
 
 from utils.build import load_data
 from utils.errors import Failure, Refusal
@@ -21,9 +21,7 @@ from utils.text import cache, shards, survey
 from utils.text.places import places_of_targets
 
 IDS = np.random.default_rng(0).integers(1, 200, 3000).astype("<u2")
-TEXT = (ROOT / "README.md").read_text()[:3000]
-KINDS = "text", "words", "records", "one shard", "shards", "first reader", "mix", "chats", "first chats"
-IN_PLACE = [kind for kind in KINDS if "chats" not in kind and kind != "words"]
+TEXT = " ".join(f"w{i}" for i in IDS[:700])
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +105,7 @@ CHANGES = {
     "zeroed": zeroed,
     "flipped": flipped,
     "other digits": with_other_digits,
+    "other JSON": lambda content: b"null",
 }
 
 
@@ -128,7 +127,7 @@ def test_any_damage_to_any_file_of_the_cache_changes_nothing(given, tmp_path, mo
 
 def test_whole_entries_under_each_others_names_are_rebuilt(given, tmp_path):
     o = given("text")
-    other = Namespace(**vars(o) | {"data": str(write(tmp_path / "other", {"a.txt": TEXT.lower()}))})
+    other = Namespace(**vars(o) | {"data": str(write(tmp_path / "other", {"a.txt": TEXT.replace("w", "v")}))})
     clean = [all_that_is_read(each) for each in (o, other)]
     for pattern in ("tokens-*", "seal-tokens-*", "files-*"):
         ring = [tmp_path / "spare", *sorted(tmp_path.glob(f"cache/{pattern}")), tmp_path / "spare"]
@@ -159,7 +158,7 @@ def token_file(tmp_path):
     return next(path for pattern in patterns for path in tmp_path.glob(pattern))
 
 
-@pytest.mark.parametrize("kind", IN_PLACE)
+@pytest.mark.parametrize("kind", ["text", "records", "one shard", "shards", "first reader", "mix"])
 def test_a_token_file_that_changes_gives_no_further_batch_until_it_is_restored(given, tmp_path, kind):
     o = given(kind)
     data = load_data(Namespace(**vars(o)))

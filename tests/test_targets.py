@@ -314,7 +314,7 @@ def test_each_document_begins_as_a_prompt_does_but_not_for_the_first_reader(tmp_
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": "x"}, {"text": "y"}])
     new, old = (load_data(options(data=data, reader_version=version, **settings)) for version in (2, 1))
     assert new.preview() == "<|im_start|>x<|endoftext|><|im_start|>y" and old.preview() == "x<|endoftext|>y"
-    assert new.splits["valid"].tokens[0] == new.tokenizer.encode_prompt("x")[0] == 1
+    assert new.splits["valid"].tokens[:][0] == new.tokenizer.encode_prompt("x")[0] == 1
 
 
 def test_the_first_reader_keeps_its_targets(read):

@@ -63,16 +63,16 @@ def remembered(sources: list[Source], cache: Path, key: Any, look: Callable[[Sou
     before = stamps(sources)
     files = [(str(source.path.absolute()), source.chosen, before[source]) for source in sources]
     note = cache / f"files-{key_of(files, key)}.json"
-    with suppress(OSError, ValueError):  # it is absent or damaged
-        seal, facts = note.read_text().split("\n")
+    with suppress(OSError, ValueError, TypeError):  # it is absent or damaged
+        seal, facts = json.loads(note.read_bytes())
         if seal == key_of(note.name, facts):
-            return json.loads(facts)
+            return facts
     _wait_for_clock_tick(newest_ctime=max(stamp[0] for stamp in before.values()))
-    facts = json.dumps([look(source) for source in sources])
+    facts = json.loads(json.dumps([look(source) for source in sources]))  # as a later start will get them
     check_unchanged(sources, before)
     with suppress(OSError):  # the cache may be read-only
-        write_text(note, f"{key_of(note.name, facts)}\n{facts}")
-    return json.loads(facts)
+        write_text(note, json.dumps([key_of(note.name, facts), facts]))
+    return facts
 
 
 def _wait_for_clock_tick(newest_ctime: int) -> None:
