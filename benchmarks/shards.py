@@ -66,7 +66,7 @@ def start_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> 
 
 
 def tokens_per_second(o: argparse.Namespace) -> float:
-    shards._mapped.cache_clear()  # so that mapping the files, and the page faults, are timed too
+    shards._opened.cache_clear()  # so that opening the files is timed too
     data = load_data(o)
     late = data.batches_per_epoch(o) * 9 // 10
     began = time.perf_counter()

@@ -40,9 +40,6 @@ def _opened(shard: Shard) -> TokenFile:
         raise Failure(f"{shard.file.path} cannot be read: {error.strerror}. {shard.file.remedy}.") from None
 
 
-_mapped = _opened  # the name that benchmarks/shards.py uses
-
-
 class Shards:
     """Its slices are those of the array that joining the files would give."""
 
