@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import g, randomness
 from ..model.interface import Mems, autocast
+from ..model.snapshot import Snapshot
 from ..run import evaluation
 from ..run.gradients import Micro
 from ..run.metrics import Record
@@ -28,7 +29,7 @@ class Probe:
         self.parameters: dict[str, dict[str, float]] = {}
         self._rows: list[Record] = []  # this worker's, without those that are only padding
         self._scores_tokens = scores_tokens
-        self._passes: list[tuple[Micro, Mems, dict[str, Any]]] = []
+        self._passes: list[tuple[Micro, Mems, dict[str, Any], Snapshot]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,7 +47,7 @@ class Probe:
 
     def _note_pass(self, losses: Callable[..., Any], micro: Micro, mems: Mems) -> Any:
         if self._scores_tokens:
-            self._passes.append((micro, mems, randomness.get_state(g.device)))
+            self._passes.append((micro, mems, randomness.get_state(g.device), g.state.model.snapshot()))
         return losses(micro, mems)
 
     def _note_gradients(self, finish: Callable[[int], Any], n_targets: int) -> Any:
@@ -59,23 +60,21 @@ class Probe:
         return result
 
     def _score_tokens(self) -> None:
-        """Training gives only the summed loss, so repeat each forward pass, with the same memory and dropout."""
-        o, model = g.options, g.state.model
+        """Training gives only the summed loss, so repeat each forward pass, with the same memory, buffers and dropout."""
+        o = g.options
         per_batch = math.ceil(o.batch_size / o.micro_batch_size)
-        buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # a forward pass may change them
         with ExitStack() as stack, torch.no_grad(), randomness.keyed(g.device, "probing"), autocast(o, g.device):
             if o.compile:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for micro, mems, generators in self._passes:
+            for micro, mems, generators, snapshot in self._passes:
                 randomness.set_state(g.device, generators)
-                scores, _ = evaluation.score(micro.batch, mems, accuracy=False, as_in_training=True)
+                with snapshot.visited():
+                    scores, _ = evaluation.score(micro.batch, mems, accuracy=False, as_in_training=True)
                 batch = g.state.cursor + micro.number // per_batch
                 for i, targets in enumerate(micro.batch.targets):
                     if (targets != IGNORE).any():
                         row = {"batch": batch, "row": micro.place * o.micro_batch_size + i, "length": len(targets)}
                         self._rows.append(row | _describe(micro.batch.inputs[i], targets, scores[0][i]))
-            for buffer, value in buffers.items():
-                buffer.copy_(value)
         self._passes.clear()
 
     def _note_update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from ..errors import Refusal, located, log
 from ..model import loss as losses
 from ..model.interface import Attach, LanguageModel, autocast
 from ..model.linear import is_hooked
+from ..model.recompute import mend_transformers
 from ..model.vocabulary import Logits, send
 from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import Tokenizer
@@ -62,6 +63,7 @@ class Pretrained(LanguageModel):
             if not net.supports_gradient_checkpointing:
                 raise Refusal(f"--gradient_checkpointing: {o.base_model} does not offer it. Leave it out.")
             net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            mend_transformers(net, is_pretrained=True)
         self.lora = self.choose_what_to_train(o)
         self.adapted = adapters.layers(net)
         self.exact: dict[str, Tensor] = {}  # for ReLoRA: float32 copies of the quantised or 16-bit weights

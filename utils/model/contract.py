@@ -1,6 +1,5 @@
 """Is this a language model? A few small forward passes tell before step 1, and leave the model as it was."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -76,30 +75,13 @@ def on_trial(model: LanguageModel) -> Iterator[None]:
 
 @contextmanager
 def _undone(model: LanguageModel) -> Iterator[None]:
-    """Inside, the model runs uncompiled. Afterwards the generators are as before, and so is all that a model may
-    update by itself: attributes, buffers and frozen parameters."""
-    attributes = {module: dict(vars(module)) for module in model.modules()}
-    frozen = {p: p.data for p in model.parameters() if not p.requires_grad}
-    if model.base_digest:  # a pretrained base is too large to copy, and does not change
-        frozen = {}
+    """Inside, the model runs uncompiled. Afterwards it is as before, and so are the generators."""
     with ExitStack() as stack:
         stack.enter_context(keyed(next(model.parameters()).device, "trial"))
-        if any(module._compiled_call_impl for module in attributes):
+        if any(module._compiled_call_impl for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        try:
-            for module, own in attributes.items():
-                vars(module).update({k: copy.copy(v) for k, v in own.items() if isinstance(v, list | dict | set)})
-                for name, buffer in list(module.named_buffers(recurse=False)):
-                    setattr(module, name, buffer.clone())
-            for p in frozen:
-                p.data = p.data.clone()
-            yield
-        finally:
-            for p, data in frozen.items():
-                p.data = data
-            for module, own in attributes.items():
-                vars(module).clear()
-                vars(module).update(own)
+        stack.enter_context(model.snapshot().visited())
+        yield
 
 
 def try_states(

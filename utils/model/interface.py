@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import Refusal
 from ..text.batches import Batch
 from ..text.tokenizers import Tokenizer
+from .snapshot import Snapshot
 from .vocabulary import Logits, Vocabulary
 
 # What a model remembers of the rows' last segment: None, a tensor with the rows on dimension 1,
@@ -102,6 +103,9 @@ class LanguageModel(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The layers between the embedding and the output. --compile compiles them, and Muon takes their matrices."""
         return [member for module in self.modules() if isinstance(module, nn.ModuleList) for member in module]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self, is_pretrained=bool(self.base_digest))
 
     def fit_memory(self, mems: Mems) -> Mems:
         """A checkpoint's mems, as far as today's options keep them."""

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .. import gpu
 from .attention import Attention, Cache
@@ -190,7 +189,9 @@ class TransformerXL(LanguageModel):
             if c.layer_embeddings:
                 arguments.append(self.vocabulary.embed_for_layer(tokens, i))
             if c.gradient_checkpointing and self.training:
-                x = checkpoint(layer, *arguments, use_reentrant=False)
+                from .recompute import recomputed
+
+                x = recomputed(self.layers[i], layer, *arguments)
             else:
                 x = layer(*arguments)
         return dropout(x, c.dropout, self.training), remember(mems, inputs, mem_len)

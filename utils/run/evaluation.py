@@ -25,9 +25,10 @@ from .options import options_change
 
 @contextmanager
 def observing() -> Iterator[None]:
-    """Inside, the model is in evaluation mode, and what draws random numbers leaves training's generators alone."""
+    """Inside, the model is in evaluation mode, and nothing that it does to itself or to the generators lasts."""
     model, o = g.state.model, g.options
     with ExitStack() as stack:
+        stack.enter_context(model.snapshot().visited())
         stack.callback(model.train, model.training)
         model.eval()
         stack.enter_context(ema.applied(g.state))
