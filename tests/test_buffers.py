@@ -35,8 +35,8 @@ class Block(nn.Module):
         self.shared += 0.01
         y = self.linear(x + self.shared + self.rebound + self.frozen + self.large[:8] + self.positions[:T]).tanh()
         self.rebound = 0.9 * self.rebound + 0.1 * y.detach().mean((0, 1))
-        self.large.data[:8] += 0.01
-        self.frozen.data -= 0.03
+        self.large.data.add_(0.01)
+        self.frozen.data.sub_(0.03)
         return x + y.square()
 
 class Net(nn.Module):

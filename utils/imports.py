@@ -1,16 +1,26 @@
-"""Which of the imported Python files are not a library's."""
+"""Which of the imported Python files are not a library's, and the source that each had when it was imported."""
 
 import functools
 import os
 import sys
+import time
+import zlib
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import Refusal
 
 ROOT = Path(__file__).resolve().parents[1]  # the folder of train.py
+SOURCE = "__samebits_source__"  # in a module: the bytes that it was run from
 
 # Modules that libraries generate in temporary folders or caches, and libraries that may be built from a checkout.
 _OF_LIBRARIES = "torch", "triton", "numpy", "transformers", "transformers_modules", "_remote_module_non_scriptable"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_promised: dict[Path, bytes] = {}  # files that were hashed or copied before they were imported
 
 
 @functools.cache
@@ -27,10 +37,87 @@ def user_modules() -> dict[str, Path]:
     """Module name -> file, for all that is imported by now and is no library."""
     found = {}
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in _OF_LIBRARIES:
-            continue
-        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would make a lazy module import
-        path = source_file(file) if isinstance(file, str) else None
-        if path and path.is_file():
+        names = getattr(module, "__dict__", {})  # any other getattr would make a lazy module import
+        path = _users_file(name, names.get("__file__"))
+        if path and (SOURCE in names or path.is_file()):
             found[name] = path
     return found
+
+
+def _users_file(module: str, file: object) -> Path | None:
+    return source_file(file) if isinstance(file, str) and module.partition(".")[0] not in _OF_LIBRARIES else None
+
+
+def sources(paths: set[Path]) -> dict[Path, bytes]:
+    """The source that runs, whatever the disk has by now. If a file is yet to be imported, it will run this source."""
+    modules = sorted(user_modules().items(), key=lambda item: item[0] == "__main__")  # of two, the last one counts
+    found = {}
+    for name, path in modules:
+        found[path] = _source_of(sys.modules[name], path)
+        _promised.pop(path, None)
+    for path in paths - found.keys() - _promised.keys():
+        _promised[path] = path.read_bytes()
+    return {path: found[path] if path in found else _promised[path] for path in paths}
+
+
+def _source_of(module: ModuleType, path: Path) -> bytes:
+    """If _Loader has not run the module, that is its file, unless the two can be shown to differ."""
+    if SOURCE not in vars(module):
+        source, changed, started = path.read_bytes(), path.stat().st_ctime, _start_of_process()
+        pyc = vars(module).get("__cached__") or ""
+        if changed > started or (os.path.exists(pyc) and changed >= os.path.getmtime(pyc)):
+            from .stale import check
+
+            check(module, source, is_written_meanwhile=0 < started < changed)
+        vars(module)[SOURCE] = source
+    return vars(module)[SOURCE]
+
+
+def _start_of_process() -> float:
+    """0 if the system does not tell. Linux rounds it down to a tick, so this is the end of that tick."""
+    with suppress(OSError):
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) + 1
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    return 0
+
+
+class _Loader(SourceFileLoader):
+    """Reads the file once, runs that source, and leaves it in the module."""
+
+    @functools.cached_property
+    def source(self) -> bytes:
+        path = Path(self.path).resolve()
+        return _promised.pop(path) if path in _promised else path.read_bytes()
+
+    def get_data(self, path: str) -> bytes:
+        return self.source if path == self.path else super().get_data(path)
+
+    def path_stats(self, path: str) -> dict[str, int]:
+        """A .pyc is used if it has these numbers. The time, in seconds, would hide a second edit within one."""
+        return {"mtime": zlib.crc32(self.source), "size": len(self.source)}
+
+    def exec_module(self, module: ModuleType) -> None:
+        code: Any = self.get_code(self.name)  # after a SyntaxError, a reloaded module still has its old source
+        vars(module)[SOURCE] = self.source
+        exec(code, vars(module))
+
+
+class _SourceFinder:
+    """Finds what Python would, and has _Loader run it unless it is a library's."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if type(spec.loader) is SourceFileLoader and _users_file(name, spec.origin):
+                    spec.loader = _Loader(name, spec.loader.path)
+                return spec
+        return None
+
+
+def keep_sources() -> None:
+    """Of the modules that are imported already, and of all later ones."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != "_SourceFinder"]  # a reload's
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _SourceFinder())
+    for name, path in user_modules().items():
+        with suppress(Refusal, OSError):  # a run will refuse it, unless it is reloaded first
+            _source_of(sys.modules[name], path)

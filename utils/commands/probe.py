@@ -60,7 +60,7 @@ class Probe:
         return result
 
     def _score_tokens(self) -> None:
-        """Training gives only the summed loss, so repeat each forward pass, with the same memory, buffers and dropout."""
+        """Training gives only the summed loss, so repeat each forward pass with its memory, buffers and dropout."""
         o = g.options
         per_batch = math.ceil(o.batch_size / o.micro_batch_size)
         with ExitStack() as stack, torch.no_grad(), randomness.keyed(g.device, "probing"), autocast(o, g.device):

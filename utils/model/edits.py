@@ -4,8 +4,10 @@ import ast
 import hashlib
 import inspect
 import textwrap
+from tokenize import TokenError
 from typing import Any
 
+from ..imports import SOURCE
 from . import attention, loss
 
 # _digest() of the functions that the tests show equal to their fast twins, and of logits_loss.
@@ -30,8 +32,10 @@ def relative_attention_is_edited() -> bool:
 def _digest(function: Any) -> str | None:
     """Of the function's body, without comments and docstring. None if it is no `def` in a file."""
     try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body
-    except (AttributeError, OSError, SyntaxError, ValueError):
+        source = function.__globals__[SOURCE]  # the file may have been edited since
+        lines = [line.decode() for line in source.splitlines(keepends=True)[function.__code__.co_firstlineno - 1 :]]
+        (definition,) = ast.parse(textwrap.dedent("".join(inspect.getblock(lines)))).body
+    except (AttributeError, KeyError, SyntaxError, TokenError, ValueError):
         return None
     if not isinstance(definition, ast.FunctionDef):
         return None

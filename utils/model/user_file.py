@@ -1,6 +1,5 @@
 """--model=FILE.py:NAME: run the file, and make its model."""
 
-import functools
 import importlib.util
 import inspect
 import re
@@ -14,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import Refusal, located
-from ..imports import ROOT
+from ..imports import ROOT, SOURCE
 
 
 def from_file(o: Namespace) -> nn.Module:
@@ -71,10 +70,11 @@ def _remedy(file: str, otherwise: str) -> str:
     return otherwise
 
 
-@functools.cache
 def _run(file: Path, source: bytes) -> ModuleType:
     """Import the file, anew if it was edited. It may import its neighbours, with or without a leading dot."""
     name = "_samebits_model"
+    if (last := sys.modules.get(name)) and (last.__file__, vars(last).get(SOURCE)) == (str(file), source):
+        return last
     for earlier in [key for key in sys.modules if key.partition(".")[0] == name]:
         del sys.modules[earlier]
     for folder in (file.parent, Path.cwd()):
@@ -83,5 +83,10 @@ def _run(file: Path, source: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=[str(file.parent)])
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(source, file, "exec"), vars(module))  # a .pyc would hide a second edit within one second
+    vars(module)[SOURCE] = source
+    try:
+        exec(compile(source, file, "exec"), vars(module))  # a .pyc would hide a second edit within one second
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module

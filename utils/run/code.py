@@ -1,11 +1,10 @@
 """The code that a run is made of: samebits' own files, and each file of the user's that it imports."""
 
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Any
 
-from ..imports import ROOT, user_modules
+from ..imports import ROOT, sources, user_modules
 
 
 def own_files() -> list[Path]:
@@ -35,6 +34,12 @@ def _name_of_copy(module: str, path: Path) -> str:
     return "/".join(path.parts[-depth:])
 
 
+def _contents(files: dict[str, Path]) -> dict[str, bytes]:
+    """Name -> what this process runs. A preset is read anew by each run."""
+    python = sources({path for path in files.values() if path.suffix == ".py"})
+    return {name: python[path] if path in python else path.read_bytes() for name, path in files.items()}
+
+
 def short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
@@ -44,20 +49,18 @@ def note(environment: dict[str, Any]) -> list[str]:
     hashes = environment.setdefault("code", {})
     paths = environment.setdefault("code_paths", {})
     new = {name: path for name, path in named_files().items() if name not in hashes}
-    for name, path in new.items():
-        hashes[name] = short_hash(path.read_bytes())
-        if not path.is_relative_to(ROOT):
-            paths[name] = str(path)
+    hashes |= {name: short_hash(content) for name, content in _contents(new).items()}
+    paths |= {name: str(path) for name, path in new.items() if not path.is_relative_to(ROOT)}
     return list(new)
 
 
 def copy(folder: Path, files: dict[str, Path] | None = None) -> None:
     """Copy into the folder the files that it lacks."""
-    for name, path in (files or named_files()).items():
+    for name, content in _contents(files or named_files()).items():
         target = folder / name
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
+            target.write_bytes(content)
 
 
 def latest_copy(folders: list[Path], name: str) -> Path | None:
@@ -66,11 +69,12 @@ def latest_copy(folders: list[Path], name: str) -> Path | None:
 
 def unlike_copies(folders: list[Path], more: dict[str, Path]) -> dict[str, Path]:
     """Which of the run's files, and of `more`, differ from their latest copy. `folders` has the oldest first."""
+    files = {name: path for name, path in more.items() if path.is_file()} | named_files()
     unlike = {}
-    for name, path in (more | named_files()).items():
+    for name, content in _contents(files).items():
         copied = latest_copy(folders, name)
-        if path.is_file() and not (copied and copied.read_bytes() == path.read_bytes()):
-            unlike[name] = path
+        if not (copied and copied.read_bytes() == content):
+            unlike[name] = files[name]
     return unlike
 
 
