@@ -1,5 +1,6 @@
 """Evaluating, sampling and recomputing leave a model's buffers as they were."""
 
+import functools
 import json
 import weakref
 
@@ -143,20 +144,20 @@ def test_a_buffer_that_autograd_saves_in_a_block_that_is_called_and_differentiat
     assert_equal(called_twice(lambda self: self.scale.add_(1), recomputes=True), called_twice(rebind, recomputes=False))
 
 
-def test_recomputing_changes_no_bit_of_a_compiled_model(restless, tmp_path, monkeypatch):
-    """The block has only an update through .data, which the compiler takes into its graph."""
-    lines = [line for line in RESTLESS.splitlines() if not ("0.9" in line or "longest" in line and " T" in line)]
-    (tmp_path / "restless.py").write_text("\n".join(lines).replace(" + self.positions[:T]", ""))
-    graphs, compile = [], torch.compile
+class Balancing(Scaling):
+    def forward(self, x):
+        y = (x @ self.weight + self.scale).tanh()
+        self.scale.data.add_(y.detach().mean())
+        return y.square()
 
-    def backend(graph, inputs):  # autograd and the recomputation as Inductor has them, without its seconds of C++
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=backend, dynamic=False))
-    plain = two_passes(build(restless)[0], some_batch())
-    assert_equal(two_passes(build(restless, compile=True, gradient_checkpointing=True)[0], some_batch()), plain)
-    assert graphs
+def test_the_compiler_does_not_recompute_from_an_updated_buffer():
+    plain, compiled = Balancing(None), Balancing(None)
+    compiled.forward = functools.partial(recomputed, compiled, compiled.forward)
+    compiled.compile(backend="aot_eager")  # as Inductor recomputes, without its seconds of C++
+    for block in (plain, compiled):
+        block(torch.full([2, 4], 0.1, requires_grad=True)).sum().backward()
+    assert_equal((compiled.weight.grad, compiled.scale), (plain.weight.grad, plain.scale))
 
 
 def test_a_block_that_keeps_a_graph_does_not_keep_those_of_all_steps():

@@ -1,6 +1,5 @@
 """Is this a language model? A few small forward passes tell before step 1, and leave the model as it was."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -79,7 +78,7 @@ def _undone(model: LanguageModel) -> Iterator[None]:
     """Inside, the model runs uncompiled. Afterwards it is as before, and so are the generators."""
     with ExitStack() as stack:
         stack.enter_context(keyed(next(model.parameters()).device, "trial"))
-        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and importing it takes a second
+        if any(module._compiled_call_impl for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(model.snapshot().visited())
         yield

@@ -23,6 +23,7 @@ def mend_transformers(net: nn.Module, is_pretrained: bool) -> None:
             vars(module)["_gradient_checkpointing_func"] = functools.partial(_checkpoint, module, is_pretrained)
 
 
+@torch._disable_dynamo  # as checkpoint() is. The compiler's own recomputation may read a buffer after its update.
 def _checkpoint(
     block: nn.Module, is_pretrained: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -32,8 +33,7 @@ def _checkpoint(
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal before
-        # The compiler traces this once, into a graph without side effects. If it cannot, it runs it uncompiled.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if before is None:
             before = Snapshot(block, is_pretrained)
@@ -54,5 +54,5 @@ def _alias_overwritten(block: nn.Module, versions: dict[Tensor, int]) -> None:
     """Autograd reads what it has saved after the visit, when a buffer has its latest value again. An alias has not."""
     for module in block.modules():
         for name, buffer in module._buffers.items():
-            if buffer is not None and buffer._version != versions[buffer]:
+            if buffer is not None and buffer._version != versions.get(buffer):
                 module._buffers[name] = buffer.data

@@ -94,29 +94,8 @@ class UserModel(LanguageModel):
     def checkpoint_blocks(self) -> None:
         if not (blocks := self.blocks()):
             raise Refusal("--gradient_checkpointing: the model has no layer to recompute. Leave it out.")
-        o = self._options
-        changing = self._changing(blocks) if o.compile else []
         for block in blocks:
-            if block in changing:  # the compiler's own recomputation may read a buffer after its update
-                compiled = torch.compile(block.forward, dynamic=False, options={"deterministic": o.deterministic})
-                block.forward = torch.compiler.disable(functools.partial(recomputed, block, compiled))
-            else:
-                block.forward = functools.partial(recomputed, block, block.forward)
-
-    def _changing(self, blocks: list[nn.Module]) -> list[nn.Module]:
-        """The blocks whose tensors a forward pass changes."""
-
-        def tensors(block: nn.Module) -> list[Tensor]:
-            return [tensor.to_dense() for tensor in (*block.parameters(), *block.buffers())]
-
-        def are_equal(old: list[Tensor], new: list[Tensor]) -> bool:
-            return len(old) == len(new) and all(map(torch.equal, old, new))
-
-        o = self._options
-        with contract.on_trial(self), torch.no_grad(), autocast(o, next(self.parameters()).device):
-            before = {block: [tensor.clone() for tensor in tensors(block)] for block in blocks}
-            self.train().states(torch.randint(o.vocab_size, (1, min(o.tgt_len, 16))), None, o.mem_len)
-            return [block for block in blocks if not are_equal(before[block], tensors(block))]
+            block.forward = functools.partial(recomputed, block, block.forward)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Under the user's own names, so that their class loads a checkpoint's or an export's weights as they are."""
