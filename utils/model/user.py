@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import Refusal, log
 from . import contract
 from .interface import LanguageModel, Mems, autocast, map_mems
+from .recompute import mend_transformers, recomputed
 from .vocabulary import send
 
 _LISTS = nn.ModuleList | nn.ModuleDict
@@ -34,6 +34,7 @@ class UserModel(LanguageModel):
                 module.forward = functools.partial(_without_onednn, module.forward)  # type: ignore[method-assign]
         if o.gradient_checkpointing:
             self.checkpoint_blocks()
+            mend_transformers(net, is_pretrained=False)
         self.train()
 
     @property
@@ -94,7 +95,7 @@ class UserModel(LanguageModel):
         if not (blocks := self.blocks()):
             raise Refusal("--gradient_checkpointing: the model has no layer to recompute. Leave it out.")
         for block in blocks:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = functools.partial(recomputed, block, block.forward)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Under the user's own names, so that their class loads a checkpoint's or an export's weights as they are."""
