@@ -50,7 +50,7 @@ def undone() -> Iterator[None]:
         undo.callback(model.load_state_dict, checkpoint.snapshot(model.state_dict()), strict=False)
         undo.callback(_set_gradients, {p: p.grad if p.grad is None else p.grad.cpu() for p in model.parameters()})
         _remember([vars(state), g.summary], undo, seen=set(map(id, [state.about, model, *model.parameters()])))
-        with scratch_folder(), console.quietly(), redirect_stdout(io.StringIO()):
+        with model.snapshot().visited(), scratch_folder(), console.quietly(), redirect_stdout(io.StringIO()):
             yield
 
 
