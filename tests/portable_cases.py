@@ -176,9 +176,10 @@ CONTROL = {"data": ROOT / "data", "device": "cpu", "threads": 1, "max_steps": 2,
 
 
 def outcome(logdir):
-    """The fingerprint, and a hash of every logged number and of the sample."""
+    """The fingerprint, and a hash of every logged number and of the sample, as the first version logged them."""
     sample = (logdir / "train.log").read_text().split("a sample:")[1].partition("\n\n")[0]
-    logged = [records(logdir), records(logdir, "valid"), records(logdir, "test"), sample]
+    steps = [{name: line[name] for name in line if name != "grad_checksum"} for line in records(logdir)]
+    logged = [steps, records(logdir, "valid"), records(logdir, "test"), sample]
     return f"{summary(logdir)['fingerprint']} {digest(logged)[:8]}"
 
 

@@ -133,10 +133,13 @@ def test_each_file_of_the_users_that_a_run_imports_is_hashed_and_copied(run, tmp
     assert (tmp_path / "a/code/late.py").exists() and not list(tmp_path.glob("a/code/**/unused.py"))
     assert not [name for name in hashed if "site-packages" in name or "torch" in name]
 
-    assert "may differ" not in run("b", resume=True, stop_at_step=6, **mine).out
+    (tmp_path / "b/checkpoint-5/next-step.json").unlink()  # so that the hashes decide
+    run("b", resume=True, stop_at_step=6, **mine)
     for name in ("sizes.py", "late.py"):
         (tmp_path / "models" / name).write_text(sources[name] + "# an edit\n")
-    assert "late.py was edited; models/sizes.py was edited" in run("b", resume=True, stop_at_step=7, **mine).out
+    (tmp_path / "b/checkpoint-6/next-step.json").unlink()
+    out = run("b", resume=True, stop_at_step=7, allow_other_bits=True, **mine).out
+    assert "late.py was edited; models/sizes.py was edited" in out
     run("c", **mine)
     assert run.command("--compare", "a", "c").out.count("+# an edit") == 2
     assert "b was resumed with an edited models/sizes.py" in run.command("--compare", "a", "b").out

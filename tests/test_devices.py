@@ -39,7 +39,8 @@ def test_a_run_that_took_mps_by_default_stays_there_if_it_can(run):
     resume = "--resume", "--logdir=a"
     assert "chose mps" in run.command(*resume, edit=ON_A_MAC).out
     assert "chose cpu" in run.command(*resume, "--device=cpu", edit=ON_A_MAC).out
-    assert "device mps → cpu" in run.command(*resume, edit=no_gpu).out
+    (run.folder / "a/checkpoint-2/next-step.json").unlink()  # which a CPU has computed
+    assert "device mps → cpu" in run.command(*resume, edit=no_gpu, code=2).err
 
 
 @pytest.fixture

@@ -229,18 +229,18 @@ from utils.errors import Refusal
 
 def main(argv, real=train.main):
     assert real(argv) == 0 and not arithmetic.is_portable() and torch.ones(1).atan()
+    print("loss", train.train_step()["loss"])
+    arithmetic.use(portable=False)
     try:
         train.train_step()
     except Refusal as error:
         print(error)
-    arithmetic.use(portable=True)
-    print("loss", train.train_step()["loss"])
 
 train.main = main
 """
 
 
-def test_it_ends_with_main_and_a_script_can_go_on_as_it_is_told(run, tmp_path):
+def test_it_ends_with_main_and_a_script_can_go_on(run, tmp_path):
     run("straight", base=PORTABLE)
     out = run("a", base=PORTABLE, stop_at_step=2, edit=FROM_PYTHON).out
     assert "arithmetic.use(portable=True)" in out and f"loss {records(tmp_path / 'straight')[2]['loss']}\n" in out

@@ -284,8 +284,8 @@ def callers_settings():
 
 
 @pytest.mark.parametrize("call", ["main", "main_loop"])
-def test_the_caller_keeps_its_generators_and_settings_and_the_state_its_own(tmp_path, call, monkeypatch):
-    monkeypatch.delattr(g, "state", raising=False)
+def test_the_caller_keeps_its_generators_and_settings_and_the_state_its_own(tmp_path, call):
+    vars(g).pop("state", None)
     torch.use_deterministic_algorithms(False)
     argv = flags(**TINY | {"logdir": tmp_path / "a", "threads": torch.get_num_threads() + 1, "max_steps": 2})
     before = callers_settings()

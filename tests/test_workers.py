@@ -32,7 +32,7 @@ def test_workers_only_divide_the_rows(run, tmp_path):
     settings = {"micro_batch_size": 4, "optim": "sgd", "lr": 0.1, "max_steps": 6, "resume": True}
     run("a", **settings)
     run("b", workers=2, stop_at_step=2, **settings)
-    assert "workers 2 → 3" in run("b", workers=3, stop_at_step=4, **settings).out
+    assert "workers 2 → 3" in run("b", workers=3, stop_at_step=4, allow_other_bits=True, **settings).out
     run("b", **settings)
     one, several = records(tmp_path / "a"), records(tmp_path / "b")
     assert [r["tokens"] for r in one] == [r["tokens"] for r in several]

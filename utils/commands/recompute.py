@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -123,6 +124,12 @@ class Recomputation(run.Folder):
         pass
 
     def finish(self, saved: checkpoint.Saved) -> None:
+        pass
+
+    def attach(self, name: str, write: Callable[[Path], None]) -> None:
+        pass
+
+    def log_text(self, tag: str, text: str) -> None:
         pass
 
     def log_step(self, record: Record) -> None:
