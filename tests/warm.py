@@ -8,7 +8,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from utils import imports
 from utils.config import parse
-from utils.run import code, environment
+from utils.run import changes, code, environment, proof  # noqa: F401 (every resume imports two of them)
+from utils.text import resuming  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
 

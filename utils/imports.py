@@ -37,22 +37,27 @@ def user_modules() -> dict[str, Path]:
     """Module name -> file, for all that is imported by now and is no library."""
     found = {}
     for name, module in list(sys.modules.items()):
+        if _is_library(name):
+            continue
         names = getattr(module, "__dict__", {})  # any other getattr would make a lazy module import
-        path = _users_file(name, names.get("__file__"))
+        path = source_file(names["__file__"]) if isinstance(names.get("__file__"), str) else None
         if path and (SOURCE in names or path.is_file()):
             found[name] = path
     return found
 
 
-def _users_file(module: str, file: object) -> Path | None:
-    return source_file(file) if isinstance(file, str) and module.partition(".")[0] not in _OF_LIBRARIES else None
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _OF_LIBRARIES
 
 
-def sources(paths: set[Path]) -> dict[Path, bytes]:
-    """The source that runs, whatever the disk has by now. If a file is yet to be imported, it will run this source."""
-    modules = sorted(user_modules().items(), key=lambda item: item[0] == "__main__")  # of two, the last one counts
+def sources(paths: set[Path], modules: dict[str, Path] | None = None) -> dict[Path, bytes]:
+    """The source that runs, whatever the disk has by now. If a file is yet to be imported, it will run this source.
+
+    `modules` is user_modules(), which takes a while.
+    """
+    modules = modules or user_modules()
     found = {}
-    for name, path in modules:
+    for name, path in sorted(modules.items(), key=lambda item: item[0] == "__main__"):  # of two, the last one counts
         found[path] = _source_of(sys.modules[name], path)
         _promised.pop(path, None)
     for path in paths - found.keys() - _promised.keys():
@@ -108,7 +113,7 @@ class _SourceFinder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if type(spec.loader) is SourceFileLoader and _users_file(name, spec.origin):
+                if type(spec.loader) is SourceFileLoader and not _is_library(name) and source_file(spec.loader.path):
                     spec.loader = _Loader(name, spec.loader.path)
                 return spec
         return None

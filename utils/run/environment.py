@@ -61,8 +61,15 @@ def machine(device: torch.device, workers: int) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "workers": workers,
         "variables": " ".join(variables) or "none",
-        "script": {path: name for name, path in code.named_files().items()}.get(script() or ROOT, "train.py"),
+        "script": _name_of(script()),
     }
+
+
+def _name_of(script: Path | None) -> str:
+    """As in the run's code/, so that it does not change if the script moves."""
+    if script in (None, ROOT / "train.py"):
+        return "train.py"
+    return next((name for name, path in code.named_files().items() if path == script), "train.py")
 
 
 def script() -> Path | None:

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from ..imports import ROOT, source_file, sources
+from ..imports import ROOT, source_file, sources, user_modules
 
 # Parts of samebits that no token depends on. Neither they nor their imports are hashed.
 _UNRELATED = "train.py", "globals.py", "utils/text/batches.py", "utils/config/", "utils/model/", "utils/run/"
@@ -19,10 +19,11 @@ _IMPORT = re.compile(r"^ *(?:from (?P<dots>\.*)(?P<module>[\w.]*) )?import (?P<n
 def code_key(*modules: str) -> str:
     """A hash of these modules' source, and of all that it imports, inside functions too. Libraries are left out."""
     todo = [source_file(vars(sys.modules[name]).get("__file__", "")) for name in modules]
+    imported = user_modules()
     found: dict[Path, bytes] = {}
     while todo:
         related = {path for path in todo if path and not str(path).startswith(_UNRELATED_PATHS)}
-        new = sources(related - found.keys())
+        new = sources(related - found.keys(), imported)
         found |= new
         todo = [file for path, source in new.items() for file in _imported_by(path, source)]
     return hashlib.sha256(b"".join(sorted(hashlib.sha256(source).digest() for source in found.values()))).hexdigest()
