@@ -95,7 +95,7 @@ class History:
             code, said = self.resume()
         self.check()
         command = said.rpartition("To go on: ")[2].splitlines()[0]
-        advised = shlex.split(command[command.index("--config=") :])
+        advised = shlex.split(command[command.index("--config=") :], comments=True)
         values = dict(flag.removeprefix("--").split("=") for flag in advised if "=" in flag)
         assert values.get("load_state_fn") or not ruined_at, said
         if healthy := values.get("load_state_fn"):

@@ -122,6 +122,8 @@ def test_a_checkpoint_that_falls_due_waits_for_the_proof(run, tmp_path):
 
 def test_steps_are_still_compared_once_a_second_save_has_had_to_change_the_folder(run, tmp_path):
     run("a", **killed_in(11))
+    for _ in range(2):
+        assert "step 9 differs" in run.command(*RESUME, "--save_interval=2", edit=one_ulp(9), code=2).err
     run.command(*RESUME, "--save_interval=2", "--allow_other_bits", edit=one_ulp(9))
     assert summary(tmp_path / "a")["exact"] is False
 
@@ -153,6 +155,45 @@ def test_a_change_of_options_needs_no_flag_and_hides_no_other_change(run, tmp_pa
     assert "→ another" in refused(run, change, edit=other_machine + one_ulp(5))
     done = run.command(*RESUME, change, edit=other_machine if "lr" in change else "")
     assert "warning" not in done.out and summary(tmp_path / "a")["exact"] is True
+
+
+def test_an_option_excuses_only_what_it_can_change(run):
+    run("a", stop_at_step=4, scheduler="constant")
+    assert "step 5 differs" in refused(run, "--max_steps=20", "--eval_interval=5", "--wd=0.1", edit=one_ulp(5))
+    other_update = "in_step(5, lambda: g.state.optimizer.param_groups[0].update(eps=1e-3))"
+    assert "step 5 differs" in refused(run, "--max_steps=20", "--top_k=3", edit=other_update)
+    assert "step 5 has the gradient" in run.command(*RESUME, "--wd=0.1").out
+
+
+def test_a_finished_run_keeps_its_scores_whatever_resumes_it(run, tmp_path):
+    run("a")
+    before = {name: (tmp_path / "a" / name).read_text() for name in ("metrics.jsonl", "summary.json")}
+    run.command(*RESUME, edit="before(evaluation, 'score', lambda *_: g.state.model.r_w_bias.data.add_(1))")
+    assert before == {name: (tmp_path / "a" / name).read_text() for name in before}
+
+
+def test_a_put_off_evaluation_excuses_no_gradient_and_hides_no_edit(run, tmp_path):
+    (tmp_path / "mine.py").write_text(MODEL)
+    run("a", base=MINE, eval_interval=4, **STOPS["signalled"])
+    (tmp_path / "mine.py").write_text(MODEL.replace("gelu", "relu"))
+    assert "step 5 differs" in refused(run, "--model=mine.py:Net")
+    (tmp_path / "a/checkpoint-4/next-step.json").unlink()
+    run.command(*RESUME, "--model=mine.py:Net", "--stop_at_step=4")  # which evaluates, and saves again
+    assert "mine.py was edited" in refused(run, "--model=mine.py:Net")
+
+
+def test_a_script_cannot_go_on_from_a_refused_step(run):
+    run("a", stop_at_step=4)
+    script = f"""
+import pytest
+g.args = train.parse_args({list(RESUME)})
+train.setup()
+for message in ("step 5 differs", "Call setup"):
+    with pytest.raises(ValueError, match=message):
+        train.main_loop(new=False)
+raise SystemExit
+"""
+    run.command(edit=one_ulp(5) + script)
 
 
 def test_a_finished_run_proves_itself_when_it_is_extended(run):
@@ -198,9 +239,10 @@ def test_a_launch_computes_one_step_more_than_it_logs(run, tmp_path):
     assert run.command(*RESUME, edit=count).out.count("<step>") == 3 + 1
 
 
-def test_an_error_in_the_spare_step_does_not_spoil_the_run(run, tmp_path):
-    run("straight")
-    assert "ZeroDivisionError" in run("a", edit="in_step(13, lambda: 1 / 0)").out
+def test_an_error_in_one_workers_spare_step_does_not_spoil_the_run(run, tmp_path):
+    run("straight", workers=2, max_steps=3)
+    edit = "before(train.optim, 'set_rate', lambda *_: g.state.step == 3 and g.workers.is_main and 1 / 0)"
+    assert "ZeroDivisionError" in run("a", workers=2, max_steps=3, edit=edit).out
     assert_same_run(tmp_path / "straight", tmp_path / "a")
 
 
@@ -269,7 +311,7 @@ def test_a_damaged_next_step_file_counts_as_none(run, tmp_path, damage):
     assert "no step to compare" in run.command(*RESUME).out
 
 
-def test_a_checksum_shows_any_one_bit_but_not_the_order_or_the_sign_of_zero():
+def test_a_checksum_shows_the_last_bit_but_not_the_order_or_the_sign_of_zero():
     x = torch.randn(1000, generator=torch.Generator().manual_seed(0))
     assert checksum([x]) == checksum([x.flip(0)[:300], x[:700].view(7, 100).T, torch.tensor(-0.0)])
     for dtype in (torch.float32, torch.bfloat16, torch.float64):

@@ -12,14 +12,14 @@ from ..config.flags import STRETCHED, names
 from ..config.kinds import is_model_file
 from ..config.resolve import default_rate
 from ..ownership import START
-from . import environment, record
+from . import environment, options, record
 
 _RATE_DIVISOR = 4  # for the learning rate of a run that diverged, unless a resume had raised it
 
 
 def command(*flags: str) -> str:
     """A command that starts as this launch did. It adds the flags that run code, which a folder never passes on."""
-    module = sys.modules["__main__"].__spec__
+    module = vars(sys.modules["__main__"]).get("__spec__")
     script = ["-m", module.name] if module else [sys.argv[0]]
     if g.workers.size > 1:
         script = ["torchrun", f"--nproc_per_node={g.workers.size}", *script]
@@ -33,7 +33,8 @@ def command(*flags: str) -> str:
         flags = *flags, f"--model={g.options.model}"
     if g.options.trust_remote_code:
         flags = *flags, "--trust_remote_code"
-    return shlex.join([*script, *flags])
+    may_ignore_flags = environment.script() and not options.has_read_command_line
+    return shlex.join([*script, *flags]) + ("  # if the script passes these flags on" if may_ignore_flags else "")
 
 
 def how_to_inspect(step: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import g
 from ..config import stretches
-from ..config.flags import SHAPE, STRETCHED
+from ..config.flags import SHAPE, STRETCHED, names
 from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import log
@@ -46,7 +46,7 @@ def new_options() -> set[str]:
         changed.add("earlier_options")
     if _has_new_device():
         changed.add("device")
-    return changed - spelt_out
+    return changed - spelt_out - set(names("Sampling and scoring"))
 
 
 def _has_new_device() -> bool:

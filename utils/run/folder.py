@@ -148,6 +148,8 @@ class Folder:
                 self._launch.release()
             self.saver.wait()
             self._launch.write(self._track_new_imports)
+            if self._launch.is_untested and g.origin.continues:  # its weights are still the last launch's
+                saved = saved | {"environment": g.origin.saved["environment"]}
             if g.workers.is_main:
                 self._launch.write(self.saver.save, checkpoint.snapshot(saved), g.options.keep)
             self._saved, self._has_attachments, self._has_saved = (saved["step"], saved["evaluated"]), False, True
@@ -163,7 +165,7 @@ class Folder:
     def log(self, record: Record) -> None:
         if not self.takes_spare_step:
             record = plain_record(record)
-            if "split" in record:
+            if "split" in record and not self._outcome:
                 self._launch.check(record)
             self._launch.write(self.metrics.write, record)
 
@@ -173,6 +175,8 @@ class Folder:
     def log_step(self, record: Record) -> None:
         seconds = time.monotonic() - self._step_began_at
         record = plain_record(record)
+        if self.takes_spare_step and g.workers.max([False])[0]:  # it has failed on another worker
+            return
         follows_save = self._saved is not None and self._saved[0] == record["step"] - 1
         described = next_step.describe(record) if follows_save else None
         if not self.takes_spare_step:
@@ -212,6 +216,7 @@ class Folder:
         except Exception as error:
             if not self.takes_spare_step:
                 raise
+            g.workers.max([True])  # the others ask in log_step()
             log.info(f"a resume will have no step to compare with, since the next one fails: {located(error)}")
         self.takes_spare_step = False
 
@@ -241,7 +246,7 @@ class Folder:
             "fingerprint": checkpoint.fingerprint(saved),
             "exact": g.workers.on_main(lambda: all(launch.get("exact", True) for launch in record.read(self.logdir))),
         }
-        g.summary |= self._outcome
+        g.summary |= self._launch.final_scores | self._outcome
         if self.status == "early_stopped":
             best = f"{state.plateau.best_loss or 0:.4f} at step {state.plateau.best_step}"
             log.info(f"stopping early: {state.plateau.since_best} evaluation(s) have not beaten {best}")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from .. import g, ownership
 from ..config.inheritance import Use
-from ..errors import Failure
-from ..files import write_text
+from ..errors import Failure, Refusal
+from ..files import atomic, write_text
 from ..ownership import RECORD, START
 from . import checkpoint, provenance, record, room
 from .metrics import Metrics, Record
@@ -38,7 +38,9 @@ class Launch:
         self._start_state = state.state_dict() if has_start else None
 
         self.metrics = Metrics(logdir if g.workers.is_main else None)
+        self.final_scores: dict[str, Record] = {}  # of a run that had finished already. They are not computed again.
         self._held: list[Callable[[], None]] | None = []
+        self._old_log = b""  # if it had to be rewound before the verdict
         self.proof: Proof | None = None  # until it has its verdict
         if self._resumes and origin.use is Use.RESUME and g.workers.on_main(lambda: record.has_steps(logdir)):
             from . import proof
@@ -61,7 +63,14 @@ class Launch:
         """Before a step or an evaluation is logged. Raises Refusal if it is not the last launch's."""
         if not self.proof:
             return
-        self.proof.check(result, described)
+        try:
+            self.proof.check(result, described)
+        except Refusal:
+            del g.state, g.reducer  # a script must not go on from the step that was refused
+            if self._old_log:  # or the next resume would have nothing to differ from
+                with atomic(self.metrics.lines) as file:
+                    file.write(self._old_log)
+            raise
         if self.proof.is_pending:
             return
         if self._held is None and not self.proof.is_exact and g.workers.is_main:  # the launch has its line already
@@ -79,6 +88,7 @@ class Launch:
             with _writing_to(self._logdir):
                 self._record()
         self._start_state = None
+        self.final_scores = g.workers.on_main(lambda: self.final_scores)
         for write in held:
             write()
 
@@ -96,12 +106,18 @@ class Launch:
             write_text(logdir / "lr_range_test.json", state.about.tuned["curve"])
         done, total = progress()
         began_at_end = state.step == self._step and (done >= total or state.plateau.stops(g.options))
-        if not (began_at_end and record.read_summary(logdir).get("step") == state.step):
+        summary = record.read_summary(logdir)
+        if not (began_at_end and summary.get("step") == state.step):
             ownership.remove(logdir, "summary.json")
+        elif proof and not proof.new_options:
+            self.final_scores = _final_scores(summary)
 
         # These go before the launch's line comes, or after a kill the next resume would take them for this launch's.
-        self.metrics.rewind(self._step, self._evaluated)
-        if proof and (proof.new_options or not proof.is_exact):
+        if proof and proof.is_pending and self.metrics.lines.exists():
+            self._old_log = self.metrics.lines.read_bytes()
+        if not self.final_scores:
+            self.metrics.rewind(self._step, self._evaluated)
+        if not proof or proof.new_options or not proof.is_exact:
             ownership.remove_next_step(logdir, self._step)
         began = {
             "step": self._step,
@@ -110,6 +126,17 @@ class Launch:
             "exact": not proof or proof.is_exact,
         }
         provenance.write_launch(logdir, began, fresh=self.kind in (Kind.NEW, Kind.RESTART))
+
+
+def _final_scores(summary: dict[str, Any]) -> dict[str, Record]:
+    """Split -> its record, from summary.json. Empty unless that has every split."""
+    scores = {}
+    for split in filter(g.corpus.can_score, ("valid", "test")):
+        own = {key.removeprefix(f"{split}_"): value for key, value in summary.items() if key.startswith(f"{split}_")}
+        if "loss" not in own:
+            return {}
+        scores[split] = {"step": summary["step"], "split": split} | own
+    return scores
 
 
 @contextmanager

@@ -31,9 +31,11 @@ def describe(record: Record) -> dict[str, Any]:
 
 @contextmanager
 def scratch_folder() -> Iterator[None]:
-    """For steps that are not the run's. An edit of the loop may write files of its own, so it gets an empty folder."""
+    """For steps that are not the run's. An edit of the loop may write files of its own, so it gets empty folders."""
     logdir = g.logdir
     with tempfile.TemporaryDirectory() as scratch:
+        for folder in logdir.glob("*/") if logdir else ():
+            Path(scratch, folder.name).mkdir()
         g.logdir = g.folder.logdir = Path(scratch)
         try:
             yield

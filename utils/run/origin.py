@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import g
+from ..config.flags import REVISITS
 from ..config.inheritance import Use
 from ..config.options import only_uses_model, recorded
 from ..errors import Refusal
@@ -47,8 +48,9 @@ class Origin(NamedTuple):
 def find_origin(args: Namespace) -> Origin:
     """In this order: the run in --logdir, --load_state_fn, a state that a script has assigned, --init_from."""
     in_logdir = find_in_logdir(args)
-    if args.branch_from and not in_logdir:
-        raise Refusal("--branch_from is a command: call train.main([...]) with it, in place of main_loop() or setup()")
+    for flag in REVISITS:
+        if getattr(args, flag) and not (in_logdir and flag == "branch_from"):  # a branch is resumed like any run
+            raise Refusal(f"--{flag} is a command: call train.main([...]) with it, in place of main_loop() or setup()")
     try:
         origin = in_logdir or _named(args)
     except Damaged as error:

@@ -9,12 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from .. import g
-from ..config.flags import names
+from ..config.flags import BUDGETS, WARMUPS, names
 from ..errors import Refusal, log
 from ..ownership import NEXT_STEP
 from . import changes
 from .logged import Logged, changed_fields, read_lines
 from .metrics import Record
+
+# Options that cannot change the next gradient. The first kind change a step only through its logged rate, if at all.
+_OF_THE_RATE = {"lr", "eta_min", "scheduler", "decay_fraction", *WARMUPS, *BUDGETS}
+_OF_THE_RATE |= {
+    "eval_interval",
+    "evals_per_epoch",
+    "eval_tgt_len",
+    "eval_mem_len",
+    "eval_batch_size",
+    "max_eval_steps",
+}
+_OF_THE_UPDATE = {"wd", "param_groups", "mom", "adam_beta1", "adam_beta2", "adam_epsilon", "clip", "ema"}
+_OF_THE_UPDATE |= set(names("Spikes and plateaus"))
 
 
 class Proof:
@@ -55,22 +68,30 @@ class Proof:
         fields = changed_fields(line, record)
         tensor = _first_changed(expected.get("tensors", {}), described.get("tensors", {}))
         finding = ", ".join([*fields.values(), *tensor])
-
-        # New options may change this step on purpose. So may a plateau, if a signal had put off its evaluation.
-        may_differ = self.new_options or expected.get("evaluated", g.state.evaluated) != g.state.evaluated
-        if finding and may_differ:
-            has_new_rate = fields.keys() == {"lr"} and not self.new_options.isdisjoint(names("Optimizer", "Length"))
-            if not has_new_rate:
-                return self._by_conditions()
-            log.info(f"this resume is exact: step {step} has the gradient that the last launch computed")
-            return False, True
         if finding:
-            return self._differs(step, finding)
+            return self._judge_difference(step, set(fields), finding)
         if step < self._last_step and not self.new_options:
             return True, True
         steps = f"step {step} has" if step == self._first_step else f"steps {self._first_step} to {step} have"
         log.info(f"this resume is exact: {steps} the bits that the last launch computed")
         return False, True
+
+    def _judge_difference(self, step: int, fields: set[str], finding: str) -> tuple[bool, bool]:
+        """New options may change the first step on purpose. So may an evaluation that a signal had put off."""
+        new, evaluated = self.new_options, g.state.evaluated
+        was_put_off = step == self._first_step and self._next_step.get("evaluated", evaluated) != evaluated
+        has_other_gradient = bool(fields - {"lr", "skipped"})
+        if has_other_gradient:
+            batch_has_grown = was_put_off and "tokens" in fields
+            may_be_meant = batch_has_grown or bool(new - _OF_THE_RATE - _OF_THE_UPDATE)
+        elif new & _OF_THE_UPDATE or (new & _OF_THE_RATE and "lr" in fields):
+            log.info(f"this resume is exact: step {step} has the gradient that the last launch computed")
+            return False, True
+        else:
+            may_be_meant = was_put_off or bool(new - _OF_THE_RATE)
+        if may_be_meant:
+            return self._by_conditions(f"step {step} cannot be compared, as options or an evaluation have changed it")
+        return self._differs(step, finding)
 
     def _differs(self, step: int, finding: str) -> tuple[bool, bool]:
         problem = f"step {step} differs from the last launch's: {finding}"
@@ -81,13 +102,11 @@ class Proof:
             "Look for state that is not saved (--verify_resume), a clock, an unseeded generator or a faulty machine",
         )
 
-    def _by_conditions(self) -> tuple[bool, bool]:
-        nothing = "this resume has no step to compare with"
-        if self.new_options:
-            nothing += " under its new options"
+    def _by_conditions(self, reason: str = "this resume has no step to compare with") -> tuple[bool, bool]:
         if conditions := changes.conditions(self._then):
-            return _other_bits(f"{nothing}, and its bits may differ: {'; '.join(conditions)}", "Undo that")
-        log.info(f"{nothing}, but it has the machine and the code of the last launch")
+            return _other_bits(f"{reason}, and the bits may differ: {'; '.join(conditions)}", "Undo that")
+        code = "the code" if "script" in self._then else "your own files (an earlier release's source is not compared)"
+        log.info(f"{reason}, but the machine and {code} are the last launch's")
         return False, True
 
 

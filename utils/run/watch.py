@@ -68,6 +68,8 @@ def stop_if_loss_is_too_high() -> None:
 
 def check_still_set_up() -> None:
     """Refuse a step if a script has replaced one part of g, and the others still refer to the old one."""
+    if not hasattr(g, "state"):
+        raise Refusal("no run is set up. Call setup() first.")
     if g.reducer.state is not g.state:
         raise Refusal("g.state was replaced after setup(). Call setup() again, which goes on from it.")
     if generators := g.state.about.generators:  # a script goes on with a run that had handed the process back
