@@ -169,14 +169,25 @@ def test_a_block_that_keeps_a_graph_does_not_keep_those_of_all_steps():
     assert [statistic() is None for statistic in statistics] == [True, True, True, False]
 
 
-def test_a_large_buffer_is_copied_only_if_it_is_written_to():
+def test_a_large_frozen_weight_is_copied_only_if_it_is_written_to():
     block, address = nn.Module(), torch._C._data_address
-    block.register_buffer("mask", torch.ones(2**18))
+    block.mask = nn.Parameter(torch.ones(2**18), requires_grad=False)
     block.register_buffer("of_numpy", torch.from_numpy(torch.ones(2**18).numpy()))
     block.register_buffer("sparse", torch.eye(2).to_sparse())
     before = address(block.mask)
     with Snapshot(block, is_pretrained=False).visited():
         assert (block.mask * 2).sum() == 2**19 and address(block.mask) == before
-        for buffer in block.buffers():
-            buffer.mul_(3)
-    assert [buffer.sum() for buffer in block.buffers()] == [2**18, 2**18, 2] and address(block.mask) == before
+        for tensor in block.state_dict().values():
+            tensor.mul_(3)
+    assert [tensor.sum() for tensor in block.state_dict().values()] == [2**18, 2**18, 2] and address(
+        block.mask
+    ) == before
+
+
+def test_modules_that_share_a_list_still_do_while_they_are_observed():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    shared = model[0].seen = model[1].seen = [0]
+    with Snapshot(model, is_pretrained=False).visited():
+        model[0].seen.append(1)
+        assert model[1].seen == shared == [0, 1]
+    assert model[0].seen is model[1].seen is shared and shared == [0]

@@ -5,7 +5,6 @@ import os
 import runpy
 import subprocess
 import sys
-import time
 
 import pytest
 from helpers import ANY, FROM_THE_COPY, ROOT, flags, saved
@@ -79,10 +78,8 @@ def test_an_edit_is_recorded_once_it_is_reloaded(helper, monkeypatch, writes_pyc
 
 
 EDITS = {
-    "a constant": ("SCALE = 1", "SCALE = 2"),
     "a method": ("        return 1", "        return 2"),
     "a function": (":\n    return 1", ":\n    return 2"),
-    "a new name": ("def depth", "def layer"),
     "a syntax error": ("def depth", "def def"),
 }
 
@@ -100,18 +97,6 @@ def test_a_source_that_is_lost_is_refused_until_a_reload(helper, monkeypatch, ed
     assert recorded(helper) == HELPER + "# mended"
 
 
-def test_a_stale_pyc_is_found_out(helper, monkeypatch):
-    monkeypatch.setattr(sys, "dont_write_bytecode", False)
-    import_before_samebits(monkeypatch)
-    del sys.modules["mine"]
-    replace(helper, "abs(1)", "abs(2)")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(imports, "_start_of_process", lambda: time.time() + 1)
-    assert import_before_samebits(monkeypatch).OFFSET == 1
-    with pytest.raises(Refusal):
-        recorded(helper)
-
-
 @pytest.mark.parametrize("writes_pyc", [False, True])
 def test_a_file_that_is_only_saved_again_or_a_patched_module_is_not_refused(helper, monkeypatch, writes_pyc):
     monkeypatch.setattr(sys, "dont_write_bytecode", not writes_pyc)
@@ -122,8 +107,25 @@ def test_a_file_that_is_only_saved_again_or_a_patched_module_is_not_refused(help
 
     del vars(module)[imports.SOURCE]
     module.SCALE = 2
-    monkeypatch.setattr(imports, "_start_of_process", lambda: time.time() + 1)
     assert recorded(helper) == HELPER
+
+
+def test_a_function_that_a_notebook_has_patched_in_is_recorded(helper):
+    module = importlib.import_module("mine")
+    replace(helper, ":\n    return 1", ":\n\n    return 2")
+    patched = {}
+    exec("def depth(): return 2", patched)  # as %autoreload does
+    module.depth.__code__ = patched["depth"].__code__
+    assert recorded(helper) == helper.read_text()
+
+
+def test_a_file_that_one_run_has_only_copied_may_be_edited_for_the_next(run, edited, tmp_path):  # noqa: F811
+    edit = f"""
+assert train.main({flags(**ANY | {"max_steps": 1, "check_model": False})}) == 0
+with open("utils/text/shuffle.py", "a") as file:
+    file.write("import os; os._exit(7)")
+"""
+    run("a", shuffle=2, edit=FROM_THE_COPY + edit, code=7)
 
 
 def test_a_script_that_a_notebook_runs_again_is_recorded_anew(helper):
@@ -152,7 +154,7 @@ sys.modules["utils"] = types.ModuleType("utils")
 sys.modules["utils"].__path__ = [{str(ROOT / "utils")!r}]
 from utils import imports
 imports.keep_sources()
-imports.sources(set())
+imports.sources(set(imports.user_modules().values()))
 """
     for new, is_refused in (("0.03", False), ("0.04", True)):
         (tmp_path / "script.py").write_text(script)

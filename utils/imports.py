@@ -8,7 +8,7 @@ import zlib
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from .errors import Refusal
@@ -20,7 +20,7 @@ SOURCE = "__samebits_source__"  # in a module: the bytes that it was run from
 _OF_LIBRARIES = "torch", "triton", "numpy", "transformers", "transformers_modules", "_remote_module_non_scriptable"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_promised: dict[Path, bytes] = {}  # files that were hashed or copied before they were imported
+promised: dict[Path, bytes] = {}  # files that were hashed or copied before they were imported, in this launch
 
 
 @functools.cache
@@ -58,26 +58,33 @@ def sources(paths: set[Path], modules: dict[str, Path] | None = None) -> dict[Pa
     modules = modules or user_modules()
     found = {}
     for name, path in sorted(modules.items(), key=lambda item: item[0] == "__main__"):  # of two, the last one counts
-        found[path] = _source_of(sys.modules[name], path)
-        _promised.pop(path, None)
-    for path in paths - found.keys() - _promised.keys():
-        _promised[path] = path.read_bytes()
-    return {path: found[path] if path in found else _promised[path] for path in paths}
+        if path in paths:
+            found[path] = _source_of(sys.modules[name], path)
+    for path in paths - found.keys() - promised.keys():
+        promised[path] = path.read_bytes()
+    return {path: found[path] if path in found else promised[path] for path in paths}
 
 
 def _source_of(module: ModuleType, path: Path) -> bytes:
-    """If _Loader has not run the module, that is its file, unless the two can be shown to differ."""
-    if SOURCE not in vars(module):
-        source, changed, started = path.read_bytes(), path.stat().st_ctime, _start_of_process()
-        pyc = vars(module).get("__cached__") or ""
-        if changed > started or (os.path.exists(pyc) and changed >= os.path.getmtime(pyc)):
-            from .stale import check
+    """The source that it was imported from. Or its file, if that is unknown or a notebook has patched the module."""
+    kept = vars(module).get(SOURCE)
+    is_edited = path.is_file() and path.stat().st_ctime > _start_of_process()
+    if is_edited and (source := path.read_bytes()) != kept:
+        from .stale import runs
 
-            check(module, source, is_written_meanwhile=0 < started < changed)
-        vars(module)[SOURCE] = source
+        if kept is None and not runs(module, source):
+            raise Refusal(
+                f"{path} is not the code that was imported: it was edited before samebits could read it, so a run "
+                "cannot record its code. Start Python again, or importlib.reload() the module."
+            )
+        if kept is None or not runs(module, kept):  # as after %autoreload
+            vars(module)[SOURCE] = source
+    elif kept is None:
+        vars(module)[SOURCE] = path.read_bytes()
     return vars(module)[SOURCE]
 
 
+@functools.cache
 def _start_of_process() -> float:
     """0 if the system does not tell. Linux rounds it down to a tick, so this is the end of that tick."""
     with suppress(OSError):
@@ -92,7 +99,7 @@ class _Loader(SourceFileLoader):
     @functools.cached_property
     def source(self) -> bytes:
         path = Path(self.path).resolve()
-        return _promised.pop(path) if path in _promised else path.read_bytes()
+        return promised.pop(path) if path in promised else path.read_bytes()
 
     def get_data(self, path: str) -> bytes:
         return self.source if path == self.path else super().get_data(path)
@@ -101,10 +108,11 @@ class _Loader(SourceFileLoader):
         """A .pyc is used if it has these numbers. The time, in seconds, would hide a second edit within one."""
         return {"mtime": zlib.crc32(self.source), "size": len(self.source)}
 
-    def exec_module(self, module: ModuleType) -> None:
-        code: Any = self.get_code(self.name)  # after a SyntaxError, a reloaded module still has its old source
-        vars(module)[SOURCE] = self.source
-        exec(code, vars(module))
+    def get_code(self, fullname: str) -> CodeType | None:
+        code = super().get_code(fullname)  # after a SyntaxError, a reloaded module still has its old source
+        if fullname in sys.modules:
+            vars(sys.modules[fullname])[SOURCE] = self.source
+        return code
 
 
 class _SourceFinder:

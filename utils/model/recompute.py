@@ -37,7 +37,7 @@ def _checkpoint(
             return forward(*args, **kwargs)
         if before is None:
             before = Snapshot(block, is_pretrained)
-            versions.update({buffer: buffer._version for buffer in block.buffers()})
+            versions.update({buffer: buffer._version for buffer in block.buffers() if not buffer.is_inference()})
             return forward(*args, **kwargs)
         with before.visited():
             # A visit uses the snapshot up. It must not outlive its use either: an attribute may hold an earlier
@@ -54,5 +54,5 @@ def _alias_overwritten(block: nn.Module, versions: dict[Tensor, int]) -> None:
     """Autograd reads what it has saved after the visit, when a buffer has its latest value again. An alias has not."""
     for module in block.modules():
         for name, buffer in module._buffers.items():
-            if buffer is not None and buffer._version != versions.get(buffer):
+            if buffer is not None and not buffer.is_inference() and buffer._version != versions.get(buffer):
                 module._buffers[name] = buffer.data

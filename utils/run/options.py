@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from .. import build, g
+from .. import build, g, imports
 from ..config import budget, inheritance, parse, stretches
 from ..config.flags import STRETCHED, TUNABLE
 from ..config.inheritance import Use
@@ -64,6 +64,8 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
 
     After this, they change only where the device or the data decide, and where tuning replaces `auto`.
     """
+    if origin.use is not Use.NEXT_STRETCH:
+        imports.promised.clear()
     tied_to, given = origin.described, vars(args)
     if tied_to and origin.use is Use.NEXT_STRETCH:  # the run's options already include the flags
         given = given | tied_to["options"]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .. import arithmetic, g, memory, randomness
+from .. import arithmetic, g, imports, memory, randomness
 from ..errors import Failure, Refusal
 from ..optim.guard import SpikeError
 from . import console, device, signals, workers
@@ -46,6 +46,7 @@ def caller_left_alone() -> Iterator[None]:
         try:
             yield
         finally:
+            imports.promised.clear()
             if hasattr(g, "state"):
                 about = g.state.about
                 about.generators = about.generators or randomness.get_state(about.device)

@@ -100,10 +100,14 @@ class Corpus:
         n = len(self.splits[split].tokens) - 1
         length = math.ceil(n / o.batch_size)
         for start in range(0, length, o.eval_tgt_len):
-            columns = np.arange(start, min(start + o.eval_tgt_len, length))
-            at = np.arange(o.batch_size)[:, None] * length + columns  # [rows, T]
-            targets = self.read(split, np.minimum(at + 1, n)).masked_fill_(torch.from_numpy(at >= n), IGNORE)
-            yield Batch(self.read(split, np.minimum(at, n)), targets, first=start == 0)
+            columns = np.arange(start, min(start + o.eval_tgt_len, length) + 1)
+            at = np.arange(o.batch_size)[:, None] * length + columns  # [rows, T + 1]
+            is_whole = at[:, -1] <= n
+            whole_rows = self.read_rows(split, at[is_whole, 0].tolist(), len(columns))
+            last_rows = [self.read(split, np.minimum(at[~is_whole], n))] if not is_whole.all() else []
+            ids = torch.cat([whole_rows, *last_rows])
+            targets = ids[:, 1:].masked_fill(torch.from_numpy(at[:, 1:] > n), IGNORE)
+            yield Batch(ids[:, :-1].contiguous(), targets, first=start == 0)
 
     def read(self, split: str, at: np.ndarray) -> Tensor:
         runs = np.split(at.ravel(), np.flatnonzero(np.diff(at.ravel()) != 1) + 1)  # of consecutive positions
