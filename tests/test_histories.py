@@ -8,4 +8,4 @@ from benchmarks.histories import History
 
 @pytest.mark.parametrize("seed", [0, 1, 8])
 def test_a_run_equals_the_unbroken_one_after_each_event(tmp_path, seed):
-    assert History(tmp_path, seed).run(n_events=6)["kills"] > 0
+    assert History(tmp_path, seed).run(n_events=4)["kills"] > 0

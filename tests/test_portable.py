@@ -62,7 +62,7 @@ def test_a_resume_on_other_threads_and_workers_ends_on_the_same_bits(run, tmp_pa
     run("a", base=RUNS[name], portable=True, check_model=True, stop_at_step=1)
     resumed = run("a", base={"model": RUNS[name].get("model")}, resume=True, threads=2, workers=2)
     assert outcome(tmp_path / "a") == EXPECTED[name]
-    assert "--portable keeps the bits the same despite: threads 1 → 2; workers 1 → 2\n" in resumed.out
+    assert "this resume is exact: step 2 has the bits" in resumed.out
     assert resumed.out.count("changed: threads") == 1
     assert "may differ" not in resumed.out + resumed.err
 

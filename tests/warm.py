@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from utils import imports
 from utils.config import parse
 from utils.run import changes, code, environment, proof  # noqa: F401 (every resume imports two of them)
-from utils.text import resuming  # noqa: F401
+from utils.text import code_key, corpus, resuming  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
 
@@ -17,6 +17,9 @@ get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expres
 ours = {name.partition(".")[0] for name in (*imports.user_modules(), "__main__", "__mp_main__")}
 libraries = {name.partition(".")[0] for name in sys.modules} - ours
 imports._OF_LIBRARIES = libraries.union(imports._OF_LIBRARIES)
+imports._is_library.cache_clear()
+code_key.code_key(corpus.__name__)
+imports.promised.clear()
 
 for module, name in ((parse, "make_parser"), (code, "own_files"), (environment, "_git")):
     setattr(module, name, functools.cache(getattr(module, name)))

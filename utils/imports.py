@@ -1,6 +1,7 @@
 """Which of the imported Python files are not a library's, and the source that each had when it was imported."""
 
 import functools
+import itertools
 import os
 import sys
 import time
@@ -36,16 +37,15 @@ def source_file(name: str) -> Path | None:
 def user_modules() -> dict[str, Path]:
     """Module name -> file, for all that is imported by now and is no library."""
     found = {}
-    for name, module in list(sys.modules.items()):
-        if _is_library(name):
-            continue
-        names = getattr(module, "__dict__", {})  # any other getattr would make a lazy module import
+    for name in itertools.filterfalse(_is_library, list(sys.modules)):
+        names = getattr(sys.modules.get(name), "__dict__", {})  # any other getattr would make a lazy module import
         path = source_file(names["__file__"]) if isinstance(names.get("__file__"), str) else None
         if path and (SOURCE in names or path.is_file()):
             found[name] = path
     return found
 
 
+@functools.cache
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _OF_LIBRARIES
 
