@@ -83,7 +83,8 @@ def start_table(folder: Path, size: int, rounds: int) -> None:
             saved = checkpoint.snapshot(checkpoint.read(run / "checkpoint-1/state.pt"))
             del saved["checksum"]
             checkpoint.write(saved | {"cursor": n * 900}, run / "checkpoint-1/state.pt")  # 90% of the way through
-            times["resume", n].append(timed(command(*flags, "--resume", "--stop_at_step=2"))[0])
+            resume = "--resume", "--allow_other_bits", "--stop_at_step=2"  # its batch is another
+            times["resume", n].append(timed(command(*flags, *resume))[0])
             shutil.rmtree(run)
     rows = [[kind, *(f"{median(times[kind, n][1:]):.2f}" for n in (1, size))] for kind in ("warm start", "resume")]
     table(

@@ -56,7 +56,8 @@ def start_table(folder: Path, mixes: dict[int, dict[str, int]], rounds: int) -> 
             saved = checkpoint.snapshot(checkpoint.read(state))
             del saved["checksum"]
             checkpoint.write(saved | {"cursor": size * 440}, state)  # 90% of an epoch, in batches of 16 x 64
-            results["late resume", size].append(measured("--resume", f"--logdir={run}", "--stop_at_step=2"))
+            resume = "--resume", "--allow_other_bits", f"--logdir={run}", "--stop_at_step=2"  # its batch is another
+            results["late resume", size].append(measured(*resume))
             shutil.rmtree(run)
     rows = []
     for kind in ("first start", "warm start", "late resume"):

@@ -171,6 +171,10 @@ def test_a_finished_run_keeps_its_scores_whatever_resumes_it(run, tmp_path):
     run.command(*RESUME, edit="before(evaluation, 'score', lambda *_: g.state.model.r_w_bias.data.add_(1))")
     assert before == {name: (tmp_path / "a" / name).read_text() for name in before}
 
+    run.command(*RESUME, "--lr=0.5", code=-9, edit="before(evaluation, 'score', lambda *_: send(9))")  # it scores anew
+    run.command(*RESUME)
+    assert before["metrics.jsonl"] == (tmp_path / "a/metrics.jsonl").read_text()
+
 
 def test_a_put_off_evaluation_excuses_no_gradient_and_hides_no_edit(run, tmp_path):
     (tmp_path / "mine.py").write_text(MODEL)

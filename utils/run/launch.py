@@ -107,10 +107,10 @@ class Launch:
         done, total = progress()
         began_at_end = state.step == self._step and (done >= total or state.plateau.stops(g.options))
         summary = record.read_summary(logdir)
-        if not (began_at_end and summary.get("step") == state.step):
-            ownership.remove(logdir, "summary.json")
-        elif proof and not proof.new_options:
+        if began_at_end and summary.get("step") == state.step and proof and not proof.new_options:
             self.final_scores = _final_scores(summary)
+        if not self.final_scores:
+            ownership.remove(logdir, "summary.json")
 
         # These go before the launch's line comes, or after a kill the next resume would take them for this launch's.
         if proof and proof.is_pending and self.metrics.lines.exists():
