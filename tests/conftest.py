@@ -14,6 +14,12 @@ settings.load_profile("quick")
 
 gc.set_threshold(100_000)  # with torch and transformers imported, each full collection is slow
 
+# A tiny run spends a fifth of its time on its files, so they go to memory where that has room and may hold programs.
+if os.access("/dev/shm", os.W_OK):
+    memory = os.statvfs("/dev/shm")
+    if memory.f_bavail * memory.f_frsize > 4e9 and not memory.f_flag & os.ST_NOEXEC:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
