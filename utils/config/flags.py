@@ -295,6 +295,8 @@ GROUPS = {
         Flag("evals_per_epoch", count, None, "evaluations in each epoch, in place of --eval_interval"),
         Flag("eval_tgt_len", size, None, "--tgt_len in evaluation (default: as in training)"),
         Flag("eval_mem_len", kinds.size_or_zero, None, "--mem_len in evaluation (default: as in training)"),
+        Flag("eval_rows", kinds.size_or_zero, 16,
+             "rows that an evaluation cuts its text into, each starting with no memory; 0 for --batch_size"),
         Flag("eval_batch_size", kinds.or_auto(size), None,
              "rows in one forward pass of an evaluation, or auto (default: --micro_batch_size)"),
         Flag("max_eval_steps", natural, 0, "end each evaluation after this many batches; 0 for all of them"),

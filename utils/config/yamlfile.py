@@ -33,7 +33,7 @@ def _written(values: dict[str, Any]) -> str:
         return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
-def dump(given: dict[str, Any], derived: dict[str, Any]) -> str:
+def dump(given: dict[str, Any], derived: dict[str, Any], version: int) -> str:
     """A file that read_config reads back as `given`, with the derived options as comments."""
     comments = "".join(f"# {line}\n" for line in _written(derived).splitlines())
-    return f"{_written(given)}\n# Derived:\n{comments}"
+    return f"{_written(given)}\n# Format {version}\n# Derived:\n{comments}"

@@ -20,7 +20,7 @@ from ..errors import Failure, Refusal, located
 from ..files import atomic
 from ..ownership import CHECKPOINT
 
-FORMAT = 2
+FORMAT = 3
 Saved = dict[str, Any]
 
 

@@ -115,7 +115,7 @@ def _config_text(options: Options, derived: Options) -> str:
         is_off_by_default = value is False and not FLAGS[name].default
         if value is not None and not is_off_by_default:
             given[name] = value
-    return yamlfile.dump(given, derived)
+    return yamlfile.dump(given, derived, checkpoint.FORMAT)
 
 
 def _write_environment(folder: Path) -> None:

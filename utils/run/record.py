@@ -41,6 +41,11 @@ def _entries(logdir: Path) -> list[Entry]:
         if shared := history[: entry.pop("shared_stretches", 0)]:
             entry["options"]["earlier_options"] = shared + (entry["options"]["earlier_options"] or [])
         history = entry["options"].get("earlier_options") or []
+    for entry in entries:
+        if "format" not in entry:
+            from ..stored.migrate import with_old_defaults
+
+            entry["options"] = with_old_defaults(entry["options"])
     if entries and (entries[0]["step"] == 0 or first_with_parent(entries)):
         return entries
     from ..stored.launches import completed
@@ -73,7 +78,7 @@ def write(logdir: Path, entries: list[Entry]) -> None:
         if shared:
             options = entry["options"] | {"earlier_options": stretches[shared:] or None}
             entry = entry | {"options": options, "shared_stretches": shared}
-        lines.append(json.dumps(entry) + "\n")
+        lines.append(json.dumps(entry | {"format": checkpoint.FORMAT}) + "\n")
         history = stretches
     write_text(logdir / RECORD, "".join(lines))
 
