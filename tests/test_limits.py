@@ -151,7 +151,7 @@ def mix_of(change, folder):
 )
 def test_the_config_of_a_long_history_is_read(tmp_path, earlier):
     given = {"mix": mix_of(0, "texts"), "earlier_options": earlier}
-    (tmp_path / "a.yaml").write_text(yamlfile.dump(given, {}))
+    (tmp_path / "a.yaml").write_text(yamlfile.dump(given, {}, 3))
     assert vars(parse(f"--config={tmp_path}/a.yaml")).items() >= given.items()
 
 

@@ -166,7 +166,7 @@ WAITS_FOR_SIGNAL = """\
 def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, checkout):
     folder = checkout["cwd"]
     job = TINY | {"data": str(ROOT / "data"), "max_steps": 6}
-    (folder / "big.yaml").write_text(yamlfile.dump(job, {}))
+    (folder / "big.yaml").write_text(yamlfile.dump(job, {}, 3))
     source, anchor = (folder / "train.py").read_text(), "    loss, norm, mems = forward_backward(batches)\n"
     (folder / "train.py").write_text(source.replace(anchor, anchor + WAITS_FOR_SIGNAL))
 

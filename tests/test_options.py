@@ -35,7 +35,7 @@ def test_flags_override_the_config_and_a_budget_replaces_a_budget(tmp_path):
 
 @pytest.mark.parametrize("text", ["null", "1e-3", "a: b # c\nlr: 5", "~", "日本\u2028語\x85x"])
 def test_text_stays_text_in_config_yaml(tmp_path, text):
-    (tmp_path / "a.yaml").write_text(yamlfile.dump({"text_field": text}, {"data": text}), encoding="utf-8")
+    (tmp_path / "a.yaml").write_text(yamlfile.dump({"text_field": text}, {"data": text}, 3), encoding="utf-8")
     assert yamlreader.read_config(str(tmp_path / "a.yaml")) == {"text_field": text}
 
 
