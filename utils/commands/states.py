@@ -31,16 +31,11 @@ def others(saved: Saved) -> Entries:
 
 
 def _moments_by_name(saved: Saved) -> dict[Any, Any]:
-    """An optimizer numbers its parameters. The numbers stay, unless its one group is all the model's tensors."""
+    """An optimizer numbers its parameters. The numbers stay where a group has no names."""
     moments, groups = saved["optimizer"]["state"], saved["optimizer"]["param_groups"]
-    names = list(saved["model"])
-    if [group["params"] for group in groups] != [list(range(len(names)))]:
-        return moments
-    for number, name in enumerate(names):  # an edit may have put them in another order
-        shapes = [leaf.shape for _, leaf in checkpoint.leaves(moments.get(number)) if isinstance(leaf, Tensor)]
-        if shapes and saved["model"][name].shape not in shapes:
-            return moments
-    name_of = dict(enumerate(names))
+    name_of = {}
+    for group in groups:
+        name_of |= dict(zip(group["params"], group.get("names", ()), strict=False))
     return {name_of.get(number, number): own for number, own in moments.items()}
 
 

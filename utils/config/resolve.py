@@ -12,7 +12,7 @@ from .options import Options, convert, defaults, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
 LEARNING_RATES = {
-    "lamb": 0.01,
+    "lamb": 0.03,
     "fused_lamb": 0.01,
     "adam": 2e-3,
     "adamw": 2e-3,
@@ -68,17 +68,19 @@ def resolve(
         workers = 1  # the bits depend on the micro-batch size, so that must not follow from the workers
     problems += divide_batch(o, workers)
     fill(o, reader_version=READER_VERSION)
-    if o.mix:
-        fill(o, shuffle=_mixing_interval(o))
+    if o.mix or not o.datasets:  # chats are always shuffled
+        fill(o, shuffle=_shuffle_interval(o))
     refuse(problems + conflicts(o))
     return o
 
 
-def _mixing_interval(o: Namespace) -> int:
-    """--shuffle for a mix. A high one empties memory less often; a low one lets few rows follow the weights."""
+def _shuffle_interval(o: Namespace) -> int:
+    """Each jump empties the memory, so a long memory needs a high one. A low one lets few rows follow --mix."""
     if o.mem_len == 0:
         return 1
-    return 4 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
+    if o.mix:
+        return 4 if o.batch_size == "auto" else min(16, 2 * o.batch_size)
+    return 16 * math.ceil((o.mem_len or 1) / o.tgt_len)
 
 
 def _fill_model(o: Namespace) -> None:
@@ -89,7 +91,7 @@ def _fill_model(o: Namespace) -> None:
         fill(o, tgt_len=64, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
     if kind == "xl":
         fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
-        fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len)
+        fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len, init_std=round(0.7 / math.sqrt(o.d_model), 4))
     # For a model from a file, mem_len stays None: it remembers as much as it likes.
     if kind == "transformers":
         fill(o, mem_len=0, max_positions=max(o.tgt_len, o.eval_tgt_len or 0))
@@ -97,7 +99,7 @@ def _fill_model(o: Namespace) -> None:
 
 
 def fill_fine_tuning(o: Namespace) -> None:
-    fill(o, tgt_len=512, mem_len=0, optim="adamw")  # LAMB barely moves a matrix that starts at zero, like LoRA's B
+    fill(o, tgt_len=512, mem_len=0, optim="adamw")
     if o.dataset == "chat" and (o.data or o.mix):
         # Other code tells chats from text by o.datasets. In a mix, text/mix_sources.py finds out which are chats.
         fill(o, datasets=[{"path": path} for path in sorted(o.mix or [o.data])])
@@ -119,18 +121,17 @@ def default_rate(o: Namespace) -> float:
 
 
 def fill_optimizer(o: Namespace) -> None:
-    fill(o, optim="lamb")
+    fill(o, optim="lamb", decay_all=False)
     fill(o, lr=default_rate(o))
     if o.optim in ("sgd", "muon"):
         fill(o, mom=0.9 if o.optim == "muon" else 0.0)
+    if o.optim == "lamb":
+        fill(o, adam_beta1=0.8, adam_beta2=0.95)
     if o.optim not in ("sgd", "adagrad"):
         fill(o, adam_beta1=0.9, adam_beta2=0.95 if o.optim == "muon" else 0.999)
         fill(o, adam_epsilon=1e-6 if "lamb" in o.optim else 1e-8)
     if o.scheduler == "wsd":
         fill(o, decay_fraction=0.2)
-    has_other_warmup = o.warmup_tokens is not None or o.warmup_ratio is not None
-    if not has_other_warmup and o.scheduler != "one_cycle":
-        fill(o, warmup_steps=50)
 
 
 def divide_batch(o: Namespace, workers: int) -> list[str]:

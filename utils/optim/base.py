@@ -15,7 +15,10 @@ Group = dict[str, Any]  # "params", and settings such as "lr"
 class Optimizer:
     """Parameter groups as in torch.optim. The state is made up front: a zero tensor per parameter and moment."""
 
-    def __init__(self, params: Iterable[Tensor] | Iterable[Group], moments: tuple[str, ...], **settings: Any) -> None:
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[Group], moments: tuple[str, ...], updates_all: bool, **settings: Any
+    ) -> None:
+        self.updates_all = updates_all
         self.moment_names = moments
         self.defaults = {"step": 0, **settings}
         self.params: list[Tensor] = []  # of all groups
@@ -44,6 +47,10 @@ class Optimizer:
                 p.grad = None
             elif p.grad is not None:
                 p.grad.zero_()
+
+    def to_update(self, group: Group) -> list[Tensor]:
+        """A parameter without a gradient stays as it is, as in torch.optim, unless `updates_all`."""
+        return [p for p in group["params"] if p.grad is not None or self.updates_all]
 
     def grads(self, params: list[Tensor]) -> list[Tensor]:
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in params]

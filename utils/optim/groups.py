@@ -4,6 +4,7 @@ Beside an optimizer's own keys, a group has:
 
     lr_scale    its rate as a multiple of the schedule's
     built_with  its settings when the optimizer was made. What differs from these later is state.
+    names       of its parameters
     match       its glob, if it comes from --param_groups
 """
 
@@ -29,21 +30,31 @@ def peak_rate(o: Namespace) -> float:
 
 
 def split(network: nn.Module, o: Namespace) -> list[Group]:
-    """A group for each entry of --param_groups, and one for the rest. A tied parameter answers to all its names."""
+    """Groups for each entry of --param_groups, and for the rest. A tied parameter answers to all its names."""
     left = {name: p for name, p in network.named_parameters(remove_duplicate=False) if p.requires_grad}
     all_names = list(left)
+    names = {p: name for name, p in network.named_parameters()}
     groups = []
-    for entry in o.param_groups or ():
-        glob, scale = entry["match"], entry.get("lr_scale", 1.0)
+    for entry in (*(o.param_groups or ()), {}):
+        glob, scale = entry.get("match", "*"), entry.get("lr_scale", 1.0)
         params = dict.fromkeys(p for name, p in left.items() if fnmatchcase(name, glob))
-        if not params:
+        if entry and not params:
             raise Refusal(_matches_nothing(glob, all_names))
         left = {name: p for name, p in left.items() if p not in params}
-        settings = {"lr": scale * peak_rate(o), "lr_scale": scale, "weight_decay": entry.get("wd", o.wd)}
-        groups.append({"params": list(params), "match": glob, **settings})
-    if left:
-        groups.append({"params": list(dict.fromkeys(left.values()))})
+        settings = {"match": glob, "lr": scale * peak_rate(o), "lr_scale": scale} if entry else {}
+
+        # They are apart even without --wd, so that a resume can turn that on.
+        decayed = [p for p in params if o.decay_all or not _is_gain_or_bias(names[p], p)]
+        spared = [p for p in params if not o.decay_all and _is_gain_or_bias(names[p], p)]
+        for part, wd in ((decayed, o.wd), (spared, 0.0)):
+            if part:
+                group = {"params": part, "names": [names[p] for p in part], "weight_decay": entry.get("wd", wd)}
+                groups.append(group | settings)
     return groups
+
+
+def _is_gain_or_bias(name: str, p: torch.Tensor) -> bool:
+    return p.squeeze().dim() < 2 or name.endswith("bias")
 
 
 def _matches_nothing(glob: str, names: list[str]) -> str:
@@ -117,10 +128,10 @@ def _listed(groups: list[tuple[str | None, int]]) -> str:
 
 
 def describe(optimizer: AnyOptimizer, o: Namespace) -> list[str]:
-    """What the optimizer says of itself, and a line for each group, unless the flags describe the only one."""
+    """What the optimizer says of itself, and a line for each group, unless all follow the flags."""
     groups = optimizer.param_groups
     lines = [optimizer.describe()] if hasattr(optimizer, "describe") else []
-    if len(groups) == 1 and "match" not in groups[0] and _scale(groups[0], o) == 1:
+    if all("names" in group and "match" not in group and _scale(group, o) == 1 for group in groups):
         return lines
     return lines + [
         f"parameter group {group.get('match', i)}: {len(group['params'])} tensors, "

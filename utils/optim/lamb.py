@@ -1,5 +1,7 @@
 """LAMB (You et al. 2020): Adam's direction, scaled for each tensor by |weights| / |direction|."""
 
+import functools
+import math
 from collections.abc import Iterable
 
 import torch
@@ -18,6 +20,9 @@ class Lamb(Optimizer):
     weight norm             capped at 10                          as it is
     global gradient norm    as it is                              clipped to 1
     trust ratio applies     always                                only with weight decay
+
+    An update is proportional to the weight norm, so a tensor that starts at zero would stay near it. With `floor`,
+    the norm counts as at least that of a tensor whose entries have this size: the lower bound of the paper's φ.
     """
 
     def __init__(
@@ -28,22 +33,24 @@ class Lamb(Optimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.0,
         apex: bool = False,
+        floor: float = 0.0,
+        updates_all: bool = False,
     ) -> None:
-        super().__init__(params, ("exp_avg", "exp_avg_sq"), lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        self.apex = apex
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, ("exp_avg", "exp_avg_sq"), updates_all, **settings)
+        self.apex, self.floor = apex, floor
 
     @torch.no_grad()
     def step(self) -> None:
         excess = norms(self.grads(self.params)).norm().clamp(min=1.0) if self.apex else None
         for group in self.param_groups:
             group["step"] += 1
-            if group["params"]:
-                self._update(group, excess)
+            if params := self.to_update(group):
+                self._update(params, group, excess)
 
-    def _update(self, group: Group, excess: Tensor | None) -> None:
+    def _update(self, params: list[Tensor], group: Group, excess: Tensor | None) -> None:
         beta1, beta2 = group["betas"]
         decay = group["weight_decay"]
-        params = group["params"]
         grads = self.grads(params)
         if excess is not None:
             grads = list(torch._foreach_div(grads, excess))
@@ -62,7 +69,8 @@ class Lamb(Optimizer):
             torch._foreach_add_(direction, params, alpha=decay)
 
         if decay or not self.apex:
-            w = norms(params) if self.apex else norms(params).clamp(max=10.0)
+            w = norms(params).maximum(_floors(self.floor, tuple(p.numel() for p in params), params[0].device))
+            w = w if self.apex else w.clamp(max=10.0)
             d = norms(direction)
             trust = torch.where((w > 0) & (d > 0), w / d, 1.0)
             if gpu.is_used(trust):
@@ -73,6 +81,11 @@ class Lamb(Optimizer):
                 torch._foreach_addcmul_(params, direction, trust.unbind(), -group["lr"])
         else:
             torch._foreach_add_(params, direction, alpha=-group["lr"])
+
+
+@functools.lru_cache(16)  # a copy to a GPU would make each step wait for it
+def _floors(floor: float, sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor([floor * math.sqrt(size) for size in sizes], device=device)
 
 
 def norms(tensors: Iterable[Tensor]) -> Tensor:

@@ -52,12 +52,13 @@ class Muon(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         for_adam: Mapping[Tensor, float] | None = None,
+        updates_all: bool = False,
     ) -> None:
         self._for_adam = for_adam or {}
         self.by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)  # orthogonalised together
         self.others: dict[Tensor, float] = {}  # for AdamW, each with its part of the rate
         settings = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, ("exp_avg",), **settings)
+        super().__init__(params, ("exp_avg",), updates_all, **settings)
 
     def add_param_group(self, group: Group) -> None:
         super().add_param_group(group)
@@ -72,7 +73,7 @@ class Muon(Optimizer):
     def step(self) -> None:
         for group in self.param_groups:
             group["step"] += 1
-            members = set(group["params"])
+            members = set(self.to_update(group))
             for alike in self.by_shape.values():
                 if params := [p for p in alike if p in members]:
                     self._muon(params, group)

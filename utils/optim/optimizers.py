@@ -13,12 +13,12 @@ from .lamb import Lamb
 
 def build_optimizer(model: LanguageModel, o: Namespace) -> AnyOptimizer:
     """Anything with step(), param_groups, state_dict() and load_state_dict() will do."""
-    params = groups.split(model.network, o)  # one group, unless --param_groups asks for more
+    params = groups.split(model.network, o)  # matrices, and gains and biases
     common: dict[str, Any] = {"lr": groups.peak_rate(o), "weight_decay": o.wd}
     adam = {**common, "betas": (o.adam_beta1, o.adam_beta2), "eps": o.adam_epsilon}
     match o.optim:
         case "lamb" | "fused_lamb":
-            return Lamb(params, **adam, apex=o.optim == "fused_lamb")
+            return Lamb(params, **adam, apex=o.optim == "fused_lamb", floor=o.lamb_floor, updates_all=o.decay_all)
         case "adam":
             return torch.optim.Adam(params, **adam, fused=True)
         case "adamw":
@@ -34,7 +34,7 @@ def build_optimizer(model: LanguageModel, o: Namespace) -> AnyOptimizer:
         case "muon":
             from .muon import Muon, adam_rates
 
-            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(model))
+            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(model), updates_all=o.decay_all)
     raise NotImplementedError(f"--optim={o.optim} has no case in build_optimizer")
 
 

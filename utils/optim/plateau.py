@@ -4,6 +4,8 @@ import math
 from argparse import Namespace
 from dataclasses import dataclass
 
+from .schedules import final_rate
+
 
 @dataclass
 class Plateau:
@@ -47,8 +49,8 @@ class Plateau:
         self.since_best, self.since_action, self.exhausted = 0, 0, False
 
     def scale(self, o: Namespace, lr: float) -> float:
-        """The scheduled rate after the cuts, which stop at eta_min."""
-        return max(lr * self.lr_scale, min(lr, o.eta_min))
+        """The scheduled rate after the cuts, which stop at the final rate."""
+        return max(lr * self.lr_scale, min(lr, final_rate(o)))
 
     def stops(self, o: Namespace) -> bool:
         """A bare --early_stop waits for a plateau that has no remedy left. --early_stop=N counts evaluations."""

@@ -11,12 +11,21 @@ def warmup_length(o: Namespace, total: int) -> int:
         return math.ceil(o.warmup_tokens / (o.batch_size * o.tgt_len))
     if o.warmup_ratio is not None:
         return math.ceil(round(o.warmup_ratio * total, 6))
-    return round(0.3 * total) if o.warmup_steps is None else o.warmup_steps
+    if o.warmup_steps is not None:
+        return o.warmup_steps
+    if o.scheduler == "one_cycle":
+        return round(0.3 * total)
+    before_decay = math.floor((1 - (o.decay_fraction or 0)) * total)
+    return min(50, math.ceil(total / 10), before_decay)
+
+
+def final_rate(o: Namespace) -> float:
+    return o.eta_min if o.min_lr_ratio is None else o.min_lr_ratio * o.lr
 
 
 def learning_rate(o: Namespace, done: int, total: int) -> float:
     """The rate of the step that follows `done` others."""
-    warmup = warmup_length(o, total)
+    warmup, final = warmup_length(o, total), final_rate(o)
     if done < warmup and o.scheduler == "one_cycle":  # Smith and Topin 2018: half a cosine up from lr / 25
         return o.lr * (1 - 24 / 25 * half_cosine(done / warmup))
     if done < warmup:
@@ -26,14 +35,14 @@ def learning_rate(o: Namespace, done: int, total: int) -> float:
         case "constant":
             return o.lr
         case "inv_sqrt":
-            return max(o.eta_min, o.lr * math.sqrt(max(1, warmup) / (done + 1)))
+            return max(final, o.lr * math.sqrt(max(1, warmup) / (done + 1)))
         case "cosine" | "one_cycle":
             height = half_cosine(t)
         case "linear":
             height = 1 - t
         case "wsd":
             height = min(1.0, (total - done) / max(1, o.decay_fraction * total))
-    return o.eta_min + (o.lr - o.eta_min) * height
+    return final + (o.lr - final) * height
 
 
 def relora_factor(o: Namespace, step: int) -> float:

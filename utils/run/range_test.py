@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import arithmetic, g
 from ..config.resolve import default_rate
+from ..errors import Refusal
 from .console import log, quietly
 from .metrics import Record, to_json
 from .process import make_reducer
@@ -68,12 +69,10 @@ def find_rate(build: Callable[[], None], train_step: Callable[[], Record]) -> tu
     log.info(f"--lr=auto: a range test of up to {STEPS} steps")
     curve = measure(build, train_step)
     lowest = lowest_point(curve)
-    lr = float(f"{lowest / MARGIN:.2g}") if lowest else default_rate(g.options)
-    lr = max(g.options.eta_min, lr)
-    if lowest:
-        log.info(f"tuned: --lr={lr} (the loss was lowest at {lowest:.2g}; lr_range_test.json has the curve)")
-    else:
-        log.warning(f"the range test found nothing: no rate lowered the loss. Using the default, --lr={lr}")
-    if lr == g.options.eta_min:
-        log.warning(f"--eta_min={lr} keeps the rate from being lower, and from decaying. Lower it to allow both")
+    if lowest is None:
+        raise Refusal("--lr=auto: no rate lowered the loss. Give a number, or leave --lr out for the default.")
+    lr = float(f"{lowest / MARGIN:.2g}")
+    if lr < g.options.eta_min:
+        raise Refusal(f"--lr=auto found {lr}, which is below --eta_min. Give --min_lr_ratio in place of that.")
+    log.info(f"tuned: --lr={lr} (the loss was lowest at {lowest:.2g}; lr_range_test.json has the curve)")
     return lr, "[\n" + ",\n".join(map(to_json, curve)) + "\n]\n"

@@ -42,7 +42,7 @@ def _entries(logdir: Path) -> list[Entry]:
             entry["options"]["earlier_options"] = shared + (entry["options"]["earlier_options"] or [])
         history = entry["options"].get("earlier_options") or []
     for entry in entries:
-        if "format" not in entry:
+        if not entry.keys() & {"format", "pending"}:
             from ..stored.migrate import with_old_defaults
 
             entry["options"] = with_old_defaults(entry["options"])

@@ -81,11 +81,12 @@ class ExactReducer(_AcrossWorkers):
     def __init__(self, state: "State") -> None:
         super().__init__(state)
         sizes = [p.numel() for p in self.params]
-        self.total = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=state.about.device)
-        *self.sums, self.out_of_range = self.total.split([*sizes, 1])
+        self.total = torch.zeros(sum(sizes) + len(sizes) + 1, dtype=torch.int64, device=state.about.device)
+        *self.sums, self.users, self.out_of_range = self.total.split([*sizes, len(sizes), 1])
 
     def start(self, batches: list[Batch]) -> list[Micro]:
         self.total.zero_()
+        self.used: set[Tensor] = set()  # the parameters that have had a gradient on this worker
         return super().start(batches)
 
     @contextmanager
@@ -99,14 +100,19 @@ class ExactReducer(_AcrossWorkers):
                 bounds += p.grad.aminmax()
                 total += p.grad.round_().flatten().long()
                 p.grad = None
+                self.used.add(p)
         # n of these must not overflow when they are added. The test also fails for inf and nan.
         self.out_of_range += ~(torch.stack(bounds).abs().max() < 2.0**63 / (n + 1))
 
     def reduce(self) -> Tensor:
         workers = self.workers
+        is_used = [p in self.used or self.state.about.options.decay_all for p in self.params]
+        self.users += 1 if all(is_used) else torch.tensor(is_used, device=self.device)
         if workers.size > 1:
             workers.talk(lambda: dist.all_reduce(self.total, group=workers.gradient_group(self.device)))
-        for p, total in zip(self.params, self.sums, strict=True):
-            p.grad = total.view(p.shape).to(p.dtype)
+        if not all(is_used):  # only then is a GPU waited for
+            is_used = self.users.tolist()
+        for p, total, has_gradient in zip(self.params, self.sums, is_used, strict=True):
+            p.grad = total.view(p.shape).to(p.dtype) if has_gradient else None
         self.multiply(2.0**-FRACTION_BITS)
         return torch.where(self.out_of_range[0] > 0, torch.inf, self.norm())

@@ -1,6 +1,7 @@
 """Earlier formats -> format 3. It happens in memory: a stored file never changes."""
 
 import os
+import re
 from pathlib import Path
 
 from ..config.flags import DATA
@@ -22,24 +23,46 @@ def as_first_release(options: Options) -> Options:
 
 def with_old_defaults(options: Options) -> Options:
     """The options of a run from before format 3. Those that it left out get the values that they had then."""
-    return options | {name: value for name, value in _old_defaults(options).items() if options.get(name) is None}
+    migrated = later = options | _old_defaults(options)
+    then, stretches = dict(options), []
+    for stretch in reversed(options.get("earlier_options") or ()):  # each has what differs from the one after it
+        then |= stretch
+        filled = then | _old_defaults(then)
+        differing = {name: value for name, value in filled.items() if name in stretch or value != later.get(name)}
+        stretches.insert(0, differing)
+        later = filled
+    return migrated | {"earlier_options": stretches} if stretches else migrated
 
 
 def _old_defaults(options: Options) -> Options:
     """CHANGELOG.md lists these for users."""
-    return {"eval_rows": 0}
+    old: Options = {"eval_rows": 0, "clip": 0.25, "scheduler": "cosine", "decay_all": True, "lamb_floor": 0.0}
+    is_pretrained = bool(options.get("base_model"))
+    if options.get("optim") == "lamb" or not (options.get("optim") or is_pretrained):
+        old |= {"lr": 0.01, "adam_beta1": 0.9, "adam_beta2": 0.999}
+    has_other_warmup = options.get("warmup_tokens") is not None or options.get("warmup_ratio") is not None
+    old["warmup_steps"] = None if has_other_warmup or options.get("scheduler") == "one_cycle" else 50
+    if not options.get("mix"):
+        old["shuffle"] = 0
+    old = {name: value for name, value in old.items() if options.get(name) is None}
+    if options.get("init_std") in (None, 0.02):  # every run recorded it, whether or not its model read it
+        old["init_std"] = 0.02 if options.get("model") in (None, "xl") and not is_pretrained else None
+    return old
+
+
+def has_old_defaults(config: bytes) -> bool:
+    """Once a run is set up, its config.yaml ends with the derived options. Since format 3, it names its format too."""
+    return bool(re.search(rb"\n# Derived:\r?\n# ", config)) and b"\n# Format " not in config
 
 
 def implied_by_config(flags: Options, keys: Options) -> Options:
-    """What --config leaves unsaid, if it is the config.yaml of an earlier format's run.
-
-    Every run's config.yaml ends with the derived options, as comments. Since format 3, it also names its format.
-    """
+    """What --config leaves unsaid, if it is the config.yaml of an earlier format's run."""
     config = Path(flags["config"])
     text = config.read_bytes()
-    if b"\n# Derived:" not in text or b"\n# Format " in text:
+    if not has_old_defaults(text):
         return {}
-    implied = {name: value for name, value in _old_defaults(merge(keys, flags)).items() if name not in keys}
+    old = _old_defaults(merge(keys, flags))
+    implied = {name: value for name, value in with_old_defaults(keys).items() if name == "earlier_options"} | old
     is_first_release = b"reader_version" not in text and not keys.get("mix")
     is_same_path = "data" in flags and os.path.abspath(flags["data"] or "") == keys.get("data")
     has_other_data = flags.keys() & set(DATA) and not is_same_path

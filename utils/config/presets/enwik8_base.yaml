@@ -9,13 +9,16 @@ n_head: 8
 d_head: 64
 d_inner: 2048
 dropout: 0.1
+init_std: 0.02
 tgt_len: 512
 mem_len: 512
 batch_size: 22
+shuffle: 0
 optim: adam
 lr: 2.5e-4
 scheduler: cosine
 warmup_steps: 0
 clip: 0.25
+decay_all: true
 max_steps: 400000
 eval_interval: 4000

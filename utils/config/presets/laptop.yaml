@@ -17,7 +17,6 @@ init_std: 0.05
 batch_size: 64
 tgt_len: 32
 mem_len: 32
-shuffle: 16
 
 optim: muon
 lr: 0.04
@@ -25,13 +24,11 @@ mom: 0.85
 adam_beta1: 0.2  # little momentum, since an embedding's row has a gradient only when its token is in the batch
 adam_beta2: 0.99
 wd: 0.2
-param_groups: [{match: "*norm*", wd: 0}, {match: "*bias*", wd: 0}]
-scheduler: linear
+clip: 0.25
 warmup_steps: 0
 max_steps: 500
 
 # If the learning rate fell to zero, a long run would overfit a small text. So it stays high,
 # and a moving average of the weights takes out the noise.
-# With another --lr, or --lr=auto, give --eta_min too.
-eta_min: 0.015
+min_lr_ratio: 0.375
 ema: 0.97

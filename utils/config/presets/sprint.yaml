@@ -14,12 +14,14 @@ init_std: 0.06
 batch_size: 64
 tgt_len: 16
 mem_len: 16
+shuffle: 0
 
 optim: muon
 lr: 0.055
 mom: 0.8
 adam_beta2: 0.9
 wd: 0.05
-scheduler: linear
+decay_all: true
+clip: 0.25
 warmup_steps: 0
 max_steps: 185

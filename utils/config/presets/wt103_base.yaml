@@ -9,14 +9,17 @@ n_head: 10
 d_head: 41
 d_inner: 2100
 dropout: 0.1
+init_std: 0.02
 cutoffs: [20000, 40000, 200000]
 tgt_len: 150
 mem_len: 150
 batch_size: 60
+shuffle: 0
 optim: adam
 lr: 2.5e-4
 scheduler: cosine
 warmup_steps: 0
 clip: 0.25
+decay_all: true
 max_steps: 200000
 eval_interval: 4000

@@ -10,16 +10,22 @@ n_head: 8
 d_head: 64
 d_inner: 2048
 dropout: 0.1
+init_std: 0.02
 cutoffs: [19997, 39997, 199997]
 tgt_len: 192
 mem_len: 192
 batch_size: 256
 micro_batch_size: 32
+shuffle: 0
 optim: lamb
 lr: 0.01
-eta_min: 0.001
+min_lr_ratio: 0.1
+adam_beta1: 0.9
+adam_beta2: 0.999
+lamb_floor: 0
 scheduler: cosine
 warmup_steps: 1000
 clip: 0.25
+decay_all: true
 max_steps: 40000
 eval_interval: 5000
