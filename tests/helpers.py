@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -170,14 +171,21 @@ def killed_in(step):
 
 
 class Process:
+    """After wait(), `stdout` and `err` are the two streams. `out` is the warnings, and then `stdout`.
+
+    For --generate, `out` is the text alone.
+    """
+
     def __init__(self, argv, folder, output, environment, edit):
-        self.output = output
+        self.output, self.generates = output, any(word.startswith("--generate") for word in argv)
         self.process = server.Process(target=child, args=(argv, folder, output, environment, edit))
         self.process.start()
 
     def wait(self, code=0):
         self.process.join(240)
-        self.out, self.err = (self.output.with_suffix(suffix).read_text() for suffix in (".out", ".err"))
+        self.stdout, self.err = (self.output.with_suffix(suffix).read_text() for suffix in (".out", ".err"))
+        warnings = [] if self.generates else re.findall(r"^warning: .*\n(?:  .*\n)*", self.err, re.MULTILINE)
+        self.out = "".join(warnings) + self.stdout
         assert code is None or self.process.exitcode == code, f"exit {self.process.exitcode}\n{self.out}\n{self.err}"
         if code == 2:
             assert "Traceback" not in self.err

@@ -4,11 +4,10 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, options, records, saved
+from helpers import ROOT, assert_same_run, launch_options, options, records, saved
 
 import train
-from utils.config import spellings, yamlfile, yamlreader
-from utils.config.cautions import cautions
+from utils.config import kinds, spellings, yamlfile, yamlreader
 from utils.config.flags import FLAGS
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.run import device
@@ -27,7 +26,7 @@ def test_spellings_of_values_and_flags():
 
 def test_flags_override_the_config_and_a_budget_replaces_a_budget(tmp_path):
     (tmp_path / "a.yaml").write_bytes(
-        "\ufefflr: 1e-3\r\nn-layer: 5\r\nwd:\r\nmax_steps: 9\r\nbf16: yes\r\ndata: no\r\n".encode()
+        "\ufefflr: 1e-3\r\nn-layer: 5\r\nwd: null\r\nmax_steps: 9\r\nbf16: yes\r\ndata: no\r\n".encode()
     )
     o = parse(f"--config={tmp_path}/a.yaml --n_layer=2 --epochs=3 --fp16")
     assert (o.lr, o.n_layer, o.wd, o.max_steps, o.epochs, o.bf16, o.data) == (1e-3, 2, 0, None, 3, False, "no")
@@ -48,6 +47,12 @@ def test_text_stays_text_in_config_yaml(tmp_path, text):
         ("dropuot: 0.1", "unknown key 'dropuot'.*did you mean --dropout"),
         ("lr: 1\n\twd: 0", "line 2"),
         ("- lr", "holds no options"),
+        ("", "holds no options"),
+        ("# lr: 1\nwd: null", "holds no options"),
+        ("n_layer: 1\nlr:", "`lr` is empty"),
+        ("n_layer: 1\ndata: ''", "`data` is empty"),
+        ("base_model: a/b\ninit_from:", "`init_from` is empty"),
+        ("base_model:\nlr: 1", "`base_model` is empty"),
         ("lr: !!python/object/apply:os.getcwd []", "plain values"),
         ("lr: &a [*a]", "too large"),
     ],
@@ -100,6 +105,10 @@ def test_a_refused_run_makes_no_folder(run, tmp_path):
         ("--n_lay=2", "unknown flag"),
         ("my.txt", "follows no flag"),
         ("--lr", "expected one argument"),
+        ("--data=a --data b", "more than once.*--mix"),
+        ("--skip-steps=1 --skip_steps=2", "more than once"),
+        ("--logdir ''", "--logdir is empty"),
+        ("--output_dir=' '", "--output_dir is empty"),
         ("--lr=nan", "--lr=nan"),
         ("--max_steps=1.5", "whole number"),
         ("--dropout=1", "not including"),
@@ -148,38 +157,95 @@ def test_default_cutoffs_fit_the_vocabulary(size, expected):
     assert o.cutoffs == expected
 
 
+def test_every_empty_flag_is_refused_but_the_prompt():
+    for name in FLAGS.keys() - {"generate"}:
+        with pytest.raises(ValueError, match=f"--{name}.*empty"):
+            train.parse_args([f"--{name}="])
+    assert train.parse_args(["--generate="]).generate == ""
+
+
+def test_an_empty_path_from_python_is_refused():
+    with pytest.raises(ValueError, match="--data=: expected a path"):
+        options(data="")
+
+
+def test_a_flag_fills_an_empty_key_and_none_unsets_a_text(tmp_path):
+    (tmp_path / "a.yaml").write_text("data:\nwandb_project: p\ntext_field: none")
+    o = parse(f"--config={tmp_path}/a.yaml --data=a --wandb_project=none")
+    assert (o.data, o.wandb_project, o.text_field) == ("a", None, "none")
+
+
+def test_a_tilde_names_a_home_or_is_refused(tmp_path, monkeypatch):
+    for name in (name for name, flag in FLAGS.items() if flag.kind is kinds.path):
+        with pytest.raises(ValueError, match=f"--{name}=~out/r: expected ~/"):
+            train.parse_args([f"--{name}=~out/r"])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert launch_options("--logdir=~/r").logdir == str(tmp_path / "r")
+    assert launch_options("--logdir=./~out/r").logdir == "./~out/r"
+
+
+def test_a_resume_starts_a_run_only_if_it_describes_one(run, tmp_path):
+    for more in ([], ["--max_steps=2", "--model=gpt.py:GPT"]):
+        assert "holds no run to resume" in run.command("--resume", "--logdir=out/typo", *more, code=2).err
+    assert not (tmp_path / "out").exists()
+    assert "so the run starts" in run("out/a", resume=True, max_steps=1).out
+
+
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "name"),
     [
-        ("--optim=sgd --adam_beta2=0.9", "--adam_beta2: no effect"),
-        ("--mom=0.9", "--mom has no effect on lamb"),
-        ("--mom=0.9 --optim=adagrad", "adagrad, which has no momentum"),
-        ("--decay_fraction=0.5", "--scheduler=wsd"),
-        ("--loss_watchdog_patience=5", "without --loss_watchdog_threshold"),
-        ("--wandb_entity=team", "without --wandb_project"),
-        ("--portable_version=1", "without --portable"),
-        ("--base_model=. --model_revision=v2", "on a folder"),
-        ("--base_model=. --compile", "on a pretrained model"),
-        ("--parse_special_tokens", "tokenizer.json"),
-        ("--base_model=. --sample_packing", "add --dataset=chat"),
-        ("--base_model=. --train_on_inputs", "read as plain text"),
-        ("--base_model=. --datasets=a --shuffle=2", "always shuffled"),
-        ("--warmup_steps=101", "outlasts the run"),
-        ("--skip_steps=7,101", "names step 101"),
-        ("--zero_init", "--optim=muon"),
-        ("--base_model=. --adapter=lora --optim=lamb", "--optim=adamw"),
-        ("--base_model=. --adapter=lora --relora_steps=10", "outlast --relora_steps"),
-        ("--base_model=. --datasets=a --max_tokens=9", "full or not"),
-        ("--shuffle=1", "memory empties before it is full"),
-        ("--batch_size=2 --shuffle=11 --mix='{a: 1}'", "miss the weights"),
-        ("--micro_batch_size=16", "1 of 2 workers"),
-        ("--no_deterministic", "will not repeat"),
+        ("--optim=sgd --adam_beta1=0", "adam_beta1"),
+        ("--optim=lamb --mom=0.9", "mom"),
+        ("--config=laptop --optim=adagrad --mom=0.5", "mom"),
+        ("--config=mine.yaml --optim=adamw", "mom"),
+        ("--scheduler=cosine --decay_fraction=0.5", "decay_fraction"),
+        ("--loss_watchdog_patience=5", "loss_watchdog_patience"),
+        ("--wandb_entity=team", "wandb_entity"),
+        ("--portable_version=1", "portable_version"),
+        ("--parse_special_tokens", "parse_special_tokens"),
+        ("--shuffle=1", "shuffle"),
+        ("--base_model=base --model_revision=v2", "model_revision"),
+        ("--device=mps --bf16", "bf16"),
     ],
 )
-def test_each_caution_comes_alone(line, message):
-    o = parse(line, workers=2)
-    (caution,) = cautions(o, 100, o.warmup_steps, workers=2)
-    assert message in caution
+def test_an_option_without_effect_is_refused_and_the_remedy_works(line, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    (tmp_path / "mine.yaml").write_text("optim: sgd\nmom: 0.9")
+    (tmp_path / "base").mkdir()
+    monkeypatch.setattr(train.build, "pin_downloads", lambda *_: None)
+    with pytest.raises(ValueError, match=f"^--{name}: ") as refusal:
+        launch_options(*line.split())
+    launch_options(*line.split(), str(refusal.value).split()[-1])
+
+
+def test_a_flag_may_leave_a_presets_options_idle():
+    assert launch_options("--config=laptop", "--optim=adagrad").optim == "adagrad"
+
+
+def test_a_stored_run_keeps_its_options_without_effect_but_gains_none(run, tmp_path):
+    idle = {"mom": 0.9, "skip_steps": 50, "max_steps": 3}
+    unchecked = "import utils.run.start as s; s.refuse_idle = train.run.options.refuse_idle = lambda *_: None"
+    run("a", stop_at_step=1, edit=unchecked, **idle)
+    assert "--mom: " in run.command("--resume", "--logdir=a", "--mom=0.5", code=2).err
+    run("a", resume=True, **idle)
+    run.command("--config=a/config.yaml", "--logdir=again")
+    assert_same_run(tmp_path / "a", tmp_path / "again")
+    run.command("--branch_from=a", "--at_step=2", "--logdir=branch")
+
+
+def test_what_lies_beyond_the_end_is_refused_but_a_trial_may_end_in_its_warm_up(run):
+    refusal = run("a", max_steps=None, epochs=0.2, skip_steps=4, code=2).err
+    assert "--warmup_steps: the run would end" in refusal and "names step 4, and the run has 3" in refusal
+    assert "ends within its warm-up of 4 steps" in run("a", max_steps=1).out
+
+
+def test_warnings_go_to_standard_error_and_the_log_has_both(run, tmp_path):
+    done = run("a", max_steps=1, edit="in_step(1, lambda: g.logger.warning('mind this'))")
+    assert done.err == "warning: mind this\n" and "mind this" not in done.stdout and "fingerprint" in done.stdout
+    log = (tmp_path / "a/train.log").read_text()
+    assert "warning: mind this" in log and "fingerprint" in log
 
 
 def test_mps_gets_fp16_and_no_tf32():

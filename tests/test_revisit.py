@@ -309,7 +309,7 @@ def test_skipped_steps_read_their_batch_make_no_update_and_resume_exactly(run, t
     run("plain", base=SMALL, ema=0.5)
     run.command("--branch_from=plain", "--skip_steps=7,9,10", "--logdir=b")
     assert_ends_as(tmp_path / "b", a, 6)
-    assert "step 3 is taken already" in run.command("--resume", "--logdir=plain", "--skip_steps=3").out
+    assert "step 3 is taken already" in run.command("--resume", "--logdir=plain", "--skip_steps=3", code=2).err
 
 
 def test_skipped_steps_stop_neither_the_guard_nor_the_watchdog(run, tmp_path):

@@ -1,5 +1,6 @@
 """--branch_from: start a new run from another run's state after any of its steps."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
@@ -53,7 +54,7 @@ def _state_after(step: int, history: History, train: ModuleType) -> Origin:
 
 def _check_logdir(args: Namespace) -> None:
     """Refuse a --logdir that holds any run but this same branch, which --resume may continue."""
-    logdir = Path(args.logdir).expanduser() if args.logdir else None
+    logdir = Path(os.path.expanduser(args.logdir)) if args.logdir else None
     if logdir is None or not record.has_begun(logdir):
         return
     wanted_parent = Path(args.branch_from).resolve()

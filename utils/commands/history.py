@@ -48,7 +48,9 @@ class History:
         options = self.options(given)
         if "gradient_accumulation_steps" in given:
             options["micro_batch_size"] = None
-        return Args(**merge(without_overridden_stretches(given, options), given))
+        args = Args(**merge(without_overridden_stretches(given, options), given))
+        args.adopted = options
+        return args
 
     def overrides(self, given: Options) -> Options:
         """The given options that differ from those of at least one of the run's steps."""

@@ -86,7 +86,8 @@ def run(config: Path, logdir: Path, stop: int, states: _States) -> None:
             process.kill()
             process.wait()
         errors.seek(0)
-        message = errors.read().decode(errors="replace").strip().removeprefix("error: ")
+        message = errors.read().decode(errors="replace")
+    message = f"\n{message}".split("\nerror: ", 1)[-1].strip()  # warnings may come before it
     if process.returncode == 2:
         raise Refusal(message)
     if process.returncode:
@@ -118,7 +119,7 @@ def verify_resume(train: ModuleType) -> None:
     resumed_states: _States = {}
     with tempfile.TemporaryDirectory(prefix="samebits-verify-") as name:
         scratch = Path(name)
-        (scratch / "config.yaml").write_text(yamlfile.dump(options, {}), encoding="utf-8")
+        (scratch / "config.yaml").write_text(yamlfile.dump(options, {}, checkpoint.FORMAT), encoding="utf-8")
         run(scratch / "config.yaml", scratch / "straight", planned, straight_states)
         steps = max(straight_states)
         if steps < 2:

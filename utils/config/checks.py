@@ -1,5 +1,6 @@
 """Options that cannot go together. Each message names the cause and a remedy."""
 
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -84,6 +85,36 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
 
 def _settings_of(feature: str) -> list[str]:
     return [name for name in FLAGS if name.startswith(FEATURES[feature])]
+
+
+def without_effect(o: Namespace) -> dict[str, str]:
+    """Each option that the others leave idle -> why. It is refused only where a user chooses it."""
+    idle: dict[str, str] = {}
+    if o.optim in ("sgd", "adagrad"):
+        idle |= dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), f"{o.optim} has no Adam moments")
+    if o.mom and o.optim in ("lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "adagrad"):
+        idle["mom"] = f"that is the momentum of sgd and muon, and not of {o.optim}"
+    if o.scheduler != "wsd":
+        idle["decay_fraction"] = "that has no effect without --scheduler=wsd"
+    if not o.loss_watchdog_threshold:
+        idle["loss_watchdog_patience"] = "that has no effect without --loss_watchdog_threshold"
+    if not o.wandb_project:
+        idle |= dict.fromkeys(names("Weights & Biases"), "that has no effect without --wandb_project")
+    if not o.portable:
+        idle["portable_version"] = "that has no effect without --portable"
+    if not o.base_model and re.fullmatch(r"byte|word|bpe|.*\.model", o.tokenizer):
+        idle["parse_special_tokens"] = "that has no effect without a tokenizer.json"
+    if o.shuffle == 1 and o.mem_len:
+        idle["shuffle"] = "1 would empty the memory before every step, and so needs --mem_len=0"
+    if o.device == "mps" and o.bf16 is True:
+        idle["bf16"] = "mixed precision on MPS is --fp16"
+    if o.device == "mps":
+        idle["load_in_8bit"] = "MPS has no 8-bit layers"
+    if o.base_model:
+        from . import features
+
+        idle |= features.idle_in_fine_tuning(o)
+    return idle
 
 
 def _command_conflicts(o: Namespace) -> Iterator[str]:

@@ -147,7 +147,12 @@ def path(value: Any) -> str:
     longest_name = max(map(len, encoded.split(b"/")))
     if len(encoded) > MAX_TEXT or longest_name > MAX_FILE_NAME or b"\0" in encoded:
         raise ValueError(f"a valid path of at most {MAX_TEXT:,} bytes, and {MAX_FILE_NAME} for each name in it")
-    return os.path.expanduser(text)
+    if not text:
+        raise ValueError("a path, and not an empty text")
+    expanded = os.path.expanduser(text)
+    if expanded.startswith("~"):
+        raise ValueError("~/ or ~USER/ of a user who exists; if a name begins with ~, give the absolute path")
+    return expanded
 
 
 def choice(*names: Any) -> Kind:

@@ -19,11 +19,12 @@ OF_PARENT = "load_state_fn", "branch_from", "at_step"  # they hold until a run h
 class Args(argparse.Namespace):
     """The options that were given are its attributes, so vars() lists them. Any other reads as its default."""
 
-    __slots__ = ("inherited",)  # what setup() has taken from a checkpoint. It holds for a script's later calls too.
+    __slots__ = ("inherited", "adopted")
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
-        self.inherited: Options = {}
+        self.inherited: Options = {}  # what setup() has taken from a checkpoint. It holds for a script's later calls.
+        self.adopted: Options = {}  # what a preset or a run's record has given, and not the user
 
     def __getattr__(self, name: str) -> Any:
         if name not in FLAGS:
@@ -53,7 +54,7 @@ def convert(values: Options, problems: list[str]) -> Options:
     for name, value in values.items():
         flag = FLAGS[name]
         is_text = flag.kind in (kinds.string, kinds.long_string)
-        says_none = not is_text and isinstance(value, str) and value in ("", "none", "None")
+        says_none = not is_text and isinstance(value, str) and value in ("none", "None")
         is_unset = flag.default is None and (value is None or says_none)
         try:
             converted[name] = None if is_unset else flag.kind(value)

@@ -6,17 +6,18 @@ from typing import NoReturn
 
 from ..errors import Refusal, log
 from . import kinds
-from .flags import FEATURES, FLAGS, REVISITS, Flag
+from .flags import DATA, FEATURES, FLAGS, Flag
 from .options import Options, convert
 from .yamlfile import shown
 
 MAX_OPTIONS = 500  # in a config or on a command line. argparse's time is quadratic in them.
-# A repeated flag's last value wins, so that scripts can override. A user may expect these to add up, and is warned.
-_INSTEAD_OF_REPEATING = {
-    "--data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
-    "--valid_data": "To score several, give one folder or glob",
-    "--datasets": "Give one list of all",
-    "--mix": "Give one mapping of all sources",
+# A repeated flag's last value wins, so that scripts can override. A user may expect these to add up, so they cannot.
+_ONLY_ONCE = {
+    "data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
+    "valid_data": "To score several, give one folder or glob",
+    **dict.fromkeys(("mix", "model_args", "model_config", "special_tokens"), "Give one mapping of all"),
+    **dict.fromkeys(("datasets", "param_groups", "skip_steps", "tasks", "compare", "plot"), "Give one list of all"),
+    **dict.fromkeys(("lora_target_modules", "lora_modules_to_save", "add_tokens"), "Give one list of all"),
 }
 
 
@@ -51,8 +52,7 @@ def read(argv: list[str], problems: list[str]) -> tuple[Options, Options]:
     for source in (flags, keys):
         has_init_from = flags.get("init_from") or keys.get("init_from")
         if source.get("base_model") and _is_only_an_adapter(Path(str(source["base_model"]))) and not has_init_from:
-            source["init_from"] = source.pop("base_model")
-            log.warning(f"{source['init_from']} is a peft adapter, so it is taken as --init_from, on its own base")
+            source["init_from"] = source.pop("base_model")  # it names its own base
     return flags, keys
 
 
@@ -79,13 +79,22 @@ def _read_flags(argv: list[str], problems: list[str]) -> Options:
         problems += [spellings.unknown(word.lstrip("-"), f"flag {word}") for word in unknown_flags]
         if rest and not unknown_flags:
             problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
-    for name in REVISITS:
-        if vars(parsed).get(name) == "":  # as from a shell variable that is not set
-            problems.append(f"--{name} is empty: name a run's folder")
-    for flag, remedy in _INSTEAD_OF_REPEATING.items():
-        if sum(word.partition("=")[0] == flag for word in words) > 1:
-            log.warning(f"{flag} is given more than once, and only the last is used. {remedy}")
-    return _converted(vars(parsed), "the flags", problems)
+    for name, remedy in _ONLY_ONCE.items():
+        if sum(word.partition("=")[0] == f"--{name}" for word in words) > 1:
+            problems.append(f"--{name} is given more than once. {remedy}")
+    flags = {}
+    for name, value in vars(parsed).items():
+        is_text = name in FLAGS and FLAGS[name].kind is kinds.string
+        if _is_empty(name, value):
+            problems.append(f"--{name} is empty, as from a variable that is not set: give a value, or leave it out")
+        else:
+            flags[name] = None if is_text and value == "none" else value  # in a config, a text stays a text
+    return _converted(flags, "the flags", problems)
+
+
+def _is_empty(name: str, value: object) -> bool:
+    """An empty prompt is a prompt: it asks for a sample from a document's start."""
+    return name != "generate" and isinstance(value, str) and not value.strip()
 
 
 def _with_underscores(word: str) -> str:
@@ -97,18 +106,26 @@ def _with_underscores(word: str) -> str:
 
 
 def _read_keys(flags: Options, problems: list[str]) -> Options:
-    from .yamlreader import read_config
+    from .yamlreader import is_by_user, read_config
 
     config = flags["config"]
     job = read_config(config, keep_empty=True)
     if len(job) > MAX_OPTIONS:
         raise Refusal(f"{config} is too large: a config has at most {MAX_OPTIONS} options. Check the path.")
-    keys = {key: value for key, value in job.items() if value is not None}
+    empty = [key for key, value in job.items() if _is_empty(key, value)]
+    keys = {key: value for key, value in job.items() if value is not None and key not in empty}
+    if not keys:
+        problems.append(f"{config} holds no options. Write one `option: value` on each line, or leave out --config")
+    if "base_model" in flags | job:  # axolotl's jobs leave what they do not use empty
+        empty = [key for key in empty if key in DATA or (key in FLAGS and FLAGS[key].kind is kinds.path)]
+    if is_by_user(config):
+        missing = [shown(key) for key in empty if key not in flags]
+        problems += [f"`{key}` is empty in {config}: give it a value, or remove the line" for key in missing]
     if "config" in keys:
         problems.append(f"{config} names another config: copy that one's options into it")
 
     # axolotl's jobs turn LoRA off with an empty `adapter:`, and leave its settings in.
-    has_empty_adapter = "adapter" in job and job["adapter"] is None
+    has_empty_adapter = "adapter" in job and "adapter" not in keys
     idle = [key for key in keys if key.startswith(FEATURES["adapter"])]
     if has_empty_adapter and idle and not (flags.get("adapter") or "lora_model_dir" in keys):
         log.warning(f"`adapter` is empty, so every weight is trained, and these have no effect: {', '.join(idle)}")

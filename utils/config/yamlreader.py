@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from ..errors import Refusal
+from ..ownership import is_our_config
 from .yamlfile import shown, with_exponents
 
 PRESETS = Path(__file__).parent / "presets"
@@ -61,8 +62,10 @@ def _plain(node: yaml.Node | None, depth: int, typed: bool) -> Any:
 
     If `typed`, and within the options in _TYPED, numbers and booleans keep their types, and keys their spelling.
     """
-    if node is None or node.tag.endswith(":null"):
+    if node is None:
         return None
+    if node.tag.endswith(":null"):
+        return "" if depth == 1 and not node.value else None  # `option:` has lost its value, unlike `option: null`
     has_custom_tag = not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag
     if depth > MAX_DEPTH or has_custom_tag:
         raise yaml.YAMLError(f"{_line(node)} is nested too deeply or has a tag; options are plain values")
@@ -102,7 +105,7 @@ def read_inline(value: Any, typed: bool = False) -> Any:
 
 
 def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
-    """The options in a file or a preset. An empty value counts as not given, or is kept as None."""
+    """The options in a file or a preset. Those that are null or empty are left out, or kept as None and ""."""
     presets = {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
     file = Path(name) if Path(name).is_file() else presets.get(name, Path(name))
     try:
@@ -122,4 +125,10 @@ def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
         raise Refusal(f"{name}: {error}") from None
     if not isinstance(values, dict):
         raise Refusal(f"{name} holds no options. Write one `option: value` on each line.")
-    return {key: value for key, value in values.items() if keep_empty or value is not None}
+    return {key: value for key, value in values.items() if keep_empty or value not in (None, "")}
+
+
+def is_by_user(config: str) -> bool:
+    """Whether it is neither a preset nor what a run has written."""
+    is_preset = not Path(config).is_file() and (PRESETS / f"{config}.yaml").is_file()
+    return not (is_preset or is_our_config(Path(config)))

@@ -19,7 +19,7 @@ def report_changes(run: dict[str, Any]) -> None:
         _report_changed_options(g.origin.saved)
         is_new_run = g.origin.use not in (Use.RESUME, Use.NEXT_STRETCH)  # a resume measures instead: see proof.py
         if is_new_run and (named := conditions(g.origin.saved["environment"])):
-            log.warning(f"the bits may differ from those of the run that this one comes from: {'; '.join(named)}")
+            log.info(f"the bits may differ from those of the run that this one comes from: {'; '.join(named)}")
     else:
         log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
         _report_changed_options(run)
@@ -30,9 +30,6 @@ def _report_changed_options(saved: dict[str, Any]) -> None:
         old = saved["resolved"].get(name, new)
         if old != new and name not in (*SHAPE, "bpe", "earlier_options"):
             log.info(f"changed: {name} {old} → {new}")
-    added = set(g.options.skip_steps or ()) - set(saved["options"].get("skip_steps") or ())
-    if added and min(added) <= g.state.step:
-        log.warning(f"--skip_steps: step {min(added)} is taken already. To leave it out, go back with --branch_from")
 
 
 def new_options() -> set[str]:

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from .. import g, lock, ownership
-from ..config.options import data_paths, only_uses_model
+from ..config.flags import DATA, LAYOUT, SHAPE
+from ..config.options import OF_PARENT, data_paths, only_uses_model
 from ..errors import Refusal
 from ..files import write_text
 from ..ownership import RECORD, RUN_MARK
@@ -50,6 +51,14 @@ def _check_unused(folder: Path, resume: bool) -> None:
         raise Refusal(f"the checkpoints of {folder} are gone. Restore one, or start in another --logdir.")
 
 
+def _check_says_what_to_start(folder: Path, args: Namespace) -> None:
+    """--resume starts a run where there is none. A mistyped --logdir must not start one with the defaults."""
+    # What a resume alone has no need of. A model's file is named again at every launch.
+    of_a_start = {"config", "init_from", "base_model", *OF_PARENT, *DATA, *SHAPE, *LAYOUT} - {"model"}
+    if not ownership.reserved_in(folder) and of_a_start.isdisjoint(vars(args)):
+        raise Refusal(f"{folder} holds no run to resume. Check --logdir. To start one, give its --data or --config.")
+
+
 def _check_suits_options(folder: Path) -> None:
     """Refuse a used folder where "add --resume" would be bad advice, or would ignore the named checkpoint."""
     args = g.args
@@ -64,7 +73,7 @@ def _check_suits_options(folder: Path) -> None:
 
     flag = "load_state_fn" if args.load_state_fn else "init_from"
     if named := getattr(args, flag):
-        if _is_older_checkpoint(Path(named).expanduser(), folder):
+        if _is_older_checkpoint(Path(os.path.expanduser(named)), folder):
             raise Refusal(
                 f"starting from {named} in {folder} would write over the run's later steps. "
                 f"Give another --logdir, and --config={folder / 'config.yaml'} for the run's options."
@@ -96,7 +105,7 @@ def claimed(must_be_unused: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def _claim(must_be_unused: bool) -> Iterator[Path]:
-    named = Path(g.args.logdir).expanduser() if g.args.logdir else g.logdir
+    named = Path(os.path.expanduser(g.args.logdir)) if g.args.logdir else g.logdir
     if named and named.resolve() in held:
         yield named
         return
@@ -106,6 +115,8 @@ def _claim(must_be_unused: bool) -> Iterator[Path]:
         if must_be_unused or (g.args.resume and trains):
             _check_suits_options(folder)
             _check_unused(folder, g.args.resume)
+        if g.args.resume and trains:
+            _check_says_what_to_start(folder, g.args)
         is_new_run = trains and not _has_files_of_run(folder)
         with _options_noted(folder) if is_new_run else nullcontext():
             yield folder

@@ -49,7 +49,7 @@ class Handler(logging.Handler):
         text = self.format(record)
         if record.levelno > logging.INFO:
             text = f"{record.levelname.lower()}: {text}"
-        to_stderr = self.to_stderr or record.levelno >= logging.ERROR
+        to_stderr = self.to_stderr or record.levelno >= logging.WARNING
         show(text, stream=sys.stderr if to_stderr else sys.stdout)
         self.waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
         self.flush()

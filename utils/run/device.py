@@ -38,21 +38,6 @@ def choose(o: Namespace, local_rank: int, workers: int, was_on: str | None = Non
     return device
 
 
-def _fallbacks(o: Namespace, device: torch.device) -> list[tuple[dict[str, bool], str]]:
-    """For each option that this device cannot follow: the values that it gets instead, and a notice."""
-    is_mps = device.type == "mps"
-    rules = [
-        (is_mps and o.bf16 is True, {"bf16": False, "fp16": True}, "on MPS, --bf16 becomes --fp16"),
-        (is_mps and o.load_in_8bit, {"load_in_8bit": False}, "on MPS, --load_in_8bit is turned off"),
-        (
-            device.type != "cuda" and o.tf32,
-            {"tf32": False},
-            f"TF32 is off: it exists on CUDA only, and this is {device.type.upper()}",
-        ),
-    ]
-    return [(values, notice) for applies, values, notice in rules if applies]
-
-
 def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
     """The options whose values this device decides."""
     decided: dict[str, Any] = {"threads": o.threads or torch.get_num_threads()}
@@ -64,21 +49,20 @@ def settings(o: Namespace, device: torch.device) -> dict[str, Any]:
         decided |= {"bf16": has_bf16, "fp16": not has_bf16}
     elif o.bf16 == "auto":
         decided["bf16"] = False
-    for values, _ in _fallbacks(o, device):
-        decided |= values
+    if device.type != "cuda":
+        decided["tf32"] = False
+    if device.type == "mps":  # for a stored run. A new one is refused these options.
+        decided |= {"bf16": False, "fp16": o.fp16 or o.bf16 is True, "load_in_8bit": False}
     return decided
 
 
-def warn(given: Namespace, device: torch.device) -> None:
-    for _, notice in _fallbacks(given, device):
-        log.warning(notice)
+def report(given: Namespace, device: torch.device) -> None:
+    if device.type != "cuda" and given.tf32:
+        log.info(f"TF32 is off, since this is {device.type.upper()} and not CUDA")
     if device.type != "cuda" and given.bf16 == "auto":
         log.info(f"--bf16=auto is off, since this is {device.type.upper()} and not CUDA")
     if device.type == "mps":
         log.warning("MPS is not deterministic, so equal runs may end with different bits. Those on --device=cpu do not")
-    if device.type == "cpu" and (given.fp16 or given.bf16 is True):
-        flag = "--fp16" if given.fp16 else "--bf16"
-        log.warning(f"{flag} works on the CPU, but on most it is much slower than float32")
 
 
 @contextmanager

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from .. import build, g, imports
-from ..config import budget, inheritance, parse, stretches
-from ..config.flags import STRETCHED, TUNABLE
+from ..config import budget, checks, inheritance, parse, stretches
+from ..config.flags import FLAGS, STRETCHED, TUNABLE
 from ..config.inheritance import Use
-from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded
+from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded, refuse
 from ..config.resolve import resolve
 from ..model.edits import plain_loss_is_edited
 from . import device, record, workers
@@ -30,7 +30,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     has_read_command_line = argv is None or not set(argv).isdisjoint(sys.argv[1:])
     problems: list[str] = []
     flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
-    args = Args(**(_over_config(flags, keys, problems) if keys else merge(flags)))
+    args = _over_config(flags, keys, problems) if keys else Args(**merge(flags))
     if problems:  # report with them whatever else is wrong
         resolve(args, workers.launched(args.local)[1], problems=problems)
     if args.resume and args.logdir and not only_uses_model(args):
@@ -38,14 +38,17 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return args
 
 
-def _over_config(flags: Options, keys: Options, problems: list[str]) -> Options:
+def _over_config(flags: Options, keys: Options, problems: list[str]) -> Args:
     from ..config.given import flags_over_config
+    from ..config.yamlreader import is_by_user
 
     if os.path.isfile(flags["config"]):  # and not a preset
         from ..stored.migrate import implied_by_config
 
         keys |= implied_by_config(flags, keys)
-    return flags_over_config(flags, keys, problems)
+    args = Args(**flags_over_config(flags, keys, problems))
+    args.adopted = {} if is_by_user(flags["config"]) else keys
+    return args
 
 
 def _over_killed_launch(args: Args) -> Args:
@@ -56,7 +59,9 @@ def _over_killed_launch(args: Args) -> Args:
     if args.branch_from and os.path.abspath(args.branch_from) != earlier.get("branch_from"):
         return args
     inheritance.check_model_is_named({"options": earlier}, vars(args), args.logdir)
-    return Args(**merge(without_overridden_stretches(vars(args), earlier), vars(args)))
+    again = Args(**merge(without_overridden_stretches(vars(args), earlier), vars(args)))
+    again.adopted = earlier | args.adopted
+    return again
 
 
 def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
@@ -84,6 +89,7 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
     if only_uses_model(args):
         o.earlier_options = None
     else:
+        refuse_idle(checks.without_effect(o), args, origin)
         given |= _history(given, o, origin)
         for then in _stretches_ahead(given, origin):
             o = resolve_with(then)
@@ -97,6 +103,21 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
     build.pin_downloads(o, merged)
     o.autograd = o.autograd or plain_loss_is_edited()
     return o, given
+
+
+def refuse_idle(reasons: dict[str, str], args: Args, origin: Origin) -> None:
+    """Refuse those of these options that the user has chosen for this launch. The remedy also overrides a config.
+
+    A value from a preset, or that the run has already, is not the user's choice. So every stored run still opens.
+    """
+    given, stored = recorded(args), origin.run["options"] if origin.run else {}
+    problems = []
+    for name, reason in reasons.items():
+        default = FLAGS[name].default
+        if name in vars(args) and given[name] not in (default, stored.get(name), args.adopted.get(name)):
+            unset = f"--{name}={default}".lower()
+            problems.append(f"--{name}: {reason}. Leave it out, or give {unset}")
+    refuse(problems)
 
 
 def _history(given: Options, o: Namespace, origin: Origin) -> Options:

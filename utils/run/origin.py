@@ -3,6 +3,7 @@
 A launch is one start of a run: the first, or a resume.
 """
 
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
@@ -63,7 +64,7 @@ def find_origin(args: Namespace) -> Origin:
 def find_in_logdir(args: Namespace) -> Origin | None:
     if not args.logdir:
         return None
-    logdir = Path(args.logdir).expanduser()
+    logdir = Path(os.path.expanduser(args.logdir))
     if not only_uses_model(args):
         return _resumed(logdir) if args.resume else None
     names_weights = args.init_from or args.load_state_fn
@@ -107,12 +108,12 @@ def _run_so_far(saved: Saved, launches: list[record.Entry]) -> Saved:
 def _named(args: Namespace) -> Origin:
     trains = not only_uses_model(args)
     if args.load_state_fn:
-        path = Path(args.load_state_fn).expanduser()
+        path = Path(os.path.expanduser(args.load_state_fn))
         path = path / "state.pt" if path.is_dir() else path
         saved = checkpoint.read(path)
         return Origin(path, saved, continues=True, run=saved) if trains else Origin(path, saved, use=Use.SHAPE)
     if args.init_from:
-        return weights_at(Path(args.init_from).expanduser())._replace(use=Use.NEW_RUN if trains else Use.MODEL)
+        return weights_at(Path(os.path.expanduser(args.init_from)))._replace(use=Use.NEW_RUN if trains else Use.MODEL)
     return Origin()
 
 

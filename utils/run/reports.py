@@ -1,14 +1,15 @@
 """What a launch says at its start: where it comes from, what was derived, and what differs from its checkpoint."""
 
+import math
+
 from .. import g, gpu, memory
 from ..config import stretches
-from ..config.cautions import cautions
 from ..config.flags import STRETCH_END
 from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import log
 from ..model.config import RELATIVE
-from ..model.edits import logits_loss_is_edited, plain_loss_is_edited, relative_attention_is_edited
+from ..model.edits import plain_loss_is_edited, relative_attention_is_edited
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
@@ -65,37 +66,21 @@ def report_run() -> None:
     for line in groups.describe(state.optimizer, o):
         log.info(line)
     state.model.describe()
+    _report_consequences(total)
 
 
-def report_cautions() -> None:
-    o = g.options
-    _, total = progress()
-    warmup = schedules.warmup_length(o, total)
-    for caution in (*_edit_notices(), *cautions(o, total, warmup, g.workers.size)):
-        log.warning(caution)
+def _report_consequences(total: int) -> None:
+    """What follows from the options and from edits, and may not be plain from them."""
+    state, o = g.state, g.options
+    if (warmup := schedules.warmup_length(o, total)) > total:
+        log.info(f"the run ends within its warm-up of {warmup:,} steps, so the rate stays below --lr")
+    if (idle := g.workers.size - math.ceil(o.batch_size / o.micro_batch_size)) > 0:
+        log.info(f"{idle} of {g.workers.size} workers get no micro-batch; a lower --micro_batch_size gives them one")
+    if plain_loss_is_edited() and type(state.model.vocabulary) is not Logits:
+        log.info("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")
+    is_relative = isinstance(state.model, TransformerXL) and o.attn_type == RELATIVE
+    if is_relative and relative_attention_is_edited() and gpu.is_used(g.reducer.params[0]):
+        log.info("relative_attention is edited, so it runs in place of the fused one (--no_fused_attention)")
     if not g.corpus.can_score("valid") and o.val_set_size != 0:
         remedy = "put a file named valid in a source" if o.mix else "--valid_data names some"
         log.warning(f"there is too little validation text, so nothing is evaluated; {remedy}")
-
-
-def _edit_notices() -> list[str]:
-    """Where an edit of the code, or a user's model, does not have the effect that its author would expect."""
-    state, o = g.state, g.options
-    notices = []
-    has_own_logits = type(state.model.vocabulary) is Logits
-    if logits_loss_is_edited() and not has_own_logits:
-        notices.append("logits_loss is edited, to no effect: it is for models from --model. Edit plain_loss")
-    if plain_loss_is_edited() and has_own_logits:
-        notices.append("plain_loss is edited, to no effect: this model computes its own logits. Edit logits_loss")
-    elif plain_loss_is_edited():
-        notices.append("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")
-    is_relative = isinstance(state.model, TransformerXL) and o.attn_type == RELATIVE
-    if is_relative and relative_attention_is_edited() and gpu.is_used(g.reducer.params[0]):
-        notices.append("relative_attention is edited, so it runs in place of the fused one (--no_fused_attention)")
-    if hasattr(state.optimizer, "by_shape") and not state.optimizer.by_shape:
-        notices.append("Muon finds no matrix in the model's layers, so it is AdamW. Put them in nn.Linear")
-    if o.lr == 0 and any(group["lr"] for group in state.optimizer.param_groups):
-        notices.append("a group's own rate has no effect with --lr=0, because the schedule scales it by lr / --lr")
-    if o.exact_reduce and g.workers.size > 1 and g.reducer.buffer_names:
-        notices.append("if training changes the model's buffers, the bits depend on the number of workers")
-    return notices

@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 from .. import arithmetic, build, g
 from ..config import stretches
-from ..config.flags import TUNABLE
+from ..config.flags import TUNABLE, WARMUPS
 from ..config.inheritance import Use, names_same_data, sources_of
 from ..config.options import only_uses_model
 from ..config.resolve import fit_intervals, fit_vocabulary
-from ..errors import log
+from ..errors import Refusal, log
 from ..model import contract
+from ..model.edits import logits_loss_is_edited, plain_loss_is_edited
+from ..model.vocabulary import Logits
 from ..model.weights import load_state_dict_file, load_weights
+from ..optim.schedules import warmup_length
 from ..text.interface import Data
 from ..text.tokenizers import Tokenizer
 from . import device, ema, environment, memory, reports
 from .metrics import Record
-from .options import options_to_record
+from .options import options_to_record, progress, refuse_idle
 from .origin import Origin
 
 if TYPE_CHECKING:
@@ -60,7 +63,7 @@ def set_up_device() -> None:
         g.corpus.batches_per_epoch(o)  # refuses too little text
     memory.check_fits(o, g.device)
     reports.report_origin(g.origin)
-    device.warn(Namespace(**g.given), g.device)
+    device.report(Namespace(**g.given), g.device)
     device.configure(o, g.device)
 
 
@@ -97,12 +100,48 @@ def check_model(check: Callable[..., None] = contract.check) -> None:
         check(g.state.model, g.options, g.device)
 
 
+def _idle_in_this_run() -> dict[str, str]:
+    """As checks.without_effect(), for what shows only once the data and the state are there."""
+    state, o = g.state, g.options
+    _, total = progress()
+    idle: dict[str, str] = {}
+    is_cut_short = total == o.max_steps  # as a trial of a long recipe is
+    if warmup_length(o, total) > total and not is_cut_short:
+        idle |= dict.fromkeys(WARMUPS, f"the run would end within its warm-up, after {total:,} step(s)")
+    skipped_before = g.origin.run["options"]["skip_steps"] if g.origin.run else None
+    if new_skips := set(o.skip_steps or ()).difference(skipped_before or ()):
+        if min(new_skips) <= state.step:
+            idle["skip_steps"] = f"step {min(new_skips)} is taken already, and only --branch_from goes back"
+        elif max(new_skips) > total:
+            idle["skip_steps"] = f"it names step {max(new_skips)}, and the run has {total}"
+    if not g.corpus.can_score("valid"):
+        need_scores = "valid_data", "early_stop", "reduce_lr_on_plateau", "increase_batch_on_plateau"
+        idle |= dict.fromkeys(need_scores, "there is too little validation text to evaluate on")
+    if hasattr(state.optimizer, "by_shape") and not state.optimizer.by_shape:
+        idle["optim"] = "Muon finds no matrix in the model's layers, and would be --optim=adamw"
+    if o.lr == 0 and any(group["lr"] for group in state.optimizer.param_groups):
+        idle["lr"] = "a group has a rate of its own, which the schedule scales by its share of --lr"
+    return idle
+
+
+def _check_edit_of_loss() -> None:
+    edited = {"plain_loss": plain_loss_is_edited(), "logits_loss": logits_loss_is_edited()}
+    used = "logits_loss" if type(g.state.model.vocabulary) is Logits else "plain_loss"
+    (unused,) = edited.keys() - {used}
+    if edited[unused] and not edited[used]:
+        raise Refusal(f"{unused} is edited, to no effect: this model's loss is {used}. Edit that, or undo the edit.")
+
+
 def check_and_report(tuned: dict[str, Any]) -> None:
     """Make the last checks that can refuse the run. Then fill in g.state.about, and print what will be trained."""
     o, about, step = g.options, g.state.about, g.state.step
     check_model()
     fit_intervals(o, g.corpus.batches_per_epoch(o))  # only now is the batch size tuned
     ahead = stretches.ahead(g.given, step)
+    if not ahead:  # or these are not the options that were given
+        refuse_idle(_idle_in_this_run(), g.args, g.origin)
+    if not g.origin.run:
+        _check_edit_of_loss()
     about.until = ahead[0]["until_step"] if ahead else None
     about.given, about.args, about.tuned = options_to_record(about.until), dict(vars(g.args)), tuned
     about.data = g.corpus.identity()
@@ -122,4 +161,3 @@ def check_and_report(tuned: dict[str, Any]) -> None:
         g.origin = Origin(g.origin.path, {"step": step}, continues=True, use=Use.NEXT_STRETCH)  # frees its copy
     else:
         reports.report_run()
-    reports.report_cautions()

@@ -95,9 +95,8 @@ def how_to_change_options() -> str:
     )
 
 
-def warn_of_late_args() -> None:
+def check_args_are_unchanged() -> None:
     """main_loop() reads --logdir, which may therefore change after setup()."""
     for name, value in vars(g.args).items():
         if name in FLAGS and name != "logdir" and value != g.state.about.args.get(name, FLAGS[name].default):
-            log.warning(f"g.args.{name} was changed after setup(), to no effect. Change it before setup()")
-            return
+            raise Refusal(f"g.args.{name} was changed after setup(), to no effect. Change it before setup().")
