@@ -76,16 +76,17 @@ loss.plain_loss = lambda *inputs: plain(*inputs) * (1 + (g.state.step > 8))
 """
 
 
-def test_a_replaced_plain_loss_is_used_or_said_to_have_no_effect(run, job, tmp_path):
+def test_a_replaced_plain_loss_is_used_or_refused(run, job, tmp_path):
     run.resumes_exactly([5], edit=LATE_EDIT)
     run("tuned", base=job, edit=LATE_EDIT)
     for name in ("broken", "tuned"):
         losses = [record["loss"] for record in records(tmp_path / name)]
         assert losses[9] > 1.5 * losses[8]
-    assert "plain_loss is edited, to no effect" in run("gpt", base=GPT, edit=LATE_EDIT).out
+    assert "plain_loss is edited, to no effect" in run("gpt", base=GPT, edit=LATE_EDIT, code=2).err
 
     of_logits = LATE_EDIT.replace("plain_loss", "logits_loss")
-    assert "logits_loss is edited, to no effect" in run("xl", edit=of_logits).out
+    assert "logits_loss is edited, to no effect" in run("xl", edit=of_logits, code=2).err
+    run("gpt", base=GPT)
     assert "is edited" not in run("doubled", base=GPT, edit=of_logits).out
     assert records(tmp_path / "doubled")[9]["loss"] == 2 * records(tmp_path / "gpt")[9]["loss"]
 

@@ -36,7 +36,7 @@ def test_each_flag_has_one_rule_and_an_old_checkpoint_gets_the_flags_that_it_lac
 def test_setup_leaves_a_run_for_single_steps_and_for_the_loop(run, tmp_path):
     run("whole")
     edit = f"""
-import json
+import json, pytest
 g.args = train.parse_args({flags(**TINY, logdir="a", stop_at_step=7)})
 train.setup()
 assert not os.path.exists("a")
@@ -44,11 +44,13 @@ first = [train.train_step()["loss"] for _ in range(3)]
 first += train.main_loop(new=False)
 g.options.stop_at_step = None
 g.args.lr = 5
+with pytest.raises(ValueError, match="g.args.lr was changed after setup"):
+    train.main_loop(new=False)
+del g.args.lr
 print("losses", json.dumps(first + train.main_loop(new=False)), flush=True)
 os._exit(0)
 """
     out = run("unused", edit=edit).out
-    assert out.count("g.args.lr was changed after setup(), to no effect") == 1
     losses = json.loads(out.partition("losses ")[2])
     assert losses == [record["loss"] for record in records(tmp_path / "whole")]
     assert saved_steps(tmp_path / "a") == [7, 12]

@@ -23,7 +23,7 @@ def test_a_repeat_passes_each_change_within_one_launch_and_resolves_it_once(run,
 
 
 def test_each_line_of_launches_has_only_its_own_change(run, tmp_path):
-    run("a", base=SMALL, data=None, mix=f"{{{ROOT}/data/git: 1, {ROOT}/data/train.txt: 1}}", shuffle=1, stop_at_step=1)
+    run("a", base=SMALL, data=None, mix=f"{{{ROOT}/data/git: 1, {ROOT}/data/train.txt: 1}}", shuffle=2, stop_at_step=1)
     for step in range(2, 7):
         mix = f"--mix={{{ROOT}/data/git: {step}, {ROOT}/data/train.txt: 1}}"
         run.command("--resume", "--logdir=a", mix, f"--stop_at_step={step}")

@@ -235,11 +235,10 @@ def test_refusals(tmp_path, monkeypatch, changes, message):
         load_data(options(**changes))
 
 
-def test_a_path_keeps_its_spelling_in_a_config_and_a_second_data_flag_is_reported(tmp_path, said):
+def test_a_path_keeps_its_spelling_in_a_config_and_data_replaces_its_mix(tmp_path):
     write(tmp_path, {"job.yaml": "mix:\n  -my-books/2024: 1e-3\n  no: 2\n"})
     assert train.parse_args([f"--config={tmp_path}/job.yaml"]).mix == {"-my-books/2024": 0.001, "no": 2}
-    assert recorded(train.parse_args([f"--config={tmp_path}/job.yaml", "--data=a", "--data", "b"]))["mix"] is None
-    assert "--data is given more than once" in said.text and "--mix" in said.text
+    assert recorded(train.parse_args([f"--config={tmp_path}/job.yaml", "--data=a"]))["mix"] is None
 
 
 def test_a_mix_resumes_exactly_and_logs_each_source_once(run, straight, tmp_path):

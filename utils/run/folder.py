@@ -58,7 +58,7 @@ class Folder:
         """Around the loop. Whether that ends normally, on a signal or at a spike, the last state is on the disk."""
         if self.by_script:
             watch.check_still_set_up()
-            watch.warn_of_late_args()
+            watch.check_args_are_unchanged()
         with claimed() as self.logdir, signals.deferred():
             self._begin()
             try:

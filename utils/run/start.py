@@ -9,7 +9,7 @@ from ..config import stretches
 from ..config.flags import TUNABLE, WARMUPS
 from ..config.inheritance import Use, names_same_data, sources_of
 from ..config.options import only_uses_model
-from ..config.resolve import fit_intervals, fit_vocabulary
+from ..config.resolve import fit_intervals, fit_shuffle, fit_vocabulary
 from ..errors import Refusal, log
 from ..model import contract
 from ..model.edits import logits_loss_is_edited, plain_loss_is_edited
@@ -137,6 +137,8 @@ def check_and_report(tuned: dict[str, Any]) -> None:
     o, about, step = g.options, g.state.about, g.state.step
     check_model()
     fit_intervals(o, g.corpus.batches_per_epoch(o))  # only now is the batch size tuned
+    if g.given["shuffle"] is None and not g.origin.run:
+        fit_shuffle(o, g.corpus.batches_per_epoch(o))
     ahead = stretches.ahead(g.given, step)
     if not ahead:  # or these are not the options that were given
         refuse_idle(_idle_in_this_run(), g.args, g.origin)
