@@ -7,9 +7,10 @@ import statistics
 
 import pytest
 import yaml
-from helpers import LLAMA, ROOT, records, summary
+from helpers import LLAMA, ROOT, records, saved, summary
 from tiny_base import write_jsonl
 
+from utils.build import tokenizer_from_state
 from utils.commands import compare, plot
 
 TEXT = " ".join((ROOT / "data/train.txt").read_text().split())
@@ -135,6 +136,29 @@ def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, t
     assert bits("--eval_mem_len=0") != pytest.approx(with_memory, rel=1e-4)
     (tmp_path / "gone").symlink_to("data")
     assert "valid loss" in run.command("--logdir=a", "--eval", "--tasks=roll", tasks[1], "--valid_data=text.txt").out
+
+
+SCORED_TOKENS = """
+import json, types, lm_eval.evaluator
+from utils.commands import harness
+
+def ask(model, **_):
+    before(model, "_loglikelihood_tokens", lambda requests: print(json.dumps([pair for _, *pair in requests])))
+    for answers in (["e", "q"], [" sea"], [""]):
+        model.loglikelihood([types.SimpleNamespace(args=("in th", answer)) for answer in answers])
+
+lm_eval.evaluator.simple_evaluate = ask
+"""
+
+
+def test_an_answer_that_joins_its_questions_last_token_is_scored_from_that_token(run, tmp_path, tasks):
+    run("a", bpe=True, vocab_size=400, max_steps=1)
+    done = run.command("--init_from=a", "--eval", *tasks, "--logdir=judged", edit=SCORED_TOKENS, code=2)
+    decode = tokenizer_from_state(saved(tmp_path / "a")["tokenizer"]).decode
+    asked = [json.loads(line) for line in done.out.splitlines() if line.startswith("[[")]
+    texts = [[tuple(map(decode, pair)) for pair in requests] for requests in asked]
+    assert texts == [[("in", " the"), ("in", " thq")], [("in th", " sea")]]
+    assert "has no token to score" in done.err
 
 
 def test_a_task_that_cannot_run_is_refused_and_leaves_nothing(run, tmp_path, tasks):

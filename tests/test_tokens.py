@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import io
+import json
 import os
 import shutil
 import sys
@@ -9,18 +11,21 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 from corpora import counting
-from helpers import ROOT, TINY, flags, options, saved, wait_for
+from helpers import ROOT, TINY, assert_same_training, flags, options, saved, wait_for
 from hypothesis import example, given
 from hypothesis import strategies as st
+from tiny_base import write_jsonl
 
 from utils.build import load_data, tokenizer_from_state
+from utils.model import sampling
 from utils.text import cache, corpus, file_types, pieces, staging, survey, words
 from utils.text.batches import IGNORE
 from utils.text.staging import Span
+from utils.text.supplied import load_tokenizer
 from utils.text.tokenizers import Bytes
-from utils.text.vocabularies import load_tokenizer
 
 TRAIN = (ROOT / "data" / "train.txt").read_text()
 
@@ -96,18 +101,135 @@ def test_a_tokenizer_json_keeps_special_tokens_in_text_as_text(tmp_path):
     theirs = library.ByteLevelBPETokenizer()
     theirs.train_from_iterator([TRAIN], 300, special_tokens=["<|endoftext|>"], show_progress=False)
     theirs.save(str(tmp_path / "tokenizer.json"))
-    ours = load_tokenizer(str(tmp_path / "tokenizer.json"))
+    ours = load_tokenizer(str(tmp_path / "tokenizer.json"), eos_token="<|endoftext|>")
     assert ours.encode(TRAIN) == theirs.encode(TRAIN).ids
     assert ours.separator == theirs.token_to_id("<|endoftext|>") not in ours.encode("a <|endoftext|>")
     restored = tokenizer_from_state(ours.state_dict())  # as from a checkpoint
     assert restored.digest == ours.digest and restored.encode("a <|endoftext|>") == ours.encode("a <|endoftext|>")
 
 
+def write_tokenizer(folder, template=None, special=("<s>", "</s>", "<end>"), dropout=None, **settings):
+    """A tokenizer.json as Llama's, that also truncates and pads. Each setting is a JSON file beside it."""
+    library = pytest.importorskip("tokenizers")
+    vocabulary = ["<s>", "</s>", "<end>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab"]
+    ids = {piece: i for i, piece in enumerate(vocabulary)}
+    theirs = library.Tokenizer(library.models.BPE(ids, [("a", "b")], dropout=dropout, byte_fallback=True))
+    normalizers, decoders = library.normalizers, library.decoders
+    theirs.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    undo = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    theirs.decoder = decoders.Sequence(undo)
+    theirs.add_special_tokens(list(special))
+    theirs.enable_truncation(3)
+    theirs.enable_padding(length=50)
+    if template:
+        theirs.post_processor = library.processors.TemplateProcessing(template, None, [("<s>", 0), ("<end>", 2)])
+    theirs.save(str(folder / "tokenizer.json"))
+    for name, content in settings.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return str(folder / "tokenizer.json")
+
+
+SPACE, AB, NEWLINE = 259, 262, 13
+
+
+@pytest.mark.parametrize(
+    ("files", "eos_token", "opening", "separator"),
+    [
+        ({"tokenizer_config": {"eos_token": "<end>"}, "config": {"eos_token_id": 1}}, None, [], 2),
+        ({"special_tokens_map": {"eos_token": {"content": "<end>"}}}, None, [], 2),
+        ({"config": {"eos_token_id": [2, 1]}, "template": "<s> $A"}, None, [0], 2),
+        ({"template": "<s> $A <end>", "dropout": 0.9}, None, [0], 2),
+        ({"special": ()}, None, [], NEWLINE),  # its </s> is an ordinary token
+        ({"tokenizer_config": {"eos_token": "</s>"}}, "<end>", [], 2),
+        ({}, "newline", [], NEWLINE),
+        ({"template": "<s> $A <end>"}, "guess", [], 1),
+    ],
+)
+def test_documents_begin_and_end_as_the_tokenizer_declares(tmp_path, files, eos_token, opening, separator):
+    name = write_tokenizer(tmp_path, **files)
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "abababab"}] * 60)
+    found = load_data(options(data=tmp_path / "a.jsonl", tokenizer=name, eos_token=eos_token))
+    document = [*opening, SPACE, AB, AB, AB, AB]
+    assert found.splits["train"].tokens[:].tolist()[: 9 * len(document) + 9] == [*document, separator] * 9
+    assert found.splits["train"].lost_bytes == 0
+    restored = tokenizer_from_state(found.tokenizer.state_dict())
+    assert restored.encode_prompt("abababab") == document
+    assert restored.final_tokens == {separator} - {NEWLINE}
+
+
+def test_an_end_token_is_not_guessed(tmp_path, bpe):
+    name = write_tokenizer(tmp_path)
+    with pytest.raises(ValueError, match=r"which of its special tokens \(<s>, </s>, <end>\).*--eos_token"):
+        load_tokenizer(name)
+    with pytest.raises(ValueError, match="has no token <eos>"):
+        load_tokenizer(name, "<eos>")
+    (tmp_path / "my.model").write_bytes(bpe.data)
+    with pytest.raises(ValueError, match="names its own"):
+        load_tokenizer(str(tmp_path / "my.model"), "</s>")
+    with pytest.raises(ValueError, match="--eos_token: that is for a tokenizer.json"):
+        options(bpe=True, eos_token="</s>")
+
+
+def test_the_config_of_an_earlier_format_keeps_its_guessed_end_token(run, tmp_path):
+    name = write_tokenizer(tmp_path, "<s> $A <end>")
+    run("a", tokenizer=name, eos_token="guess", max_steps=1)
+    lines = (tmp_path / "a/config.yaml").read_text().splitlines(keepends=True)
+    (tmp_path / "old.yaml").write_text("".join(row for row in lines if not row.startswith(("eos_token", "# Format"))))
+    run.command("--config=old.yaml", "--logdir=b")
+    assert_same_training(tmp_path / "a", tmp_path / "b")
+
+
+def test_bytes_that_a_tokenizer_loses_are_announced_and_not_counted(tmp_path, said):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["if x: go"]), model_writer=model, model_type="char", minloglevel=2
+    )
+    (tmp_path / "my.model").write_bytes(model.getvalue())
+    (tmp_path / "text").mkdir()
+    for name in ("train.txt", "valid.txt"):
+        (tmp_path / "text" / name).write_text("if x:\n    go\n")
+    assert load(tmp_path, tokenizer="bpe").splits["valid"].text_bytes == 13 and "lossy" not in said.text
+    for _ in ("tokenized", "cached"):
+        said.clear()
+        assert load(tmp_path, tokenizer=tmp_path / "my.model").splits["valid"].text_bytes == len("if x: go")
+        assert "lossy: it drops or changes 10 bytes" in said.text
+
+
+@given(st.text("ab 港é😀\n", min_size=1, max_size=30), st.text("ab 港é😀\n", max_size=30))
+def test_streamed_text_is_the_whole_text(tmp_path_factory, bpe, prompt, rest):
+    for tokenizer in (load_tokenizer(write_tokenizer(tmp_path_factory.mktemp("json")), "<end>"), bpe, Bytes()):
+        begun, ids = tokenizer.encode_prompt(f"{prompt}港"), tokenizer.encode_prompt(f"{prompt}港{rest}港")
+        assert "".join(sampling.stream(begun, ids[len(begun) :], tokenizer.decode)) == f"{rest}港"
+        assert "".join(sampling.stream(begun, ids[len(begun) : -2], tokenizer.decode)).startswith(rest)
+
+
+def test_generation_ends_with_the_document_and_prints_only_its_text(run, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "ab港"}] * 99)
+    name = write_tokenizer(tmp_path, "<s> $A <end>")
+    run("a", data="a.jsonl", tokenizer=name, optim="adam", lr=0.02, max_steps=60, dropout=0, dropatt=0)
+    run.command("--init_from=a", "--export=out")
+    talkative = "from utils.model import sampling; before(sampling, 'choose', lambda *_: print('choosing'))"
+    done = run.command("--init_from=out", "--generate=ab", "--temperature=0", edit=talkative)
+    assert done.out == "ab港\n" and done.err.count("choosing") == 4
+
+
+@pytest.mark.parametrize("command", ["--eval", "--generate=a", "--export=out"])
+def test_a_command_without_a_model_is_refused(run, command):
+    assert "needs a trained model" in run.command(command, f"--data={ROOT / 'data'}", code=2).err
+
+
 def test_a_hub_name_is_fetched(tmp_path, monkeypatch):
-    library, hub = pytest.importorskip("tokenizers"), pytest.importorskip("huggingface_hub")
-    library.Tokenizer(library.models.WordLevel({"a": 0, "<unk>": 1}, "<unk>")).save(str(tmp_path / "tokenizer.json"))
-    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file, **_: {"some/model": tmp_path / file}[name])
-    assert load_tokenizer("some/model").size == 2
+    hub = pytest.importorskip("huggingface_hub")
+    write_tokenizer(tmp_path, config={"eos_token_id": 2})
+    (tmp_path / "fetched").mkdir()
+
+    def download(name, file):
+        if name != "some/model" or not (tmp_path / file).exists():
+            raise hub.errors.EntryNotFoundError(file)
+        return shutil.copy(tmp_path / file, tmp_path / "fetched")
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert load_tokenizer("some/model").end == 2
     with pytest.raises(ValueError, match="is not byte, word, bpe or a file"):
         load_tokenizer("other/model")
 

@@ -1,6 +1,7 @@
 """Adapts the model in g.state to lm-evaluation-harness, with the conventions of the harness's `hf` back end."""
 
 import copy
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -34,18 +35,15 @@ class HarnessModel(TemplateLM):
         super().__init__()
         model, o, tokenizer = g.state.model, g.options, g.state.about.tokenizer
         self._separator = tokenizer.separator
-        self._prefix = tokenizer.separator
+        self._prefix = (tokenizer.separator, *tokenizer.opening)[-1]  # what precedes a document's text in training
         self._backend = None
-        self._stops = set(tokenizer.stops)
+        self._stops = tokenizer.final_tokens
         if isinstance(tokenizer, BaseTokenizer):
             # In a task's text, as in transformers, a string such as "<s>" stands for that special token.
             self._backend = copy.deepcopy(tokenizer.model)
             self._backend.encode_special_tokens = False
             if bos := tokenizer.about["special"].get("bos_token"):
                 self._prefix = self._backend.token_to_id(bos)
-            self._stops.update(tokenizer.about.get("stops", ()))
-        if tokenizer.decode([self._separator]) != "\n":  # a newline must not end a generated answer
-            self._stops.add(self._separator)
 
         # A model with memory reads a text of any length, in segments. One without sees a window of it.
         self._window = None
@@ -79,10 +77,27 @@ class HarnessModel(TemplateLM):
         return tokenizer.decode(ids)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[_Score]:
-        return super().loglikelihood(requests, disable_tqdm)
+        """A context and its continuation are tokenized as one text, as in training, so a token may span both.
+
+        The score then begins at that token, for all continuations of that context, so that they remain comparable.
+        """
+        pairs = [request.args for request in requests]
+        wholes = [self.tok_encode(context + continuation) for context, continuation in pairs]
+        # White space at the end of a context belongs to the continuation's first word.
+        alone = {context: self.tok_encode(context.rstrip()) or [self._prefix] for context in dict(pairs)}
+        unscored: dict[str, Any] = dict(alone)
+        for (context, continuation), whole in zip(pairs, wholes, strict=True):
+            if whole == alone[context][: len(whole)]:
+                raise Refusal(f"--tasks: the answer {continuation!r} has no token to score. Take it out of the task.")
+            unscored[context] = os.path.commonprefix([unscored[context], whole])
+        contexts = [unscored[context] for context, _ in pairs]
+        tokens = [(None, context, whole[len(context) :]) for context, whole in zip(contexts, wholes, strict=True)]
+        return self._loglikelihood_tokens(tokens)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
-        pairs: list[Any] = [(None, [self._prefix], self.tok_encode(request.args[0])) for request in requests]
+        # The `hf` back end scores a BOS too, after another. That is followed for a pretrained model, to be comparable.
+        opening = [] if self._backend else list(g.state.about.tokenizer.opening)
+        pairs: list[Any] = [(None, opening, self.tok_encode(request.args[0])[len(opening) :]) for request in requests]
         return [log_prob for log_prob, _ in self._loglikelihood_tokens(pairs)]
 
     def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[_Score]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import g
-from ..errors import Refusal, located, require
+from ..errors import Failure, Refusal, located, require
 from ..run import evaluation
 from ..run.console import show_table
 
@@ -43,7 +43,7 @@ def run_tasks(manager: Any) -> Results:
         model = HarnessModel()
         try:
             found = simple_evaluate(model, tasks=list(g.options.tasks), task_manager=manager, log_samples=False)
-        except Refusal:
+        except (Refusal, Failure):
             raise
         except Exception as error:  # a task's file, data and code can raise any type
             raise Refusal(f"--tasks: the harness fails with {located(error)}. Check the task and its data.") from None

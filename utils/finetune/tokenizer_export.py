@@ -1,6 +1,6 @@
 """Each of our tokenizers as a tokenizer.json that gives the same ids, for transformers' AutoTokenizer."""
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +18,19 @@ from ..text.words import EOS, UNK, Words
 _PROBE = "The sea,  the sea.\n\n    def f(x):\treturn 1.5 # naïve 😀\n"
 
 
-def end_of_document(tokenizer: Tokenizer) -> int | None:
-    """The token between documents, unless that is just a newline."""
-    is_text = tokenizer.kind == "ids" or tokenizer.decode([tokenizer.separator]) == "\n"
-    return None if is_text else tokenizer.separator
-
-
 def write(tokenizer: Tokenizer, folder: Path) -> None:
     """Call this after saving the model, since AutoTokenizer reads its config.json."""
     transformers = hub.import_transformers("--export")
     backend = _converted(tokenizer)
-    end = end_of_document(tokenizer)
-    special = {} if end is None else {"eos_token": backend.id_to_token(end)}
+    roles = {"eos_token": tokenizer.end, "bos_token": next(reversed(tokenizer.opening), None)}
+    special = {role: backend.id_to_token(token) for role, token in roles.items() if token is not None}
+    # A special token's name in a text is read as in training: as text, unless --parse_special_tokens was given.
+    added = backend.get_added_tokens_decoder()
+    names_are_tokens = any(token in added and not added[token].special for token in roles.values())
+    earlier_files = set(folder.glob("*"))
 
     def save_and_load(**settings: Any) -> Any:
-        # As in training, a special token's name in a text stays text.
-        settings |= {"tokenizer_object": backend, "split_special_tokens": True, **special}
+        settings |= {"tokenizer_object": backend, "split_special_tokens": not names_are_tokens, **special}
         transformers.PreTrainedTokenizerFast(**settings).save_pretrained(folder)
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
@@ -44,12 +41,17 @@ def write(tokenizer: Tokenizer, folder: Path) -> None:
         loaded = save_and_load(auto_map={"AutoTokenizer": [None, "transformers.PreTrainedTokenizerFast"]})
     probe = "0 1" if tokenizer.kind == "ids" else _PROBE
     if loaded(probe)["input_ids"] != tokenizer.encode_prompt(probe):
-        log.warning("transformers' AutoTokenizer gives other ids for some text than the run's tokenizer did")
+        for file in set(folder.glob("*")) - earlier_files:
+            file.unlink()
+        log.warning("transformers cannot give this tokenizer's ids, so the export has no files for AutoTokenizer")
 
 
 def _converted(tokenizer: Tokenizer) -> Any:
-    if isinstance(tokenizer, HubTokenizer):  # training added no token around a text
-        return Backend.from_str(json.dumps(json.loads(tokenizer.data) | {"post_processor": None}))
+    if isinstance(tokenizer, HubTokenizer):
+        backend = Backend.from_str(tokenizer.model.to_str())
+        if not tokenizer.is_marked:  # training added no token around a text
+            backend.post_processor = None
+        return backend
     if isinstance(tokenizer, Pieces):
         return _from_pieces(tokenizer)
     if isinstance(tokenizer, Words):
@@ -99,6 +101,11 @@ def _from_pieces(tokenizer: Pieces) -> Any:
         steps.append(normalizers.Prepend(" "))
         undo.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence(steps)
+    symbols = [piece.piece.replace(Pieces.MARK, " ") for piece in proto.pieces if piece.type == piece.USER_DEFINED]
+    if symbols and isinstance(backend.model, models.BPE):  # each is one token wherever it stands, without a merge
+        longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
+        backend.model.ignore_merges = True
     backend.decoder = decoders.Sequence(undo)
     return backend
 

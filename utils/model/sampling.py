@@ -1,12 +1,13 @@
 """Generating text, a token at a time."""
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from ..errors import log
+from ..errors import Failure
 from .interface import LanguageModel
 
 
@@ -29,20 +30,30 @@ def generate(model: LanguageModel, prompt: list[int], length: int, o: Namespace)
     for _ in range(length):
         log_probs = read(ids).float().cpu()
         if not log_probs.max().isfinite():
-            log.warning("the model's output is not finite, so the text ends here. Train it with a lower --lr")
-            return
+            raise Failure("the model's output is not finite, so it cannot generate. Train it with a lower --lr.")
         ids = [choose(log_probs, o, generator)]
         yield ids[0]
 
 
 def stream(prompt: list[int], ids: Iterable[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
-    """The text that the ids add to the prompt. A token is decoded with a few before it, since it may
-    owe them a space, or finish a character that they began."""
-    shown, waiting = prompt[-8:], []
+    """The text that the ids add to the prompt, in whole characters.
+
+    Tokens are decoded after a few earlier ones, since they may owe those a space. The earlier ones begin where a
+    character does: a byte-fallback decoder turns a whole run of bytes into U+FFFD if one of them is out of place.
+    """
+    shown = deque([prompt], maxlen=8)  # groups of tokens, each of which is whole characters
+
+    def added_by(tokens: list[int]) -> str:
+        earlier = [token for group in shown for token in group]
+        before, after = decode(earlier), decode(earlier + tokens)
+        return after.removeprefix(before) if after.startswith(before) else decode(tokens)
+
+    waiting: list[int] = []
     for token in ids:
         waiting.append(token)
-        text = decode(shown + waiting)
-        if not text.endswith("\ufffd") or len(waiting) > 8:
-            yield text[len(decode(shown)) :]
-            shown, waiting = (shown + waiting)[-8:], []
-    yield decode(shown + waiting)[len(decode(shown)) :]
+        text = added_by(waiting)
+        if not text.endswith("\ufffd"):
+            yield text
+            shown.append(waiting)
+            waiting = []
+    yield added_by(waiting)

@@ -48,6 +48,7 @@ class Split(NamedTuple):
     text_bytes: int | None = None  # the size of the text that they stand for
     unknown: int = 0  # how many are <unk>
     special_names: int = 0  # how often a special token's name, such as <|endoftext|>, was read as plain text
+    lost_bytes: int = 0  # of the text, which the tokens do not decode back to. text_bytes leaves them out
 
 
 class TokenFile:
@@ -81,23 +82,25 @@ def cache_folder(given: str | None) -> Path:
 
 def write_split(path: Path, text: Span, tokenizer: Tokenizer, raw: bool) -> dict[str, Any]:
     dtype = np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
-    count, unknown = 0, 0
+    count, unknown, lost_bytes = 0, 0, 0
     with atomic(path) as file:
         if raw and tokenizer.kind == "byte":
-            chunks: Any = (np.frombuffer(chunk.read(), np.uint8) for chunk in text.chunks())
+            chunks: Any = ((np.frombuffer(chunk.read(), np.uint8), 0) for chunk in text.chunks())
         else:
             chunks = map_chunks(tokenizer.encode_staged, text, f"tokenizing {path.stem}")
         if text.size and tokenizer.opening:
-            chunks = itertools.chain([np.array(tokenizer.opening)], chunks)
-        for ids in chunks:
+            chunks = itertools.chain([(np.array(tokenizer.opening), 0)], chunks)
+        for ids, lost in chunks:
             file.write(ids.astype(dtype).tobytes())
             count += len(ids)
+            lost_bytes += lost
             if tokenizer.unknown is not None:
                 unknown += int((ids == tokenizer.unknown).sum())
     return {
         "dtype": dtype.str,
         "count": count,
-        "text_bytes": text.size,
+        "text_bytes": text.size - lost_bytes,
+        "lost_bytes": lost_bytes,
         "unknown": unknown,
         "special_names": tokenizer.count_special_names(chunk.read() for chunk in text.chunks()),
     }

@@ -59,7 +59,12 @@ def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict
     elif splits.keys() == {"train"}:  # only with to_score
         splits = {"valid": splits["train"]}
     if n := sum(split.special_names for split in splits.values()):
-        log.warning(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
+        log.info(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
+    if n := sum(split.lost_bytes for split in splits.values()):
+        log.info(
+            f"the tokenizer is lossy: it drops or changes {n:,} bytes of {o.data or 'the data'}, such as newlines, "
+            "capitals or characters that it lacks. Bits per byte count only the bytes that the tokens hold"
+        )
     names = {f"{split}: {s.name}": files.hashes[s] for split, found in files.sources.items() for s in found}
     return Corpus(tokenizer, splits, names, made_from=(files, o))
 
@@ -90,12 +95,14 @@ def format_of(source: Source) -> tuple[str, bool]:
 def tokenizer_for(texts: list[Text], o: Namespace) -> Tokenizer:
     """The one that the options name, or one that is learnt from these texts."""
     tokenizer: Tokenizer = Bytes()
-    if o.tokenizer != "byte":
-        from . import vocabularies
+    if o.tokenizer in ("word", "bpe"):
+        from .vocabularies import learnt
 
-        if o.tokenizer in ("word", "bpe"):
-            return vocabularies.learnt(cache_folder(o.cache_dir), texts, o)
-        tokenizer = vocabularies.load_tokenizer(o.tokenizer)
+        return learnt(cache_folder(o.cache_dir), texts, o)
+    if o.tokenizer != "byte":
+        from .supplied import load_tokenizer
+
+        tokenizer = load_tokenizer(o.tokenizer, o.eos_token)
     if o.vocab_size not in (None, tokenizer.size):
         raise Refusal(
             f"--vocab_size={o.vocab_size}, but the tokenizer ({o.tokenizer}) has {tokenizer.size} tokens. "

@@ -32,6 +32,10 @@ class Pieces(Tokenizer):
         adds_nothing = model.encode("a", out_type=str) in (["a"], ["<0x61>"])  # many models put a space in front
         self.literal = has_bytes and adds_nothing  # then, as for our own BPE, the text may be encoded in parts
 
+    @property
+    def end(self) -> int | None:
+        return self.separator if self.model.eos_id() >= 0 else None
+
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()
         if not self.literal:

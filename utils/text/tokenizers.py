@@ -20,8 +20,8 @@ class Tokenizer:
     size: int
     separator = 0  # the token between documents
     unknown: int | None = None  # the token for what the vocabulary lacks
-    stops: tuple[int, ...] = ()  # tokens that end a generated text
-    opening: tuple[int, ...] = ()  # tokens that begin each document
+    stops: tuple[int, ...] = ()  # tokens that end a chat model's answer
+    opening: tuple[int, ...] = ()  # tokens that begin each document, and each prompt
 
     def __init__(self, data: bytes = b"") -> None:
         self.data = data
@@ -35,15 +35,31 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         raise NotImplementedError
 
-    def encode_prompt(self, text: str) -> list[int]:
-        return [int(i) for i in self.encode(text)]
+    @property
+    def end(self) -> int | None:
+        """The token that ends a document. None if the separator also stands inside documents, as a newline does."""
+        return None
 
-    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
-        """A chunk of the staged corpus, which may hold several documents and may be its split's last."""
+    @property
+    def final_tokens(self) -> set[int]:
+        """Those at which generation stops."""
+        return {token for token in (*self.stops, self.end) if token is not None}
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return [*self.opening, *map(int, self.encode(text))]
+
+    def encode_staged(self, text: bytes, last: bool) -> tuple[np.ndarray, int]:
+        """A chunk of the staged corpus, which may hold several documents and may be its split's last.
+
+        Returns its ids, and how many of its bytes do not come back when they are decoded.
+        """
         parts: list[Any] = []
         for document in text.split(SEPARATOR):
             parts += [[self.separator, *self.opening], self.encode(document.decode(errors="replace"))]
-        return np.concatenate([np.asarray(part, np.int64) for part in parts[1:]])
+        decoded = SEPARATOR.join(self.decode(ids).encode() for ids in parts[1::2])
+        before, after = (np.bincount(np.frombuffer(side, np.uint8), minlength=256) for side in (text, decoded))
+        lost = int((before - after).clip(min=0).sum())
+        return np.concatenate([np.asarray(part, np.int64) for part in parts[1:]]), lost
 
     def count_special_names(self, chunks: Iterable[bytes]) -> int:
         """How often the text holds a special token's name that encode() reads as plain text."""
@@ -70,9 +86,9 @@ class Bytes(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
-    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
+    def encode_staged(self, text: bytes, last: bool) -> tuple[np.ndarray, int]:
         text = text.replace(SEPARATOR, b"\n")
-        return np.asarray(self.encode(text.decode(errors="surrogateescape")))  # so that an edit of encode() applies
+        return np.asarray(self.encode(text.decode(errors="surrogateescape"))), 0  # so that an edit of encode() applies
 
 
 class Ids(Tokenizer):

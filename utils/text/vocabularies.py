@@ -1,4 +1,4 @@
-"""Tokenizers with a vocabulary: from a checkpoint, from a file or the hub, or learnt from the training text."""
+"""Tokenizers with a vocabulary: from a checkpoint, or learnt from the training text. See also supplied.py."""
 
 import json
 import re
@@ -7,34 +7,64 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import Refusal, require
+from ..errors import require
 from ..files import write_text
-from ..hub import first_line
 from .cache import Text, cached, tokenized
 from .code_key import code_key
 from .pieces import Pieces, learn_bpe
 from .staging import SEPARATOR, Span
 from .survey import key_of
 from .tokenizers import Tokenizer
-from .words import UNK, Words, learn_words
+from .words import Words, learn_words
+
+BETWEEN, OPENING = "between_documents", "document_opening"  # names in the post-processor that marked() writes
 
 
 class HubTokenizer(Tokenizer):
-    """A Hugging Face tokenizer. The data is its tokenizer.json."""
+    """A Hugging Face tokenizer. The data is its tokenizer.json, whose post-processor says how documents are joined."""
 
     kind = "huggingface"
-    ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
+    GUESSED_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"  # for --eos_token=guess
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
-        model = self.model = require("tokenizers", "hf", "A tokenizer.json").Tokenizer.from_str(data.decode())
-        model.no_truncation()
-        model.no_padding()
+        definition = repeatable(json.loads(data))
+        model = self.model = require("tokenizers", "hf", "A tokenizer.json").Tokenizer.from_str(json.dumps(definition))
         model.encode_special_tokens = True  # "<|endoftext|>" in the user's text is text
         self.size = max(model.get_vocab().values()) + 1
-        ends = [model.token_to_id(token) for token in self.ENDS] + [*self.encode("\n"), 0]
-        self.separator = next(i for i in ends if i is not None)
-        self.unknown = model.token_to_id(getattr(model.model, "unk_token", None) or UNK)
+        unknown = definition["model"].get("unk_token")
+        self.unknown = model.token_to_id(unknown) if unknown else definition["model"].get("unk_id")
+        marks = (definition.get("post_processor") or {}).get("special_tokens", {})
+        self.is_marked = BETWEEN in marks
+        if self.is_marked:
+            self.separator, self.opening = marks[BETWEEN]["ids"][0], tuple(marks[OPENING]["ids"])
+        else:
+            ends = [*map(model.token_to_id, self.GUESSED_ENDS), *self.encode("\n"), 0]
+            self.separator = next(i for i in ends if i is not None)
+
+    @property
+    def end(self) -> int | None:
+        return self.separator if self.decode([self.separator]).strip() else None
+
+    def added_around_a_text(self) -> tuple[list[int], list[int]]:
+        """The tokens that the post-processor puts before a text, and after it."""
+        encoding = self.model.encode("a")
+        own = [at for at, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
+
+    def marked(self, separator: int) -> "HubTokenizer":
+        """A copy with this token between documents. Its tokenizer.json says so, and so checkpoints and exports do."""
+        opening, _ = self.added_around_a_text()
+        marks = [
+            {"id": name, "ids": ids, "tokens": list(map(self.model.id_to_token, ids))}
+            for name, ids in ((OPENING, opening), (BETWEEN, [separator]))
+        ]
+        processors = require("tokenizers.processors", "hf", "A tokenizer.json")
+        model = type(self.model).from_str(self.model.to_str())
+        model.post_processor = processors.TemplateProcessing(
+            single=[OPENING, "$A"], pair=[OPENING, "$A", BETWEEN, OPENING, "$B"], special_tokens=marks
+        )
+        return HubTokenizer(json.dumps(json.loads(model.to_str()), sort_keys=True).encode())
 
     def encode(self, text: str) -> list[int]:
         return self.model.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
@@ -57,36 +87,14 @@ class HubTokenizer(Tokenizer):
         return HubTokenizer(json.dumps(definition).encode())
 
 
+def repeatable(definition: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer.json that encodes all of a text, unpadded, and the same way each time."""
+    return definition | {"truncation": None, "padding": None, "model": definition["model"] | {"dropout": None}}
+
+
 def from_state(state: dict[str, Any]) -> Tokenizer:
     kinds = {kind.kind: kind for kind in (Words, Pieces, HubTokenizer)}
     return kinds[state["kind"]](state["data"].encode("latin-1"))
-
-
-def load_tokenizer(name: str) -> Tokenizer:
-    """From a .model file, a tokenizer.json, a folder that holds one of them, or the Hugging Face hub."""
-    path = Path(name)
-    if path.is_dir():
-        files = [path / "tokenizer.json", *sorted(path.glob("*.model"))]
-        path = next((file for file in files if file.exists()), path)
-    may_be_on_hub = path.suffix not in (".model", ".json") and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    if may_be_on_hub and not path.exists():
-        hub = require("huggingface_hub", "hf", f"--tokenizer={name} is not byte, word, bpe or a file. A hub name")
-        try:
-            path = Path(hub.hf_hub_download(name, "tokenizer.json"))
-        except Exception as error:
-            reason = first_line(error)
-            raise Refusal(f"--tokenizer={name} is not byte, word, bpe or a file, and the hub says: {reason}") from None
-    try:
-        data = path.read_bytes()
-        if path.suffix == ".json":
-            return HubTokenizer(json.dumps(json.loads(data)).encode())
-        if data:
-            return Pieces(data)
-        raise ValueError("it is empty")
-    except Refusal:
-        raise
-    except Exception as error:  # the libraries raise no narrower type
-        raise Refusal(f"--tokenizer={name} cannot be read ({error}). Give a .model file or a tokenizer.json.") from None
 
 
 def learnt(folder: Path, texts: list[Text], o: Namespace) -> Tokenizer:

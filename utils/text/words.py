@@ -126,11 +126,12 @@ class Words(Tokenizer):
         text = "".join("\n" if i == self.separator else " " + self.words[i] for i in ids)
         return text.replace("\n ", "\n").lstrip(" ")
 
-    def encode_staged(self, text: bytes, last: bool) -> np.ndarray:
+    def encode_staged(self, text: bytes, last: bool) -> tuple[np.ndarray, int]:
+        """What words lose is reported as the share of <unk>."""
         text = text.replace(SEPARATOR, b"\n")
         if last and not text.endswith(b"\n"):  # an unfinished last line ends in <eos> too
             text += b"\n"
-        return np.asarray(self.encode(text.decode(errors="replace")))
+        return np.asarray(self.encode(text.decode(errors="replace"))), 0
 
 
 def learn_words(text: Span, size: int | None) -> Words:
