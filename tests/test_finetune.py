@@ -364,7 +364,7 @@ def test_relora_can_be_turned_off_and_the_adapter_cannot(run, relora_run, tmp_pa
 
 
 def test_using_the_bare_base_is_announced(run, job):
-    assert "no checkpoint, so this is" in run("typo", base=job, generate="hi", tgt_len=None).err
+    assert "as it is, without a checkpoint" in run("typo", base=job, generate="hi", tgt_len=None).err
     assert "has no checkpoint" in run("typo", base=job, generate="hi", resume=True, code=2).err
 
 

@@ -245,9 +245,10 @@ def test_generation_outgrows_what_it_has_prepared(monkeypatch):
 
 
 @torch.no_grad()
-def test_a_ruined_model_ends_its_sample():
+def test_a_ruined_model_cannot_generate():
     model, o = tiny_model(init_std=1e30)
-    assert list(sampling.generate(model, [1], 4, o)) == []
+    with pytest.raises(RuntimeError, match="not finite"):
+        next(sampling.generate(model, [1], 4, o))
 
 
 def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):

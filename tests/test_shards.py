@@ -170,7 +170,7 @@ def test_a_warm_start_reads_no_shard_and_a_change_is_noticed(tmp_path, monkeypat
 
 
 def test_the_tokenizer_that_made_the_ids_gives_their_text(job, tmp_path):
-    from utils.text.vocabularies import load_tokenizer
+    from utils.text.supplied import load_tokenizer
 
     named, text = str(job["base_model"] / "tokenizer.json"), "What is 2 plus 3? " * 3
     ids = load_tokenizer(named).encode(text)

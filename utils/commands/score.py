@@ -28,7 +28,7 @@ def score(train: ModuleType) -> None:
     o, origin = g.options, g.origin
     # With --logdir=RUN, the scores are added to that run. Otherwise they get a folder of their own.
     in_its_run = bool(origin.saved and o.logdir and _lies_in_run(origin.path, Path(o.logdir)))
-    check_has_model("--eval", may_be_untrained=True)
+    check_has_model("--eval", may_be_base=True)
     if o.wandb_project:
         log.info("--wandb_project mirrors only training, so it has no effect here")
     task_index = tasks.find_tasks(o) if o.tasks else None

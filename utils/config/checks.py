@@ -61,7 +61,7 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
         refuse_if_given([name for name in of_xl if name not in _TRANSFORMERS_FLAGS], use_model_args)
 
     if kind == "pretrained":
-        from_base = "model", "model_args", *of_xl, "tokenizer", "vocab_size"
+        from_base = "model", "model_args", *of_xl, "tokenizer", "eos_token", "vocab_size"
         refuse_if_given(from_base, "--base_model brings its own shape and tokenizer; leave that out")
         if not is_on("adapter"):
             refuse_if_given(_settings_of("adapter"), "there is no adapter; add --adapter=lora")
@@ -69,6 +69,8 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
             refuse_if_given(_settings_of("relora_steps"), "that is for ReLoRA; add --relora_steps")
     else:
         refuse_if_given(names("Fine-tuning", "Chats"), "that is for fine-tuning; add --base_model")
+        if (o.tokenizer or inherited.get("tokenizer")) in (None, "byte", "word", "bpe"):
+            refuse_if_given(["eos_token"], "that is for a tokenizer.json; name one with --tokenizer")
         if o.dataset == "chat":
             problems.append("--dataset=chat: chats are for fine-tuning; add --base_model")
 

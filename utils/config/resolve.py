@@ -11,6 +11,7 @@ from .limits import beyond_limits
 from .options import Options, convert, defaults, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
+TRANSFORMERS_INIT_STD = 0.02
 LEARNING_RATES = {
     "lamb": 0.03,
     "fused_lamb": 0.01,
@@ -94,7 +95,7 @@ def _fill_model(o: Namespace) -> None:
         fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len, init_std=round(0.7 / math.sqrt(o.d_model), 4))
     # For a model from a file, mem_len stays None: it remembers as much as it likes.
     if kind == "transformers":
-        fill(o, mem_len=0, max_positions=max(o.tgt_len, o.eval_tgt_len or 0))
+        fill(o, mem_len=0, max_positions=max(o.tgt_len, o.eval_tgt_len or 0), init_std=TRANSFORMERS_INIT_STD)
     fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
 
 

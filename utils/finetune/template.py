@@ -27,7 +27,7 @@ from typing import Any
 
 from .. import hub
 from ..errors import Refusal, require
-from ..text.vocabularies import HubTokenizer
+from ..text.vocabularies import HubTokenizer, repeatable
 
 Messages = list[dict[str, Any]]
 
@@ -253,10 +253,13 @@ class BaseTokenizer(HubTokenizer):
         ends = [self.model.token_to_id(special["eos_token"])] if "eos_token" in special else []
         self.separator = ends[0] if ends else self.separator
         self.stops = tuple(dict.fromkeys([*self.template.stops, *ends])) if self.about["chats"] else ()
-        if self.about.get("opens_documents"):  # with the special tokens, such as BOS, that it puts before any text
-            prompt = self.model.encode("a")
-            self.opening = tuple(prompt.ids[: prompt.special_tokens_mask.index(0)])
+        self._before_text, _ = self.added_around_a_text()  # such as BOS
+        self.opening = tuple(self._before_text) if self.about.get("opens_documents") else ()
         self.model.encode_special_tokens = not self.about.get("parse_special")
+
+    @property
+    def final_tokens(self) -> set[int]:
+        return super().final_tokens | set(self.about.get("stops", ()))
 
     @functools.cached_property
     def template(self) -> Template:
@@ -265,7 +268,7 @@ class BaseTokenizer(HubTokenizer):
     def encode_prompt(self, text: str) -> list[int]:
         if self.about["chats"]:
             return self.template.encode_prompt(text)
-        return self.model.encode(text.encode(errors="replace").decode()).ids  # with the BOS that it may expect
+        return [*self._before_text, *self.encode(text)]
 
 
 def _end_of_turn(
@@ -326,8 +329,7 @@ def _guardable(definition: dict[str, Any], reserved: set[str]) -> dict[str, Any]
     unguard = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
     steps = [unguard, definition["normalizer"]] if definition["normalizer"] else [unguard]
     normalizer = {"type": "Sequence", "normalizers": steps}
-    turned_off = dict.fromkeys(("post_processor", "truncation", "padding"))
-    return definition | {"added_tokens": added, "normalizer": normalizer} | turned_off
+    return repeatable(definition) | {"added_tokens": added, "normalizer": normalizer, "post_processor": None}
 
 
 @functools.cache

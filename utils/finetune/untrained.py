@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import hub
 from ..config.flags import FLAGS
 from ..config.kinds import Limited
+from ..config.resolve import TRANSFORMERS_INIT_STD
 from ..errors import Refusal, located, log
 from ..memory import capacity
 from ..model.interface import Mems
@@ -59,7 +60,7 @@ class Untrained(UserModel):
         from . import tokenizer_export  # it needs the hf extra, of which _build() has made sure
 
         net: Any = self.net
-        net.generation_config.eos_token_id = tokenizer_export.end_of_document(tokenizer)
+        net.generation_config.eos_token_id = tokenizer.end
         net.save_pretrained(folder)
         tokenizer_export.write(tokenizer, folder)
 
@@ -133,7 +134,8 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
     fields = {name: None for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in known}
     for flag, names in _FIELDS.items():
         found = [own(name) for name in names if own(name) in known]
-        is_given = flag != "max_positions" and getattr(o, flag) != FLAGS[flag].default  # that is filled in if not
+        default = TRANSFORMERS_INIT_STD if flag == "init_std" else FLAGS[flag].default
+        is_given = flag != "max_positions" and getattr(o, flag) != default  # that is filled in if not
         if is_given and not found:
             raise Refusal(f"--{flag}: {o.model} has no such setting. Leave it out, or set a field in --model_args.")
         fields |= dict.fromkeys(found, values[flag])

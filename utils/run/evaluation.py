@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import arithmetic, g, randomness
-from ..errors import log
+from ..errors import Failure, log
 from ..model import sampling
 from ..model.interface import Mems, autocast
 from ..model.loss import rows_per_chunk
@@ -126,14 +126,13 @@ def _report(split: str, loss: float, n_targets: int, accuracies: dict[str, float
     return record
 
 
-def continuation(prompt: list[int], length: int) -> Iterator[str]:
-    """The model's text after the prompt, as it comes."""
+def continuation(prompt: list[int], length: int) -> Iterator[int]:
+    """The model's tokens after the prompt, as they come, until it ends its document or its answer."""
     tokenizer = g.state.about.tokenizer
-    prompt = prompt or [tokenizer.separator]
+    final = tokenizer.final_tokens
     with observing():
-        ids = sampling.generate(g.state.model, prompt, length, g.options)
-        ids = itertools.takewhile(lambda token: token not in tokenizer.stops and not signals.pending(), ids)
-        yield from sampling.stream(prompt, ids, tokenizer.decode)
+        ids = sampling.generate(g.state.model, prompt or [tokenizer.separator], length, g.options)
+        yield from itertools.takewhile(lambda token: token not in final and not signals.pending(), ids)
 
 
 def sample() -> str | None:
@@ -142,7 +141,11 @@ def sample() -> str | None:
     if not (length and g.workers.is_main):
         return None
     prompt = g.corpus.prompt()
-    return g.state.about.tokenizer.decode(prompt) + "".join(continuation(prompt, length))
+    ids = itertools.chain(prompt, continuation(prompt, length))  # the prompt may end inside a character
+    try:
+        return "".join(sampling.stream([], ids, g.state.about.tokenizer.decode))
+    except Failure:  # the model has diverged, as its loss shows
+        return None
 
 
 def evaluate_on_schedule(folder: Folder) -> None:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ..config.flags import DATA
+from ..config.kinds import is_model_file
 from ..config.options import Options, merge
 from ..errors import log
 
@@ -44,9 +45,11 @@ def _old_defaults(options: Options) -> Options:
     old["warmup_steps"] = None if has_other_warmup or options.get("scheduler") == "one_cycle" else 50
     if not options.get("mix"):
         old["shuffle"] = 0
+    if options.get("tokenizer") not in (None, "byte", "word", "bpe"):
+        old["eos_token"] = "guess"
     old = {name: value for name, value in old.items() if options.get(name) is None}
     if options.get("init_std") in (None, 0.02):  # every run recorded it, whether or not its model read it
-        old["init_std"] = 0.02 if options.get("model") in (None, "xl") and not is_pretrained else None
+        old["init_std"] = None if is_pretrained or is_model_file(options.get("model") or "") else 0.02
     return old
 
 

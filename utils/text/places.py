@@ -120,4 +120,4 @@ def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, ou
 
 
 def _count_tokens(tokenizer: Tokenizer, text: bytes, last: bool) -> int:
-    return len(tokenizer.encode_staged(text, last))
+    return len(tokenizer.encode_staged(text, last)[0])
