@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from .. import g
 from ..config.inheritance import Use
 from ..errors import Failure, located, log
-from ..files import write_text
 from ..optim.guard import SpikeError
 from ..ownership import NEXT_STEP
-from . import advice, checkpoint, code, console, next_step, provenance, record, signals, watch
+from . import advice, checkpoint, code, console, ending, next_step, provenance, record, signals, watch
 from .checkpoint import Saved
 from .claim import claimed
 from .launch import Launch
@@ -72,7 +71,7 @@ class Folder:
                 raise checkpoint.NotFinite(f"{error}. {advice.roll_back(self.logdir)}") from None
             finally:
                 self._close()
-            self._say_how_to_go_on()
+            ending.say_how_to_go_on(self.status, self.logdir)
             if number := int(g.workers.max([signals.pending()])[0]):  # one that came during the last save, too
                 raise signals.Interrupted(number)
 
@@ -195,7 +194,7 @@ class Folder:
             self._profiler.step()
 
         had_diverged = health.has_diverged
-        watch.note_loss(step, record["loss"], follows_save)
+        watch.note_loss(record, follows_save)
         if health.has_diverged and not had_diverged:
             self.saver.wait()
             log.warning(advice.diagnosis(self.logdir))
@@ -247,37 +246,16 @@ class Folder:
             "exact": g.workers.on_main(lambda: all(launch.get("exact", True) for launch in record.read(self.logdir))),
         }
         g.summary |= self._launch.final_scores | self._outcome
-        if self.status == "early_stopped":
-            best = f"{state.plateau.best_loss or 0:.4f} at step {state.plateau.best_step}"
-            log.info(f"stopping early: {state.plateau.since_best} evaluation(s) have not beaten {best}")
-        log.info(f"{self.status} at step {state.step}, saved in {path.parent}")
+        ending.report_status(self.status, path.parent)
 
     def _stop_at(self, spike: SpikeError) -> str:
         """Save, and return a message that says why the run stopped and how to go on."""
-        by_watchdog = isinstance(spike, watch.LossTooHigh)
-        self.status = "loss_too_high" if by_watchdog else "spike"
+        self.status = "loss_too_high" if isinstance(spike, watch.LossTooHigh) else "spike"
         try:
             self._save_last(g.state.state_dict())
         except checkpoint.NotFinite as error:
             return f"{spike}; {error}. {advice.roll_back(self.logdir)}"
-        if g.state.health.has_diverged:
-            return f"{spike}; {advice.diagnosis(self.logdir)}"
-        remedy = "--loss_watchdog_threshold=none" if by_watchdog else g.state.guard.remedy(g.options)
-        was_not_taken = g.options.spike_action == "stop" and not by_watchdog
-        inspect = advice.how_to_inspect(g.state.step + 1 if was_not_taken else g.state.step)
-        return f"{spike}{inspect}\n  To go on: {advice.command('--resume', f'--logdir={self.logdir}', remedy)}"
-
-    def _say_how_to_go_on(self) -> None:
-        health = g.state.health
-        if options_change():
-            log.warning(watch.how_to_change_options())
-            return
-        had_better_checkpoint = health.has_risen and health.checkpoint is not None
-        fails_later = self.status == "diverged"  # fail_if_diverged() then gives the same message
-        if (health.has_diverged or had_better_checkpoint) and not fails_later:
-            log.warning(advice.diagnosis(self.logdir))
-        if self.status in ("paused", "interrupted") and not health.has_diverged:
-            log.info(f"to go on: {advice.command('--resume', f'--logdir={self.logdir}')}")
+        return ending.spike_message(spike, self.logdir)
 
     def _close(self) -> None:
         self._progress.bar.close()
@@ -297,24 +275,8 @@ class Folder:
         self.metrics.close()
         self._end_mirror()
         if self._outcome:
-            write_summary(self.logdir, g.summary | self._outcome)
+            ending.write_summary(self.logdir, g.summary | self._outcome)
 
     def fail_if_diverged(self) -> None:
         if self.status == "diverged":
             raise Failure(advice.diagnosis(self.logdir))
-
-
-def flattened(summary: dict[str, Any]) -> dict[str, Any]:
-    """Turn the records "valid" and "test" into valid_loss and so on. One from an earlier step is dropped."""
-    summary = dict(summary)
-    for split in ("valid", "test"):
-        scores = summary.pop(split, None)
-        if scores and scores["step"] == summary["step"]:
-            summary |= {f"{split}_{name}": value for name, value in scores.items() if name not in ("step", "split")}
-    return summary
-
-
-def write_summary(logdir: Path, summary: dict[str, Any]) -> None:
-    if g.workers.is_main:
-        write_text(logdir / "summary.json", to_json(flattened(summary), indent=1) + "\n")
-    log.info(f"fingerprint {summary['fingerprint']}")
