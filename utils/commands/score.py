@@ -12,10 +12,10 @@ import torch
 
 from .. import g, ownership
 from ..config.inheritance import names_same_data, sources_of
-from ..config.options import recorded
+from ..config.options import data_paths, recorded
 from ..errors import Failure, Refusal
 from ..files import append_line, atomic
-from ..run import checkpoint, console, evaluation, folder, outputs, provenance, room, tuning
+from ..run import checkpoint, console, ending, evaluation, outputs, provenance, room, tuning
 from ..run.claim import claimed
 from ..run.console import log
 from ..run.metrics import Metrics, to_json
@@ -31,6 +31,8 @@ def score(train: ModuleType) -> None:
     check_has_model("--eval", may_be_untrained=True)
     if o.wandb_project:
         log.info("--wandb_project mirrors only training, so it has no effect here")
+    if o.token_losses and _would_be_read_as_data(Path(o.token_losses).resolve()):
+        raise Refusal(f"--token_losses={o.token_losses} would lie among the data. Name a file in --logdir.")
     task_index = tasks.find_tasks(o) if o.tasks else None
     with claimed(must_be_unused=not in_its_run) as logdir:
         splits = _load(train)
@@ -59,9 +61,9 @@ def score(train: ModuleType) -> None:
             summary["tasks"] = results
             outputs.write_report(ownership.place_for(logdir / "tasks.json"), to_json(results, indent=1))
         if in_its_run:
-            _add_to_run(logdir, folder.flattened(summary))
+            _add_to_run(logdir, ending.flattened(summary))
         else:
-            folder.write_summary(logdir, summary)
+            ending.write_summary(logdir, summary)
 
 
 def _load(train: ModuleType) -> list[str]:
@@ -90,6 +92,13 @@ def _names_new_text() -> bool:
     return not names_same_data(g.given, trained) or g.given["valid_data"] != trained["valid_data"]
 
 
+def _would_be_read_as_data(path: Path) -> bool:
+    o = g.options
+    if path.suffix != ".jsonl" or (o.logdir and path.is_relative_to(Path(o.logdir).resolve())):
+        return False
+    return any(place.match(str(Path(data).resolve())) for _, data in data_paths(o) for place in (path, *path.parents))
+
+
 def _lies_in_run(path: Path, logdir: Path) -> bool:
     parents = [*Path(os.path.abspath(path)).parents, *path.resolve().parents]  # a checkpoint may be a symlink
     return ownership.is_run(logdir) and any(map(logdir.samefile, parents))
@@ -110,14 +119,14 @@ def _add_to_run(logdir: Path, summary: dict[str, Any]) -> None:
 
 def write_token_losses(details: list[Any], path: Path) -> None:
     """Write each token's loss in the order of the text. The first token has none."""
-    by_row = defaultdict(list)
-    for of_worker in g.workers.gather(details):
-        for first_row, targets, losses in of_worker:
+    splits: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))  # several for --mix
+    for of_worker in g.workers.gather(details):  # the workers have the rows in their order
+        for split, first_row, targets, losses in of_worker:
             for row, real in enumerate(targets != IGNORE):
-                by_row[first_row + row].append((targets[row][real], losses[row][real]))
+                splits[split][first_row + row].append((targets[row][real], losses[row][real]))
     if not g.workers.is_main:
         return
-    segments = [segment for row in sorted(by_row) for segment in by_row[row]]
+    segments = [segment for rows in splits.values() for row in rows.values() for segment in row]
     ids = torch.cat([ids for ids, _ in segments])
     losses = torch.cat([losses for _, losses in segments])
     try:
@@ -132,5 +141,3 @@ def write_token_losses(details: list[Any], path: Path) -> None:
     except OSError as error:
         raise Refusal(f"--token_losses={path} cannot be written: {error.strerror}. Name another file.") from None
     log.info(f"wrote {len(losses):,} losses to {path}")
-    if path.suffix == ".jsonl" and outputs.is_among_data(path, g.options):
-        log.warning(f"{path} now lies among the data. Move it, or a new run on that data reads it as text")

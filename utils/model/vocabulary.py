@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..text.batches import IGNORE
 from . import loss as losses
 from .config import XLConfig
 
@@ -116,7 +117,11 @@ class Vocabulary(nn.Module):
             yield where, x, weight, bias, ids
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
-        """h [N, d_model], targets [N] -> the summed loss in nats."""
+        """h [N, d_model], targets [N] -> the summed loss in nats. A target of IGNORE adds nothing."""
+        is_target = targets != IGNORE  # on the CPU, so that a GPU is not waited for
+        if not (self.config.autograd or is_target.all()):  # cross_entropy skips the others by itself
+            where = is_target.nonzero()[:, 0]
+            h, targets = h.index_select(0, send(where, h.device)), targets[where]
         summed = losses.plain_loss if self.config.autograd else losses.chunked_loss
         sums = [summed(x, w, bias, ids) for _, x, w, bias, ids in self.softmaxes(h, targets)]
         return torch.stack(sums).sum()

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,61 +68,83 @@ def _is_interrupted() -> bool:
     return not options_change() and bool(g.workers.max([signals.pending()])[0])
 
 
+class _Scores(NamedTuple):
+    means: dict[str, float]  # over the targets: the loss, and top1 and top5 if they were asked for
+    n_targets: int
+    bytes_per_target: float | None
+
+
 def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = None) -> Record | None:
-    """The split's metrics, or None if a signal came first. `details` collects (first row, targets, losses)."""
-    if hasattr(g.corpus, "parts") and (parts := g.corpus.parts(split)):
-        return _evaluate_parts(split, parts, accuracy, details)
-    o, workers = g.options, g.workers
-    totals = torch.zeros(3, o.batch_size, dtype=torch.float64)  # by row, so that no sum depends on the workers
+    """The split's metrics, or None if a signal came first. `details` collects (split, first row, targets, losses).
+
+    For --mix, they are the weighted mean of the sources', whose own records are under "parts".
+    """
+    weights = g.corpus.parts(split) if hasattr(g.corpus, "parts") else {}
+    parts, records = {}, []
+    for part in weights or [split]:
+        scores = _score_split(part, accuracy, details)
+        if scores is None:
+            return None
+        parts[part] = scores
+        records.append(_report(part, scores))
+    if not weights:
+        return records[0]
+    return _report(split, _weighted_mean(parts, weights), "the sources' weighted mean") | {"parts": records}
+
+
+def _batches(split: str) -> Iterator[Batch]:
+    yield from itertools.islice(g.corpus.eval_batches(g.options, split), g.options.max_eval_steps or None)
+
+
+def _score_split(split: str, accuracy: bool, details: list[Any] | None) -> _Scores | None:
+    workers = g.workers
+    totals = torch.zeros(3, 1, dtype=torch.float64)  # becomes [3, rows], so that no sum depends on the workers
     n_targets = 0
     mems: dict[int, Mems] = {}
-    batches = itertools.islice(g.corpus.eval_batches(o, split), o.max_eval_steps or None)
     with observing():
-        for batch in tqdm(batches, split, disable=None if workers.is_main else True, leave=False, delay=2):
+        for batch in tqdm(_batches(split), split, disable=None if workers.is_main else True, leave=False, delay=2):
             if _is_interrupted():
                 return None
             n_targets += batch.n_targets
-            for i, rows in workers.share(o.batch_size, o.eval_batch_size).items():
+            sums = totals.new_zeros(3, len(batch.inputs))
+            for i, rows in workers.share(len(batch.inputs), g.options.eval_batch_size).items():
                 scores, mems[i] = score(batch.rows(rows), mems.get(i), accuracy)
-                totals[:, rows] += scores.double().sum(-1)
+                sums[:, rows] = scores.double().sum(-1)
                 if details is not None:
-                    details.append((rows.start, batch.targets[rows], scores[0]))
-    loss, top1, top5 = (arithmetic.total(workers.sum(by_row)) / n_targets for by_row in totals.tolist())
-    return _report(split, loss, n_targets, {"top1": top1, "top5": top5} if accuracy else {})
+                    details.append((split, rows.start, batch.targets[rows], scores[0]))
+            totals = totals + sums
+    loss, top1, top5 = (arithmetic.total(workers.sum(by_row)) / (n_targets or math.nan) for by_row in totals.tolist())
+    means = {"loss": loss, "top1": top1, "top5": top5} if accuracy else {"loss": loss}
+    return _Scores(means, n_targets, g.corpus.bytes_per_token(split, n_targets, _batches(split)))
 
 
-def _evaluate_parts(split: str, parts: dict[str, float], accuracy: bool, details: list[Any] | None) -> Record | None:
-    """For --mix: the weighted mean of the sources' metrics, with their own records under "parts"."""
-    records = {}
-    for number, part in enumerate(parts):
-        own_details: list[Any] | None = None if details is None else []
-        record = evaluate(part, accuracy, own_details)
-        if record is None:
-            return None
-        records[part] = record
-        if details is not None and own_details:
-            earlier_rows = number * g.options.batch_size
-            details += [(earlier_rows + row, targets, losses) for row, targets, losses in own_details]
-
-    def mean(name: str) -> float:
-        return arithmetic.total(weight * records[part][name] for part, weight in parts.items() if weight)
-
-    n_targets = sum(record["targets"] for record in records.values())
-    accuracies = {name: mean(name) for name in ("top1", "top5") if accuracy}
-    return _report(split, mean("loss"), n_targets, accuracies) | {"parts": list(records.values())}
+def _weighted_mean(parts: dict[str, _Scores], weights: dict[str, float]) -> _Scores:
+    """The weights are shares of the targets, so bits per byte are the mean target's bits over its bytes."""
+    weighted = [(weight, parts[part]) for part, weight in weights.items() if weight]
+    _, first = weighted[0]
+    means = {name: arithmetic.total(weight * part.means[name] for weight, part in weighted) for name in first.means}
+    sizes = [weight * part.bytes_per_target for weight, part in weighted if part.bytes_per_target]
+    size = arithmetic.total(sizes) if len(sizes) == len(weighted) else None
+    return _Scores(means, sum(part.n_targets for part in parts.values()), size)
 
 
-def _report(split: str, loss: float, n_targets: int, accuracies: dict[str, float]) -> Record:
-    record = {"step": g.state.step, "split": split, "loss": loss, "targets": n_targets}
+def _report(split: str, scores: _Scores, *notes: str) -> Record:
+    loss = scores.means["loss"]
+    record = {"step": g.state.step, "split": split, "loss": loss, "targets": scores.n_targets}
     record["perplexity"] = math.inf if loss > 700 else arithmetic.exp(loss)  # exp() overflows at 710
     line = f"step {g.state.step} | {split} loss {loss:.4f} | perplexity {record['perplexity']:.5g}"
-    if size := g.corpus.bytes_per_token(split):
-        record["bits_per_byte"] = loss / math.log(2) / size
+    if scores.bytes_per_target:
+        record["bits_per_byte"] = loss / math.log(2) / scores.bytes_per_target
         line += f" | bits per byte {record['bits_per_byte']:.4f}"
-    if accuracies:
-        record |= accuracies
+    record |= scores.means
+    if "top1" in record:
         line += f" | top-1 accuracy {record['top1']:.2%} | top-5 accuracy {record['top5']:.2%}"
-    log.info(f"{line} | {n_targets:,} targets")
+    line += f" | {scores.n_targets:,} targets"
+    if g.options.max_eval_steps:
+        line += f" within --max_eval_steps={g.options.max_eval_steps}"
+    if g.options.ema:
+        line += " | averaged weights"
+    log.info(" | ".join([line, *notes]))
     return record
 
 

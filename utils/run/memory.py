@@ -45,6 +45,7 @@ def check_fits(o: Namespace, device: torch.device) -> None:
         _require(weights + kept, device, "a training step", remedy)
     if (trains or o.eval) and o.batch_size != "auto":  # inputs and targets, as int64
         _require(2 * 8 * o.batch_size * length, torch.device("cpu"), "a batch", "Lower --batch_size or --tgt_len")
+    _require(2 * 8 * (o.eval_rows or 0), torch.device("cpu"), "an evaluation's batch", "Lower --eval_rows")
 
 
 def _require(needed: float, device: torch.device, what: str, remedy: str) -> None:

@@ -13,7 +13,7 @@ from ..config.flags import TUNABLE
 from ..config.resolve import divide_batch
 from ..errors import Refusal
 from ..model.interface import Mems, autocast, map_mems
-from ..text.batches import Batch
+from ..text.batches import Batch, eval_rows
 from . import evaluation, range_test
 from .checkpoint import leaves
 from .console import log
@@ -78,7 +78,8 @@ def _bytes_beside_probe(rows: int, training: bool) -> int:
 
 
 def _longest_row(training: bool) -> Batch:
-    o = Namespace(**vars(g.options) | {"batch_size": 1, "pad_to_sequence_len": True})  # padded, for a row of chats
+    one_row = {"batch_size": 1, "eval_rows": 1, "pad_to_sequence_len": True}  # padded, for a row of chats
+    o = Namespace(**vars(g.options) | one_row)
     return g.corpus.train_batch(o, 0) if training else next(g.corpus.eval_batches(o, "valid"))
 
 
@@ -197,6 +198,6 @@ def tune_evaluation() -> None:
     if "auto" in (o.batch_size, o.micro_batch_size):
         raise Refusal("an auto batch is tuned for training. With --eval, give --eval_batch_size=auto.")
     if o.eval_batch_size == "auto":
-        limit = math.ceil(o.batch_size / g.workers.size)
+        limit = math.ceil(eval_rows(o) / g.workers.size)
         has_text = g.corpus.can_score("valid")
         o.eval_batch_size = grow("eval_batch_size", limit, training=False) if has_text else 1

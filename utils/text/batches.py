@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +17,9 @@ from .cache import Split
 from .sources import ORDER
 from .tokenizers import Tokenizer
 
-IGNORE = -100  # in targets: no token here
+IGNORE = -100  # a target that is neither trained nor scored
+EVAL_ROWS = 16
+SHORTEST_EVAL_ROW = 1024  # tokens. A row begins with no context, which must not weigh on the score.
 
 
 class Batch(NamedTuple):
@@ -45,12 +48,31 @@ class Batch(NamedTuple):
         return int((self.targets != IGNORE).sum())
 
 
+def eval_rows(o: Namespace, most: int = EVAL_ROWS) -> int:
+    """The rows of an evaluation's batches. Without --eval_rows, there are no more than `most`."""
+    if o.eval_rows is None:
+        return max(1, min(EVAL_ROWS, most))
+    return o.eval_rows or o.batch_size
+
+
 @lru_cache(16)
 def _epoch_offset(seed: int, epoch: int, spare: int) -> int:
     """How many of the `spare` tokens, which fill no batch, an epoch skips at its start. The others are at its end."""
     # Clipping a wider draw makes both 0 and `spare` likely, so that no token is always left out.
     draw = np.random.default_rng([seed, epoch]).integers(-spare, 2 * spare + 1)
     return int(np.clip(draw, 0, spare))
+
+
+def _bytes_of(ids: list[int], tokenizer: Tokenizer) -> int:
+    """The size of the text that consecutive tokens stand for. As in a whole split, a document's end is one byte."""
+    before = [int(token) for token in tokenizer.encode("a")]  # at the start of a text, many tokenizers drop a space
+
+    def size(tokens: list[int]) -> int:
+        text = tokenizer.decode(before + tokens).removeprefix(tokenizer.decode(before))
+        return len(text.replace("\ufffd", "?").encode())  # it stands for one byte of a character that is cut
+
+    names = sum(ids.count(mark) * size([mark]) for mark in {tokenizer.separator, *tokenizer.opening})
+    return size(ids) - names + ids.count(tokenizer.separator)
 
 
 @dataclass
@@ -90,7 +112,7 @@ class Corpus:
             segments = np.arange(o.batch_size) * per_epoch + index  # [rows]
             first = index == 0
         ids = self.read_rows("train", (offset + segments * o.tgt_len).tolist(), o.tgt_len + 1)
-        return Batch(ids[:, :-1], ids[:, 1:], first)
+        return Batch(ids[:, :-1], ids[:, 1:].clone(), first)  # a copy, so that masking a target leaves the inputs
 
     def can_score(self, split: str) -> bool:
         return split in self.splits and len(self.splits[split].tokens) > 1
@@ -98,10 +120,11 @@ class Corpus:
     def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
         """Every token but the first is a target exactly once. The last rows are padded."""
         n = len(self.splits[split].tokens) - 1
-        length = math.ceil(n / o.batch_size)
+        rows = eval_rows(o, most=n // SHORTEST_EVAL_ROW)
+        length = math.ceil(n / rows)
         for start in range(0, length, o.eval_tgt_len):
             columns = np.arange(start, min(start + o.eval_tgt_len, length) + 1)
-            at = np.arange(o.batch_size)[:, None] * length + columns  # [rows, T + 1]
+            at = np.arange(rows)[:, None] * length + columns  # [rows, T + 1]
             is_whole = at[:, -1] <= n
             whole_rows = self.read_rows(split, at[is_whole, 0].tolist(), len(columns))
             last_rows = [self.read(split, np.minimum(at[~is_whole], n))] if not is_whole.all() else []
@@ -119,9 +142,17 @@ class Corpus:
         rows = [self.splits[split].tokens[start : start + length] for start in starts]
         return torch.from_numpy(np.array(rows, np.int64).reshape(len(starts), length))
 
-    def bytes_per_token(self, split: str) -> float | None:
-        size = self.splits[split].text_bytes
-        return size / len(self.splits[split].tokens) if size else None
+    def bytes_per_token(self, split: str, n_scored: int, scored: Iterator[Batch]) -> float | None:
+        size, n = self.splits[split].text_bytes, len(self.splits[split].tokens)
+        if not (size and n_scored):
+            return None
+        if n_scored == n - 1 or self.tokenizer.kind == "byte":
+            return size / n
+        rows: dict[int, list[int]] = defaultdict(list)
+        for batch in scored:
+            for row, targets in enumerate(batch.targets):
+                rows[row] += targets[targets != IGNORE].tolist()
+        return sum(_bytes_of(ids, self.tokenizer) for ids in rows.values()) / n_scored
 
     def prompt(self) -> list[int]:
         return self.splits["valid" if self.can_score("valid") else "train"].tokens[:16].tolist()
@@ -151,6 +182,6 @@ class Corpus:
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} x {o.tgt_len} tokens, "
             f"and leaves out {self.left_out(o):,} tokens at the text's two ends"
         )
-        if o.shuffle and o.shuffle > self.batches_per_epoch(o):
-            return f"{line}. --shuffle={o.shuffle} exceeds that, so it has no effect"
+        if o.shuffle and 2 * o.shuffle > self.batches_per_epoch(o):  # the rows would only swap places within a batch
+            return f"{line}. It is too short for --shuffle={o.shuffle} to reorder the batches"
         return f"{line}. The rows move to new places every {o.shuffle} batch(es)" if o.shuffle else line

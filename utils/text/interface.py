@@ -26,7 +26,8 @@ class Data(Protocol):
 
     def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]: ...
 
-    def bytes_per_token(self, split: str) -> float | None: ...
+    def bytes_per_token(self, split: str, n_scored: int, scored: Iterator[Batch]) -> float | None:
+        """The mean size of the n_scored targets in these batches of the split. None if they stand for no text."""
 
     def prompt(self) -> list[int]:
         """A few tokens for a run's samples to continue."""

@@ -197,15 +197,9 @@ class Mix:
         for data, own_split in map(self._part, self.parts(split) or [split]):
             yield from data.eval_batches(o, own_split)
 
-    def bytes_per_token(self, split: str) -> float | None:
-        mean = 0.0
-        for part, weight in (self.parts(split) or {split: 1.0}).items():
-            data, own_split = self._part(part)
-            size = data.bytes_per_token(own_split)
-            if size is None:
-                return None
-            mean += weight * size
-        return mean
+    def bytes_per_token(self, split: str, n_scored: int, scored: Iterator[Batch]) -> float | None:
+        data, own_split = self._part(split)
+        return data.bytes_per_token(own_split, n_scored, scored)
 
     def prompt(self) -> list[int]:
         return self._heaviest.prompt()
