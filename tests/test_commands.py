@@ -12,7 +12,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, flags, summary
+from helpers import ROOT, TINY, flags, records, summary
 
 import train
 from utils.commands import compare, plot
@@ -110,7 +110,7 @@ def test_compare_finds_where_runs_part_and_tabulates_a_sweep(run, tmp_path):
     assert "part at step 1: lr" in out and "lr: 0.01 | 0.03" in out and "+# an edit" in out
     header, *rows = (line.split() for line in run.command("--compare", "a", "b", "c").out.splitlines())
     assert header[:3] == ["run", "lr", "steps"] and [row[0] for row in rows] == ["b", "a", "c"]
-    assert rows[0][3] == f"{summary(tmp_path / 'b')['valid_loss']:.4f}"
+    assert rows[0][3:5] == ["finished", f"{summary(tmp_path / 'b')['valid_bits_per_byte']:.4f}"]
 
 
 def test_plot_marks_skips_resumes_and_restarts(run, tmp_path):
@@ -164,7 +164,10 @@ def test_an_ascii_terminal_gets_a_bar_and_escaped_text(tmp_path):
     assert rb"\xe9\x1b[31m\U0001f600" in shown and b"\x1b[31m" not in shown
 
 
-def test_a_pipe_gets_plain_lines(run):
+def test_a_pipe_gets_plain_lines(run, tmp_path):
     out = run("a", log_interval=5, verbose_log_steps=2).out
     assert [line.split()[1] for line in out.splitlines() if "tokens/s" in line] == ["1", "2", "5", "10", "12"]
     assert "%|" not in out
+    losses = [record["loss"] for record in records(tmp_path / "a")]
+    assert f"step 2 (17%) | loss {losses[1]:.4f} | lr" in out
+    assert f"step 10 (83%) | loss {losses[9]:.4f} | mean loss of 5 steps {np.mean(losses[5:10]):.4f} |" in out

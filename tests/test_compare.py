@@ -1,6 +1,7 @@
 """--compare: where two runs part, and how two checkpoints differ."""
 
 import json
+import math
 import re
 import shutil
 from argparse import Namespace
@@ -11,7 +12,7 @@ import torch
 from helpers import ROOT, Runner, records, saved
 
 from utils import g
-from utils.commands import compare, states
+from utils.commands import compare, plot, ranking, states
 from utils.errors import Refusal
 from utils.run import checkpoint
 
@@ -194,3 +195,78 @@ def test_a_run_that_went_on_with_other_bits_is_named_and_still_grouped(compared)
     assert sentence in out and "nudged is not exact" in out and "\na, b " in out
     last_column = re.findall(r"(?m)^(\w+)  .* (exact|yes|no)$", out)
     assert dict(last_column) == {"run": "exact", "a": "yes", "b": "no", "nudged": "no"}
+
+
+def logged(name, losses, status="finished", bytes_per_token=1, text_bytes=1200, digest="", **options):
+    """A copy of the run a, with these options, and with these validation losses at steps 4 and 8."""
+    shutil.copytree("a", name, ignore=shutil.ignore_patterns("checkpoint-*", "runs"))
+    given, mark, comments = Path("a/config.yaml").read_text().partition("\n# Format")
+    given = re.sub(rf"(?m)^({'|'.join(options)}): .*\n", "", given)
+    given += "".join(f"{option}: {value}\n" for option, value in options.items())
+    Path(name, "config.yaml").write_text(given + mark + re.sub(r"# tokenizer: .*\n", "", comments))
+    edit_lines(f"{name}/launches.jsonl", lambda line: line | {"data": {"valid": f"{digest}{bytes_per_token}"}})
+    lines = records(Path("a"))
+    for step, loss in zip((4, 8), losses, strict=False):
+        scores = {"loss": loss, "bits_per_byte": loss and loss / math.log(2) / bytes_per_token}
+        lines.append({"step": step, "split": "valid", "targets": text_bytes // bytes_per_token - 1} | scores)
+    Path(name, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    edit_json(f"{name}/summary.json", status=status)
+    return name
+
+
+def tables(out):
+    """Each table's rows, by their first cell."""
+    found = [[re.split(r"  +", line) for line in part.splitlines() if "  " in line] for part in out.split("\n\n")]
+    return [{row[0]: dict(zip(header, row, strict=True)) for row in rows} for header, *rows in found]
+
+
+def test_runs_are_ranked_by_final_bits_per_byte_and_only_if_they_ended_well(compared):
+    names = [
+        logged("diverged", [0.1, None], "diverged", lr=9),
+        logged("killed", [0.2], lr=8),
+        logged("paused", [0.3, 0.2], "paused", lr=7),
+        logged("worsened", [0.4, 3.0], lr=6),
+        logged("bytes", [2.5, 2.0]),
+        logged("pieces", [5.0, 4.5], bytes_per_token=3, tokenizer="bpe"),
+    ]
+    Path("killed/summary.json").unlink()
+    (rows,) = tables(compared(*names))
+    assert list(rows) == ["pieces", "bytes", "worsened", "diverged", "killed", "paused"]
+    assert [row["status"] for row in rows.values()][2:] == ["finished", "diverged", "unfinished", "paused"]
+    assert [row["final bits per byte"] for row in rows.values()] == ["2.1640", "2.8854", "4.3281", "-", "-", "-"]
+    assert (rows["worsened"]["best bits per byte"], rows["worsened"]["at step"]) == ("0.5771", "4")
+
+
+def test_only_runs_that_scored_the_same_text_share_a_table(compared):
+    names = [
+        logged("bytes", [2.0, 2.0]),
+        logged("edited", [1.0, 1.0], text_bytes=1203, digest="edited"),
+        logged("other", [1.0, 1.0], digest="other", valid_data="/other.txt"),
+        logged("moved", [3.0, 3.0], data="/moved"),
+        logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word"),
+        logged("start", [1.0, 1.0], max_eval_steps=2),
+    ]
+    out = compared(*names)
+    assert [list(rows) for rows in tables(out)] == [["bytes", "moved"], ["edited"], ["other"], ["words"], ["start"]]
+    assert out.count("not comparable") == 4
+
+
+def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
+    names = [logged(f"good{seed}", [3.0, 2.0], seed=seed) for seed in (1, 2)]
+    names += [logged("lucky", [2.0, 1.0], seed=1, lr=9), logged("lost", [1.0, None], "diverged", seed=2, lr=9)]
+    _, seeds = tables(compared(*names))
+    results = [(name, row["status"], row["mean final bits per byte"]) for name, row in seeds.items()]
+    assert results == [("good1, good2", "2 finished", "2.8854"), ("lucky, lost", "1 finished, 1 diverged", "-")]
+
+    figures = []
+    monkeypatch.setattr(plot, "_save", figures.append)
+    g.options.plot = [*names, logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word")]
+    plot.plot(None)
+    labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
+    assert labels[1:] == ["lucky [validation set 1]", "lost (diverged) [validation set 1]", "words [validation set 2]"]
+    assert figures[0].axes[1].get_title() == "validation loss (bits per byte)"
+
+
+def test_a_stored_run_shows_the_defaults_of_its_time():
+    stored = compare.read_run(ROOT / "tests/fixtures/format1/byte-lamb")
+    assert stored.options["eval_rows"] == 0 and ranking.best_step(stored) == 3

@@ -26,7 +26,8 @@ from tiny_base import CHATS, write_jsonl
 
 import train
 from utils.build import load_data
-from utils.commands.compare import _best_step, read_run
+from utils.commands.ranking import best_step
+from utils.commands.runs import read_run
 from utils.config.options import recorded
 from utils.config.resolve import resolve
 from utils.text import corpus as corpus_module
@@ -302,7 +303,7 @@ def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, tmp_
     assert state["plateau"]["best_step"] > 6 and state["options"]["earlier_options"][0]["until_batch"] > 6
 
     assert len(state["health"]["recent"]) == 4
-    assert _best_step(read_run(str(tmp_path / "a"))) == state["plateau"]["best_step"]
+    assert best_step(read_run(str(tmp_path / "a"))) == state["plateau"]["best_step"]
 
     (tmp_path / "moved").rename(tmp_path / "moved-again")
     run.command("--config=a/config.yaml", "--logdir=again", annealed.replace("moved", "moved-again"))

@@ -1,7 +1,5 @@
-"""--compare: where two runs or two checkpoints differ and why, and a table of any number of runs."""
+"""--compare: where two runs or two checkpoints differ and why. ranking.py has the tables of runs."""
 
-import math
-import statistics
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -10,13 +8,14 @@ from typing import Any
 from .. import g
 from ..errors import Refusal
 from ..run import checkpoint
-from ..run.console import show, show_table
+from ..run.console import show
 from ..run.environment import differences
 from ..text.sources import listed
 from . import states
 from .differences import file_diff
 from .parting import in_both, parting
-from .runs import FREE_AMONG_SEEDS, Run, by_seed, read_run
+from .ranking import tabulate
+from .runs import Run, read_run
 
 
 def _sides(changed: dict[str, tuple[Any, Any]]) -> list[str]:
@@ -105,55 +104,6 @@ def _compare_checkpoints(paths: list[Path]) -> None:
     _show_section("code", [listed(edited)] if edited else [])
 
 
-def _best_step(run: Run) -> int | None:
-    """The step of the lowest validation loss.
-
-    The loss of a --mix is a weighted mean, so only the evaluations since the weights last changed are comparable.
-    """
-    mix_changes = [entry["until_step"] for entry in run.options.get("earlier_options") or () if "mix" in entry]
-    comparable = [step for step in run.valid if step > max(mix_changes, default=-1)]
-    return min(comparable or run.valid, key=run.valid.__getitem__, default=None)
-
-
-def _best_losses(runs: list[Run]) -> list[float]:
-    return [run.valid[step] for run in runs if (step := _best_step(run)) is not None]
-
-
-def _differing_options(runs: list[Run]) -> list[str]:
-    names = dict.fromkeys(name for run in runs for name in run.options)
-    return [name for name in names if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
-
-
-def tabulate(runs: list[Run]) -> None:
-    """Best first."""
-    names = _differing_options(runs)
-    rows = [["run", *names, "steps", "best valid loss", "at step", "exact"]]
-    for run in sorted(runs, key=lambda run: _best_losses([run]) or [math.inf]):
-        best = _best_step(run)
-        result = ["-", "-"] if best is None else [f"{run.valid[best]:.4f}", str(best)]
-        options = [str(run.options.get(name, "-")) for name in names]
-        exact = "yes" if run.is_exact else "no"
-        rows.append([str(run.folder), *options, str(max(run.steps, default=0)), *result, exact])
-    if all(run.is_exact for run in runs):
-        rows = [row[:-1] for row in rows]
-    show_table(rows)
-
-
-def _tabulate_seeds(groups: list[list[Run]]) -> None:
-    """Best first. The standard deviation is the sample's, with n - 1."""
-    names = [name for name in _differing_options([group[0] for group in groups]) if name not in FREE_AMONG_SEEDS]
-    rows = [["runs that differ only in seed", *names, "steps", "n", "mean best valid loss", "standard deviation"]]
-    for group in sorted(groups, key=lambda group: statistics.fmean(_best_losses(group) or [math.inf])):
-        folders = ", ".join(str(run.folder) for run in group)
-        options = [str(group[0].options.get(name, "-")) for name in names]
-        last_steps = sorted({max(run.steps, default=0) for run in group})
-        losses = _best_losses(group)
-        mean = f"{statistics.fmean(losses):.4f}" if losses else "-"
-        deviation = f"{statistics.stdev(losses):.4f}" if len(losses) > 1 else "-"
-        rows.append([folders, *options, ", ".join(map(str, last_steps)), str(len(losses)), mean, deviation])
-    show_table(rows)
-
-
 def compare(train: ModuleType) -> None:
     paths = [Path(name) for name in g.options.compare]
     not_runs = [path for path in paths if not (path / "metrics.jsonl").exists()]
@@ -175,7 +125,3 @@ def compare(train: ModuleType) -> None:
     else:
         _show_histories(runs)
     tabulate(runs)
-    groups = by_seed(runs)
-    if len(groups) < len(runs):
-        show("")
-        _tabulate_seeds(groups)

@@ -12,11 +12,13 @@ from ..errors import Refusal, require
 from ..files import atomic
 from ..run import outputs
 from ..run.console import log
-from .runs import Run, by_seed, read_run
+from .ranking import by_validation, measure_of
+from .runs import ENDED_WELL, Run, by_seed, read_run
 
 PANELS = {
-    "loss": "training loss (nats)",
-    "valid": "validation loss (nats)",
+    "loss": "training loss (nats per token)",
+    "valid_loss": "validation loss (nats per token)",
+    "valid_bits_per_byte": "validation loss (bits per byte)",
     "lr": "learning rate",
     "grad_norm": "gradient norm",
 }
@@ -41,12 +43,13 @@ def marks(run: Run) -> dict[str, list[int]]:
 
 
 def _curve(run: Run, key: str) -> dict[int, float]:
-    points = run.valid if key == "valid" else {step: record[key] for step, record in run.steps.items()}
-    return {step: math.nan if value is None else value for step, value in points.items()}
+    if key.startswith("valid_"):
+        return run.valid(key.removeprefix("valid_"))
+    return {step: math.nan if record[key] is None else record[key] for step, record in run.steps.items()}
 
 
 def _style(key: str) -> dict[str, Any]:
-    return {"marker": "o", "markersize": 4} if key == "valid" else {"linewidth": 1, "alpha": 0.8}
+    return {"marker": "o", "markersize": 4} if key.startswith("valid_") else {"linewidth": 1, "alpha": 0.8}
 
 
 def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
@@ -72,19 +75,30 @@ def _draw_band(runs: list[Run], axes: dict[str, Any], color: str) -> None:
         mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
         ax.plot(steps, mean, color=color, **_style(key))
         ax.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.25, linewidth=0)
-        if key == "valid":  # a band through one point has no width
+        if key.startswith("valid_"):  # a band through one point has no width
             ax.vlines(steps, mean - spread, mean + spread, color=color, alpha=0.5)
 
 
-def _label(runs: list[Run]) -> str:
+def _label(runs: list[Run], texts: list[list[Run]]) -> str:
     label = str(runs[0].folder).replace("$", r"\$")
-    return label if len(runs) == 1 else f"{label} and {len(runs) - 1} more seed(s): mean ± standard deviation"
+    if len(runs) > 1:
+        label += f" and {len(runs) - 1} more seed(s): mean ± standard deviation"
+    if runs[0].status not in ENDED_WELL:
+        label += f" ({runs[0].status})"
+    if len(texts) > 1:
+        label += f" [validation set {next(i for i, alike in enumerate(texts, 1) if runs[0] in alike)}]"
+    return label
 
 
 def plot(train: ModuleType) -> None:
-    groups = by_seed([read_run(name) for name in g.options.plot])
+    every_run = [read_run(name) for name in g.options.plot]
+    groups = []
+    for seeds in by_seed(every_run):  # a band would hide a seed that has failed or stopped
+        groups += [seeds] if all(run.status in ENDED_WELL for run in seeds) else [[run] for run in seeds]
+    texts = by_validation(every_run)
     figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 8), layout="constrained")
-    axes = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
+    keys = "loss", f"valid_{measure_of(every_run)}", "lr", "grad_norm"
+    axes = dict(zip(keys, figure.subplots(2, 2, sharex=True).flat, strict=True))
     legend = []  # labels, each with the style of its line
     marked = set()
     for i, runs in enumerate(groups):
@@ -96,7 +110,7 @@ def plot(train: ModuleType) -> None:
                 points = _curve(runs[0], key)
                 ax.plot(list(points), list(points.values()), color=color, **_style(key))
         marked |= {kind for run in runs for kind in _draw_marks(run, axes, color)}
-        legend.append((_label(runs), _style("loss") | {"color": color}))
+        legend.append((_label(runs, texts), _style("loss") | {"color": color}))
     legend += [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
     samples = [axes["lr"].plot([], [], **style)[0] for _, style in legend]
 
@@ -104,7 +118,7 @@ def plot(train: ModuleType) -> None:
         ax.set(title=PANELS[key], xlabel="step" if key in ("lr", "grad_norm") else None)
         ax.grid(alpha=0.25)
     axes["grad_norm"].set_yscale("log")
-    has_long_labels = any(len(runs) > 1 for runs in groups)
+    has_long_labels = any(len(label) > 30 for label, _ in legend)
     columns = min(2 if has_long_labels else 4, len(legend))
     figure.legend(samples, [label for label, _ in legend], loc="outside lower center", ncols=columns, frameon=False)
     _save(figure)

@@ -16,13 +16,13 @@ from ..run.metrics import Record, read_records
 
 # The options in which the seeds of one experiment may differ
 FREE_AMONG_SEEDS = "seed", "allow_other_bits", *flag_names("Weights & Biases")
+ENDED_WELL = "finished", "early_stopped", "evaluated"
 
 
 class Run(NamedTuple):
     folder: Path
     options: dict[str, Any]  # given and derived
     steps: dict[int, Record]
-    valid: dict[int, float]  # step -> validation loss
     evaluations: dict[tuple[int, str], Record]  # by step and split
     launches: list[dict[str, Any]]  # the lines of launches.jsonl
     fork: dict[str, Any]  # if it branched from another run's whole state: that run's `path`, and their last `step`
@@ -32,6 +32,20 @@ class Run(NamedTuple):
             return json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError):
             return {}
+
+    def valid(self, measure: str) -> dict[int, float]:
+        """Step -> the validation split's "loss" or "bits_per_byte", where that is finite."""
+        scores = {step: line.get(measure) for (step, split), line in self.evaluations.items() if split == "valid"}
+        return {step: score for step, score in scores.items() if score is not None}
+
+    @property
+    def status(self) -> str:
+        """Without a summary.json, the run is still training, or was killed."""
+        return self.json("summary.json").get("status", "unfinished")
+
+    @property
+    def last_step(self) -> int:
+        return max([*self.steps, *(step for step, _ in self.evaluations)], default=0)
 
     @property
     def inexact_steps(self) -> list[int]:
@@ -60,18 +74,21 @@ def read_run(name: str) -> Run:
 
     steps = {line["step"]: line for line in lines if "split" not in line}
     evaluations = {(line["step"], line["split"]): line for line in lines if "split" in line}
-    valid = {line["step"]: line["loss"] for line in lines if line.get("split") == "valid" and line["loss"] is not None}
     parent = (record.first_with_parent(launches) or {}).get("parent")
     fork = parent if parent and parent["path"] and not parent["weights_only"] else {}
     if fork:  # the fork is reported, so its state file need not show as a differing option
         options.pop("load_state_fn", None)
-    return Run(folder, options, steps, valid, evaluations, launches, fork)
+    return Run(folder, options, steps, evaluations, launches, fork)
 
 
 def _read_options(config: Path) -> dict[str, Any]:
     given, _, comments = config.read_text(encoding="utf-8").partition("\n# Derived:\n")
     derived = "\n".join(line[2:] for line in comments.splitlines())
     options = yaml.safe_load(given) | (yaml.safe_load(derived) or {})
+    if "\n# Format " not in given:
+        from ..stored.migrate import with_old_defaults
+
+        options = {name: value for name, value in with_old_defaults(options).items() if value is not None}
     for flag, default in defaults().items():  # a run of an older release lacks the newer flags
         if default is not None and default is not False:
             options.setdefault(flag, default)
@@ -88,7 +105,7 @@ def _all_but_seed(run: Run) -> dict[str, Any]:
         "data": launches[-1]["data"] if launches else None,
         "code": run.json("environment.json").get("code"),
         "edits": [(launch["step"], launch["code"]) for launch in launches if launch["step"] and launch["code"]],
-        "has ended": run.json("summary.json").get("status") in ("finished", "early_stopped", "diverged"),
+        "will go on": run.status in ("unfinished", "paused", "interrupted"),
     }
 
 
