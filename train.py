@@ -151,7 +151,7 @@ def forward_backward(batches: list[text.Batch]) -> tuple[float, float, dict[int,
     Returns that loss, the gradient's norm, and this worker's next mems. g.state does not change.
     """
     state, o = g.state, g.options
-    n_targets = sum(batch.n_targets for batch in batches)
+    n_targets = max(1, sum(batch.n_targets for batch in batches))  # all but those of -100
     mems = dict(state.mems)
     for micro in g.reducer.start(batches):  # this worker's micro-batches
         # Dropout's masks depend on the step and the micro-batch, not on the worker or on earlier draws.
@@ -175,7 +175,8 @@ def train_step() -> run.Record:
     loss, norm, mems = forward_backward(batches)
 
     overflow = math.isfinite(loss) and not math.isfinite(norm) and state.loss_scale.can_fall(o)
-    skipped = run.judge_step(norm, overflow)  # state.guard sees the norm: a spike, an overflow or --skip_steps
+    n_targets = sum(batch.n_targets for batch in batches)
+    skipped = run.judge_step(norm, overflow, n_targets)  # a spike, an overflow, no target, or --skip_steps
     lr = optim.learning_rate(o, *run.progress())
     lr = state.plateau.scale(o, lr) * optim.relora_factor(o, state.step)
     optim.set_rate(state.optimizer, lr, o)
@@ -191,7 +192,8 @@ def train_step() -> run.Record:
     state.mems = mems if math.isfinite(loss) else {}
     state.step += 1
     state.cursor += len(batches)
-    state.tokens += sum(batch.n_targets for batch in batches)
+    state.tokens += n_targets
+    loss = loss if n_targets else math.nan
     record = {"step": state.step, "tokens": state.tokens, "loss": loss, "lr": lr, "grad_norm": norm, "skipped": skipped}
     return record | {"grad_checksum": g.reducer.checksum} | g.reducer.extra_losses
 

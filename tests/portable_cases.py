@@ -162,6 +162,7 @@ def all_results():
 
 
 SHORT = {"max_steps": 3, "warmup_steps": 1, "batch_size": 4, "micro_batch_size": 2, "max_eval_steps": 1, "wd": 0.01}
+SHORT |= {"eval_rows": 4}  # as when the outcomes were recorded
 RUNS = {
     "xl, lamb": TINY | SHORT | {"micro_batch_size": None, "ema": 0.9},
     "xl, fused_lamb": TINY | SHORT | {"optim": "fused_lamb", "tgt_len": 130, "n_layer": 1, "init": "uniform"},
@@ -173,6 +174,7 @@ RUNS = {
 }
 # Large enough that torch divides its work among threads.
 CONTROL = {"data": ROOT / "data", "device": "cpu", "threads": 1, "max_steps": 2, "n_layer": 1, "max_new_tokens": 2}
+CONTROL |= {"eval_rows": 16}
 
 
 def outcome(logdir):

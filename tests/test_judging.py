@@ -28,7 +28,7 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
 
     names = "s1", "faster", "s2", "again", "edited", "s3"
     table = run.command("--compare", *names).out.partition("runs that differ only in seed")[2].splitlines()[1:]
-    losses = [summary(tmp_path / f"s{seed}")["valid_loss"] for seed in (1, 2, 3)]
+    losses = [summary(tmp_path / f"s{seed}")["valid_bits_per_byte"] for seed in (1, 2, 3)]
     (row,) = (row for row in table if row.startswith("s1, s2, s3 "))
     assert row.split()[-3:] == ["3", f"{statistics.mean(losses):.4f}", f"{statistics.stdev(losses):.4f}"]
     assert len(table) == 4 and "only in seed" not in run.command("--compare", "s1", "again", "faster").out
@@ -45,7 +45,7 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     run.command("--branch_from=s1", "--at_step=4", "--logdir=branch")
     run.command("--branch_from=s2", "--at_step=4", "--logdir=branch2")
     runs = [compare.read_run(str(tmp_path / name)) for name in ("s1", "branch", "paused", "branch2", "s3")]
-    groups = [[run.folder.name for run in group] for group in compare.by_seed(runs)]
+    groups = [[run.folder.name for run in group] for group in plot.by_seed(runs)]
     assert groups == [["s1", "s3"], ["branch", "branch2"], ["paused"]]
     marks = plot.marks(compare.read_run(str(tmp_path / "branch")))
     assert (marks["fork"], marks["resume"]) == ([4], [])

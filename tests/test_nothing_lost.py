@@ -170,8 +170,7 @@ def test_outputs_are_checked_before_any_work_and_may_replace_an_earlier_one(run,
     run("b", base=SHORT, data="texts", save_state_fn="texts/state.pt", load_state_fn="texts/state.pt")
     assert checkpoint.read(tmp_path / "texts/state.pt")["step"] == 3
     assert "would overwrite" in run.command("--eval", "--init_from=a", "--token_losses=texts/a.jsonl", code=2).err
-    assert "among the data" in run.command("--eval", "--init_from=a", "--token_losses=texts/b.jsonl").out
-    (tmp_path / "texts/b.jsonl").unlink()
+    assert "among the data" in run.command("--eval", "--init_from=a", "--token_losses=texts/b.jsonl", code=2).err
     script = "train.setup()\nwith pytest.raises(ValueError):\n    train.save_state(g.state, 'texts/a.jsonl')"
     run("unused", edit=from_python(script, data="texts"))
     assert (tmp_path / "texts/a.jsonl").read_text() == text

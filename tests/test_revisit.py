@@ -80,7 +80,7 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     assert "step 14 differs: loss" in run.command("--replay=a", code=1, edit="scale_loss({14: 1.000001})").err
     last_update = "after_step(24, lambda: g.state.model.r_w_bias.data.neg_())"
     assert "step 24 differs: its log is the same" in run.command("--replay=a", code=1, edit=last_update).err
-    scores = "report = evaluation._report; evaluation._report = lambda s, loss, *a: report(s, loss + %s, *a)"
+    scores = "real = evaluation.evaluate; evaluation.evaluate = lambda s: (r := real(s)) | {'loss': r['loss'] + %s}"
     for change, finding in (("1", "step 5 differs: in the evaluation on valid"), ("(s == 'test')", "24 differs: in")):
         assert finding in run.command("--replay=a", code=1, edit=scores % change).err
     failed = run.command("--replay=a", "--lr=0.003", code=1)  # its rate from step 8 on

@@ -396,7 +396,7 @@ def test_no_token_is_always_left_out():
 
 @given(st.integers(1, 20), st.integers(1, 9), st.integers(2, 150))
 def test_evaluation_scores_every_token_but_the_first_once(rows, tgt_len, n):
-    batches = list(counting(n).eval_batches(options(batch_size=rows, eval_tgt_len=tgt_len), "valid"))
+    batches = list(counting(n).eval_batches(options(eval_rows=rows, eval_tgt_len=tgt_len), "valid"))
     inputs, targets = (torch.cat([batch[i] for batch in batches], 1) for i in (0, 1))
     assert targets[targets != IGNORE].tolist() == list(range(1, n)) == (inputs[targets != IGNORE] + 1).tolist()
 

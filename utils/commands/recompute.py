@@ -144,7 +144,7 @@ class Recomputation(run.Folder):
             self._unlogged.append(step)
         self.last_record = plain_record(record)
         self.log(self.last_record)
-        watch.note_loss(step, self.last_record["loss"], follows_save=False)
+        watch.note_loss(self.last_record, follows_save=False)
         self._bar.update()
 
     def log(self, record: Record) -> None:

@@ -75,7 +75,9 @@ def inherited(saved: Options, use: Use, given: Options, source: object) -> Optio
     names_data = any(name in given for name in DATA)
     if names_data and not names_same_data(given, options) and not has_trained_source:
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
-        left_out += ["val_set_size", "shuffle", "max_epoch_batches"]
+        left_out += ["val_set_size", "shuffle", "max_epoch_batches", "eval_rows"]
+    if options["eval_rows"] == 0:  # a score must not depend on the batch that the model was trained with
+        left_out += ["eval_rows"]
     if "batch_size" in given:
         left_out += ["micro_batch_size", "eval_batch_size"]
     options |= {name: saved["resolved"][name] for name in ("batch_size", "reader_version")}

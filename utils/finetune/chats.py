@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from ..errors import Refusal, log
-from ..text.batches import IGNORE, Batch
+from ..text.batches import IGNORE, Batch, eval_rows
 from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
 from .conversations import ReadFiles, Records, read_entry
@@ -139,6 +139,7 @@ class Chats:
         """As with text, reading the first row of every batch, then the second, and so on, gives the data's order."""
         lengths = [sample.places for sample in self.splits[split]]
         rows = pack_in_order(lengths, o.tgt_len) if o.sample_packing else unpacked(len(lengths))
+        o = Namespace(**vars(o) | {"batch_size": eval_rows(o, most=len(rows))})
         n = math.ceil(len(rows) / o.batch_size)
         return (self.batch(o, split, rows[i::n]) for i in range(n))
 
@@ -159,7 +160,7 @@ class Chats:
                 at += n
         return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), True, (torch.from_numpy(positions),))
 
-    def bytes_per_token(self, split: str) -> None:
+    def bytes_per_token(self, split: str, n_scored: int, scored: Iterator[Batch]) -> None:
         return None
 
     def prompt(self) -> list[int]:

@@ -1,6 +1,7 @@
 """What a run says: lines on the screen and in train.log, and a progress bar on a terminal."""
 
 import logging
+import math
 import os
 import re
 import sys
@@ -121,18 +122,20 @@ class Progress:
         """Move the bar on. If `line`, also print a line, with the record's values that `extra` names."""
         self.tokens = record["tokens"]
         self.seconds += seconds
-        self.losses.append(record["loss"])
+        if math.isfinite(record["loss"]):
+            self.losses.append(record["loss"])
         speed = f"{self.tokens_per_second:,.0f} tokens/s"
         self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
         self.bar.total = total
         self.bar.update(done - self.bar.n)
         if line:
             pace = (time.monotonic() - self.started) / max(1, done - self.first_done)
-            loss = sum(self.losses) / len(self.losses)
+            n = len(self.losses)
+            mean = f"mean loss of {n} steps {sum(self.losses) / n:.4f} | " if n > 1 else ""
             more = "".join(f"{name} {record[name]:.4g} | " for name in extra if name in record)
             eta = tqdm.format_interval(pace * max(0, total - done))
             log.info(
-                f"step {record['step']} ({min(1, done / total):.0%}) | loss {loss:.4f} | {more}"
+                f"step {record['step']} ({min(1, done / total):.0%}) | loss {record['loss']:.4f} | {mean}{more}"
                 f"lr {record['lr']:.3g} | grad norm {record['grad_norm']:.3g} | {speed} | ETA {eta}"
             )
             self.losses.clear()

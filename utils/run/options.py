@@ -30,6 +30,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     has_read_command_line = argv is None or not set(argv).isdisjoint(sys.argv[1:])
     problems: list[str] = []
     flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
+    if (keys | flags).get("eval") and "batch_size" in flags:  # a config's is for training
+        flags.setdefault("eval_rows", 0)
     args = _over_config(flags, keys, problems) if keys else Args(**merge(flags))
     if problems:  # report with them whatever else is wrong
         resolve(args, workers.launched(args.local)[1], problems=problems)

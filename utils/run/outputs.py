@@ -83,7 +83,3 @@ def _inputs(o: Namespace, is_state: bool) -> Iterator[tuple[str, Path]]:
     for flag, path in data_paths(o):
         yield from ((flag, file) for file in sources.all_files(path))
     yield from (("the code", file) for file in code.named_files().values())
-
-
-def is_among_data(path: Path, o: Namespace) -> bool:
-    return any(path.samefile(file) for _, data in data_paths(o) for file in sources.all_files(data))

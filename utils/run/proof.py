@@ -23,6 +23,7 @@ _OF_THE_RATE |= {
     "evals_per_epoch",
     "eval_tgt_len",
     "eval_mem_len",
+    "eval_rows",
     "eval_batch_size",
     "max_eval_steps",
 }

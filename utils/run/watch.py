@@ -1,5 +1,7 @@
 """Reasons not to take a step: the spike guard, the loss watchdog, and a script that has left g at odds with itself."""
 
+import math
+
 from .. import arithmetic, g, randomness
 from ..config.flags import FLAGS
 from ..errors import Refusal, log
@@ -13,12 +15,15 @@ class LossTooHigh(SpikeError):
     """--loss_watchdog_threshold stops a run in the same way as the spike guard."""
 
 
-def judge_step(norm: float, overflow: bool) -> bool:
+def judge_step(norm: float, overflow: bool, n_targets: int = 1) -> bool:
     """Let the guard see the gradient's norm. Returns whether the update is skipped, and says why."""
     o, guard, step = g.options, g.state.guard, g.state.step + 1
     if step in (o.skip_steps or ()):
         log.info(f"step {step} skipped, as --skip_steps says")
         guard.streak.clear()  # or the spikes before it would stop the run
+        return True
+    if not n_targets:
+        log.info(f"step {step} skipped: it has no target")
         return True
     if overflow:
         log.info(f"step {step} skipped: float16 overflowed at loss scale {g.state.loss_scale.value:g}")
@@ -48,9 +53,12 @@ def _is_too_high(loss: float) -> bool:
     return threshold is not None and not loss <= threshold  # true for nan, too
 
 
-def note_loss(step: int, loss: float, follows_save: bool) -> None:
+def note_loss(record: Record, follows_save: bool) -> None:
     """Update g.state.health. A step that --skip_steps leaves out does not alarm the watchdog."""
-    health, o = g.state.health, g.options
+    health, o, step, loss = g.state.health, g.options, record["step"], record["loss"]
+    had_no_target = math.isnan(loss) and record["grad_norm"] == 0  # beside any other nan, the norm is nan too
+    if had_no_target:
+        return
     health.observe(step, loss, o.vocab_size, follows_save)
     is_alarming = _is_too_high(loss) and step not in (o.skip_steps or ())
     health.too_high = health.too_high + 1 if is_alarming else 0
