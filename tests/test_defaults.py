@@ -9,6 +9,7 @@ from utils import g
 from utils.config.flags import OPTIMIZERS
 from utils.config.options import defaults
 from utils.config.stretches import in_force
+from utils.errors import Refusal
 from utils.optim import schedules
 from utils.optim.lamb import Lamb
 from utils.stored.migrate import with_old_defaults
@@ -141,3 +142,14 @@ def test_a_stored_config_keeps_its_defaults_and_a_new_one_does_not(run, tmp_path
     run("new", **ANY | {"model": "net.py:Net"})
     run.command("--config=new/config.yaml", "--model=net.py:Net", "--logdir=again")
     assert saved(tmp_path / "again")["resolved"] == saved(tmp_path / "new")["resolved"]
+
+
+def test_a_decay_that_begins_within_the_warm_up_is_refused(set_up):
+    wsd = *SMALL, "--scheduler=wsd", "--max_steps=100", "--warmup_steps=50"
+    set_up(*wsd, "--decay_fraction=0.5")
+    with pytest.raises(Refusal, match="the decay would begin before the warm-up ends"):
+        set_up(*wsd, "--decay_fraction=0.52")
+
+
+def test_a_preset_that_does_not_shuffle_takes_a_mix():
+    assert launch_options("--config=sprint", "--mix={a: 1, b: 1}").shuffle == 16

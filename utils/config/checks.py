@@ -96,6 +96,8 @@ def without_effect(o: Namespace) -> dict[str, str]:
         idle |= dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), f"{o.optim} has no Adam moments")
     if o.mom and o.optim in ("lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "adagrad"):
         idle["mom"] = f"that is the momentum of sgd and muon, and not of {o.optim}"
+    if "lamb" not in o.optim:
+        idle["lamb_floor"] = "that has no effect without LAMB"
     if o.scheduler != "wsd":
         idle["decay_fraction"] = "that has no effect without --scheduler=wsd"
     if not o.loss_watchdog_threshold:
@@ -182,7 +184,9 @@ def _training_conflicts(o: Namespace) -> Iterator[str]:
     if len(warmups) > 1:
         yield f"{' and '.join(warmups)} both set the warm-up: give one of them"
     if o.lr != "auto" and o.eta_min > o.lr:
-        yield f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it"
+        yield f"--eta_min={o.eta_min} is above --lr={o.lr}: lower it, or give --min_lr_ratio in its place"
+    if o.eta_min and o.min_lr_ratio is not None:
+        yield "--min_lr_ratio and --eta_min both set the last rate: give one of them"
     if max(tuned_memory, tuned_eval_memory) > MAX_TUNED_MEMORY:
         yield (
             f"an auto batch size is measured with a full memory, of {MAX_TUNED_MEMORY:,} positions at most: "

@@ -284,7 +284,7 @@ GROUPS = {
              "the run's folder, for checkpoints and metrics (default: a new one in out/)", Rule.LAUNCH),
         Flag("seed", natural, 1111, "seed for initialisation, data order, dropout and sampling", Rule.LAYOUT),
         Flag("resume", switch, False,
-             "continue from the newest good checkpoint in --logdir, or start if there is none", Rule.LAUNCH),
+             "continue the run in --logdir; if there is none, and a run's options are given, start it", Rule.LAUNCH),
         Flag("init_from", path, None,
              "take the weights, shape and tokenizer of a run, a checkpoint, a weights file or a peft adapter"),
         Flag("load_state_fn", path, None,

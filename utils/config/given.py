@@ -41,6 +41,8 @@ def _adjusted_for_flags(keys: Options, flags: Options) -> Options:
     keys = without_overridden_stretches(flags, keys)
     if flags.keys() & {"export", "merge_lora"}:  # the precision of training must not round the export
         keys = {name: value for name, value in keys.items() if name not in ("fp16", "bf16")}
+    if flags.get("mix") and keys.get("shuffle") == 0:  # the rows of a mix have to move
+        del keys["shuffle"]
     names_other_weights = flags.keys() & {"init_from", "load_state_fn", "eval", "generate", "export", "merge_lora"}
     for name in ("init_from", "load_state_fn"):
         if Path(keys.get(name) or "").name == START:

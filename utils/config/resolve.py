@@ -174,7 +174,7 @@ def fit_intervals(o: Namespace, batches_per_epoch: int) -> None:
 def fit_shuffle(o: Namespace, batches_per_epoch: int) -> None:
     """For a derived --shuffle. If a row never jumped within an epoch, every seed would read the same batches."""
     if o.shuffle and not o.mix:
-        o.shuffle = max(1, min(o.shuffle, batches_per_epoch // 4))
+        o.shuffle = min(o.shuffle, max(2, batches_per_epoch // 4))
 
 
 def fit_vocabulary(o: Namespace, vocab_size: int) -> None:

@@ -17,17 +17,9 @@ from .logged import Logged, changed_fields, read_lines
 from .metrics import Record
 
 # Options that cannot change the next gradient. The first kind change a step only through its logged rate, if at all.
-_OF_THE_RATE = {"lr", "eta_min", "scheduler", "decay_fraction", *WARMUPS, *BUDGETS}
-_OF_THE_RATE |= {
-    "eval_interval",
-    "evals_per_epoch",
-    "eval_tgt_len",
-    "eval_mem_len",
-    "eval_rows",
-    "eval_batch_size",
-    "max_eval_steps",
-}
-_OF_THE_UPDATE = {"wd", "param_groups", "mom", "adam_beta1", "adam_beta2", "adam_epsilon", "clip", "ema"}
+_OF_THE_RATE = {"lr", "min_lr_ratio", "eta_min", "scheduler", "decay_fraction", *WARMUPS, *BUDGETS}
+_OF_THE_RATE |= {"evals_per_epoch", "max_eval_steps", *(name for name in names("Run") if name.startswith("eval_"))}
+_OF_THE_UPDATE = {"wd", "param_groups", "mom", "adam_beta1", "adam_beta2", "adam_epsilon", "lamb_floor", "clip", "ema"}
 _OF_THE_UPDATE |= set(names("Spikes and plateaus"))
 
 

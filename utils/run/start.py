@@ -106,8 +106,11 @@ def _idle_in_this_run() -> dict[str, str]:
     _, total = progress()
     idle: dict[str, str] = {}
     is_cut_short = total == o.max_steps  # as a trial of a long recipe is
-    if warmup_length(o, total) > total and not is_cut_short:
+    after_warmup = total - warmup_length(o, total)
+    if after_warmup < 0 and not is_cut_short:
         idle |= dict.fromkeys(WARMUPS, f"the run would end within its warm-up, after {total:,} step(s)")
+    if o.scheduler == "wsd" and 0 < after_warmup < int(o.decay_fraction * total):
+        idle |= dict.fromkeys((*WARMUPS, "decay_fraction"), "the decay would begin before the warm-up ends")
     skipped_before = g.origin.run["options"]["skip_steps"] if g.origin.run else None
     if new_skips := set(o.skip_steps or ()).difference(skipped_before or ()):
         if min(new_skips) <= state.step:

@@ -37,10 +37,13 @@ def with_old_defaults(options: Options) -> Options:
 
 def _old_defaults(options: Options) -> Options:
     """CHANGELOG.md lists these for users."""
-    old: Options = {"eval_rows": 0, "clip": 0.25, "scheduler": "cosine", "decay_all": True, "lamb_floor": 0.0}
+    old: Options = {"eval_rows": 0, "clip": 0.25, "scheduler": "cosine", "decay_all": True}
     is_pretrained = bool(options.get("base_model"))
-    if options.get("optim") == "lamb" or not (options.get("optim") or is_pretrained):
+    optim = options.get("optim") or ("adamw" if is_pretrained else "lamb")
+    if optim == "lamb":
         old |= {"lr": 0.01, "adam_beta1": 0.9, "adam_beta2": 0.999}
+    if "lamb" in optim:
+        old["lamb_floor"] = 0.0
     has_other_warmup = options.get("warmup_tokens") is not None or options.get("warmup_ratio") is not None
     old["warmup_steps"] = None if has_other_warmup or options.get("scheduler") == "one_cycle" else 50
     if not options.get("mix"):
