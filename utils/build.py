@@ -122,6 +122,8 @@ def load_data(
 
     `run` has the "options" and, unless it is an export, the "data" of the run that is resumed or evaluated.
     """
+    if run and run.get("names_no_data") and not sources_of(vars(o)):
+        raise Refusal("an export or an adapter does not say what it was trained on. Name the text with --data.")
     if o.base_model:
         tokenizer = base_tokenizer(o, tokenizer)
     elif tokenizer and o.parse_special_tokens:

@@ -10,7 +10,8 @@ from types import ModuleType
 
 from .errors import Refusal, require
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+UNNAMED = "(unnamed)"  # the --base_model of an adapter that does not name its base
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
 
 
@@ -59,6 +60,8 @@ def is_adapter(folder: Path) -> bool:
 
 def download(o: Namespace) -> tuple[Path, str | None]:
     """The folder of --base_model, and its commit if it is from the hub."""
+    if o.base_model == UNNAMED:
+        raise Refusal("the adapter does not name its base. Give it as --init_from, and the base as --base_model.")
     folder, revision = Path(o.base_model), o.model_revision
     check_name(folder, "--base_model")
     if not folder.is_dir():
@@ -81,7 +84,7 @@ def _fetch(name: str, revision: str | None) -> Path:
         require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
     try:
         for weights in WEIGHTS:
-            wanted = [*SMALL_FILES, weights]
+            wanted = [*_SMALL_FILES, weights]
             folder = Path(snapshot(name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
             revision = folder.name
             if weight_files(folder):

@@ -1,6 +1,7 @@
 """LoRA (Hu et al. 2021), by peft: a frozen weight W acts as W + (alpha / r) B A."""
 
 import math
+import os
 import re
 from argparse import Namespace
 from contextlib import suppress
@@ -54,8 +55,9 @@ def inject(net: Any, o: Namespace, adapted: dict[str, Any], targets: list[str], 
     # These only go into adapter_config.json. Given modules_to_save earlier, peft would train copies of those modules.
     config.modules_to_save = list(whole) or None
     config.target_modules = targets
-    config.base_model_name_or_path = o.base_model
-    config.revision = o.model_revision
+    if not os.path.isdir(o.base_model):  # an adapter is passed on, and a folder's path is the user's own
+        config.base_model_name_or_path = o.base_model
+        config.revision = o.model_revision
     return config
 
 

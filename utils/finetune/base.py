@@ -76,7 +76,7 @@ class Base:
             net.get_parameter(name).data = tensor.detach().cpu().contiguous()
         for name, tensor in added.items():
             net.get_parameter(name).data = net.get_parameter(name).data + tensor
-        merged.copy_files(self.folder, folder)
+        merged.copy_files(self.folder, folder, self.options)
         merged.write_weights(net, self.folder, folder)
         merged.add_stops(net, folder, stops)
 

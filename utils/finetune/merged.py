@@ -1,9 +1,12 @@
-"""Exporting a fine-tuned model for transformers: the base's own files, with our changes and nothing else."""
+"""Exporting a fine-tuned model for transformers: the files that it loads of the base, with our changes."""
 
 import json
+import os
+import re
 import shutil
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,19 @@ from ..errors import Refusal
 from . import template
 from .template import BaseTokenizer
 
-_COPIED = *hub.SMALL_FILES, "*.model.v*", "*.tiktoken", "README*", "LICENSE*", "NOTICE*"
+# What transformers reads under a fixed name. Any other file is exported only if the tokenizer or an auto_map names it.
+_CONFIGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+_TOKENS = "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"
+_VOCABULARIES = "tokenizer.model", "tokenizer.model.v[0-9]", "tiktoken.model", "tekken.json"
+_LICENCES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"  # which must go with a model that is passed on
 _MORE_TEMPLATES = "additional_chat_templates"
-# They describe the base's weight files or its training, and would mislead.
-_LEFT_OUT = "*.index.json", "options.json", "adapter_config.json", "trainer_state.json", "*_results.json"
 
 
 def edit_json(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
@@ -35,16 +47,44 @@ def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def copy_files(base: Path, folder: Path) -> None:
-    """All that an export needs of the base but its weights."""
+def copy_files(base: Path, folder: Path, o: Namespace) -> None:
+    """All that an export needs of the base but its weights. The base's folder may hold anything else too."""
     folder.mkdir(parents=True, exist_ok=True)
-    for file in {file for pattern in _COPIED for file in base.glob(pattern)}:
-        is_left_out = file.name.startswith(".") or any(map(file.match, _LEFT_OUT))
-        if file.is_file() and not is_left_out:
+    of_tokenizer = template.load(o, base).vocab_files_names.values()
+    names = *_CONFIGS, *_TOKENS, *_VOCABULARIES, *_LICENCES, *of_tokenizer, *_remote_code(base)
+    for file in base.iterdir():
+        if file.is_file() and any(map(file.match, names)):
             shutil.copyfile(file, folder / file.name)
+    for name in _CONFIGS:
+        edit_json(folder / name, _drop_loading_arguments)
     for file in base.glob(f"{_MORE_TEMPLATES}/*.jinja"):
         (folder / _MORE_TEMPLATES).mkdir(exist_ok=True)
         shutil.copyfile(file, folder / _MORE_TEMPLATES / file.name)
+
+
+def _remote_code(base: Path) -> list[str]:
+    """The names of the modules in each auto_map, and of those that they import from beside them."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    configs = [json.loads((base / name).read_bytes()) for name in _CONFIGS if (base / name).exists()]
+    classes = str([config.get("auto_map") for config in configs])  # each is "module.Class", alone or in a list
+    modules = [f"{module}.py" for module in re.findall(r"'([\w-]+)\.\w+'", classes)]
+    imported = []
+    for module in modules:
+        with suppress(FileNotFoundError):  # the model has loaded without it
+            imported += [Path(file).name for file in get_relative_import_files(base / module)]
+    return modules + imported
+
+
+def _drop_loading_arguments(config: dict[str, Any]) -> None:
+    """Some versions of transformers have saved where they loaded a model from, and with which access token."""
+    for name, value in list(config.items()):
+        if isinstance(value, dict) and name.endswith("_config"):
+            _drop_loading_arguments(value)
+        elif isinstance(value, str):
+            is_place = name.endswith(("name_or_path", "_file", "cache_dir")) and os.path.isabs(value)
+            if is_place or name in ("token", "use_auth_token"):
+                del config[name]
 
 
 def write_weights(net: Any, base: Path, folder: Path) -> None:

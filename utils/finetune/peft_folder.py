@@ -56,7 +56,8 @@ def read(folder: Path) -> dict[str, Any]:
             f"{folder} is not a whole adapter ({hub.first_line(error)}). Save or download it again."
         ) from None
     tokenizer = _read_tokenizer(folder)
-    return {"is_adapter": True, "options": options, "resolved": options, "model": weights, "tokenizer": tokenizer}
+    saved = {"options": options, "resolved": options, "model": weights, "tokenizer": tokenizer}
+    return saved | {"is_adapter": True, "names_no_data": True}
 
 
 def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
@@ -115,7 +116,7 @@ def _options(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
     # rsLoRA scales the update by alpha / sqrt(r), which is plain LoRA with a larger alpha.
     alpha_factor = math.sqrt(config["r"]) if config.get("use_rslora") else 1.0
     return {
-        "base_model": config.get("base_model_name_or_path") or "unnamed",
+        "base_model": config.get("base_model_name_or_path") or hub.UNNAMED,
         "model_revision": config.get("revision"),
         "adapter": "lora",
         "lora_r": int(config["r"]),

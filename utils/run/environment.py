@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config import credentials
 from ..imports import ROOT, source_file
 from . import code
 from .checkpoint import leaves
@@ -86,12 +87,20 @@ def _git(*words: str) -> str | None:
     return None
 
 
+def command() -> list[str]:
+    """The command line. A script may take a secret as a flag of its own, and then only its name is given."""
+    has_secret = any(credentials.is_secret(*flag) for flag in credentials.in_flags(sys.argv[1:]))
+    return sys.argv[:1] if has_secret else sys.argv
+
+
 def provenance() -> dict[str, Any]:
+    """The diff covers only the code that runs. Other files of the checkout, such as a config, may hold a secret."""
     commit = _git("rev-parse", "HEAD")
+    files = [str(path) for path in code.named_files().values() if path.is_relative_to(ROOT)]
     return {
-        "command": sys.argv,
+        "command": command(),
         "git_commit": commit and commit.strip(),
-        "git_diff": _git("diff", "--no-ext-diff", "HEAD"),
+        "git_diff": _git("--literal-pathspecs", "diff", "--no-ext-diff", "HEAD", "--", *files),
     }
 
 

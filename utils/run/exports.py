@@ -1,6 +1,7 @@
 """A model without its run: model.safetensors, options.json and the tokenizer's own file."""
 
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,8 +10,9 @@ import torch
 from safetensors import SafetensorError
 
 from ..build import build_model, read_export, tokenizer_from_state
+from ..config.flags import ONE_LAUNCH, Rule, names, ruled_by
 from ..config.inheritance import saved_options
-from ..config.options import recorded
+from ..config.options import Options, recorded
 from ..errors import Refusal
 from ..model.interface import LanguageModel
 from ..model.weights import load_weights
@@ -28,6 +30,11 @@ TOKENIZER_FILES = {
     "ids": "vocab_size.txt",
 }
 
+# An export has the options that build the model, score with it and sample from it, and none of the data or the run.
+_OF_MODEL = {*ruled_by(Rule.MODEL | Rule.SHAPE), *names("Model", "Initialisation")} - {*names("Fine-tuning", "Chats")}
+_OF_USE = {*names("Sampling and scoring"), "eval_tgt_len", "eval_mem_len", "portable", "portable_version"}
+_EXPORTED = sorted((_OF_MODEL | _OF_USE) - {*ONE_LAUNCH})
+
 
 def is_export(path: Path) -> bool:
     return (path / "options.json").exists()
@@ -41,13 +48,18 @@ def write(state: "State", folder: Path) -> None:
     kind = state.about.tokenizer.kind
     if kind in TOKENIZER_FILES and not (folder / TOKENIZER_FILES[kind]).exists():
         (folder / TOKENIZER_FILES[kind]).write_bytes(state.about.tokenizer.data)
-    about = {
-        "format": FORMAT,
-        "tokenizer": kind,
-        "options": state.about.given | {"ema": None},  # the exported weights are the average
-        "resolved": recorded(state.about.options) | {"ema": None},
-    }
+    o = state.about.options
+    given, resolved = (_exported(options, o) for options in (state.about.given, recorded(o)))
+    if os.path.isabs(resolved["tokenizer"]):
+        given["tokenizer"], resolved["tokenizer"] = None, TOKENIZER_FILES.get(kind, kind)
+    about = {"format": FORMAT, "tokenizer": kind, "options": given, "resolved": resolved}
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
+
+
+def _exported(options: Options, o: Namespace) -> Options:
+    without_folder = os.path.basename(options["model"])  # a model's file is named again anyway
+    rows = o.eval_rows or o.batch_size
+    return {name: options[name] for name in _EXPORTED} | {"model": without_folder, "eval_rows": rows}
 
 
 def read(folder: Path) -> Saved:
@@ -56,7 +68,7 @@ def read(folder: Path) -> Saved:
         about = json.loads((folder / "options.json").read_bytes())
         if about["format"] > FORMAT:
             raise Refusal(f"{folder} has format {about['format']}; this samebits reads up to {FORMAT}. Upgrade it.")
-        about = in_present_format(about)
+        about = in_present_format(about) | {"names_no_data": "data" not in about["options"]}
         kind = about["tokenizer"]
         data = (folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b""
         tokenizer = tokenizer_from_state({"kind": kind, "data": data.decode("latin-1")})

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,7 @@ def write_launch(folder: Path, began: record.Entry, fresh: bool) -> None:
         "workers": g.workers.size,
         "code": edited,
         "code_folder": code_folder,
-        "command": sys.argv,
+        "command": environment.command(),
         "environment": code.without(state.about.environment),
         "data": state.about.data["splits"],
         "options": options,
@@ -112,7 +111,7 @@ def _config_of_run(folder: Path, launches: list[record.Entry]) -> str:
 def _config_text(options: Options, derived: Options) -> str:
     given = {}
     for name, value in options.items():
-        is_off_by_default = value is False and not FLAGS[name].default
+        is_off_by_default = value is False and FLAGS[name].default is False
         if value is not None and not is_off_by_default:
             given[name] = value
     return yamlfile.dump(given, derived, checkpoint.FORMAT)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..config.credentials import is_secret
 from ..config.options import recorded
 from ..errors import require
 from ..randomness import keyed
@@ -70,7 +71,8 @@ class Mirror:
                 yield
         except Exception as error:  # wandb, the network and the disk can raise any type
             self.run = None
-            log.warning(f"wandb has failed, which changes nothing in the run: {type(error).__name__}: {error}")
+            detail = "" if is_secret("", error) else f": {error}"  # it may quote a proxy's URL, with its password
+            log.warning(f"wandb has failed, which changes nothing in the run: {type(error).__name__}{detail}")
 
 
 def _start(logdir: Path, o: Namespace, run_id: str | None) -> Any:
@@ -79,6 +81,8 @@ def _start(logdir: Path, o: Namespace, run_id: str | None) -> Any:
         console="off",
         silent=True,
         disable_git=True,
+        save_code=False,
+        x_disable_meta=True,  # which has the command line, with whatever a script's own flags hold
         stop_fn=lambda: None,  # or wandb would send this process SIGINT when it wants to stop
         finish_timeout=30,  # seconds
         finish_timeout_raises=True,
