@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from helpers import ROOT, SHARED, assert_same_run, needs_shared, options, record
 from tiny_base import BRACKETS, CHATS, PAIRS, make_base, write_jsonl
 
 import train
+from utils.build import base_tokenizer
 from utils.config import spellings
 from utils.config.resolve import resolve
 from utils.errors import Refusal
@@ -79,9 +81,21 @@ def test_an_empty_adapter_turns_lora_off_unless_a_flag_turns_it_on(parsed, said)
         parsed("lora_r: 4")
 
 
-def test_a_template_that_we_lack_has_a_stand_in_and_a_typo_has_none(parsed, said):
-    assert parsed("chat_template: gemma3").chat_template == "tokenizer_default"
-    assert "named gemma3 here, so the tokenizer's own stands in" in said.text
+@pytest.mark.parametrize(
+    ("name", "kind", "fits"),
+    [("llama3", "llama", True), ("qwen_25", "qwen2", True), ("gemma3", "llama", False), ("llama4", "llama", False)],
+)
+def test_only_a_base_of_its_family_stands_in_for_a_template_that_we_lack(parsed, tmp_path, name, kind, fits):
+    def template(*flags):
+        return base_tokenizer(parsed(f"chat_template: {name}", base, *flags), None).about["template"]
+
+    base = f"--base_model={make_base(tmp_path / 'base', kind, template=BRACKETS)}"
+    with nullcontext() if fits else pytest.raises(Refusal, match=f"named {name} here, and a base of type {kind}"):
+        assert template() == BRACKETS
+    assert template("--chat_template=tokenizer_default") == BRACKETS
+
+
+def test_a_mistyped_template_has_no_stand_in(parsed):
     with pytest.raises(Refusal, match="expected one of tokenizer_default, chatml"):
         parsed("chat_template: chatlm")
 
@@ -165,7 +179,8 @@ def test_an_example_job_trains_resumes_exactly_and_exports(run, tmp_path, name):
     if entry["type"] == "alpaca":
         data = [{"instruction": question, "input": "", "output": answer} for question, answer in PAIRS]
     entry["path"] = str(write_jsonl(tmp_path / "data.jsonl", data * 2))
-    job["base_model"] = str(make_base(tmp_path / "base", template=BRACKETS, max_position_embeddings=8192))
+    kind = job.get("chat_template", "llama")
+    job["base_model"] = str(make_base(tmp_path / "base", kind, template=BRACKETS, max_position_embeddings=8192))
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     small = {"config": "job.yaml", "sequence_len": 160, "max_steps": 2, "max_new_tokens": 0, "threads": 1}
     run.resumes_exactly([1], base=small)

@@ -1,6 +1,7 @@
 """From conversations to rows: forms, templates, what is trained on, and packing."""
 
 import json
+import re
 
 import pytest
 from helpers import SHARED, needs_shared, options
@@ -8,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_base import BRACKETS, CHATS, PAIRS, SPECIAL, make_base, openai, sharegpt, write_jsonl
 
+import train
 from utils.build import load_data
+from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.finetune.packing import pack_in_order, pack_tightly
 from utils.text.batches import IGNORE
@@ -129,6 +132,29 @@ def test_overlong_and_unanswered_chats_are_dropped_and_counted(run, job, tmp_pat
     assert "assistant\n[[b<|im_end|>]]" in out
 
 
+def test_many_overlong_chats_are_refused_with_the_length_that_keeps_them(load):
+    records = [*CHATS[:4], sharegpt("a", "x" * 100), sharegpt("a", "x" * 200)]
+    with pytest.raises(Refusal, match="6 chats, with 2 longer") as refusal:
+        load(records)
+    length = int(re.search(r"Keep them with --sequence_len=(\d+)", str(refusal.value))[1])
+    assert [len(texts(load(records, tgt_len=n)[0])) for n in (length - 1, length)] == [5, 6]
+    assert len(texts(load(records, allow_drops=True)[0])) == 4
+
+
+def test_chats_are_packed_unless_that_is_turned_off(load):
+    plans = [load(sample_packing=packing)[0].plan for packing in (None, True, False)]
+    assert plans[0] == plans[1] != plans[2]
+
+
+def test_a_stored_run_goes_on_unpacked_and_without_the_chats_that_it_dropped(job, tmp_path):
+    data = write_jsonl(tmp_path / "chats.jsonl", [*CHATS[:4], *[sharegpt("a", "x" * 200)] * 4])
+    keys = {"base_model": job["base_model"], "data": data, "dataset": "chat", "chat_template": "chatml", "tgt_len": 96}
+    lines = [f"{key}: {value}" for key, value in keys.items()]
+    (tmp_path / "config.yaml").write_text("\n".join([*lines, "# Derived:", "# reader_version: 2"]))
+    chats = load_data(resolve(train.parse_args([f"--config={tmp_path / 'config.yaml'}"]), workers=1))
+    assert chats.plan == [[0], [1], [2], [3]]
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
@@ -149,7 +175,7 @@ def test_a_malformed_chat_is_refused_with_its_line(load, record, message):
     ("changes", "message"),
     [
         ({"chat_template": None}, "no chat template. Add --chat_template=chatml"),
-        ({"tgt_len": 8}, "no chat to use.*Raise --sequence_len"),
+        ({"tgt_len": 8}, "24 longer than --sequence_len=8. Keep them with"),
         ({"val_set_size": 24}, "leaves none of 24"),
         ({"data": "gone.jsonl"}, "does not exist"),
     ],

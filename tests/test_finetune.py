@@ -431,5 +431,5 @@ def test_the_example_runs_as_a_config_and_as_flags(run, job, tmp_path):
     assert vars(train.parse_args(inline)) | {"config": str(example)} == vars(train.parse_args([f"--config={example}"]))
     chats = keys["datasets"][0] | {"path": str(SHARED / "corpora/chat/conversations.json")}
     small = f"--base_model={job['base_model']}", f"--datasets={[chats]}", "--sequence_len=128", "--stop_at_step=2"
-    run.command(f"--config={example}", *small)
+    run.command(f"--config={example}", *small, "--allow_drops")  # the tiny tokenizer needs more tokens
     assert len(records(tmp_path / "out/relora")) == 2

@@ -6,18 +6,17 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, options, records, saved, summary
+from helpers import GPT, ROOT, assert_same_run, options, records, saved, summary
 from safetensors.torch import load_file, save_file
-from tiny_base import BRACKETS, COMPOSITES, SPECIAL, make_base
+from tiny_base import BRACKETS, COMPOSITES, PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
 
 import train
 from utils.build import build_model, load_data
 from utils.errors import Refusal
 from utils.finetune.template import stops_of
 from utils.model.weights import load_weights
-from utils.optim.optimizers import build_optimizer
 from utils.run.origin import weights_at
-from utils.stored.migrate import migrate
+from utils.stored.migrate import migrate, with_old_defaults
 
 FULL = {"adapter": None, "lora_r": None, "lora_dropout": None}
 TOKENS = torch.arange(5, 25)[None]
@@ -54,17 +53,48 @@ def distance(out):
     return float(re.search(r"logits are within (\S+) of the run's", out)[1])
 
 
-def test_every_other_file_keeps_its_bytes(job, tmp_path):
+def test_the_models_own_files_keep_their_bytes_and_no_other_is_exported(job, tmp_path):
     base = make_base(tmp_path / "base", template=BRACKETS)
     edit(base / "generation_config.json", temperature=0.9, eos_token_id=[7, 0])  # which transformers would not save
     edit(base / "tokenizer_config.json", padding_side="left", model_max_length=77)
-    for name in ("LICENSE", "preprocessor_config.json", "tokenizer.model", "trainer_state.json", "optimizer.pt"):
+    edit(base / "config.json", auto_map={"AutoModelForCausalLM": "modeling_own.Own"})
+    (base / "modeling_own.py").write_text("from .layers import Layer")
+    for name in ("LICENSE", "preprocessor_config.json", "tokenizer.model", "layers.py"):
+        (base / name).write_text("{}")
+    theirs = {file.name: file.read_bytes() for file in base.iterdir() if file.suffix != ".safetensors"}
+    for name in ("service-account.json", "notes.txt", "vocab.txt", "upload.py", "README.md", "other.model", "a.jinja"):
         (base / name).write_text("{}")
     exported(job, tmp_path / "out", base_model=base, chat_template=None, **FULL)
-    left_out = "model.safetensors", "trainer_state.json", "optimizer.pt"
-    theirs = {file.name: file.read_bytes() for file in base.iterdir() if file.name not in left_out}
     ours = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir() if file.suffix != ".safetensors"}
     assert ours == theirs
+
+
+def files_with(text, folder):
+    return [file.name for file in folder.rglob("*") if file.is_file() and str(text).encode() in file.read_bytes()]
+
+
+def test_a_fine_tunes_export_names_no_folder_and_no_access_token(job, tmp_path):
+    base = make_base(tmp_path / "base")
+    edit(base / "config.json", _name_or_path=str(base))
+    edit(base / "tokenizer_config.json", special_tokens_map_file=f"{base}/map.json", use_auth_token="made-up")
+    exported(job, tmp_path / "out", base_model=base)
+    assert files_with(tmp_path, tmp_path / "out") == files_with("made-up", tmp_path / "out") == []
+
+
+def test_an_export_has_no_path_and_serves_as_its_run_does(run, job, tmp_path):
+    shutil.copy(ROOT / "docs/examples/gpt.py", tmp_path)
+    model, data = f"--model={tmp_path}/gpt.py:GPT", f"--data={ROOT / 'data'}"
+    own = {"model": f"{tmp_path}/gpt.py:GPT", "tokenizer": job["base_model"] / "tokenizer.json", "max_steps": 2}
+    run("a", base=GPT, cache_dir=tmp_path / "cache", lr=0.0123, eval_rows=0, **own)
+    run.command("--init_from=a", model, "--export=out")
+    assert not any(part in (tmp_path / "out/options.json").read_text() for part in ("/", "0.0123"))
+    assert weights_at(tmp_path / "out").saved["options"]["eval_rows"] == 6  # the batch size, which it lacks
+
+    assert "Name the text with --data" in run.command("--init_from=out", model, "--eval", code=2).err
+    run.command("--init_from=out", model, "--eval", data, "--batch_size=6", "--logdir=scored")
+    assert summary(tmp_path / "scored")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
+    run.command("--init_from=out", model, data, "--max_steps=2", "--stop_at_step=1", "--logdir=b")
+    run.command("--resume", "--logdir=b", model)
 
 
 def test_new_tokens_a_template_and_a_stop_are_added_to_the_bases_settings(job, tmp_path):
@@ -193,29 +223,37 @@ def test_a_change_to_rope_keeps_the_rest_of_it_or_is_refused(job, tmp_path):
         tuned(job, base_model=gemma, model_config={"rope_theta": 10})
 
 
-def test_an_end_token_that_the_base_has_never_learnt_gets_a_remedy(job, tmp_path, said):
-    base = make_base(tmp_path / "base")
+def with_unlearnt_end(base):
     tensors = weights(base)
-    tensors["lm_head.weight"][1:3] = tensors["lm_head.weight"][1]
+    table = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+    table[1:9] = table[1].clone()
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    for changes in ({}, {"base_model": base, "lora_modules_to_save": "embed_tokens,lm_head"}):
-        tuned(job, **changes)[0].describe()
-    assert "never learnt" not in said.text
-    tuned(job, base_model=base)[0].describe()
-    assert re.search(r"never learnt <\|im_end\|>.* 1 other.*--lora_modules_to_save=embed_tokens,lm_head", said.text)
+    return base
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_weight_decay_names_the_groups_that_spare_gains(job, tmp_path, said, kind):
-    job = job | FULL | {"base_model": make_base(tmp_path / kind, kind), "wd": 0.1}
-    tuned(job)[0].describe()
-    groups = re.search(r"--wd also decays norm gains.*--param_groups='(.*)'", said.text)[1]
-    said.clear()
-    model, tokenizer, o = tuned(job, param_groups=groups)
-    model.describe()
-    assert "also decays" not in said.text
-    for group in build_optimizer(model, o).param_groups:
-        assert {p.dim() for p in group["params"]} == ({2} if group["weight_decay"] else {1})
+def test_the_output_layer_is_trained_if_the_end_is_unlearnt_unless_the_layers_are_given(job, tmp_path, said):
+    def whole(**changes):
+        return [name for name in tuned(job, **changes)[0].state_dict() if ".lora_" not in name]
+
+    base = with_unlearnt_end(make_base(tmp_path / "base"))
+    tied = with_unlearnt_end(make_base(tmp_path / "tied", tie_word_embeddings=True))
+    assert (whole(), whole(base_model=base)) == ([], ["lm_head.weight"])
+    assert whole(base_model=tied) == ["model.embed_tokens.weight"]
+    assert "leaves out" not in said.text
+    stored = with_old_defaults({"adapter": "lora"})["lora_modules_to_save"]
+    assert whole(base_model=base, lora_modules_to_save=stored) == [] and "leaves out lm_head" in said.text
+
+
+@pytest.mark.parametrize("form", [{}, {"relora_steps": 28, "relora_warmup_steps": 2, "load_in_8bit": True}], ids=str)
+def test_an_unlearnt_end_is_learnt_across_a_resume_and_exported(run, job, tmp_path, form):
+    base = with_unlearnt_end(make_base(tmp_path / "base"))
+    data = write_jsonl(tmp_path / "one.jsonl", [sharegpt(*PAIRS[1])])
+    run.resumes_exactly([29], base=job, base_model=base, data=data, val_set_size=0, max_steps=30, batch_size=1, **form)
+    run.command("--init_from=broken", "--export=out")
+    source = (
+        ["--base_model=out", "--chat_template=chatml"] if form else ["--init_from=out/adapter", "--base_model=base"]
+    )
+    assert run.command(*source, f"--generate={PAIRS[1][0]}", "--temperature=0").out == PAIRS[1][1] + "\n"
 
 
 # Adapters
@@ -250,7 +288,8 @@ def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(ru
     run("a", base=job)
     run.command("--init_from=a", "--export=out")
     bare = job | dict.fromkeys(("base_model", "adapter", "lora_r", "chat_template")) | {"max_steps": 1, "lr": 0}
-    run("still", base=bare, base_model="out/adapter")
+    assert "and the base as --base_model" in run("still", base=bare, base_model="out/adapter", code=2).err
+    run("still", base=bare, init_from="out/adapter", base_model="base")
     assert summary(tmp_path / "still")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
 
     run("straight", base=job, lora_model_dir="out/adapter")
@@ -264,14 +303,16 @@ def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(ru
 def test_an_adapter_or_more_training_on_text_keeps_the_template_the_stop_and_the_config(run, job, tmp_path):
     run("a", base=job, model_config="{rope_theta: 10}")
     run.command("--init_from=a", "--export=first")
-    run.command("--init_from=first/adapter", "--export=second")
+    base = f"--base_model={job['base_model']}"
+    run.command("--init_from=first/adapter", base, "--export=second")
     for name in ("config.json", "generation_config.json", "model.safetensors"):
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
-    asking = "--generate=What is 1 plus 1?", "--temperature=0", "--max_new_tokens=4"
+    asking = base, "--generate=What is 1 plus 1?", "--temperature=0", "--max_new_tokens=4"
     answers = [run.command(f"--init_from={source}", *asking).out for source in ("a", "first/adapter")]
     assert answers[0].splitlines()[-1] == answers[1].splitlines()[-1]
 
     text = {"data": ROOT / "data/valid.txt", "tgt_len": 8, "max_steps": 2, "max_eval_steps": 1, "max_new_tokens": 1}
+    text["base_model"] = job["base_model"]
     for source in ("a", "first/adapter"):
         run(f"straight_{source[0]}", base=text, init_from=source)
         run(f"on_{source[0]}", base=text, init_from=source, stop_at_step=1)

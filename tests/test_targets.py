@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, options
@@ -142,7 +143,7 @@ def test_a_turn_that_only_the_next_one_ends(read):
     assert read(openai(*"abcd"), template=template) == ["<|user|>a<|bot|>[[b<|user|>]]c<|bot|>[[d<|user|>]]"]
 
 
-def test_eot_tokens_name_the_end(read, said):
+def test_eot_tokens_name_the_end(read):
     assert read(openai(*"ab"), template="two ends", eot_tokens="<|result|>")[0].endswith("[[b<|result|>]]<|im_end|>")
     template = "{% for m in messages %}{{ m.content }}{{ '#\n' if m.role == 'assistant' else ':' }}{% endfor %}"
     with pytest.raises(Refusal, match="no token of its own.*--eot_tokens"):
@@ -150,9 +151,8 @@ def test_eot_tokens_name_the_end(read, said):
     assert read(openai(*"ab"), template=template, eot_tokens="#") == ["a:[[b#]]\n"]
     with pytest.raises(Refusal, match="'<eot>' is no token"):
         read(openai(*"ab"), eot_tokens="<eot>")
-    assert "only stop generation" not in said.text
-    read(openai(*"ab"), eot_tokens="<|endoftext|>")
-    assert "ends an answer with <|im_end|>, so that is trained" in said.text
+    assert "b<|im_end|>]]" in read(openai(*"ab"), eot_tokens="<|endoftext|>")[0]  # the template does not write it
+    assert 0 in read.data.tokenizer.stops
 
 
 def test_a_token_in_brackets_is_not_taken_for_a_list():
@@ -172,11 +172,14 @@ def test_a_system_message_that_moves_is_where_it_is_at_inference(read, said):
     assert "2 answer(s) have a prompt that the template changes" in said.text
 
 
-def test_dropped_text_and_another_opening_are_counted(read, said):
+def test_dropped_text_is_refused_or_counted_and_another_opening_is_counted(read, said):
     template = untagged(TEMPLATES["two ends"]).replace("in messages", "in messages if m.role != 'system'")
     template = template.replace("{{ m.content }}<|result|>", "{{ m.content.split('</think>')[-1] }}")
     template += "{{ '<think>' if add_generation_prompt }}"
-    samples = read(*[openai("a", "<think>r</think>b") | {"system": "a"}] * 2, template=template)
+    records = [openai("a", "<think>r</think>b") | {"system": "a"}] * 2
+    with pytest.raises(Refusal, match=r"2 chat\(s\) lose .*--allow_drops"):
+        read(*records, template=template)
+    samples = read(*records, template=template, allow_drops=True)
     assert samples[0] == "<|user|>a<|bot|>[[b<|im_end|>]]"
     for note in (
         "chat(s) lose text of a system message",
@@ -189,6 +192,22 @@ def test_dropped_text_and_another_opening_are_counted(read, said):
 def test_an_answer_that_begins_as_the_prompt_ends_is_trained_whole(read):
     template = TEMPLATES["eos at the end"] + "{{ 'Answer: ' if add_generation_prompt }}"
     assert read(openai("a", "An apple"), template=template) == [headed("a", "An apple")]
+
+
+@pytest.mark.parametrize("place", ["content", "reasoning"])
+def test_a_huge_chat_is_dropped_without_tokenizing_all_of_it(read, monkeypatch, place):
+    def encode(text):
+        sizes.append(len(text))
+        return encoder.encode(text)
+
+    read(openai(*"ab"), template="thinking")
+    tokenizer, sizes = read.data.tokenizer, []
+    encoder = tokenizer.template.encoder
+    monkeypatch.setattr(tokenizer.template, "encoder", SimpleNamespace(encode=encode))
+    monkeypatch.setattr("utils.build.base_tokenizer", lambda *_: tokenizer)
+    huge = chat(("user", "a"), ("assistant", "b", {place: "It is 2. " * 200_000}), ("user", "c"), ("assistant", "d"))
+    assert len(read(openai(*"ab"), huge, template="thinking")) == 1
+    assert 0 < sum(sizes) < 300_000
 
 
 def test_a_greeting_that_opens_the_chat_is_trained(read):

@@ -67,6 +67,17 @@ def test_a_killed_and_resumed_run_is_one_wandb_run_with_the_same_bits(run, tmp_p
     assert any(update.get("fingerprint") == summary(tmp_path / "a")["fingerprint"] for update in updates)
 
 
+def test_no_secret_of_a_script_or_the_environment_is_recorded_or_sent(run, tmp_path, monkeypatch):
+    secret = "madeup" + "0" * 34
+    for name in ("HF_TOKEN", "WANDB_API_KEY"):
+        monkeypatch.setenv(name, secret)
+    script = "import sys; sys.argv = ['mine.py', '--api_key', 'madeup' + '0' * 34]"
+    out = run("a", max_steps=1, wandb_project="p", edit=script).out
+    assert launches(tmp_path / "a") and secret not in out
+    files = [file for file in (tmp_path / "a").rglob("*") if file.is_file()]
+    assert [file for file in files if secret.encode() in file.read_bytes()] == []
+
+
 def test_wandb_takes_over_no_signal_and_no_stream(run):
     edit = """
 import sys

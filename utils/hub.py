@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from .errors import Refusal, require
 
@@ -95,6 +96,13 @@ def _fetch(name: str, revision: str | None) -> Path:
             "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
         ) from None
     return folder
+
+
+def read_config(folder: Path, o: Namespace) -> Any:
+    try:
+        return import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
+    except Exception as error:  # transformers and the model's own code each raise their own kinds
+        raise unreadable(o, error) from None
 
 
 def first_line(error: Exception) -> str:

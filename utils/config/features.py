@@ -1,4 +1,4 @@
-"""What checks.py and cautions.py say of fine-tuning, --mix, --portable, and the commands that recompute steps."""
+"""What checks.py says of fine-tuning, --mix, --portable, and the commands that recompute steps."""
 
 import os
 from argparse import Namespace
@@ -100,24 +100,13 @@ def _fine_tuning_conflicts(o: Namespace) -> Iterator[str]:
         yield f"--reader_version=1 cannot follow {', '.join(too_new)}: start a new run with --reader_version=2"
 
 
-def fine_tuning_cautions(o: Namespace) -> Iterator[str]:
-    if o.model_revision and os.path.isdir(o.base_model):
-        yield "--model_revision has no effect on a folder"
-    if o.compile:
-        yield "--compile has no effect on a pretrained model"
-    if not o.datasets and (o.sample_packing or o.pad_to_sequence_len or o.val_set_size is not None):
-        yield (
-            "--data is read as plain text, so packing, padding and --val_set_size have no effect; "
-            "if it holds chats, add --dataset=chat"
-        )
-    if not o.datasets and (o.train_on_inputs or o.eot_tokens):
-        yield "--data is read as plain text, so --train_on_inputs and --eot_tokens have no effect"
-    if o.shuffle and o.datasets and not o.mix:
-        yield "--shuffle has no effect on chats, which are always shuffled"
-
-    if o.adapter and "lamb" in o.optim:
-        yield "LAMB barely moves a matrix that starts at zero; try --optim=adamw"
-    if o.relora_steps and o.relora_warmup_steps + o.relora_anneal_steps > o.relora_steps:
-        yield "ReLoRA's warm-up and annealing outlast --relora_steps, so the rate never returns to its schedule"
-    if o.datasets and o.max_tokens:
-        yield "with chats, --max_tokens counts --tgt_len tokens for each row, full or not"
+def idle_in_fine_tuning(o: Namespace) -> dict[str, str]:
+    """Each option that can have no effect on this run -> why. It is refused only where a user chooses it."""
+    idle = {"compile": "a pretrained model is not compiled"}
+    if os.path.isdir(o.base_model):
+        idle["model_revision"] = "a folder has no revisions"
+    if not o.datasets:
+        idle |= dict.fromkeys(("val_set_size", "eot_tokens"), "without --dataset=chat, the data is plain text")
+    elif o.shuffle and not o.mix:
+        idle["shuffle"] = "chats are always shuffled"
+    return idle

@@ -87,7 +87,7 @@ DESCRIBED = {
     "float16": "`--fp16`",
     "bfloat16": "`--bf16`",
     "warmup_steps=0.1": "`--warmup_ratio=0.1`",
-    "chat_template=gemma3": "`--chat_template=tokenizer_default`, with a notice, as for any name that we lack",
+    "chat_template=gemma3": "`--chat_template=tokenizer_default --template_family=gemma3`, as for any name we lack",
     "use_wandb=false": "`--wandb_project=none`",
     "plugins": "Nothing, for those of Liger, Cut Cross Entropy and kernels. Others are refused",
 }
@@ -219,7 +219,7 @@ def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
         pair = name, str(value).lower().replace("-", "_")
         if name in NOTICES:
             if pair != (name, "false"):
-                log.warning(f"--{name} has no effect: {NOTICES[name]}")
+                log.info(f"--{name} has no effect: {NOTICES[name]}")
         elif name in ALWAYS:
             if _is_off(value):
                 problems.append(f"--{name} cannot be turned off: {ALWAYS[name]}; leave it out")
@@ -244,7 +244,7 @@ def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
         notice = f"no effect here, since they only choose kernels, classes, or where things are stored: {listed}"
         if any("attention" in name or "attn" in name for name in idle):
             notice += ". The model falls back to torch's fused attention, which has flash kernels where the GPU allows"
-        log.warning(notice)
+        log.info(notice)
     return implied | ours
 
 
@@ -286,8 +286,7 @@ def _rewrite(job: dict[str, Any], problems: list[str], idle: list[str]) -> dict[
     if template == "jinja" and job.get("chat_template_jinja"):
         del job["chat_template"]
     elif re.fullmatch(r"\w{1,60}", template) and not is_ours_or_typo:
-        log.warning(f"there is no chat template named {template} here, so the tokenizer's own stands in")
-        job["chat_template"] = "tokenizer_default"
+        job |= {"chat_template": "tokenizer_default", "template_family": template}
     return job
 
 

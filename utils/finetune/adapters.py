@@ -17,10 +17,13 @@ from ..errors import Refusal, log, require
 from ..hub import first_line, import_bitsandbytes
 from ..memory import capacity
 from .architecture import towers
+from .template import Template
 
 MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as --base_model"
 
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
+# Two rows of an output layer count as equal if their distance is below this fraction of the rows' mean norm.
+_ALIKE = 0.05
 
 
 def inject(net: Any, o: Namespace, adapted: dict[str, Any], targets: list[str], has_new_tokens: bool) -> Any:
@@ -167,6 +170,28 @@ def choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
     has_fused_experts = any(p.dim() > 2 for p in net.parameters())
     needs_full_names = has_fused_experts or matched_by_peft != chosen.keys()
     return chosen, sorted(chosen) if needs_full_names else targets
+
+
+def train_end_if_unlearnt(net: Any, template: Template, o: Namespace) -> None:
+    """Fill in --lora_modules_to_save, unless it is given, so that the model can learn to stop."""
+    head = net.get_output_embeddings()
+    if head is None or not _has_twin(head.weight.detach().float(), template.end_id):
+        return
+    names = [name for name, module in net.named_modules() if getattr(module, "weight", None) is head.weight]
+    if o.lora_modules_to_save is None:
+        o.lora_modules_to_save = sorted(names)
+    if any(_is_match(name, wanted) for name in names for wanted in o.lora_modules_to_save):
+        log.info(f"the base has never learnt {template.end}, so its output layer is trained whole")
+    else:
+        log.warning(f"the base has never learnt {template.end}, and --lora_modules_to_save leaves out {names[-1]}")
+
+
+def _has_twin(rows: Tensor, token: int) -> bool:
+    """Tokens that a base never saw have nearly equal output rows, so no adapter can favour one over the others."""
+    norms = rows.norm(dim=1)
+    squared_distances = norms**2 - 2 * (rows @ rows[token]) + norms[token] ** 2
+    is_alike = squared_distances <= (_ALIKE * norms.mean()) ** 2
+    return int(is_alike.sum()) > 1  # one is the token itself
 
 
 def _modules_to_train_whole(net: Any, o: Namespace, adapted: dict[str, Any], has_new_tokens: bool) -> dict[str, Any]:

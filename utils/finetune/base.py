@@ -57,7 +57,7 @@ class Base:
         o = self.options
         if not o.model_config:
             return None
-        config = _read_config(self.folder, o)
+        config = hub.read_config(self.folder, o)
         known = {*config.to_dict(), *config.get_text_config().to_dict()}
         if "rope_parameters" in known:
             known.update(_ROPE_FIELDS)
@@ -82,7 +82,7 @@ class Base:
 
         fields = dict(self.options.model_config or {})
         size = net.config.get_text_config().vocab_size
-        if size != _read_config(self.folder, self.options).get_text_config().vocab_size:
+        if size != hub.read_config(self.folder, self.options).get_text_config().vocab_size:
             fields["vocab_size"] = size
         config_file = folder / "config.json"
         merged.edit_json(config_file, lambda config: merged.set_dtype(_change(config, fields), torch.float32))
@@ -96,7 +96,7 @@ def fit_context(o: Namespace, eval_too: bool) -> None:
     """Lower the default sequence length to the model's context, if that is shorter."""
     with suppress(Refusal):  # loading the model says what is wrong
         context = (o.model_config or {}).get("max_position_embeddings")
-        context = context or context_of(_read_config(hub.download(o)[0], o))
+        context = context or context_of(hub.read_config(hub.download(o)[0], o))
         if isinstance(context, int) and 0 < context < o.tgt_len:
             o.tgt_len = context
             if eval_too:
@@ -135,16 +135,9 @@ def _has_rounded_constants(net: Any) -> bool:
     return any(buffer.dtype in halves for name, buffer in net.named_buffers() if name not in stored)
 
 
-def _read_config(folder: Path, o: Namespace) -> Any:
-    try:
-        return hub.import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
-    except Exception as error:  # transformers and the model's own code each raise their own kinds
-        raise hub.unreadable(o, error) from None
-
-
 def load_folder(folder: Path, o: Namespace, dtype: str | torch.dtype, config: Any = None) -> Any:
     transformers = hub.import_transformers()
-    stored = _read_config(folder, o)
+    stored = hub.read_config(folder, o)
     if getattr(stored, "quantization_config", None):
         raise Refusal(f"{o.base_model} is stored quantised. Name the original, and add --load_in_4bit.")
     is_causal = type(stored) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

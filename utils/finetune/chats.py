@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import Refusal, log
+from ..errors import Refusal
 from ..text.batches import IGNORE, Batch
 from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
@@ -31,7 +31,6 @@ _Tokenize = Callable[[Records, dict[str, Any], BaseTokenizer, Namespace], tuple[
 
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool, read: ReadFiles, tokenize: _Tokenize) -> "Chats":
     """`read` and `tokenize` are those of conversations.py and samples.py, or an older run's."""
-    _warn_of_idle_eot_tokens(tokenizer)
     splits, files = _read_splits(o, tokenizer, to_score, read, tokenize)
     if "valid" in splits and o.val_set_size:
         raise Refusal(f"--val_set_size={o.val_set_size:g}, but the chats have a validation split. Leave it out.")
@@ -65,7 +64,7 @@ def _read_splits(
                 split = "valid"
             key, chats = tokenize(records, entry, tokenizer, o)
             files[f"{split}: {Path(entry['path']).name}"] = key
-            splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o.tgt_len))
+            splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o))
     return splits, files
 
 
@@ -82,15 +81,6 @@ def _hold_out(chats: Tokenized, val_set_size: float | None) -> tuple[Tokenized, 
         raise Refusal(f"--val_set_size={size:g} leaves none of {len(chats)} chats to train on. Lower it.")
     held = set(np.random.default_rng(0).permutation(len(chats))[:n].tolist())
     return [chat for i, chat in enumerate(chats) if i not in held], [chats[i] for i in sorted(held)]
-
-
-def _warn_of_idle_eot_tokens(tokenizer: BaseTokenizer) -> None:
-    named = tokenizer.about.get("eot_tokens") if tokenizer.about["chats"] else None
-    if named and tokenizer.template.end not in named:
-        log.warning(
-            f"the template ends an answer with {tokenizer.template.end}, so that is trained, and --eot_tokens only "
-            "stop generation. To train another end, give a template that writes it, by --chat_template_jinja"
-        )
 
 
 def _entries(o: Namespace) -> list[dict[str, Any]]:
@@ -195,10 +185,9 @@ class Chats:
 
     def describe_epoch(self, o: Namespace) -> str:
         full = self.lengths.sum() / (len(self.plan) * o.tgt_len)
-        advice = "" if o.sample_packing else " (--sample_packing fills them)"
         return (
             f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} rows; its {len(self.plan):,} rows "
-            f"of {o.tgt_len} tokens are {full:.1%} full{advice}"
+            f"of {o.tgt_len} tokens are {full:.1%} full"
         )
 
     # As a source of --mix

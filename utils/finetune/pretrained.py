@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..config.options import only_uses_model
 from ..errors import Refusal, located, log
 from ..model import loss as losses
 from ..model.interface import Attach, LanguageModel, autocast
@@ -86,11 +87,15 @@ class Pretrained(LanguageModel):
             module.requires_grad_(False)  # text gives it no gradient, but weight decay would shrink it
         if not o.adapter:
             return None
+        has_new_tokens = bool(self.tokenizer.about["added"])
+        learns_to_stop = self.tokenizer.about["chats"] and not only_uses_model(o)
+        if learns_to_stop and not has_new_tokens:  # with those, the output layer is trained anyway
+            adapters.train_end_if_unlearnt(self.net, self.tokenizer.template, o)
         adapted, targets = adapters.choose_layers(self.net, o)
-        return adapters.inject(self.net, o, adapted, targets, has_new_tokens=bool(self.tokenizer.about["added"]))
+        return adapters.inject(self.net, o, adapted, targets, has_new_tokens)
 
     def describe(self) -> None:
-        notices.report(self.net, self.architecture, self.tokenizer, self.base.options)
+        notices.report(self.net, self.architecture, self.base.options)
 
     def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
         """Quantise the frozen linear layers, one at a time, so that the unquantised model is never on the device."""

@@ -21,8 +21,11 @@ from .template import CLOSE, GUARD, OPEN, BaseTokenizer, Messages, Template, mar
 _THINK = re.compile("(</?think>)")  # templates look for these in an answer, to tell its reasoning apart
 _MARK = re.compile(r"~~~\d+~~~")  # see _Marks
 _OTHER_TEMPLATE = "Choose another with --chat_template or --chat_template_jinja"
+_SLICE = 2**18  # characters. The tokenizer needs hundreds of bytes for each one that it is given at once.
 
-# Warnings. Each is printed after the number of times that it applied.
+# Notes. Each is printed after the number of times that it applied.
+LOSE = "chat(s) lose"
+OTHER_PROMPT = "answer(s) are trained as the template renders them, though its prompt at inference ends differently"
 _NAMES = f"name(s) {SPECIAL_NAMES_STAY_TEXT}"
 _SPLIT = (
     "chat(s) are split into several samples, because the template changes or drops parts of earlier turns, such as "
@@ -44,7 +47,7 @@ class Sample(NamedTuple):
         return int(np.flatnonzero(self.trained)[-1])
 
 
-Encoded = tuple[list[Sample], list[str]]  # the samples of one chat or document, and warnings about it
+Encoded = tuple[list[Sample], list[str]]  # the samples of one chat or document, and notes on it
 _Span = tuple[int, int]  # of characters
 
 
@@ -64,10 +67,11 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
         return [], []
     turns = _Turns(chat, template)
     whole = turns.render(turns.messages)
+    if overlong := _far_too_long(whole, template, length):
+        return overlong
     whole_encoding = template.encoder.encode(whole)
-    ids = whole_encoding.ids
-    if len(ids) > length:  # it will be dropped, so spare the two renderings that each answer costs
-        return [Sample(np.array(ids, np.int32), np.ones(len(ids), bool))], []
+    if len(whole_encoding) > length:  # spare the two renderings that each answer costs
+        return _to_be_dropped(len(whole_encoding))
     turns.check_nothing_is_dropped()
 
     # Each answer goes into a text that begins with its prompt and itself. Where none does, those two are a new text.
@@ -81,6 +85,8 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
 
     samples = []
     for text, spans in spans_in.items():
+        if overlong := _far_too_long(text, template, length):  # by reasoning that the whole chat leaves out
+            return overlong
         encoding = whole_encoding if text == whole else template.encoder.encode(text)
         if not train_on_inputs:
             trained = _overlapping(encoding, spans.values())
@@ -94,10 +100,25 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
         trained[0] = False  # nothing predicts it
         samples.append(Sample(np.array(encoding.ids, np.int32), trained))
 
-    warnings = turns.warnings + [_NAMES] * whole.count(GUARD)
+    notes = turns.notes + [_NAMES] * whole.count(GUARD)
     if is_split:
-        warnings.append(_SPLIT)
-    return samples, warnings
+        notes.append(_SPLIT)
+    return samples, notes
+
+
+def _far_too_long(text: str, template: Template, length: int) -> Encoded | None:
+    """Count a huge text's tokens in slices, and leave the rest unread once they would fill two rows."""
+    count = 0
+    for stop in range(_SLICE, len(text), _SLICE):
+        count += len(template.encoder.encode(text[stop - _SLICE : stop]))
+        if count > 2 * length:  # cutting adds a few tokens, and never that many
+            return _to_be_dropped(count)
+    return None
+
+
+def _to_be_dropped(n_tokens: int) -> Encoded:
+    """Of an overlong chat, only the length is of use."""
+    return [Sample(np.zeros(n_tokens, np.int32), np.ones(n_tokens, bool))], []
 
 
 def _overlapping(encoding: Any, spans: Iterable[_Span]) -> np.ndarray:
@@ -125,7 +146,7 @@ class _Turns:
         self.answers = chat.answers
         self.messages: Messages = _map_texts(template.guarded, chat.messages)
         self.settings: dict[str, Any] = _map_texts(template.guarded, chat.settings)
-        self.warnings: list[str] = []
+        self.notes: list[str] = []
         for turn in self.messages:  # a template that looks for <think> must find it, even if it is a special token
             if turn["role"] == "assistant" and "</think>" in template.source:
                 turn["content"] = re.sub(f"<{GUARD}(?=/?think>)", "<", turn["content"])
@@ -173,14 +194,11 @@ class _Turns:
             return self._find_in_whole(i)
         history = prompt.removesuffix(prompt_end)
         if history != text.removesuffix(text_end):
-            self.warnings.append(_MOVED)
+            self.notes.append(_MOVED)
         if text_end.startswith(prompt_end):
             return history + prompt_end, text_end.removeprefix(prompt_end)
 
-        self.warnings.append(
-            "answer(s) are trained as the template renders them, though its prompt at inference ends differently, "
-            f"with {prompt_end[-40:]!r}"
-        )
+        self.notes.append(f"{OTHER_PROMPT}, with {prompt_end[-40:]!r}")
         up_to_content = self.render(self._with_marked(i, OPEN, "")[: i + 1]).partition(OPEN)[0]
         header = up_to_content[len(text) - len(text_end) :]  # so that none of the answer counts as prompt
         shared = os.path.commonprefix([prompt_end, text_end, header])
@@ -221,7 +239,7 @@ class _Turns:
         return spans
 
     def check_nothing_is_dropped(self) -> None:
-        """Refuse tools, calls or reasoning that the template never renders, and warn of any other such text."""
+        """Refuse tools, calls or reasoning that the template never renders, and note any other such text."""
         marks = _Marks()
         messages = [marks.in_message(turn, i in self.answers) for i, turn in enumerate(self.messages)]
         changes = {}
@@ -241,7 +259,7 @@ class _Turns:
                 "fields, by the names that the record has for them, in `ignore_fields` beside the path in --datasets"
             )
         for label in dropped:
-            self.warnings.append(f"chat(s) lose {label}, which the chat template drops. {_OTHER_TEMPLATE}")
+            self.notes.append(f"{LOSE} {label}, which the chat template drops. {_OTHER_TEMPLATE}")
 
 
 class _Marks:

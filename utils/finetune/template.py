@@ -49,6 +49,9 @@ _ALPACA = (
 )
 TODAY = datetime(2024, 7, 26)  # some templates write the date, which must not change the tokens from day to day
 _DATE_CODES = *"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m", "-H", "-I"
+# A template's family -> another model type of transformers that has this template.
+_MODEL_TYPES = {"llama3": "llama", "gemma": "gemma2", "cohere": "cohere2", "phi4": "phi3"}
+_MODEL_TYPES |= dict.fromkeys(("mistral1", "mistral2", "mistral3"), "mistral")
 
 # Noncharacters, which Unicode keeps for a program's own use.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # put around a text, to find it again in what a template renders
@@ -75,7 +78,8 @@ def to_transformers(about: dict[str, Any]) -> Any:
 def load(o: Namespace, folder: Path) -> Any:
     try:
         loader = hub.import_transformers().AutoTokenizer
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
+        # An access token that was saved in tokenizer_config.json would join the vocabulary, as any *_token does.
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code, use_auth_token=None)
         # If the files are missing, transformers makes up an empty tokenizer.
         if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:
             raise ValueError("it has no tokenizer.")
@@ -111,6 +115,9 @@ def stops_of(folder: Path) -> list[int]:
 def describe(o: Namespace, saved: dict[str, Any] | None, opens_documents: bool) -> dict[str, Any]:
     """`about` for the base's tokenizer, or for a checkpoint's, after the options that change it."""
     folder, _ = hub.download(o)
+    is_settled = saved and o.resume
+    if o.template_family and not is_settled:
+        _check_family(o, folder)
     tokenizer = to_transformers(saved) if saved else load(o, folder)
     saved = saved or {}
     if saved.get("tool_template"):
@@ -141,6 +148,21 @@ def describe(o: Namespace, saved: dict[str, Any] | None, opens_documents: bool) 
         "parse_special": o.parse_special_tokens,
         "opens_documents": opens_documents,
     }
+
+
+def _check_family(o: Namespace, folder: Path) -> None:
+    """The base's own template stands in for a named one that we lack, if it is of that family."""
+
+    def family(name: str) -> str:
+        return "".join(re.findall(r"^([a-z]*)_?v?(\d?)", name)[0])  # qwen_25 and qwen2_moe are both qwen2
+
+    model_type = hub.read_config(folder, o).model_type
+    asked = family(o.template_family)
+    if family(model_type) not in (asked, _MODEL_TYPES.get(asked)):
+        raise Refusal(
+            f"there is no chat template named {o.template_family} here, and a base of type {model_type} has another. "
+            "Give it by --chat_template_jinja=FILE, or take the base's own with --chat_template=tokenizer_default."
+        )
 
 
 def _apply_options(tokenizer: Any, o: Namespace) -> None:
