@@ -147,8 +147,9 @@ def test_eval_generate_and_export(run, tmp_path, model):
     run("a", base=model, eval_interval=0)
     run.command("--init_from=a", "--export=out", *again(model))
     texts = []
+    scoring = "--eval", f"--data={model['data']}", f"--batch_size={model['batch_size']}"
     for source in ("a", "out"):
-        run.command(f"--init_from={source}", "--eval", f"--logdir=scored-{source}", *again(model))
+        run.command(f"--init_from={source}", *scoring, f"--logdir=scored-{source}", *again(model))
         assert summary(tmp_path / f"scored-{source}")["valid_loss"] == pytest.approx(
             summary(tmp_path / "a")["valid_loss"], abs=1e-6
         )

@@ -84,7 +84,12 @@ def test_weight_decay_spares_gains_and_biases(set_up, optim):
 
     matrices, everything = moved(), moved("--decay_all")
     assert {"layers.0.ff.up.weight", "vocabulary.tables.0"} <= matrices < everything
-    assert everything - matrices == {"r_w_bias", "r_r_bias", "layers.0.attention_norm.weight", "layers.0.ff_norm.weight"}
+    assert everything - matrices == {
+        "r_w_bias",
+        "r_r_bias",
+        "layers.0.attention_norm.weight",
+        "layers.0.ff_norm.weight",
+    }
 
 
 @pytest.mark.parametrize("flag", ["--optim=lamb", "--optim=fused_lamb", "--optim=muon", "--exact_reduce"])

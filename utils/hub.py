@@ -7,10 +7,12 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from .errors import Refusal, require
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+UNNAMED = "(unnamed)"  # the --base_model of an adapter that does not name its base
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers opens the second kind with weights_only=True
 
 
@@ -59,6 +61,8 @@ def is_adapter(folder: Path) -> bool:
 
 def download(o: Namespace) -> tuple[Path, str | None]:
     """The folder of --base_model, and its commit if it is from the hub."""
+    if o.base_model == UNNAMED:
+        raise Refusal("the adapter does not name its base. Give it as --init_from, and the base as --base_model.")
     folder, revision = Path(o.base_model), o.model_revision
     check_name(folder, "--base_model")
     if not folder.is_dir():
@@ -81,7 +85,7 @@ def _fetch(name: str, revision: str | None) -> Path:
         require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
     try:
         for weights in WEIGHTS:
-            wanted = [*SMALL_FILES, weights]
+            wanted = [*_SMALL_FILES, weights]
             folder = Path(snapshot(name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
             revision = folder.name
             if weight_files(folder):
@@ -92,6 +96,13 @@ def _fetch(name: str, revision: str | None) -> Path:
             "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
         ) from None
     return folder
+
+
+def read_config(folder: Path, o: Namespace) -> Any:
+    try:
+        return import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
+    except Exception as error:  # transformers and the model's own code each raise their own kinds
+        raise unreadable(o, error) from None
 
 
 def first_line(error: Exception) -> str:

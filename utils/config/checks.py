@@ -68,7 +68,8 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
         if not is_on("relora_steps"):
             refuse_if_given(_settings_of("relora_steps"), "that is for ReLoRA; add --relora_steps")
     else:
-        refuse_if_given(names("Fine-tuning", "Chats"), "that is for fine-tuning; add --base_model")
+        not_off = [name for name in names("Fine-tuning", "Chats") if getattr(o, name) is not False]
+        refuse_if_given(not_off, "that is for fine-tuning; add --base_model")
         if (o.tokenizer or inherited.get("tokenizer")) in (None, "byte", "word", "bpe"):
             refuse_if_given(["eos_token"], "that is for a tokenizer.json; name one with --tokenizer")
         if o.dataset == "chat":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..errors import Refusal, log
-from . import kinds
+from . import credentials, kinds
 from .flags import DATA, FEATURES, FLAGS, Flag
 from .options import Options, convert
 from .yamlfile import shown
@@ -64,6 +64,7 @@ def _is_only_an_adapter(folder: Path) -> bool:
 
 def _read_flags(argv: list[str], problems: list[str]) -> Options:
     words = [_with_underscores(word) for word in argv]
+    credentials.refuse_secrets(credentials.in_flags(words))
     if "--help" in words or "-h" in words:
         from . import usage
 
@@ -112,6 +113,7 @@ def _read_keys(flags: Options, problems: list[str]) -> Options:
     job = read_config(config, keep_empty=True)
     if len(job) > MAX_OPTIONS:
         raise Refusal(f"{config} is too large: a config has at most {MAX_OPTIONS} options. Check the path.")
+    credentials.refuse_secrets(job.items())
     empty = [key for key, value in job.items() if _is_empty(key, value)]
     keys = {key: value for key, value in job.items() if value is not None and key not in empty}
     if not keys:

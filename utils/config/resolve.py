@@ -104,6 +104,8 @@ def fill_fine_tuning(o: Namespace) -> None:
     if o.dataset == "chat" and (o.data or o.mix):
         # Other code tells chats from text by o.datasets. In a mix, text/mix_sources.py finds out which are chats.
         fill(o, datasets=[{"path": path} for path in sorted(o.mix or [o.data])])
+    if o.datasets:
+        fill(o, sample_packing=True)
     is_alpaca = o.datasets and all(entry.get("type") == "alpaca" for entry in o.datasets)
     if is_alpaca and not o.chat_template_jinja:  # in axolotl, that type also chooses the prompt's format
         fill(o, chat_template="alpaca")

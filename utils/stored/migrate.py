@@ -50,6 +50,10 @@ def _old_defaults(options: Options) -> Options:
         old["shuffle"] = 0
     if options.get("tokenizer") not in (None, "byte", "word", "bpe"):
         old["eos_token"] = "guess"
+    if is_pretrained:
+        old |= {"sample_packing": False, "allow_drops": True}
+    if options.get("adapter"):
+        old["lora_modules_to_save"] = []
     old = {name: value for name, value in old.items() if options.get(name) is None}
     if options.get("init_std") in (None, 0.02):  # every run recorded it, whether or not its model read it
         old["init_std"] = None if is_pretrained or is_model_file(options.get("model") or "") else 0.02
