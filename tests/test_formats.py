@@ -60,6 +60,10 @@ def names(value):
         ("empty_rows.csv", "\r\n,\r\n" + table() + ",\r\n\r\n"),
         ("spaces.csv", "id, text\n" + "".join(f'0, "{text.replace(chr(34), 2 * chr(34))}"\n' for text in DOCUMENTS)),
         ("hint.csv", "sep=;\r\n" + table(delimiter=";")),
+        ("title.csv", "Export of 3 May\r\n" + table()),
+        ("titles.csv", "Export, in full\r\nBy:;me\r\n\r\n" + table()),
+        ("padded_title.tsv", "Export\t\r\n" + table(delimiter="\t")),
+        ("nulls.jsonl", '{"text": null}\n' + LINES + '{"text": null}\n'),
         ("header.csv", table(("", " Text "))),
         ("a.tsv", table(delimiter="\t").encode("utf-16")),
         ("a.csv.gz", gzip.compress(table().encode())),
@@ -131,7 +135,8 @@ def test_arrow_as_a_file_a_stream_or_a_saved_data_set(tmp_path, said):
     with pytest.raises(ValueError, match="cut off"):
         load(tmp_path / "saved")
     first.unlink()
-    assert whole(tmp_path / "saved") == DOCUMENTS[2] and "only 1 of the 2 files" in said.text
+    with pytest.raises(ValueError, match="only 1 of the 2 files"):
+        load(tmp_path / "saved")
 
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123456\n"
@@ -140,8 +145,8 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", table(("id", "body")), r"no column 'text' in its first row \(id,body\).*--text_field"),
-        ("a.csv", "A title\n" + table(), "remove any title"),
+        ("a.csv", table(("id", "body")), r"no column 'text' \(it begins: id,body\).*--text_field"),
+        ("a.csv", "id,type,body\n1,text,one\n2,text,two\n", "no column 'text'"),
         ("a.csv", "text\nwhole\nunquoted, with a comma\n", "line 3 has 2 field"),
         ("a.csv", 'text\nwhole\n"never closed\n', "cut off"),
         ("a.csv", "text,id\nwhole,1\nhal", "cut off"),
@@ -156,15 +161,15 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
         ("a.json", json.dumps(RECORDS)[:-1], "cut off"),
         ("a.json", json.dumps(RECORDS) + " and more", "not JSON"),
         ("a.jsonl", LINES[:-9], "line 3 .* cut off"),
-        ("a.txt", "日本語".encode()[:-1], r"cut off in the middle of a character\. Download or write it again\.$"),
-        ("a.txt", "café".encode("cp1252"), "cut off.*--encoding"),
+        ("a.txt", "日本語".encode()[:-1], "unexpected end of data at offset 6.*cut off"),
+        ("a.txt", "café".encode("cp1252"), "offset 3.*--encoding"),
         ("a.ipynb", '{"worksheets": []}', "format 4"),
-        ("a.tar.xz", archive("xz"), "tar archive"),
-        ("a.tgz", archive("gz"), "compressed in a way"),
-        ("a.docx", archive("zip"), "zip archive"),
-        ("a.txt", gzip.compress(b"text"), "compressed in a way"),
+        ("a.tar.xz", archive("xz"), "an archive"),
+        ("a.tgz", archive("gz"), "hides its compression"),
+        ("a.docx", archive("zip"), "an archive"),
+        ("a.txt", gzip.compress(b"text"), "hides its compression"),
         ("a.pdf", "%PDF-1.4\n1 0 obj", "formatted document"),
-        ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo"), "web archive"),
+        ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo"), "an archive"),
         ("a.txt", POINTER, "git lfs pull"),
         ("a.parquet", POINTER, "git lfs pull"),
         ("a.jsonl.gz", POINTER, "git lfs pull"),
@@ -188,7 +193,7 @@ def test_what_is_not_the_text_is_refused(tmp_path, name, content, message):
     [
         ("b.json.gz", gzip.compress(LINES.encode() * 999)[:-20], "cut off"),
         ("b.csv", "text\ncafé noir\n".encode("cp1252"), "--encoding"),
-        ("b.json", '[{"text": null}]', "not text"),
+        ("b.json", '[{"text": 1}]', "not text"),
     ],
     ids=names,
 )
@@ -203,11 +208,11 @@ def test_plain_reads_a_file_as_it_is(tmp_path, name):
     assert whole(tmp_path, dataset="plain") == table(lineterminator="\n")
 
 
-def test_what_is_read_in_doubt_gets_a_warning(tmp_path, said):
-    write(tmp_path, {"lines.txt": LINES, "package.json": '{"name": "x"}', "torn.txt": "text " * 2000 + "\0" * 9})
-    assert whole(tmp_path, text_field="text").startswith(LINES + '\n{"name": "x"}\ntext')
-    for warning in ("markup and all: lines.txt, package.json", "9 NUL", "--text_field=text has no effect"):
-        assert warning in said.text
+def test_plain_takes_markup_and_nuls_and_a_text_field_needs_records(tmp_path):
+    write(tmp_path, {"lines.txt": LINES, "torn.txt": "text " * 2000 + "\0" * 9, "x/a.txt": "text"})
+    assert whole(tmp_path / "*.txt", dataset="plain") == LINES + "\n" + "text " * 2000 + "\0" * 9
+    with pytest.raises(ValueError, match="--text_field=body, but no file"):
+        load(tmp_path / "x", text_field="body")
 
 
 @needs_shared

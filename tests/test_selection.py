@@ -2,11 +2,11 @@
 
 import gzip
 import json
+import re
 import shutil
 from argparse import Namespace
 
 import pytest
-import torch
 from corpora import load, texts, whole, write
 from helpers import ROOT, TINY, assert_same_run, options, saved, summary
 from tiny_base import CHATS
@@ -15,6 +15,7 @@ import train
 from utils.build import load_data
 from utils.config.options import recorded
 from utils.run import checkpoint
+from utils.text.corpus import corpus_of, files_to_read
 from utils.text.resuming import check_same_data
 
 
@@ -49,6 +50,8 @@ def folder(root, **files):
         ("train.jsonl", "eval.jsonl", "test_matched.jsonl"),
         ("train/a.txt", "eval/a.txt", "test/a.txt"),
         ("day1.jsonl", "my_heldout.jsonl", "test_set.jsonl"),
+        ("plays.txt", "my_validation.txt", "blood_test.txt"),
+        ("night_train.md", "x/dev.md", "my_test_set.jsonl"),
     ],
     ids=str,
 )
@@ -57,12 +60,24 @@ def test_held_out_files_are_found_wherever_they_lie(tmp_path, names):
     assert texts(tmp_path) == {"train": "a", "valid": "b", "test": "c"}
 
 
-def test_a_third_file_beside_splits_is_passed_over_by_name(tmp_path, said):
-    folder(tmp_path, a="x/train.csv", b="x/val.csv", ab="x/all.csv", c="y/more.csv")
-    assert texts(tmp_path) == {"train": "a\nc", "valid": "b"}
-    assert "held out by name (valid): x/val.csv" in said.text and "all.csv" in said.text
-    notes = folder(tmp_path / "notes", a="a.txt", b="marathon training.txt", c="eval.txt")  # which are no pair
-    assert texts(notes) == {"train": "a\nb", "valid": "c"}
+def test_beside_splits_other_files_are_skipped_by_name(tmp_path, said):
+    others = {"no": "x/raw/all.csv", "nor": "x/notes.md", "neither": "x/train.log"}
+    folder(tmp_path, a="x/train.csv", b="x/train_more.csv", c="x/val.csv", d="y/more.csv", **others)
+    assert texts(tmp_path) == {"train": "a\nb\nd", "valid": "c"}
+    assert all(name in said.text for name in ("held out by name: x/val.csv (valid)", *others.values()))
+
+
+def test_each_set_of_splits_is_read(tmp_path):
+    folder(tmp_path, a="de_train.txt", b="de_val.txt", c="en_train.txt", d="en_val.txt")
+    assert texts(tmp_path) == {"train": "a\nc", "valid": "b\nd"}
+
+
+@pytest.mark.parametrize("names", [("train.txt", "all.txt"), ("train/a.txt", "more/b.txt"), ("x/train.csv", "x/b.csv")])
+def test_an_unnamed_file_like_the_training_files_is_refused_unless_it_is_the_validation_data(tmp_path, names):
+    folder(tmp_path, a=names[0], b=names[1])
+    with pytest.raises(ValueError, match=f"may hold the same text: {names[1]}"):
+        load(tmp_path)
+    assert texts(tmp_path, valid_data=str(tmp_path / names[1])) == {"train": "a", "valid": "b"}
 
 
 def test_valid_data_replaces_a_split_which_is_still_not_trained_on(tmp_path):
@@ -87,21 +102,6 @@ def test_held_out_files_alone_are_no_corpus_and_a_card_alone_is_no_validation_da
 POINTER = "version https://git-lfs.github.com/spec/v1\nsize 5000\n"
 
 
-def test_an_eval_folder_is_not_read_in_part_without_a_word(tmp_path, said):
-    folder(tmp_path, **{"text " * 9: "train/0.jsonl", "b": "eval/0.jsonl", "c": "test/0.jsonl", "d": "eval/more.txt"})
-    (tmp_path / "eval/gone.jsonl").symlink_to("nowhere")
-    assert texts(tmp_path)["valid"] == "b"
-    assert "more.txt" in said.text and "gone.jsonl" in said.text
-    with pytest.raises(ValueError, match=r"1\.jsonl is a placeholder"):
-        load(write(tmp_path, {"eval/1.jsonl": POINTER}))
-
-
-def test_a_placeholder_that_is_all_of_a_split_is_refused(tmp_path):
-    write(folder(tmp_path, **{"text " * 2000: "train.jsonl"}), {"eval.jsonl": POINTER})
-    with pytest.raises(ValueError, match=r"eval\.jsonl is a placeholder"):
-        load(tmp_path)
-
-
 def test_token_files_that_are_all_held_out_are_refused(tmp_path):
     with pytest.raises(ValueError, match="held-out splits, but no training text"):
         load(write(tmp_path, {"val.bin": bytes(200)}), vocab_size=9)
@@ -117,22 +117,12 @@ def test_chats_that_are_all_held_out_are_scored_but_not_trained_on(job, tmp_path
         load_data(options(**held))
 
 
-def test_missing_folders_of_shards_are_reported(tmp_path, said):
-    folder(tmp_path, a="part-1-of-4/a.jsonl", b="part-2-of-4/a.jsonl")
-    assert whole(tmp_path / "part-1-of-4") == "a" and "of the 4" not in said.text
-    assert whole(tmp_path) == "a\nb" and "only 2 of the 4" in said.text
-
-
-def test_a_lopsided_split_and_a_file_of_another_format_are_reported(tmp_path, said):
-    load(folder(tmp_path / "a", a="train.txt", **{"much more": "valid.txt"}))
-    assert "the valid split is far larger than train" in said.text
-    load(folder(tmp_path / "b", rows="a.jsonl", b="notes.txt"))
-    assert "beside the .jsonl file(s): notes.txt" in said.text
-
-
-def test_eval_says_which_files_it_does_not_score(tmp_path, said):
-    load_data(options(data=folder(tmp_path, a="q1.jsonl", b="eval_notes.jsonl"), eval=True), to_score=True)
-    assert "are scored, and not q1.jsonl" in said.text
+@pytest.mark.parametrize("name", ["part-{}-of-4/a.jsonl", "part-0000{}-of-00004.jsonl"])
+def test_missing_shards_are_refused_and_a_glob_takes_some(tmp_path, name):
+    folder(tmp_path, a=name.format(1), b=name.format(2))
+    with pytest.raises(ValueError, match="only 2 of the 4"):
+        load(tmp_path)
+    assert whole(tmp_path / "part-*") == "a\nb"
 
 
 def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
@@ -140,24 +130,42 @@ def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
     base = TINY | {"data": "d", "max_steps": 4, "max_new_tokens": 0}
     run("straight", base=base)
     run("a", base=base, stop_at_step=2)
-    write(tmp_path / "d", {"backup.tar": bytes(9999), "train_2.jsonl": '{"text": "new"}'})
+    write(tmp_path / "d", {"more.jsonl": POINTER, "train_2.jsonl": '{"text": "new"}'})
     assert "reading the 2 file(s) that the checkpoint lists" in run.command("--resume", "--logdir=a").out
     assert_same_run(tmp_path / "straight", tmp_path / "a")
-    with pytest.raises(ValueError, match="outweigh"):  # a new run
+    with pytest.raises(ValueError, match="placeholder"):  # a new run
         load(tmp_path / "d")
 
 
-def test_a_resume_without_a_checkpoint_only_warns_of_what_eval_refuses(tmp_path, said):
+def test_a_resume_without_a_checkpoint_is_refused_only_if_its_tokens_differ(tmp_path):
     write(tmp_path, {"d.txt": "some text " * 9, "v/0.txt": "more text"})
     o = options(data=tmp_path / "d.txt", valid_data=tmp_path / "v")
     run = {"options": recorded(o), "data": {"splits": load_data(o).identity()["splits"]}}
     write(tmp_path, {"v/1.txt": POINTER})
-    assert load_data(o, run=run) and "placeholder" in said.text
-    with pytest.raises(ValueError, match="placeholder"):  # it compares no hashes
-        load_data(Namespace(**vars(o) | {"eval": True}), run=run)
+    check_same_data(run["data"], load_data(o, run=run).identity())
     write(tmp_path, {"d.txt": "other text " * 9})
     with pytest.raises(ValueError, match="not those of the first launch"):
         check_same_data(run["data"], load_data(o, run=run).identity())
+
+
+@pytest.mark.parametrize("name", ["zeros.txt", "my_validation.txt", "0-of-2.txt"])
+def test_a_run_on_files_that_the_rule_would_not_choose_resumes_and_is_evaluated(tmp_path, name):
+    write(tmp_path, {"a.txt": "some text " * 9, name: "more " * 2000 + "\0" * (name == "zeros.txt")})
+    o = options(data=tmp_path)
+    listed = {f"train: {file}": "" for file in ("a.txt", name)}
+    trained = corpus_of(files_to_read(o, listed), o, None, to_score=False).identity()
+    for command in (o, Namespace(**vars(o) | {"eval": True})):
+        assert load_data(command, run={"options": recorded(o), "data": trained}).identity() == trained
+
+
+def test_eval_of_a_moved_corpus_scores_what_was_held_out_and_of_a_part_all_of_that(tmp_path):
+    files = {"a.txt": "some text " * 9, "b.txt": "more text " * 9}
+    o = options(data=write(tmp_path / "here", files))
+    run = {"options": recorded(o), "data": load_data(o).identity()}
+    moved = load_data(options(data=write(tmp_path / "there", files), eval=True), to_score=True, run=run)
+    assert moved.identity() == run["data"]
+    part = load_data(options(data=tmp_path / "there/a.txt", eval=True), to_score=True, run=run)
+    assert bytes(part.splits["valid"].tokens[:]).decode() == files["a.txt"]
 
 
 def begun(**changes):
@@ -252,124 +260,82 @@ def test_a_new_file_does_not_change_which_field_a_mixs_source_is_read_by(tmp_pat
     assert resumes()
 
 
-def test_a_state_file_among_the_data_does_not_outweigh_it_and_other_tensors_do(tmp_path):
-    write(tmp_path, SMALL)
-    torch.save({"model": {"weight": torch.zeros(999)}, "checksum": ""}, tmp_path / "state.pt")
-    assert whole(tmp_path) == SMALL["a.txt"]
-    torch.save({"weight": torch.zeros(999)}, tmp_path / "state.pt")
-    with pytest.raises(ValueError, match="outweigh"):
-        load(tmp_path)
-
-
-def test_a_name_alone_holds_nothing_out_but_is_reported(tmp_path, said):
-    assert whole(folder(tmp_path / "stories", a="a.txt", b="blood_test.txt")) == "a\nb"
-    assert "named as if held out: blood_test.txt" in said.text
-    assert whole(folder(tmp_path / "web", a="dev.to.jsonl", b="dev/git.txt", c="medium.jsonl")) == "b\na\nc"
-    code = folder(tmp_path / "code", a="a.py", b="requirements/dev.txt", c="test_a.py", d="z/test/x.py")
-    assert whole(code) == "a\nb\nc\nd"
-    assert whole(folder(tmp_path / "alone", only="test_sft.jsonl")) == "only"
+def test_a_source_tree_is_all_text_and_holds_out_only_beside_a_train(tmp_path):
+    folder(tmp_path, a="a.py", b="eval/b.py", c="README.md", d="requirements-dev.txt", e="test/c.py", f="test_a.py")
+    write(tmp_path, {"train.py": "g", "tests/broken.jsonl": "{", "x/y.c": "h", "x/z.c": "i", "z.json": '{"j": 1}'})
+    assert whole(tmp_path) == 'a\nb\nc\nd\ne\nf\ng\nh\ni\n{"j": 1}'
+    write(tmp_path, {"data/train.txt": "x", "data/valid.txt": "y"})
+    assert texts(tmp_path)["valid"] == "y"
+    code = folder(tmp_path / ".code", a="train/a.py", b="train/test/b.py", c="val/c.py")
+    assert texts(code) == {"train": "a\nb", "valid": "c"}
 
 
 def test_a_copy_of_a_held_out_file_is_not_trained_on(tmp_path, said):
     write(tmp_path, {"data/a.txt": "one", "data/b.txt": "two", "copy.txt": "two"})
     assert texts(tmp_path / "data", valid_data=str(tmp_path / "copy.txt")) == {"train": "one", "valid": "two"}
     assert "copies of held-out files" in said.text and "b.txt" in said.text
-    write(tmp_path / "overfit", {"train.txt": "same", "valid.txt": "same"})
-    assert texts(tmp_path / "overfit")["train"] == "same" and "memorised" in said.text
+    with pytest.raises(ValueError, match="all held out too"):
+        load(write(tmp_path / "overfit", {"train.txt": "same", "valid.txt": "same"}))
 
 
 def test_a_file_beside_its_compressed_copy_is_read_once(tmp_path):
     assert whole(write(tmp_path, {"a.txt": "once", "a.txt.gz": gzip.compress(b"once")})) == "once"
-    assert whole(write(tmp_path / ".x", {"a.txt": "more", "a.txt.gz": gzip.compress(b"once")})) == "more\nonce"
     write(tmp_path, {"b.txt": "other"})
     for held in ("a.txt", "a.txt.gz"):
         assert texts(tmp_path, valid_data=str(tmp_path / held)) == {"train": "other", "valid": "once"}
 
 
-def test_a_cut_off_compressed_copy_is_skipped_by_name(tmp_path, said):
-    text = " ".join(map(str, range(50_000)))
-    assert whole(write(tmp_path, {"a.txt": text, "a.txt.gz": gzip.compress(text.encode())[:-100]})) == text
-    assert "damaged compressed file(s)" in said.text and "a.txt.gz" in said.text
-
-
-def test_a_split_that_cannot_be_read_is_not_replaced(tmp_path):
-    write(tmp_path, {"x/train.csv": "text\n" + "row\n" * 99, "x/validation.csv": "body\nrow\n"})
-    with pytest.raises(ValueError, match=r"validation\.csv has no column 'text'"):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("target", "message"),
-    [("../blobs/1f", "nothing to read but README.md"), (".git/annex/objects/X/SHA256E-s999--1f", "git annex get")],
-)
-def test_a_download_of_which_only_the_card_has_arrived_is_refused(tmp_path, target, message):
-    (write(tmp_path, {"README.md": "a card"}) / "data.parquet").symlink_to(target)
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize("other", [".gitattributes", ".cache/download.lock", "valid.txt"])
-def test_a_card_is_no_training_text_among_signs_of_a_data_set(tmp_path, other):
-    assert whole(write(tmp_path, {"README.md": "a card"})) == "a card"
-    with pytest.raises(ValueError, match="nothing to read but README.md"):
-        load(write(tmp_path, {other: "more"}))
-
-
-def test_many_scripts_are_code_to_train_on_unless_the_folder_is_a_data_set(tmp_path):
-    write(folder(tmp_path, rows="data/a.jsonl"), {"x.py": "x", "y.py": "y", "z.sh": "z"})
-    assert whole(tmp_path) == "rows\nx\ny\nz"
-    assert whole(write(tmp_path, {"dataset_info.json": "{}"})) == "rows"
-
-
-def test_a_data_sets_card_is_metadata_and_a_source_trees_readme_is_text(tmp_path, said):
+def test_a_data_sets_card_and_script_are_metadata_and_among_books_a_readme_is_text(tmp_path, said):
     card = {"README.md": "---\nlicense: mit\n---\n" * 9, "LICENSE": "no", "config.json": '{"a": 1}', "load.py": "x"}
-    assert whole(write(folder(tmp_path / "set", rows="a.jsonl"), card)) == "rows"
-    assert all(name in said.text for name in card)
-    assert whole(write(tmp_path / "tree", {"README.md": "read me", "a.py": "code"})) == "code\nread me"
+    write(tmp_path, {"blobs/1f": content("a.jsonl", "rows")})
+    (write(tmp_path / "set", card) / "train-00000-of-00001.jsonl").symlink_to("../blobs/1f")
+    assert whole(tmp_path / "set") == "rows" and all(name in said.text for name in card)
+    assert whole(write(folder(tmp_path / "unsplit", rows="a.jsonl"), card)) == "rows"
+    assert whole(write(tmp_path / "books", {"README.md": "read me", "a.txt": "book"})) == "book\nread me"
+    with pytest.raises(ValueError, match="nothing to read but README.md"):
+        load(write(tmp_path / "card", {"README.md": "a card"}))
 
 
-SMALL = {"a.txt": "some text " * 20}
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("photo.png", b"\x89PNG\0" * 20),
-        ("bare.txt", "UTF-16 without a BOM".encode("utf-16-le")),
-        ("rows.csv", "id,body\n1,other field\n"),
-        ("chats.jsonl", '{"messages": []}\n'),
-        ("rest.txt.part", "unfinished"),
-    ],
-    ids=lambda value: value if isinstance(value, str) and "." in value else "",
-)
-def test_what_is_skipped_is_named_and_may_not_outweigh_the_rest(tmp_path, said, name, content):
-    assert whole(write(tmp_path, SMALL | {name: content})) == SMALL["a.txt"] and name in said.text
-    with pytest.raises(ValueError, match=rf"outweigh.*{name}.*glob.*/\*\*/\*\.txt"):
-        load(write(tmp_path, {"a.txt": "tiny"}))
-    assert whole(tmp_path / "**" / "a*.txt") == "tiny"
-
-
-def test_a_placeholder_weighs_what_it_stands_for_and_litter_nothing(tmp_path):
-    write(tmp_path, SMALL | {"__pycache__/a.pyc": bytes(999), ".git/pack": bytes(999), "desktop.ini": "[Shell]"})
-    assert whole(tmp_path) == SMALL["a.txt"]
-    write(tmp_path, {"b.txt": "version https://git-lfs.github.com/spec/v1\nsize 5000\n"})
-    with pytest.raises(ValueError, match=r"5,000 bytes.*git lfs pull"):
-        load(tmp_path)
+def test_what_is_unlike_the_data_is_skipped_by_name_whatever_its_size(tmp_path, said):
+    others = {
+        "cover.png": b"\x89PNG\0" * 999,
+        "a.pdf": "%PDF-",
+        "b.txt": "",
+        "desktop.ini": "[x]",
+        "metadata.csv": "id",
+    }
+    assert whole(write(tmp_path, {"a.txt": "book"} | others)) == "book"
+    assert all(name in said.text for name in others)
 
 
 @pytest.mark.parametrize(
-    "files",
+    ("name", "content", "message"),
     [
-        {"train.txt": "a story", "corpus/all.txt": "the real corpus"},
-        {"train.txt": "a", "valid.txt": "b", "corpus/all.txt": "the real corpus"},
-        {"x/train.csv": "text\na", "x/val.csv": "text\nb", "x/more.txt": "the real corpus, which is larger"},
-        {"train.txt": "a", "valid.txt": "b", "more/train.jsonl": '{"text": "the real corpus"}'},
-        {"de_train.txt": "a", "de_val.txt": "b", "en_train.txt": "the other language", "en_val.txt": "c"},
+        ("b.txt", POINTER, "git lfs pull"),
+        ("eval.jsonl", POINTER, "git lfs pull"),
+        ("b.txt.part", "the first part", "unfinished"),
+        ("b.txt", None, "broken link"),
+        ("b.md", "UTF-16 without a BOM".encode("utf-16-le"), "NUL"),
+        ("b.rst", "text " * 2000 + "\0" * 9, "NUL.*--dataset=plain"),
+        ("b.txt", '{"body": "one"}\n{"body": "two"}\n', "holds JSON.*--dataset=plain"),
+        ("b.csv", "id,body\n1,other field\n", "no column 'text'"),
+        ("b.jsonl", '{"messages": []}\n', "--dataset=chat"),
+        ("b.bin", bytes(8), "both text .* and token ids"),
+        ("valid.txt", "", "nothing to read for the valid split"),
+        ("a.md.gz", gzip.compress(b"an earlier text", mtime=0), "differ"),
+        ("a.csv", "text\nrow\n", "differ"),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
-def test_splits_that_hide_most_of_the_data_are_refused(tmp_path, files):
-    with pytest.raises(ValueError, match="outweigh.*named as splits"):
-        load(write(tmp_path, files))
+def test_a_file_like_the_data_is_not_skipped_however_small_also_with_a_warm_cache(tmp_path, name, content, message):
+    write(tmp_path, {"a.md": "some text " * 9999, "a.txt": "more"})
+    if content is None:
+        (tmp_path / name).symlink_to("nowhere")
+    else:
+        write(tmp_path, {name: content})
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            load(tmp_path)
 
 
 def chats(first, last):
@@ -441,7 +407,7 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
 
     config = tmp_path / "old/config.yaml"
     assert "reader_version: 1" in config.read_text()
-    config.write_text(config.read_text().replace("reader_version: 1\n", ""))
+    config.write_text(re.sub("reader_version: 1\n|# Format .*\n", "", config.read_text()))
     (tmp_path / "copy.yaml").write_text(config.read_text())
     repeated = run.command("--config=copy.yaml", "--data=data", "--logdir=copy")
     assert "comes from a run with --reader_version=1" in repeated.out + repeated.err

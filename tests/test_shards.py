@@ -121,7 +121,7 @@ def test_ids_in_parquet(tmp_path):
         ({"a.jsonl": lines(IDS) + '{"input_ids": [-100]}'}, "line 5 holds the id -100"),
         ({"a.jsonl": lines(IDS) + '{"input_ids": [1.5]}'}, "line 5 has no list of token ids"),
         ({"a.jsonl": '{"input_ids": [1, 2], "labels": [-100, 2]}'}, "labels that differ"),
-        ({"train.bin": bare(IDS), "valid.txt": "text"}, r"valid\.txt holds text, not token ids"),
+        ({"train.bin": bare(IDS), "valid.txt": "text"}, r"valid\.txt holds text, .* all token ids"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

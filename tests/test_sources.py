@@ -53,6 +53,12 @@ def test_other_encodings_are_refused_with_file_and_offset(tmp_path):
     assert whole(tmp_path / "bare", encoding="utf-16-le") == "one\ntwo"
 
 
+def test_encoding_is_pythons_codec_of_that_name_and_a_bom_overrides_it(tmp_path):
+    write(tmp_path, {"a.txt": b"\x80\xe9", "b.txt": "é".encode("utf-16"), "c.txt": "é".encode("utf-8-sig")})
+    assert whole(tmp_path, encoding="latin-1") == "\x80é\né\né"
+    assert whole(tmp_path, encoding="cp437") == "ÇΘ\né\né"
+
+
 def test_a_tree_is_read_in_natural_order_with_separators_between_documents(tmp_path, said):
     files = {"a10.py": "ten", "a2.py": "two", "B/c.md": "deep", "empty.txt": "", "train.py": "x", "test/t.py": "y"}
     unwanted = {".git/HEAD": "no", "x.png": b"\x89PNG\0\0", "out/run/.samebits": "", "out/run/train.log": "no"}
@@ -60,7 +66,7 @@ def test_a_tree_is_read_in_natural_order_with_separators_between_documents(tmp_p
     (tmp_path / "B" / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe")
     assert whole(tmp_path) == "two\nten\ndeep\ny\nx"
-    assert all(f"1 {what}" in said.text for what in ("hidden", "binary", "run or cache", "broken link"))
+    assert all(f"1 {what}" in said.text for what in ("hidden", "run or cache", "broken link")) and "x.png" in said.text
 
 
 def test_globs_and_paths_that_look_like_globs(tmp_path):
@@ -83,8 +89,20 @@ def test_globs_and_paths_that_look_like_globs(tmp_path):
     ids=str,
 )
 def test_splits_are_found_by_name_and_nothing_else_is_read(tmp_path, names):
-    write(tmp_path, dict(zip(names, "abc", strict=True)) | {"README": "no", "ptb.char.train.txt": "no"})
+    write(tmp_path, dict(zip(names, "abc", strict=True)) | {"README": "no"})
     assert texts(tmp_path) == {"train": "a", "valid": "b", "test": "c"}
+
+
+@pytest.mark.parametrize(
+    ("read", "other", "dataset"), [("ptb.{}.txt", "ptb.char.{}.txt", None), ("{}.txt.raw", "{}.txt", "enwik8")]
+)
+def test_a_benchmark_that_comes_in_two_forms_is_read_in_one(tmp_path, read, other, dataset):
+    splits = {"train": "a", "valid": "b", "test": "c"}
+    write(
+        tmp_path,
+        {read.format(split): splits[split] for split in splits} | dict.fromkeys(map(other.format, splits), "no"),
+    )
+    assert texts(tmp_path, dataset=dataset) == splits
 
 
 def test_a_story_about_a_train_is_no_split(tmp_path):
@@ -136,12 +154,12 @@ def test_lm1b_shards_are_joined_without_a_separator(tmp_path):
     files = {
         f"{train}1-of-00100": "a\n",
         f"{train}2-of-00100": "b\n",
-        f"{held}0-of-00050": "b\n",
-        f"{held}1-of-00050": "a\n",
+        f"{held}0-of-00050": "b b\n",
+        f"{held}1-of-00050": "a a\n",
     }
     corpus = load(write(tmp_path, files), dataset="lm1b")
     found = {name: corpus.tokenizer.decode(split.tokens[:].tolist()) for name, split in corpus.splits.items()}
-    assert found == {"train": "a\nb\n", "valid": "a\n", "test": "b\n"}
+    assert found == {"train": "a\nb\n", "valid": "a a\n", "test": "b b\n"}
 
 
 @pytest.mark.parametrize("dataset", ["enwik8", "text8"])
@@ -165,7 +183,6 @@ def test_json_records(tmp_path, monkeypatch):
     )
     for name in ("a.jsonl", "b.json.gz", "c.json"):
         assert whole(tmp_path / name, text_field="body") == "\n".join(record["body"] for record in records)
-    assert whole(write(tmp_path, {"package.json": '{"name": "x"}'}) / "package.json") == '{"name": "x"}'
 
 
 def test_parquet(tmp_path):
@@ -180,10 +197,11 @@ def test_parquet(tmp_path):
     ("files", "message"),
     [
         ({}, "the corpus is empty"),
-        ({"a.txt": "", "b.bin": b"\0\1"}, "empty"),
+        ({"a.txt": ""}, "holds no data"),
         ({"a.jsonl": '{"text": "x"}\n\n{"text": \n'}, r"a\.jsonl, line 3 is not JSON"),
         ({"a.jsonl": '{"text": "x"}\n{"body": "y"}\n'}, r"a\.jsonl, line 2 has no field 'text'.*--text_field"),
-        ({"a.jsonl": '{"text": null}'}, "line 1.*not text"),
+        ({"a.jsonl": '{"text": 1}'}, "line 1.*not text"),
+        ({"a.json": '{"name": "x"}'}, "holds settings.*--dataset=plain"),
         ({"a.jsonl": '{"text": "\\ud800"}'}, "line 1.*surrogate"),
         ({"a.jsonl": "[" * 100_000}, "line 1 is not JSON"),
         ({"a.json": '[{"text": "x"},\n{"text": }]'}, "line 2"),

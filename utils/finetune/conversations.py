@@ -50,7 +50,7 @@ def at_commit(entry: dict[str, Any]) -> dict[str, Any]:
 def read_files(entry: dict[str, Any], o: Namespace, is_resume: bool) -> dict[str, Records]:
     is_valid_data = "held" in entry
     own = {"data": entry["path"], "dataset": "chat", "valid_data": None, "text_field": None}
-    reading = Namespace(**vars(o) | own | {"eval": is_valid_data or o.eval})
+    reading = Namespace(**vars(o) | own)
     held_elsewhere = all_files(o.valid_data) if o.valid_data and not is_valid_data else ()
     return {
         split: [record for source in files for record in _read(source.path, o.encoding)]
@@ -98,7 +98,7 @@ def from_hub(entry: dict[str, Any]) -> Records:
     except Exception as error:  # the hub, the network and Arrow each raise their own kinds
         raise Refusal(f"{entry['path']} is no file, and the hub says: {first_line(error)} Check the path.") from None
     if not _names_commit(entry):
-        log.warning(f"the hub gave no commit for {entry['path']}, so an edit there would keep this run from resuming")
+        log.info(f"the hub gave no commit for {entry['path']}, so a resume will know its records by their hash alone")
     return [(f"{entry['path']}, row {number}", _without_nulls(row)) for number, row in enumerate(rows, 1)]
 
 

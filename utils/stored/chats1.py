@@ -14,8 +14,9 @@ from ..finetune.targets import Encoded, Sample
 from ..finetune.template import CLOSE, OPEN, BaseTokenizer, Messages, Template, marked, message
 from ..text.decoding import suffix
 from ..text.readers import text_of
-from ..text.sources import Skipped, Source, find_sources
+from ..text.sources import Skipped, Source
 from ..text.survey import key_of
+from .files1 import find_sources
 from .reader1 import is_zstd, read_records
 
 FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"

@@ -15,14 +15,15 @@ from ..text import readers
 from ..text.batches import Corpus
 from ..text.cache import Split, cache_folder
 from ..text.corpus import assembled, corpus_of, holds_out, tokenizer_of_ids
-from ..text.decoding import Documents, begins_as_records, detect, head_of, read_bytes, read_text, suffix
+from ..text.decoding import Documents, begins_as_records, decoder_for, head_of, read_bytes, read_text, suffix
 from ..text.resuming import listed_sources
 from ..text.selection import Selection
 from ..text.shards import Shard, Shards, hold_out_ids
-from ..text.sources import Skipped, Source, find_sources, flattened
+from ..text.sources import Skipped, Source, flattened
 from ..text.survey import Hashed, hashes_of, remembered, stamps
 from ..text.token_files import Layout
 from ..text.tokenizers import Tokenizer
+from .files1 import find_sources
 
 
 def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, listed: dict[str, str] | None) -> Corpus:
@@ -63,7 +64,7 @@ def _is_binary(path: Path, encoding: str | None) -> bool:
     has_words = bool(head.replace(b"\0", b"").decode("latin-1").split())
     if _looks_like_bare_utf16(head) and has_words and b"\n" in head:
         return False
-    text = head.decode(detect(head, encoding), "replace")
+    text = decoder_for(encoding, errors="replace").decode(head, final=True)
     controls = len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", text))
     is_garbled = "\ufffd" in text and controls > len(text) / 50
     return "\0" in text or head.startswith(b"%PDF-") or is_garbled

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import webencodings
+
 from ..errors import Refusal
 
 
@@ -41,13 +43,6 @@ OPENERS: dict[str, Callable[..., Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-BOMS = {  # UTF-32's begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 def unpacked(path: Path) -> Path:
@@ -71,34 +66,29 @@ def read_bytes(path: Path, size: int = BLOCK) -> Iterator[bytes]:
         raise Refusal(f"{path} cannot be read: {error}. Repair it, or take it out of the corpus.") from None
 
 
-def detect(head: bytes, encoding: str | None) -> str:
-    """The encoding that a BOM declares, else the given one, else UTF-8."""
-    return next((name for bom, name in BOMS.items() if head.startswith(bom)), encoding or "utf-8")
+def decoder_for(encoding: str | None, errors: str = "strict") -> Any:
+    """A BOM overrides the encoding. That is passed as Python's codec: the library takes the name latin-1 for cp1252."""
+    codec = codecs.lookup(encoding or "utf-8")
+    return webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), errors)
 
 
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
-    name = detect(next(read_bytes(path, 4), b""), encoding)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
-    remedy = "Name its encoding, for example --encoding=cp1252 or --encoding=latin-1. If it is no text, remove it."
-    offset, is_ascii = 0, True
+    decoder = io.IncrementalNewlineDecoder(decoder_for(encoding), translate=True)
+    offset = 0
     try:
         for block in read_bytes(path):
-            is_first = offset == 0
             offset += len(block)
-            text = decoder.decode(block)
-            is_ascii &= text.isascii()
-            yield text.removeprefix("\ufeff") if is_first else text
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):  # error.object ends with this block, and error.start is in it
-            offset += error.start - len(error.object)
-        raise Refusal(f"{path} is not {name.upper()} text: bad byte at offset {offset}. {remedy}") from None
-    try:
+            if text := decoder.decode(block):
+                yield text
         yield decoder.decode(b"", final=True)
-    except UnicodeError:
-        problem = f"{path} is cut off in the middle of a character. Download or write it again."
-        if is_ascii:  # then this may be the first sign of a wrong encoding
-            problem += f" Is it whole? {remedy}"
-        raise Refusal(problem) from None
+    except UnicodeError as error:
+        problem = str(error)
+        if isinstance(error, UnicodeDecodeError):  # error.object ends with this block, and error.start is in it
+            problem = f"{error.reason} at offset {offset + error.start - len(error.object)}, as {error.encoding}"
+        raise Refusal(
+            f"{path} does not decode: {problem}. Name its encoding, such as --encoding=cp1252 or --encoding=latin-1. "
+            "If it is cut off, download or write it again."
+        ) from None
 
 
 def head_of(path: Path, encoding: str | None) -> str:

@@ -1,122 +1,102 @@
-"""Find validation and test files by their names, wherever they lie among the training files."""
+"""Which split each file belongs to, by its path alone."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Refusal
 from .decoding import suffix, unpacked
-from .file_types import CODE, PLAIN, STRUCTURED
-from .sources import SPLITS, Source
+from .file_types import CODE, DATA, is_metadata, is_source_tree
+from .sources import LAYOUTS, ORDER, RAW_DATASETS, Source
 
-_SPLIT_OF_WORD = SPLITS | {"eval": "valid", "heldout": "valid", "holdout": "valid"}
+SPLIT_OF_WORD = {"train": "train", "training": "train", "test": "test"}
+SPLIT_OF_WORD |= dict.fromkeys(("valid", "validation", "val", "dev", "eval", "heldout", "holdout"), "valid")
+UNNAMED = "unnamed"  # in place of a split: all.txt beside train.txt may be more text, or hold the validation text too
+_FOLDERS_OF_CODE = "train", "valid", "validation", "val", "dev", "test"
 
 
-class _SplitWord(NamedTuple):
-    """The word in a path that names a split, as `test` does in data/web_test-00.txt."""
+class _Name(NamedTuple):
+    """A file's or a folder's name that has the word of a split, as data/web_test-00.en has."""
 
-    word: str
-    other_words: tuple[str, ...]  # ("data", "web") here, and in data/web_train-01.txt too
-    is_whole_name: bool  # of the file or of a folder
-    is_first_or_last: bool  # in that name
+    split: str
+    folder: Path  # data
+    other_words: tuple[str, ...]  # ("web",)
+    ending: str  # ".en". The endings of data are left out.
 
     @property
-    def split(self) -> str:
-        return _SPLIT_OF_WORD[self.word]
+    def family(self) -> tuple:
+        """The same for data/web_train-01.en."""
+        return self[1:]
 
 
-def _words(source: Source) -> list[list[str]]:
-    """The words of each folder's name, and of the file's name without its ending. Numbers are left out."""
-    path = unpacked(Path(source.name))
-    names = []
-    for name in (*path.parent.parts, path.stem):
+def _names_in(source: Source) -> Iterator[_Name]:
+    path, ending = unpacked(Path(source.name)), suffix(source.path)
+    names = [(folder.parent, folder.name, "") for folder in reversed(path.parents[:-1])]
+    if ending in CODE:  # test_x.py and src/eval/ mean other things
+        names = [name for name in names[:1] if name[1].lower() in _FOLDERS_OF_CODE]
+    elif ending[1:] in SPLIT_OF_WORD:
+        names.append((path.parent, path.name, ""))
+    else:
+        names.append((path.parent, path.stem, "" if ending in DATA else ending))
+
+    for folder, name, ending in names:
         name = re.sub(r"\d-of-\d.*", "", name)  # the hub may add a hash after 00000-of-00001
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()  # valData -> val data
         name = re.sub(r"(train|val|dev|test)set", r"\1", name)  # testset -> test
-        names.append(re.findall(r"[^\W\d_]+", name))
-    return names
+        words = re.findall(r"[^\W\d_]+", name)
+        if splits := [SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD]:
+            yield _Name(splits[-1], folder, tuple(word for word in words if word not in SPLIT_OF_WORD), ending)
 
 
-def _all_words(source: Source) -> tuple[str, ...]:
-    return tuple(word for words in _words(source) for word in words)
+def by_name(files: list[Source]) -> dict[Source, str]:
+    """file -> its split, or UNNAMED. Other kinds of files that lie beside a `train` are left out."""
+    names = {source: list(_names_in(source)) for source in files}
+    every = [name for found in names.values() for name in found]
+    pairs = {name.family for name in every if name.split == "train"}
+    pairs &= {name.family for name in every if name.split != "train"}
+    is_tree = is_source_tree(files)
+    named = {}
+    for source, found in names.items():
+        if is_tree or suffix(source.path) in CODE:
+            found = [name for name in found if name.family in pairs]
+        whole = [name for name in found if not name.other_words]  # train/unit_test.jsonl is for training
+        if found:
+            named[source] = (whole or found)[-1]
+
+    # night_train.txt may be a story. But train.txt, or either of a pair, shows that its folder is laid out in splits.
+    sure = {s for s, name in named.items() if name.family in pairs or not (name.other_words or name.ending)}
+    train = sorted((s for s in sure if named[s].split == "train"), key=lambda source: source.name.count("/"))
+    laid_out = {named[source].folder for source in train}
+    deepest = {suffix(source.path): source.name.count("/") for source in train}  # by ending
+    splits = {}
+    for source in files:
+        is_beside_splits = source not in sure and not laid_out.isdisjoint(Path(source.name).parents)
+        is_like_train = suffix(source.path) in deepest and not is_metadata(source)
+        if not is_beside_splits or (is_like_train and source in named):
+            splits[source] = named[source].split if source in named else "train"
+        elif is_like_train and source.name.count("/") <= deepest[suffix(source.path)]:
+            splits[source] = UNNAMED
+    return splits
 
 
-def _split_word(source: Source) -> _SplitWord | None:
-    if suffix(source.path) in CODE:  # there, test and dev mean other things
-        return None
-    names = _words(source)
-    other_words = tuple(word for words in names for word in words if word not in _SPLIT_OF_WORD)
-    found = []
-    for words in names:
-        for i, word in enumerate(words):
-            if word in _SPLIT_OF_WORD:
-                is_first_or_last = i in (0, len(words) - 1)
-                found.append(_SplitWord(word, other_words, len(words) == 1, is_first_or_last))
-    if not found:
-        return None
-    # A whole name outranks a word in a name: train/unit_test.jsonl is for training. Otherwise the last word counts.
-    whole_names = [candidate for candidate in found if candidate.is_whole_name]
-    return (whole_names or found)[-1]
-
-
-def _split_words(files: list[Source]) -> dict[Source, _SplitWord]:
-    """For the files that have one."""
-    words = {source: _split_word(source) for source in files}
-    return {source: word for source, word in words.items() if word}
-
-
-def split_named(source: Source) -> str | None:
-    """The split that a file's path suggests, if any."""
-    found = _split_word(source)
-    return found.split if found else None
-
-
-def find_held_out(files: list[Source]) -> dict[Source, str]:
-    """file -> "valid" or "test". A word alone is weak evidence: blood_test.txt may be a story."""
-    named = _split_words(files)
-    suspects = {source: name for source, name in named.items() if name.split != "train"}
-    if not suspects:
-        return {}
-    words_of_train = {name.other_words for name in named.values() if name.split == "train"}
-    words_of_unnamed = {_all_words(source) for source in files if source not in named}
-    has_train = any(name.word == "train" for name in named.values())  # "training" is too common in titles
-    is_source_tree = 2 * sum(suffix(source.path) in CODE for source in files) > len(files)
-
-    def is_convincing(source: Source, name: _SplitWord) -> bool:
-        ending = suffix(source.path)
-        if name.other_words in words_of_train:  # a_test.en beside a_train.en
-            return True
-        if is_source_tree:
-            return False
-        if name.is_whole_name and has_train:  # dev/a.en beside b_train.en
-            return True
-        if name.word == "dev" or ending not in (*PLAIN, *STRUCTURED):
-            return False
-        if name.is_whole_name or name.other_words in words_of_unnamed:  # test.txt, or story_test.txt beside story.txt
-            return True
-        return ending in STRUCTURED and name.is_first_or_last  # test_sft.jsonl
-
-    held = {source: name.split for source, name in suspects.items() if is_convincing(source, name)}
-    if len(held) < len(files):
-        return held
-    # Nothing else is there, so the user means to train on these, unless they are a data set that lacks its train split.
-    is_data_set = all(
-        name.is_whole_name and suffix(source.path) in STRUCTURED and not source.chosen
-        for source, name in suspects.items()
-    )
-    return held if is_data_set else {}
+def by_convention(files: list[Source], folder: Path, dataset: str | None) -> dict[Source, str] | None:
+    """file -> its split, if the folder is laid out as this --dataset is published."""
+    layouts = [LAYOUTS[dataset]] if dataset in LAYOUTS else []
+    if dataset in RAW_DATASETS:  # as it is published, or as Transformer-XL's script leaves it
+        layouts = [{"train": dataset}, {split: f"{split}.txt.raw" for split in ORDER}]
+    elif (folder / "ptb.char.train.txt").exists():  # the same text again
+        layouts = [{split: f"ptb.{split}.txt" for split in ORDER}]
+    for layout in layouts:
+        splits = {path: split for split, pattern in layout.items() for path in folder.glob(pattern)}
+        if "train" in splits.values():
+            return {source: splits[source.path] for source in files if source.path in splits}
+    if dataset == "git":
+        raise Refusal(f"--dataset=git reads git_*.txt, and {folder} has none. Leave out --dataset to read every file.")
+    return None
 
 
 def only_held_out(data: str) -> Refusal:
     return Refusal(
         f"{data} has held-out splits, but no training text. Is the download complete? To train on such a file, name it."
     )
-
-
-def beside_splits(train: list[Source], held: list[Source]) -> list[Source]:
-    """Files such as all.csv in a folder that has a pair such as train.csv and test.csv. They may well hold both."""
-    held_names = {(source.path.parent, name.other_words) for source, name in _split_words(held).items()}
-    named_train = {source: name for source, name in _split_words(train).items() if name.split == "train"}
-    train_names = {(source.path.parent, name.other_words) for source, name in named_train.items()}
-    folders_with_a_pair = {folder for folder, _ in train_names & held_names}
-    return [source for source in train if source.path.parent in folders_with_a_pair and source not in named_train]

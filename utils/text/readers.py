@@ -12,6 +12,7 @@ from ..errors import Refusal, require
 from .decoding import BLOCK, COLUMNAR, END, RECORDS, TABLES, Documents, begins_as_records, head_of, read_text, suffix
 
 MAX_RECORD = 64 * 2**20  # characters in one record
+_MAX_TITLE = 30  # a table's header is among this many first lines
 _ROWS_AT_ONCE = 256  # of Parquet and Arrow, which bounds the memory
 
 Records = Iterator[tuple[str, Any]]  # (where it is, such as "a.jsonl, line 3"; the record)
@@ -28,8 +29,10 @@ def documents_in(path: Path, encoding: str | None, field: str) -> Documents | No
 
 def texts_of(records: Records, field: str) -> Documents:
     for where, record in records:
-        yield text_of({field: record} if isinstance(record, str) else record, field, where)
-        yield END
+        is_null = record is None or (isinstance(record, dict) and record.get(field, "") is None)
+        if not is_null:  # which is how tables export an empty text
+            yield text_of({field: record} if isinstance(record, str) else record, field, where)
+            yield END
 
 
 def holds_records(path: Path, encoding: str | None, field: str) -> bool:
@@ -42,7 +45,7 @@ def holds_records(path: Path, encoding: str | None, field: str) -> bool:
 
 
 def _is_settings(head: str, field: str) -> bool:
-    """Whether this is one small object without text or records, such as package.json, to be read as plain text."""
+    """Whether this is one small object without text or records, such as package.json."""
     try:
         settings = json.loads(head)
     except (ValueError, RecursionError):
@@ -102,28 +105,22 @@ def ids_field(record: Any, text_field: str | None) -> str | None:
     return None
 
 
-def content_of_records(path: Path, encoding: str | None, text_field: str | None, wants_chats: bool) -> str | None:
-    """What the first record holds: "text", "ids" or "chats". None for a notebook, or JSON that is no records."""
+def content_of(path: Path, encoding: str | None, text_field: str | None, wants_chats: bool) -> str:
+    """What the file holds, as a kind of file_types.py. It is refused if its first record is not what is wanted."""
     field = text_field or "text"
     if suffix(path) == ".ipynb":
         _read_notebook(path, encoding)  # refuses what is no notebook
-    if wants_chats and suffix(path) in TABLES:
-        raise Refusal(f"{path} is a table, and chats come as JSON, Parquet or Arrow. Convert it.")
+        return "text"
     if not holds_records(path, encoding, field):
-        return None
+        return "settings" if suffix(path) == ".json" else "text"
     if wants_chats:  # its records are checked when the chats are read
         return "chats"
 
-    where, record = next(read_records(path, encoding, field), ("", ""))
-    if ids_field(record, text_field):
-        return "ids"
-    # A null text counts too, so that its record is refused later and the file is not skipped now.
-    has_text = isinstance(record, dict) and field in record and isinstance(record[field], str | None)
-    if not (has_text or isinstance(record, str)):
-        if is_chat(record):
-            return "chats"
-        text_of(record, field, where)  # refuses the record, and says what is wrong with it
-    return "text"
+    for where, record in itertools.islice(read_records(path, encoding, field), 1):
+        if ids_field(record, text_field):
+            return "ids"
+        next(texts_of(iter([(where, record)]), field), None)  # refuses a record that has no text
+    return "records"
 
 
 def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:
@@ -242,22 +239,16 @@ def _read_notebook(path: Path, encoding: str | None) -> str:
 
 
 def _read_table(path: Path, encoding: str | None, field: str) -> Records:
-    """CSV or TSV, with the columns' names in the first row."""
+    """CSV or TSV, with the columns' names in the first row, or under a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     quote_it = 'Put each text in "quotes", and double the quotes inside it, as spreadsheets and pandas do'
     lines = _whole_lines(path, encoding)
-    header, header_line = next(lines, ""), 1
-    while re.fullmatch(r"[\s,;]+|sep=.\n", header):  # skip empty rows, and the line that tells Excel the delimiter
-        header, header_line = next(lines, ""), header_line + 1
-    if not header:
-        return
-    delimiter, names = _columns(path, header, field)
-    has_spaces = f"{delimiter} " in header
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=has_spaces, strict=True)
+    header_line, dialect, names = _header(path, lines, field)
+    rows = csv.reader(lines, **dialect, strict=True)
     try:
         for row in rows:
             where = f"{path}, line {header_line + rows.line_num}"
-            if delimiter == "\t" and _has_swallowed_rows(row):
+            if dialect["delimiter"] == "\t" and _has_swallowed_rows(row):
                 raise Refusal(f"{where}: a quote seems to have joined several rows into one. {quote_it}.")
             if len(row) == len(names):
                 yield where, dict(zip(names, row, strict=True))
@@ -285,21 +276,27 @@ def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
         yield line
 
 
-def _columns(path: Path, header: str, field: str) -> tuple[str, list[str]]:
-    """The delimiter that makes the field a column, and the columns. Many locales write CSV with semicolons."""
-    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
-    for delimiter in delimiters:
-        names = next(csv.reader([header], delimiter=delimiter))
-        if field not in names:
-            names = [field if name.strip().lower() == field.lower() else name for name in names]
-        if names.count(field) > 1:
-            raise Refusal(f"{path} has several columns named {field!r}. Rename all but one.")
-        if field in names:
-            return delimiter, names
-    raise Refusal(
-        f"{path} has no column {field!r} in its first row ({header.strip()[:200]}). Name the text's with "
-        "--text_field, or remove any title above the columns' names."
-    )
+def _header(path: Path, lines: Iterator[str], field: str) -> tuple[int, dict[str, Any], list[str]]:
+    """Read down to the line that has the field as a column. Returns its number, the CSV dialect and the columns."""
+    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"  # many locales write CSV with semicolons
+    above: list[str] = []
+    for number, line in enumerate(itertools.islice(lines, _MAX_TITLE), 1):
+        for delimiter in delimiters:
+            *rows, names = (next(csv.reader([text], delimiter=delimiter)) for text in (*above[-1:], line))
+            if field not in names:
+                names = [field if name.strip().lower() == field.lower() else name for name in names]
+            # Right below a full row, this line is data, in which a cell happens to hold the field's name.
+            is_data = any(len(row) == len(names) > 1 and all(row[1:]) for row in rows)
+            if field not in names or is_data:
+                continue
+            if names.count(field) > 1:
+                raise Refusal(f"{path} has several columns named {field!r}. Rename all but one.")
+            return number, {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}, names
+        above.append(line)
+    first = "".join(above).strip(",; \t\n").partition("\n")[0]
+    if first or len(above) == _MAX_TITLE:
+        raise Refusal(f"{path} has no column {field!r} (it begins: {first[:200]}). Name the text's with --text_field.")
+    return 0, {}, []  # it is empty
 
 
 def read_parquet(path: Path, field: str | None = None) -> Records:

@@ -13,9 +13,10 @@ from typing import Any
 
 from ..errors import Refusal, log
 from .cache import cache_folder
-from .file_types import ReadOptions, type_of
+from .decoding import RECORDS, suffix
+from .file_types import SHARDS
 from .interface import Data
-from .selection import Selection
+from .selection import Selection, types_of
 from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, flattened, listed, locate
 from .survey import hashes_of, stamps
 
@@ -24,23 +25,37 @@ _Read = Callable[[dict[str, str] | None], Data]  # takes the `listed` of corpus.
 
 def to_resume(read: _Read, trained: dict[str, Any]) -> Data:
     """Read the files of the identity `trained`. check_same_data() comes later, as an edit may alter the data."""
+    # Else choose again: a listed file may have been compressed, and an older list has one name for several.
+    return _as_trained(read, trained) or read({})
+
+
+def _as_trained(read: _Read, trained: dict[str, Any]) -> Data | None:
     with suppress(Refusal):
         data = read(trained.get("files", {}))
         if data.identity()["splits"] == trained["splits"]:
             return data
-    return read({})  # choose again: a listed file may have been compressed, and an older list has one name for several
+    return None
 
 
-def to_evaluate(read: _Read, trained: dict[str, Any]) -> Data:
-    """--eval knows the training data only by its path, so it scores all of a copy at another path, with a warning."""
-    data = read(None)
-    scored = data.identity()
-    known = {sha256 for file, sha256 in trained.get("files", {}).items() if "train: " in file}
+def to_evaluate(read: _Read, read_as_own: _Read, trained: dict[str, Any]) -> Data:
+    """The files are chosen again, so that a new split is scored. But the run's own files keep the run's splits."""
+    try:
+        data = read(None)
+    except Refusal:
+        if own := _as_trained(read, trained):
+            return own
+        raise
+    scored, known = data.identity(), trained.get("files", {})
+    is_same_files = set(scored["files"].values()) == set(known.values())
+    is_split_otherwise = scored["splits"] != trained["splits"]  # they have moved, or an earlier rule has split them
+    if is_same_files and is_split_otherwise and (own := _as_trained(read_as_own, trained)):
+        return own
+    trained_on = {sha256 for file, sha256 in known.items() if "train: " in file}
     for file, sha256 in scored["files"].items():
         source, is_train, name = file.partition("train: ")
         split = f"train/{source.removesuffix(', ')}" if source else "train"
-        if is_train and sha256 in known and split not in scored["splits"]:
-            log.warning(f"the model was trained on {source}{name}, and all of that is scored")
+        if sha256 in trained_on and not (is_train and split in scored["splits"]):
+            log.info(f"the model was trained on {source}{name}, and all of that is scored")
             break
     return data
 
@@ -49,7 +64,8 @@ def listed_files(o: Namespace, known: dict[str, str]) -> Selection:
     sources = listed_sources(o, known)
     files = flattened(sources)
     before = stamps(files)
-    if type_of(files[0], ReadOptions(o.encoding, o.text_field, o.dataset)).content == "ids":
+    first = files[0]
+    if suffix(first.path) in (*SHARDS, *RECORDS) and types_of([first], o)[first].kind == "ids":
         return Selection(sources, {}, before, are_ids=True)
     return Selection(sources, dict(zip(files, hashes_of(files, cache_folder(o.cache_dir)), strict=True)), before)
 

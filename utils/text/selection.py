@@ -1,17 +1,27 @@
-"""Choose the files to read. Each one that is skipped is reported, and none that is held out is trained on."""
+"""Choose the files to read, by the rule in docs/data.md."""
 
+import hashlib
+import os
+import re
 from argparse import Namespace
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Refusal, log
-from . import selection_checks as checks
-from .candidates import Candidates
-from .decoding import unpacked
-from .sources import Source, flattened, listed
+from .cache import cache_folder
+from .code_key import code_key
+from .decoding import read_bytes, suffix, unpacked
+from .file_types import CODE, DATA, UNFINISHED, FileType, is_metadata, is_source_tree, type_of
+from .held_out import UNNAMED, by_convention, by_name
+from .sources import BROKEN, ORDER, Skipped, Source, flattened, listed, locate, sources_in, standard_library
 from .staging import Reader, read_documents
-from .survey import hashes_of
+from .survey import hashes_of, remembered, stamps
+
+_OR_GLOB = "Or name the files that you mean, with a glob in quotes."
+
+_Splits = dict[Source, str]  # file -> its split
 
 
 class Selection(NamedTuple):
@@ -21,6 +31,7 @@ class Selection(NamedTuple):
     are_ids: bool = False
     held_out: tuple[Path, ...] = ()  # files of which no copy may be trained on
     read: Reader = read_documents
+    is_resume: bool = False
 
     @property
     def files(self) -> list[Source]:
@@ -28,37 +39,178 @@ class Selection(NamedTuple):
 
 
 def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = False) -> Selection:
-    """The files of o.data and o.valid_data. `held_elsewhere` are more files whose copies must not be trained on."""
-    data = Candidates(o, held_elsewhere)
-    data.skip_metadata()
-    data.hold_out_by_name()
-    data.skip_unusable()
-    content = data.keep_one_content()
-    if any(path != unpacked(path) for path in (*data.held_out, *(source.path for source in data.files))):
-        from . import compressed
+    """The files of o.data and o.valid_data. `held_elsewhere` are more files whose copies must not be trained on.
 
-        compressed.skip_copies(data)
-    data.skipped.report()
+    A resume is refused nothing here, since it compares the hashes of what is read.
+    """
+    cache, skipped = cache_folder(o.cache_dir), Skipped()
+    found, held_out = _by_split(o, list(held_elsewhere), skipped)
+    before = stamps(list(found))
+    types = types_of(list(found), o)
+    is_tree = is_source_tree(found) and o.dataset != "chat"
+    files = _of_one_kind(types, is_tree, o, skipped)
+    data = {source for source in files if not is_metadata(source)}
 
-    try:
-        checks.refuse_if_most_is_skipped(data, content)
-        checks.refuse_if_only_metadata_is_left(data)
-        checks.refuse_if_a_split_is_lost(data)
-    except Refusal as refusal:
-        if not is_resume:
-            raise
-        log.warning(refusal)  # a resume compares the hashes of what is read, so skipped files need not stop it
-    data.drop_empty_splits()
-    checks.warn_of_splits(data)
-    checks.warn_of_formats(data)
-    if o.dataset != "lm1b":  # by convention, it uses only two of its 50 held-out files
-        checks.check_numbering(data.files)
+    problems = [*_unread(found, types, data, is_tree), *_gaps(found, files, o)]
+    if not is_tree:
+        broken = [path for path in skipped[BROKEN] if suffix(path) in DATA]
+        problems += [f"{path} is a broken link or a special file. Fetch the data again. {_OR_GLOB}" for path in broken]
+    for first, *others in _versions(files, held_out, is_tree):
+        if len(set(remembered([first, *others], cache, "unpacked", _unpacked_hash))) > 1:
+            problems.append(f"{first.path} and {others[0].path} differ, but may overlap. Remove one. {_OR_GLOB}")
+        else:
+            skipped["copies in another compression"] += [source.path for source in others]
+            files = [source for source in files if source not in others]
+    problems += _not_as_asked(found, types, files, o)
+    skipped.report()
+    if problems and not is_resume:
+        raise Refusal(problems[0])
 
-    held_out = tuple(data.held_out)
-    if content == "ids":
-        return Selection(data.splits, {}, data.stamps, are_ids=True, held_out=held_out)
-    hashes = dict(zip(data.files, hashes_of(data.files, data.cache), strict=True))
-    return without_copies(Selection(data.splits, hashes, data.stamps, held_out=held_out), data.cache)
+    splits = {split: [source for source in files if found[source] == split] for split in ORDER}
+    splits = {split: sources for split, sources in splits.items() if sources or split == "train"}
+    are_ids = any(types[source].kind == "ids" for source in files)
+    chosen = Selection(splits, {}, before, are_ids, tuple(held_out), is_resume=is_resume)
+    if are_ids:
+        return chosen
+    hashes = dict(zip(chosen.files, hashes_of(chosen.files, cache), strict=True))
+    return without_copies(chosen._replace(hashes=hashes), cache)
+
+
+def types_of(files: list[Source], o: Namespace) -> dict[Source, FileType]:
+    how = o.encoding, o.text_field, o.dataset
+    key = how, code_key(type_of.__module__)
+    types = remembered(files, cache_folder(o.cache_dir), key, lambda source: type_of(source, *how))
+    return {source: FileType(*fields) for source, fields in zip(files, types, strict=True)}
+
+
+def _covered(data: str, flag: str, skipped: Skipped) -> list[Source]:
+    return sources_in(*locate(data, flag, skipped), os.path.isfile(data), skipped)
+
+
+def _by_split(o: Namespace, held_elsewhere: list[Path], skipped: Skipped) -> tuple[_Splits, list[Path]]:
+    """The files that their names do not rule out, and all that are held out."""
+    files = _covered(o.data, "--data", skipped) if o.data else standard_library()
+    if not o.data or os.path.isfile(o.data):
+        named = dict.fromkeys(files, "train")
+    else:
+        named = (os.path.isdir(o.data) and by_convention(files, Path(o.data), o.dataset)) or by_name(files)
+    held = [source for source, split in named.items() if split in ("valid", "test")]
+    if held:
+        log.info(f"held out by name: {listed([f'{source.name} ({named[source]})' for source in held])}")
+
+    valid = _covered(o.valid_data, "--valid_data", skipped) if o.valid_data else []
+    given = {source.path.resolve() for source in valid}
+    splits = {}
+    for source in files:
+        split = named.get(source)
+        if given and source.path.resolve() in given:
+            continue
+        if split is None or (split == UNNAMED and any(map(source.path.samefile, held_elsewhere))):
+            skipped["file(s) beside the splits"].append(source.path)
+        elif split == "valid" and o.valid_data:
+            skipped["validation file(s) that --valid_data replaces"].append(source.path)
+        else:
+            splits[source] = split
+    return splits | dict.fromkeys(valid, "valid"), held_elsewhere + [source.path for source in held + valid]
+
+
+def _of_one_kind(types: dict[Source, FileType], is_tree: bool, o: Namespace, skipped: Skipped) -> list[Source]:
+    """The files to read: all chats, all token ids or all text."""
+    kinds = {found.kind for source, found in types.items() if not is_metadata(source)}
+    if o.dataset == "chat":
+        wanted = {"chats"}
+    elif is_tree:
+        wanted = {"text", "records", "markup", "settings"}
+    else:
+        wanted = {"ids"} if "ids" in kinds else {"text", "records", "markup"}  # text is what the ids were made from
+    is_plain_text = is_tree or kinds & wanted <= {"text", "markup"}  # among which a README is text like any other
+
+    files = []
+    for source, found in types.items():
+        is_script = suffix(source.path) in (".py", ".sh") and not source.chosen
+        if (is_metadata(source) or is_script) and not is_plain_text:
+            skipped["file(s) of metadata"].append(source.path)
+        elif found.kind not in wanted:
+            skipped[f"file(s) with {found.kind}"].append(source.path)
+        else:
+            files.append(source)
+    return files
+
+
+def _unread(found: _Splits, types: dict[Source, FileType], data: set[Source], is_tree: bool) -> Iterator[str]:
+    """What is wrong with each file that is like the `data`, and cannot be read."""
+    endings = {suffix(source.path) for source in data}
+    like_data = endings.intersection(CODE) if is_tree else endings.union(DATA)
+    splits_read = {UNNAMED, *(found[source] for source in data)}
+    for source, (kind, problem) in types.items():
+        path = source.path
+        is_like_data = suffix(path.with_suffix("") if path.suffix.lower() in UNFINISHED else path) in like_data
+        is_report = kind == "settings" and bool(data)  # as eval_results.json is
+        is_all_of_its_split = found[source] not in splits_read and is_like_data and not is_report
+        if is_metadata(source) or (is_tree and kind == "markup"):
+            continue
+        if problem and (source in data or (kind == "no data" and (is_like_data or source.chosen or not data))):
+            yield problem if source.chosen else f"{problem} {_OR_GLOB}"
+        elif source not in data and (source.chosen or is_all_of_its_split):
+            yield (
+                f"{path} holds {kind}, so there is nothing to read for the {found[source]} split. A corpus is all "
+                "text, all token ids, or all chats in JSON, Parquet or Arrow. --dataset=plain reads any file as text."
+            )
+
+
+def _not_as_asked(found: _Splits, types: dict[Source, FileType], files: list[Source], o: Namespace) -> Iterator[str]:
+    data = [source for source in files if not is_metadata(source)]
+    if files and not data:
+        yield f"{o.data} has nothing to read but {files[0].name}. Is the download complete? To train on that, name it."
+    if o.valid_data and "valid" not in map(found.get, data):
+        yield f"--valid_data={o.valid_data} has no file of data. Name the file that you mean."
+    has_fields = any(types[source].kind in ("records", "ids") for source in data)
+    if o.text_field and data and not has_fields:
+        yield f"--text_field={o.text_field}, but no file of {o.data} is read as records. Leave it out."
+    is_unsplit_ids = bool(data) and all(types[source].kind == "ids" and found[source] == "train" for source in data)
+    texts = [s for s in found if types[s].kind in ("text", "records") and suffix(s.path) in DATA and not is_metadata(s)]
+    if is_unsplit_ids and texts:
+        yield f"{o.data} has both text ({texts[0].name}) and token ids ({data[0].name}). Remove either. {_OR_GLOB}"
+    if unnamed := [source.name for source in data if found[source] == UNNAMED]:
+        yield (
+            f"{o.data} has files that are named as splits, and others like them that may hold the same text: "
+            f"{listed(unnamed)}. To train on those too, put `train` in their names. {_OR_GLOB}"
+        )
+
+
+def _gaps(found: _Splits, files: list[Source], o: Namespace) -> Iterator[str]:
+    """Shards that are named like data-00001-of-00004 must all be in their folder. A glob takes some on purpose."""
+    numbers: dict[str, set[tuple[int, str]]] = defaultdict(set)  # the start of their paths -> (total, number)
+    for source in files:
+        data = o.valid_data if o.valid_data and found[source] == "valid" else o.data
+        if data and os.path.isdir(data) and o.dataset != "lm1b":  # which uses two of its 50 held-out files
+            for match in re.finditer(r"(\d+)-of-(\d{1,9})\b", source.name):
+                numbers[os.path.join(data, source.name[: match.start()])].add((int(match[2]), match[1]))
+    for start, shards in numbers.items():
+        least, most = min(shards)[0], max(shards)[0]
+        if least != most:
+            yield f"{start}* count to {least} and to {most}, so some are left from an earlier version. Remove those."
+        elif len(shards) < most:
+            yield f"only {len(shards)} of the {most} files {start}* are there. Fetch the others. {_OR_GLOB}"
+
+
+def _versions(files: list[Source], held_out: list[Path], is_tree: bool) -> list[list[Source]]:
+    """Groups such as a.txt, a.txt.gz and a.jsonl. A file that is held out comes first."""
+    groups = defaultdict(list)
+    held = set(map(os.path.abspath, held_out))
+    for source in sorted(files, key=lambda source: os.path.abspath(source.path) not in held):
+        path = unpacked(source.path)
+        while path.suffix.lower() in DATA and not is_tree:
+            path = path.with_suffix("")
+        groups[os.path.abspath(path)].append(source)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _unpacked_hash(source: Source) -> str:
+    digest = hashlib.sha256()
+    for block in read_bytes(source.path):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def without_copies(files: Selection, cache: Path) -> Selection:
@@ -71,11 +223,9 @@ def without_copies(files: Selection, cache: Path) -> Selection:
     train = files.sources["train"]
     copies = [str(source.path) for source in train if files.hashes[source] in held_hashes]
     others = [source for source in train if files.hashes[source] not in held_hashes]
-    if not copies:
+    if not copies or (files.is_resume and not others):
         return files
-    if not others:  # as in a test of overfitting
-        names = listed(copies)
-        log.warning(f"the training files ({names}) are held out too, so the loss on them shows only what was memorised")
-        return files._replace(held_out=())
+    if not others:
+        raise Refusal(f"the training files ({listed(copies)}) are all held out too. Hold out other text, or none.")
     log.info(f"skipped {len(copies):,} copies of held-out files: {listed(copies)}")
     return files._replace(sources=files.sources | {"train": others})

@@ -1,4 +1,4 @@
-"""Which files --data means, in which order, and which split each belongs to."""
+"""The files that a path or a glob covers, in their order."""
 
 import glob
 import itertools
@@ -12,20 +12,6 @@ from typing import NamedTuple
 from ..errors import Refusal, log
 from ..ownership import RUN_MARK, is_marked, written_by_run
 
-SPLITS = {  # a word in a file's name -> its split
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "valid": "valid",
-    "validation": "valid",
-    "val": "valid",
-    "dev": "valid",
-}
-SPLIT_NAME = re.compile(
-    rf"(?P<prefix>.*[._-])?(?P<split>{'|'.join(SPLITS)})(?:[._-]?\d+(?:-of-\d+.*?)?)?"
-    r"(?P<suffix>(?:\.(?:txt|text|tokens|raw|jsonl|ndjson|json|parquet|npy))*)(?:\.(?:gz|bz2|xz))?",
-    re.IGNORECASE,
-)
 # Where a --dataset keeps its files inside --data.
 LAYOUTS = {
     "wiki": {"train": "*/wiki_*"},
@@ -39,22 +25,13 @@ LAYOUTS = {
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))  # the text of a run without --data
 ORDER: tuple[str, ...] = "train", "valid", "test"
 RAW_DATASETS = "enwik8", "text8"  # their bytes are never decoded
-
-# Reasons to skip a file, as the log gives them.
-BROKEN = "broken link(s) or special file(s)"
-REPLACED = "validation file(s) that --valid_data replaces"
-PASSED_OVER = "file(s) or folder(s) passed over, beside files named as splits"
+BROKEN = "broken link(s) or special file(s)"  # a reason to skip a file
 
 
 class Source(NamedTuple):
     path: Path
     name: str  # relative to --data, so that it survives a move
-    chosen: bool  # the user has named it, or it is all of a split. If it cannot be read, it is refused and not skipped.
-
-    @property
-    def root(self) -> Path:
-        """The folder that the name is relative to."""
-        return self.path.parents[self.name.count("/")]
+    chosen: bool  # the user has named this very file, so it is never skipped
 
 
 class Skipped(defaultdict[str, list[Path]]):
@@ -120,39 +97,6 @@ def walk(entries: list[Path], skipped: Skipped, seen: set[Path]) -> list[Path]:
     return files
 
 
-def files_in(entries: list[Path]) -> list[Path]:
-    """As walk(), for callers that do not report what is skipped."""
-    return walk(entries, Skipped(), set())
-
-
-def by_name(entries: list[Path], raw: bool) -> dict[str, list[Path]]:
-    """The entries that are named as splits, or nothing if they do not look like a set of splits."""
-    families: dict[tuple[str, str], dict[str, list[Path]]] = {}  # (prefix, kind) -> split -> entries
-    for entry in entries:
-        if match := SPLIT_NAME.fullmatch(entry.name):
-            prefix, ending = (match["prefix"] or "").lower(), match["suffix"].lower()
-            kind = ending if ending in (".npy", ".txt.raw") else ""  # these two are other encodings of the same text
-            family = families.setdefault((prefix, kind), {})
-            family.setdefault(SPLITS[match["split"].lower()], []).append(entry)
-
-    def convincing(prefix: str, family: dict[str, list[Path]]) -> bool:
-        # On its own, night_train.txt is a story, and test/ is a part of a source tree.
-        is_set = "train" in family and len(family) > 1
-        are_files = all(entry.is_file() for split in family.values() for entry in split)
-        return is_set or (are_files and prefix[-1:] in ("", "."))
-
-    def rank(key: tuple[str, str]) -> tuple[bool, bool, bool, int]:
-        """The lowest is read: token ids before text, and ptb.train before ptb.char.train."""
-        prefix, kind = key
-        lacks_train = "train" not in families[key]
-        is_text = kind != ".npy"
-        suits_dataset = (kind == ".txt.raw") == raw
-        return lacks_train, is_text, not suits_dataset, len(prefix)
-
-    keys = [key for key in families if convincing(key[0], families[key])]
-    return families[min(keys, key=rank)] if keys else {}
-
-
 def _top(data: str) -> Path:
     """The folder that the user has named, or the part of a glob before its first wildcard."""
     if os.path.exists(data):
@@ -199,74 +143,24 @@ def _entries(data: str) -> list[Path]:
 
 def all_files(data: str) -> list[Path]:
     """All that a path or a glob covers, read or not."""
-    return files_in(_entries(data))
+    return walk(_entries(data), Skipped(), set())
+
+
+def standard_library() -> list[Source]:
+    log.info(f"no --data: using the source of Python's standard library, {STANDARD_LIBRARY}{os.sep}*.py")
+    return [Source(path, path.name, False) for path in sorted(STANDARD_LIBRARY.glob("*.py"), key=natural)]
+
+
+def sources_in(root: Path, entries: list[Path], chosen: bool, skipped: Skipped) -> list[Source]:
+    """The files in and below the entries. One is `chosen` only if it is the sole entry itself."""
+    files = walk(entries, skipped, {root.resolve()})
+    return [Source(path, path.relative_to(root).as_posix(), chosen and entries == [path]) for path in files]
 
 
 def mark_would_hide(data: str, folder: Path) -> bool:
     """Whether making this folder a run's would hide some of the data. Reading skips the folders of runs."""
     top, entries = _top(data), _entries(data)
-    on_the_way = {above for file in files_in(entries) for above in _folders_between(top, file)}
+    on_the_way = {above for file in all_files(data) for above in _folders_between(top, file)}
     if top in entries and top.is_dir():  # as texts/** matches texts
         on_the_way.add(top)
     return any(above.samefile(folder) for above in on_the_way)
-
-
-def find_sources(
-    data: str | None, valid_data: str | None, dataset: str | None, skipped: Skipped
-) -> dict[str, list[Source]]:
-    """split -> files, by the names directly in --data. A corpus without splits has "train" only.
-
-    What is left out is added to `skipped`. stored/reader1.py relies on this function too, so new names of splits
-    belong in held_out.py.
-    """
-    if data is None:
-        root = STANDARD_LIBRARY
-        log.info(f"no --data: using the source of Python's standard library, {root}{os.sep}*.py")
-        return {"train": [Source(path, path.name, False) for path in sorted(root.glob("*.py"), key=natural)]}
-
-    root, entries = locate(data, "--data", skipped)
-    splits = _entries_by_split(data, dataset, root, entries, skipped)
-    chosen = len(splits) > 1 or Path(data).is_file() or dataset in RAW_DATASETS
-    found = {split: _sources(root, splits[split], chosen, skipped) for split in ORDER if split in splits}
-    if valid_data:
-        own_valid = found.get("valid", [])
-        root, entries = locate(valid_data, "--valid_data", skipped)
-        found["valid"] = _sources(root, entries, Path(valid_data).is_file(), skipped)
-        held = {source.path.resolve() for source in found["valid"]}
-        found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
-        for source in own_valid:
-            if source.path.resolve() not in held:
-                skipped[REPLACED].append(source.path)
-    return found
-
-
-def _entries_by_split(
-    data: str, dataset: str | None, root: Path, entries: list[Path], skipped: Skipped
-) -> dict[str, list[Path]]:
-    if Path(data).is_dir() and dataset in LAYOUTS:
-        layout = {split: sorted(root.glob(pattern), key=natural) for split, pattern in LAYOUTS[dataset].items()}
-        if layout["train"]:
-            return {split: paths for split, paths in layout.items() if paths}
-        if dataset == "git":
-            raise Refusal(
-                f"--dataset=git reads git_*.txt, and {data} has none. Leave out --dataset to read every file."
-            )
-    if dataset in RAW_DATASETS and root / dataset in entries:
-        return {"train": [root / dataset]}
-    if Path(data).is_file():
-        return {"train": entries}
-
-    splits = by_name(entries, raw=dataset in RAW_DATASETS)
-    named = {entry for paths in splits.values() for entry in paths}
-    others = [entry for entry in entries if entry not in named]
-    if "train" not in splits:
-        return splits | {"train": others}
-    if others:
-        skipped[PASSED_OVER] += others
-    return splits
-
-
-def _sources(root: Path, entries: list[Path], chosen: bool, skipped: Skipped) -> list[Source]:
-    """The files in and below the entries. One is `chosen` only if it is the sole entry itself."""
-    files = walk(entries, skipped, {root.resolve()})
-    return [Source(path, path.relative_to(root).as_posix(), chosen and entries == [path]) for path in files]

@@ -15,7 +15,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from ..errors import log
 from .decoding import END, RECORDS, Documents, head_of, read_bytes, read_text, suffix
 from .sources import RAW_DATASETS, Source
 
@@ -90,7 +89,7 @@ def write_split(out: BinaryIO, sources: Iterable[Source], read: Reader, o: Names
         if o.dataset in RAW_DATASETS:
             out.writelines(read_bytes(source.path))
             continue
-        is_new_document, nuls = True, 0
+        is_new_document = True
         for text in read(source.path, o):
             if text is END:
                 is_new_document = True
@@ -99,12 +98,6 @@ def write_split(out: BinaryIO, sources: Iterable[Source], read: Reader, o: Names
                     out.write(separator)
                 bar.update(out.write(text.encode()))
                 is_new_document = False
-                nuls += text.count("\0")
-        if nuls:
-            log.warning(
-                f"{source.path} holds {nuls:,} NUL character(s), which are trained on. Is it damaged, or UTF-16 that "
-                "needs --encoding?"
-            )
 
 
 def stage(path: Path, sources: dict[str, list[Source]], read: Reader, o: Namespace, hold_out: bool) -> dict[str, Span]:
