@@ -252,8 +252,8 @@ def test_chunks_on_several_cores_give_the_whole_texts_tokens(tmp_path, monkeypat
     monkeypatch.setattr(staging.Span.chunks, "__defaults__", (300,))
     monkeypatch.setattr(staging, "cores", lambda: 2)
     (tmp_path / "text").mkdir()
-    for name in ("train.txt", "valid.txt"):
-        (tmp_path / "text" / name).write_text(text)
+    (tmp_path / "text/train.txt").write_text(text)
+    (tmp_path / "text/valid.txt").write_text(text[:99])
     found = load(tmp_path, tokenizer=tokenizer)
     ending = "\n" * (tokenizer == "word" and not text.endswith("\n"))
     assert found.splits["train"].tokens[:].tolist() == found.tokenizer.encode_prompt(text + ending)

@@ -134,7 +134,8 @@ def load_data(
         if run and run.get("data"):
             from .text import resuming
 
-            data = resuming.to_evaluate(read, run["data"]) if o.eval else resuming.to_resume(read, run["data"])
+            own, trained = functools.partial(_read, o, tokenizer, False, trained_on), run["data"]
+            data = resuming.to_evaluate(read, own, trained) if o.eval else resuming.to_resume(read, trained)
         else:
             data = read(None)
     except OSError as error:

@@ -6,6 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import webencodings
+
 from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, reworded, string, switch
 from .weights import Weights
 from .yamlfile import shown
@@ -99,8 +101,9 @@ def jinja(value: Any) -> str:
     text = long_string(value)
     if not _is_template(text):
         try:
-            with open(path(text), encoding="utf-8-sig") as file:
-                text = file.read(_MAX_TEMPLATE + 1)
+            with open(path(text), "rb") as file:  # a character takes four bytes at most
+                text, _ = webencodings.decode(file.read(4 * (_MAX_TEMPLATE + 2)), "utf-8", "strict")
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
         except (OSError, UnicodeError) as error:
             raise ValueError(f"a Jinja template, or a UTF-8 file with one ({error})") from None
     if len(text) > _MAX_TEMPLATE or not _is_template(text):
