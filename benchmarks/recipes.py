@@ -1,4 +1,4 @@
-"""Losses, not times: --lr=auto beside a sweep, what each choice of sprint and laptop is worth, and shuffling."""
+"""Losses, not times: what the defaults and each choice of sprint and laptop are worth, and --lr=auto beside a sweep."""
 
 import argparse
 import math
@@ -38,8 +38,14 @@ LAPTOP_CHANGES = (
     "--max_steps=2500",
     "--max_steps=2500 --eta_min=0 --ema=none",
 )
-EPOCHS = "--config=sprint --bpe --vocab_size=1024 --batch_size=16 --tgt_len=64 --mem_len=64 --epochs=4"
-ORDERS = "", "--shuffle=4", "--shuffle=16", "--mem_len=0", "--mem_len=0 --shuffle=1"
+FORMER = "--init_std=0.02 --lr=0.01 --adam_beta1=0.9 --adam_beta2=0.999 --lamb_floor=0 --clip=0.25 --scheduler=cosine"
+FORMER += " --shuffle=0"
+WIDE = "--d_model=512 --n_head=8 --max_steps=300 --bf16"
+DEFAULT_CHANGES = (
+    *("", "--seed=2", "--seed=3", FORMER, "--shuffle=0"),
+    *("--token_shift=2", "--token_shift=2 --lamb_floor=0", "--lamb_floor=0"),
+    *(WIDE, f"{WIDE} {FORMER}"),
+)
 
 
 def trained(flags: list[str]) -> Record:
@@ -96,19 +102,17 @@ def laptop_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     table("Validation nats per byte of --config=laptop, changed.", ["change", *(c.name for c in corpora)], rows)
 
 
-def shuffle_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
+def defaults_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     rows = []
-    for order in ORDERS:
-        row = [order or "none"]
-        for corpus in corpora:
-            runs = [[*EPOCHS.split(), *order.split(), f"--data={corpus}", f"--seed={seed}"] for seed in (1, 2)]
-            row.append(", ".join(f"{r['bits_per_byte'] * math.log(2):.3f}" for r in pool.map(trained, runs)))
-        rows.append(row)
-    table(f"Validation nats per byte of two seeds, with {EPOCHS}.", ["change", *(c.name for c in corpora)], rows)
+    for change in DEFAULT_CHANGES:
+        runs = [[f"--data={corpus}", "--seed=1", *change.split()] for corpus in corpora]
+        label = change.replace(FORMER, "the former defaults") or "none"
+        rows.append([label, *(f"{loss:.3f}" for loss, _ in pool.map(result, runs))])
+    table("Validation loss of the defaults, changed.", ["change", *(corpus.name for corpus in corpora)], rows)
 
 
 def main() -> None:
-    tables = {"rates": rate_table, "sprint": sprint_table, "laptop": laptop_table, "shuffle": shuffle_table}
+    tables = {"defaults": defaults_table, "rates": rate_table, "sprint": sprint_table, "laptop": laptop_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))

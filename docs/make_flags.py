@@ -19,6 +19,8 @@ resumed checkpoint, which override the defaults.
 
 - `_` and `-` are the same, and flags cannot be abbreviated.
 - A count may be written as `1.8e9`. Lists are comma-separated, and `none` unsets an option.
+- An empty value is refused, and so is a second `--data` or other list. Of other repeated flags, the last counts.
+- An option that can have no effect is refused, unless it comes from a preset or the run has it already.
 - `--no_NAME` or `--NAME=false` turns a switch off.
 - `--max_steps`, `--max_tokens` and `--epochs` each set the run's length. A flag among them replaces all three in a
   config or a checkpoint. If several are given together, the first to be reached ends the run.

@@ -67,9 +67,9 @@ def test_lamb_moves_what_starts_at_zero_and_steps_as_before_above_the_floor():
         Lamb([p], lr=0.5, floor=floor).step()
         return p.detach()
 
-    torch.testing.assert_close(after_a_step(0.0, floor=0.1), torch.full([16], -0.05))
-    torch.testing.assert_close(after_a_step(1e-6, floor=0.1), torch.full([16], -0.05))
-    assert torch.equal(after_a_step(0.5, floor=0.1), after_a_step(0.5, floor=0))
+    torch.testing.assert_close(after_a_step(0.0, floor=1), torch.full([16], -0.125))
+    torch.testing.assert_close(after_a_step(1e-6, floor=1), torch.full([16], -0.125))
+    assert torch.equal(after_a_step(0.5, floor=1), after_a_step(0.5, floor=0))
 
 
 @pytest.mark.parametrize("optim", OPTIMIZERS)

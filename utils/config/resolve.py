@@ -13,7 +13,7 @@ from .options import Options, convert, defaults, refuse
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
 TRANSFORMERS_INIT_STD = 0.02
 LEARNING_RATES = {
-    "lamb": 0.03,
+    "lamb": 0.02,
     "fused_lamb": 0.01,
     "adam": 2e-3,
     "adamw": 2e-3,

@@ -33,6 +33,7 @@ RENAMED = {
     "learning_rate": "lr",
     "optimizer": "optim",
     "lr_scheduler": "scheduler",
+    "cosine_min_lr_ratio": "min_lr_ratio",
     "weight_decay": "wd",
     "max_grad_norm": "clip",
     "adam_eps": "adam_epsilon",
@@ -157,8 +158,8 @@ REFUSED = {
     "freezing by name is not offered; use --adapter, or lr_scale: 0 in --param_groups": (
         "unfrozen_parameters", "lisa_*",
     ),
-    "this shape of schedule is not offered; see --scheduler, and --eta_min for the final rate": (
-        "cosine_constant_lr_ratio", "cosine_min_lr_ratio", "lr_quadratic_warmup", "lr_scheduler_kwargs",
+    "this shape of schedule is not offered; see --scheduler, and --min_lr_ratio for the final rate": (
+        "cosine_constant_lr_ratio", "lr_quadratic_warmup", "lr_scheduler_kwargs",
     ),
     "noise on the embeddings is not offered; leave it out": ("neftune_noise_alpha",),
     "a tokenizer other than the base's own is not offered; leave it out": (

@@ -1,7 +1,5 @@
 """LAMB (You et al. 2020): Adam's direction, scaled for each tensor by |weights| / |direction|."""
 
-import functools
-import math
 from collections.abc import Iterable
 
 import torch
@@ -21,8 +19,8 @@ class Lamb(Optimizer):
     global gradient norm    as it is                              clipped to 1
     trust ratio applies     always                                only with weight decay
 
-    An update is proportional to the weight norm, so a tensor that starts at zero would stay near it. With `floor`,
-    the norm counts as at least that of a tensor whose entries have this size: the lower bound of the paper's φ.
+    An update is proportional to the weight norm, so a tensor that starts at zero would stay near it. `floor` is
+    the least that the norm counts as: the lower bound of the paper's φ.
     """
 
     def __init__(
@@ -69,8 +67,7 @@ class Lamb(Optimizer):
             torch._foreach_add_(direction, params, alpha=decay)
 
         if decay or not self.apex:
-            w = norms(params).maximum(_floors(self.floor, tuple(p.numel() for p in params), params[0].device))
-            w = w if self.apex else w.clamp(max=10.0)
+            w = norms(params).clamp(min=self.floor, max=None if self.apex else 10.0)
             d = norms(direction)
             trust = torch.where((w > 0) & (d > 0), w / d, 1.0)
             if gpu.is_used(trust):
@@ -81,11 +78,6 @@ class Lamb(Optimizer):
                 torch._foreach_addcmul_(params, direction, trust.unbind(), -group["lr"])
         else:
             torch._foreach_add_(params, direction, alpha=-group["lr"])
-
-
-@functools.lru_cache(16)  # a copy to a GPU would make each step wait for it
-def _floors(floor: float, sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor([floor * math.sqrt(size) for size in sizes], device=device)
 
 
 def norms(tensors: Iterable[Tensor]) -> Tensor:
