@@ -134,8 +134,8 @@ def _config_fields(o: Namespace, default: Any) -> dict[str, Any]:
     fields = {name: None for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in known}
     for flag, names in _FIELDS.items():
         found = [own(name) for name in names if own(name) in known]
-        default = TRANSFORMERS_INIT_STD if flag == "init_std" else FLAGS[flag].default
-        is_given = flag != "max_positions" and getattr(o, flag) != default  # that is filled in if not
+        unset = TRANSFORMERS_INIT_STD if flag == "init_std" else FLAGS[flag].default
+        is_given = flag != "max_positions" and getattr(o, flag) != unset  # that is filled in if not
         if is_given and not found:
             raise Refusal(f"--{flag}: {o.model} has no such setting. Leave it out, or set a field in --model_args.")
         fields |= dict.fromkeys(found, values[flag])
