@@ -40,6 +40,11 @@ TINY = {
     "check_model": False,  # a seventh of a run's time. Tests of a feature or an edit of the model turn it on.
 }
 
+# The flags with which the changelog restores the defaults from before format 3. LAMB has more of them.
+OLD_DEFAULTS = {"clip": 0.25, "scheduler": "cosine", "shuffle": 0, "decay_all": True}
+OLD_LAMB = {"lr": 0.01, "adam_beta1": 0.9, "adam_beta2": 0.999, "lamb_floor": 0}
+OLD_XL = OLD_DEFAULTS | {"init_std": 0.02}
+
 # Without the flags that only Transformer-XL reads, and with the check before step 1.
 ANY = TINY | dict.fromkeys(("n_layer", "d_model", "n_head", "mem_len", "dropout", "dropatt", "check_model"))
 GPT = ANY | {

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from helpers import GPT, LLAMA, LSTM, ROOT, TINY, flags, records, summary
+from helpers import GPT, LLAMA, LSTM, OLD_DEFAULTS, OLD_LAMB, OLD_XL, ROOT, TINY, flags, records, summary
 
 from utils import arithmetic
 from utils.run.checkpoint import digest
@@ -162,19 +162,21 @@ def all_results():
 
 
 SHORT = {"max_steps": 3, "warmup_steps": 1, "batch_size": 4, "micro_batch_size": 2, "max_eval_steps": 1, "wd": 0.01}
-SHORT |= {"eval_rows": 4}  # as when the outcomes were recorded
+SHORT |= {"eval_rows": 4}  # as when the outcomes were recorded, and so are the old defaults
+XL = TINY | SHORT | OLD_XL
 RUNS = {
-    "xl, lamb": TINY | SHORT | {"micro_batch_size": None, "ema": 0.9},
-    "xl, fused_lamb": TINY | SHORT | {"optim": "fused_lamb", "tgt_len": 130, "n_layer": 1, "init": "uniform"},
-    "xl, adagrad": TINY | SHORT | {"optim": "adagrad", "tokenizer": "word", "adaptive": True, "div_val": 2},
+    "xl, lamb": XL | OLD_LAMB | {"micro_batch_size": None, "ema": 0.9},
+    "xl, fused_lamb": XL | OLD_LAMB | {"optim": "fused_lamb", "tgt_len": 130, "n_layer": 1, "init": "uniform"},
+    "xl, adagrad": XL | {"optim": "adagrad", "tokenizer": "word", "adaptive": True, "div_val": 2},
     "sprint, muon": TINY | SHORT | {"config": "sprint", "gradient_checkpointing": True},
-    "gpt, adamw": GPT | SHORT | {"optim": "adamw"},
-    "lstm, sgd": LSTM | SHORT | {"optim": "sgd", "mom": 0.9},
-    "llama, adam": LLAMA | SHORT | {"optim": "adam"},
+    "gpt, adamw": GPT | SHORT | OLD_DEFAULTS | {"optim": "adamw"},
+    "lstm, sgd": LSTM | SHORT | OLD_DEFAULTS | {"optim": "sgd", "mom": 0.9},
+    "llama, adam": LLAMA | SHORT | OLD_DEFAULTS | {"optim": "adam"},
+    "new defaults, lamb": TINY | SHORT | {"token_shift": 2},
 }
 # Large enough that torch divides its work among threads.
 CONTROL = {"data": ROOT / "data", "device": "cpu", "threads": 1, "max_steps": 2, "n_layer": 1, "max_new_tokens": 2}
-CONTROL |= {"eval_rows": 16}
+CONTROL |= OLD_XL | OLD_LAMB | {"eval_rows": 16, "warmup_steps": 50}
 
 
 def outcome(logdir):

@@ -147,7 +147,7 @@ def test_eval_generate_and_export(run, tmp_path, model):
     run("a", base=model, eval_interval=0)
     run.command("--init_from=a", "--export=out", *again(model))
     texts = []
-    scoring = "--eval", f"--data={model['data']}", f"--batch_size={model['batch_size']}"
+    scoring = "--eval", f"--data={model['data']}"
     for source in ("a", "out"):
         run.command(f"--init_from={source}", *scoring, f"--logdir=scored-{source}", *again(model))
         assert summary(tmp_path / f"scored-{source}")["valid_loss"] == pytest.approx(
@@ -188,7 +188,7 @@ def test_memory_is_carried_and_empties_where_rows_begin(run, tmp_path):
 from utils.model.user import UserModel
 before(UserModel, "losses", lambda model, batch, mems: mems is None and print("empty at", g.state.step))
 """
-    out = run("a", base=LSTM, max_steps=30, edit=watch).out
+    out = run("a", base=LSTM, max_steps=30, shuffle=0, edit=watch).out
     assert re.findall(r"empty at (\d+)", out) == ["0", "14", "28"]
     assert [list(mem.shape) for mem in saved(tmp_path / "a")["mems"]] == [[1, 6, 16]] * 2
     assert run("b", base=LSTM, mem_len=0, edit=watch).out.count("empty at") == 12

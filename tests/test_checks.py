@@ -36,7 +36,7 @@ def count():
         g.state.model.r_w_bias.data += 0.01 * len(seen)
 before(train, "train_step", count)
 """
-AT_EPOCHS_END = "g.state.step and g.corpus.train_batch(g.options, g.state.cursor).first"
+AT_EPOCHS_END = "g.state.step and g.state.cursor % g.corpus.batches_per_epoch(g.options) == 0"
 
 LONG_RUN = TINY | {"max_steps": 100_000, "batch_size": 1, "n_layer": 1}  # 84 steps an epoch, 500 between evaluations
 

@@ -121,7 +121,7 @@ def test_a_function_that_a_notebook_has_patched_in_is_recorded(helper):
 
 def test_a_file_that_one_run_has_only_copied_may_be_edited_for_the_next(run, edited, tmp_path):  # noqa: F811
     edit = f"""
-assert train.main({flags(**ANY | {"max_steps": 1, "check_model": False})}) == 0
+assert train.main({flags(**ANY | {"max_steps": 1, "check_model": False, "shuffle": 0})}) == 0
 with open("utils/text/shuffle.py", "a") as file:
     file.write("import os; os._exit(7)")
 """

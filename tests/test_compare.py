@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Runner, records, saved
+from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, Runner, records, saved
 
 from utils import g
 from utils.commands import compare, plot, ranking, states
@@ -29,7 +29,7 @@ after_step(3, nudge)
 def trained(tmp_path_factory):
     run = Runner(tmp_path_factory.mktemp("compare"))
     for name, edit in (("a", ""), ("nudged", ONE_ULP)):
-        run(name, edit=edit, max_steps=8, save_interval=2, keep=0)
+        run(name, base=TINY | OLD_XL | OLD_LAMB, edit=edit, max_steps=8, save_interval=2, keep=0)
         log = run.folder / name / "metrics.jsonl"  # as an earlier release wrote it, in which a difference hides longer
         edit_lines(log, lambda line: {key: line[key] for key in line if key != "grad_checksum"})
     return run.folder
@@ -156,14 +156,11 @@ def test_elements_differ_by_their_bits_in_every_piece():
     assert states._in_elements(x, y) == "2 of 262,146 elements, by up to 0.5"
 
 
-def test_moments_keep_their_numbers_if_the_optimizer_has_another_order(trained):
-    grouped, reordered = saved(trained / "a"), saved(trained / "a")
-    (group,) = grouped["optimizer"]["param_groups"]
-    grouped["optimizer"]["param_groups"] = [group | {"params": [0]}, group | {"params": group["params"][1:]}]
-    moments = reordered["optimizer"]["state"]
-    moments[0], moments[2] = moments[2], moments[0]
-    for state in (grouped, reordered):
-        assert "optimizer.state.0.exp_avg" in states.trained(state)
+def test_moments_are_named_if_their_group_has_names(trained):
+    state = saved(trained / "a")
+    assert "optimizer.state.r_w_bias.exp_avg" in states.trained(state)
+    del state["optimizer"]["param_groups"][0]["names"]
+    assert "optimizer.state.0.exp_avg" in states.trained(state)
 
 
 def test_what_only_a_newer_release_records_is_no_difference(compared):

@@ -21,10 +21,12 @@ class Net(torch.nn.Module):
     def __init__(self, vocab_size):
         super().__init__()
         self.table = torch.nn.Embedding(vocab_size, vocab_size)
+        self.mix = torch.nn.Linear(vocab_size, 8)
+        self.head = torch.nn.Linear(8, vocab_size)
         self.spare = torch.nn.Parameter(torch.ones(2, 2))
 
     def forward(self, tokens):
-        return self.table(tokens)
+        return self.head(self.mix(self.table(tokens)))
 """
 
 

@@ -35,12 +35,12 @@ def test_a_run_that_diverges_at_once_is_told_a_lower_rate(run, tmp_path):
     ruined = run("a", code=1, lr=1e3, max_steps=6)
     assert "the run has diverged" in ruined.out and "No checkpoint is healthy" in ruined.err
     obey(run, ruined.err)
-    run("b", lr=0.01, max_steps=6)
+    run("b", lr=0.02, max_steps=6)
     assert_same_training(tmp_path / "b", tmp_path / "a-from-0")
 
 
 def test_a_loss_that_only_rises_keeps_a_checkpoint_too_and_is_no_failure(run, tmp_path):
-    done = run("a", max_steps=30, save_interval=2, edit="scale_loss(dict.fromkeys(range(16, 99), 1.6))")
+    done = run("a", max_steps=30, save_interval=2, lr=0.001, edit="scale_loss(dict.fromkeys(range(16, 99), 1.6))")
     assert saved_steps(tmp_path / "a") == [14, 26, 28, 30] and summary(tmp_path / "a")["status"] == "finished"
     assert "the loss has risen" in done.out and "a/checkpoint-14" in done.out
 

@@ -305,7 +305,7 @@ Corpus.train_batch = lambda data, o, number: whole(data, o, number).shortened(2 
 """
     run.resumes_exactly([5], edit=edit, max_steps=None, max_tokens=1000, warmup_steps=0)
     *_, before_last, last = records(tmp_path / "broken")
-    assert before_last["tokens"] < 1000 <= last["tokens"] and last["lr"] < 0.001
+    assert before_last["tokens"] < 1000 <= last["tokens"] and last["lr"] < 0.004
 
 
 def test_max_tokens_of_whole_batches_counts_as_the_batches_do():
@@ -333,7 +333,8 @@ def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_pa
         return pytest.approx(summary(tmp_path / f"scored{len(run.processes) - 1}")["valid_loss"], abs=1e-6)
 
     averaged, trained = (summary(tmp_path / name)["valid_loss"] for name in ("a", "plain"))
-    assert averaged == loss(last) and averaged == loss("--init_from=out") and averaged != loss(last, "--ema=none")
+    assert averaged == loss(last) and averaged != loss(last, "--ema=none")
+    assert averaged == loss("--init_from=out", f"--data={TINY['data']}")
     assert trained == loss(last, "--ema=none")
     sources = [last], ["--init_from=out"], [last, "--ema=none"]
     texts = [run.command(*words, "--generate=a", "--max_new_tokens=60").out for words in sources]
@@ -354,7 +355,7 @@ def test_eval_has_kept_state_and_an_export_says_that_it_has_not(run):
     run("a", edit="before(train, 'train_step', lambda: g.state.keep('ema', torch.zeros(())).add_(1))")
     edit = "before(evaluation, 'evaluate', lambda *_: print('it is', int(g.state.keep('ema', torch.zeros(())))))"
     assert "it is 12" in run.command("--init_from=a", "--eval", edit=edit).out
-    assert "state of its own (ema). An export leaves it out" in run.command("--init_from=a", "--export=b").out
+    assert "state of its own (ema), which is no part" in run.command("--init_from=a", "--export=b").out
 
 
 def test_data_that_make_data_alters_resumes_exactly(run):

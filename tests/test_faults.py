@@ -254,7 +254,7 @@ def test_a_changed_option_is_applied_or_refused(run, paused):
             launch_options(f"--logdir={paused}", "--resume", flag)
     changes = "--scheduler=constant", "--lr=0.002", "--wd=0.1", "--mem_len=8", "--bf16"
     out = run.command("--logdir=b", "--resume", "--stop_at_step=10", *changes).out
-    assert "changed: lr 0.01 → 0.002" in out and "changed: mem_len 24 → 8" in out
+    assert "changed: lr 0.02 → 0.002" in out and "changed: mem_len 24 → 8" in out
     state = saved(paused)
     assert records(paused)[-1]["lr"] == 0.002 and state["mems"].size(2) == 8
     assert state["optimizer"]["param_groups"][0]["weight_decay"] == 0.1

@@ -413,7 +413,7 @@ def test_notices(run, job):
     assert "warning: --trust_remote_code" in out and "falls back to torch's fused attention" in out
     assert "optim=adamw" in out
     o = options(**job | INT8)
-    device.warn(o, torch.device("mps"))
+    device.report(o, torch.device("mps"))
     vars(o).update(device.settings(o, torch.device("mps")))
     assert not o.load_in_8bit
 

@@ -40,7 +40,7 @@ def test_a_stored_run_with_launches_goes_on_and_repeats(run, tmp_path, kind):
     if "fingerprint" in expected:
         run.command(*resume, "--stop_at_step=3")
         assert summary(logdir)["fingerprint"] == expected["fingerprint"]
-    run.command(*resume)
+    run.command(*resume, *([] if "last_fingerprint" in expected else ["--allow_other_bits"]))  # as above
     losses = [record["loss"] for record in records(logdir)]
     assert losses == pytest.approx(expected["losses"], rel=1e-3)  # as above
     assert [step for step, _ in board(logdir, "train/loss")] == [record["step"] for record in records(logdir)]

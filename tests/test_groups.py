@@ -48,7 +48,8 @@ def after_steps(**changes):
 @pytest.mark.parametrize("optim", OPTIMIZERS)
 def test_each_optimizer_treats_a_group_as_it_would_a_model_with_those_settings(optim):
     first, second = after_steps(optim=optim, lr=0.01, wd=0.5, param_groups='[{match: "1.*", lr_scale: 4, wd: 0.25}]')
-    as_flags, as_group = after_steps(optim=optim, lr=0.01, wd=0.5), after_steps(optim=optim, lr=0.04, wd=0.25)
+    as_flags = after_steps(optim=optim, lr=0.01, wd=0.5)
+    as_group = after_steps(optim=optim, lr=0.04, wd=0.25, decay_all=True)  # a group's own wd spares nothing
     torch.testing.assert_close([first, second], [as_flags[0], as_group[1]], atol=1e-7, rtol=0)
     assert not torch.equal(second["weight"], as_flags[1]["weight"])
 
@@ -98,14 +99,14 @@ def test_bad_groups(text, message):
 
 
 def test_a_resume_may_change_a_groups_settings_but_not_its_members(run, tmp_path):
-    assert "parameter group *tables*: 1 tensors, peak lr 0.03" in run("a", param_groups=GROUPS, stop_at_step=5).out
+    assert "parameter group *tables*: 1 tensors, peak lr 0.06" in run("a", param_groups=GROUPS, stop_at_step=5).out
     resume = "--resume", "--logdir=a"
     for other in ("none", '[{match: "*ff*"}, {match: "*tables*"}]'):
         assert "groups have changed" in run.command(*resume, f"--param_groups={other}", code=2).err
     run.command(*resume, "--wd=0.1", f"--param_groups={GROUPS.replace('3', '5')}")
     lr = records(tmp_path / "a")[-1]["lr"]
     found = [(group["lr"], group["weight_decay"]) for group in saved(tmp_path / "a")["optimizer"]["param_groups"]]
-    assert found == [(lr, 0), (5 * lr, 0.1), (lr, 0.1)]
+    assert found == [(lr, 0), (5 * lr, 0.1), (lr, 0.1), (lr, 0)]
 
 
 def test_a_rate_that_an_edit_gives_a_group_follows_the_schedule(run, tmp_path):
@@ -113,7 +114,7 @@ def test_a_rate_that_an_edit_gives_a_group_follows_the_schedule(run, tmp_path):
 from utils.optim.lamb import Lamb
 def two_groups(model, o):
     first, *rest = model.parameters()
-    return Lamb([{"params": [first], "lr": 0.04}, {"params": rest}], o.lr)
+    return Lamb([{"params": [first], "lr": 4 * o.lr}, {"params": rest}], o.lr)
 train.optim.build_optimizer = two_groups
 """
     run.resumes_exactly([5], edit=edit)

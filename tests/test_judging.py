@@ -19,7 +19,7 @@ TEXT = " ".join((ROOT / "data/train.txt").read_text().split())
 def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tmp_path):
     for seed in (1, 2, 3):
         run(f"s{seed}", seed=seed)
-    run("faster", seed=4, lr=0.02)
+    run("faster", seed=4, lr=0.04)
     shutil.copytree(tmp_path / "s1", tmp_path / "again")
     shutil.copytree(tmp_path / "s3", tmp_path / "edited")  # it is named before s3, so it would take its place
     environment = json.loads((tmp_path / "edited/environment.json").read_text())

@@ -17,7 +17,7 @@ def test_a_repeat_passes_each_change_within_one_launch_and_resolves_it_once(run,
     (tmp_path / "long.yaml").write_text(yaml.dump({"earlier_options": earlier}))
     counts = "before(train.run.options, 'resolve', lambda *_: print('resolved!'))"
     out = run("a", base=SMALL, config="long.yaml", scheduler="constant", warmup_steps=0, max_steps=31, edit=counts).out
-    assert [line["lr"] for line in records(tmp_path / "a")] == [*rates, 0.01]
+    assert [line["lr"] for line in records(tmp_path / "a")] == [*rates, 0.02]
     assert len(record.read(tmp_path / "a")) == 1 and out.count("resolved!") <= 3 * 31
     assert "exact: 31 step(s)" in run.command("--replay=a").out
 

@@ -85,13 +85,12 @@ def test_an_export_has_no_path_and_serves_as_its_run_does(run, job, tmp_path):
     shutil.copy(ROOT / "docs/examples/gpt.py", tmp_path)
     model, data = f"--model={tmp_path}/gpt.py:GPT", f"--data={ROOT / 'data'}"
     own = {"model": f"{tmp_path}/gpt.py:GPT", "tokenizer": job["base_model"] / "tokenizer.json", "max_steps": 2}
-    run("a", base=GPT, cache_dir=tmp_path / "cache", lr=0.0123, eval_rows=0, **own)
+    run("a", base=GPT, cache_dir=tmp_path / "cache", lr=0.0123, **own)
     run.command("--init_from=a", model, "--export=out")
     assert not any(part in (tmp_path / "out/options.json").read_text() for part in ("/", "0.0123"))
-    assert weights_at(tmp_path / "out").saved["options"]["eval_rows"] == 6  # the batch size, which it lacks
 
     assert "Name the text with --data" in run.command("--init_from=out", model, "--eval", code=2).err
-    run.command("--init_from=out", model, "--eval", data, "--batch_size=6", "--logdir=scored")
+    run.command("--init_from=out", model, "--eval", data, "--logdir=scored")
     assert summary(tmp_path / "scored")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
     run.command("--init_from=out", model, data, "--max_steps=2", "--stop_at_step=1", "--logdir=b")
     run.command("--resume", "--logdir=b", model)
@@ -244,11 +243,11 @@ def test_the_output_layer_is_trained_if_the_end_is_unlearnt_unless_the_layers_ar
     assert whole(base_model=base, lora_modules_to_save=stored) == [] and "leaves out lm_head" in said.text
 
 
-@pytest.mark.parametrize("form", [{}, {"relora_steps": 28, "relora_warmup_steps": 2, "load_in_8bit": True}], ids=str)
+@pytest.mark.parametrize("form", [{}, {"relora_steps": 38, "relora_warmup_steps": 2, "load_in_8bit": True}], ids=str)
 def test_an_unlearnt_end_is_learnt_across_a_resume_and_exported(run, job, tmp_path, form):
     base = with_unlearnt_end(make_base(tmp_path / "base"))
     data = write_jsonl(tmp_path / "one.jsonl", [sharegpt(*PAIRS[1])])
-    run.resumes_exactly([29], base=job, base_model=base, data=data, val_set_size=0, max_steps=30, batch_size=1, **form)
+    run.resumes_exactly([39], base=job, base_model=base, data=data, val_set_size=0, max_steps=40, batch_size=1, **form)
     run.command("--init_from=broken", "--export=out")
     source = (
         ["--base_model=out", "--chat_template=chatml"] if form else ["--init_from=out/adapter", "--base_model=base"]

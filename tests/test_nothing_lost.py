@@ -53,6 +53,7 @@ def from_python(script, **changes):
 
 def test_only_one_module_removes_or_renames_what_it_has_not_just_made():
     own_temporary_files = {"files.py", "outputs.py", "cache.py", "verify.py", "export.py", "merged.py"}
+    own_temporary_files.add("tokenizer_export.py")
     found = set()
     for path in (ROOT / "train.py", *ROOT.glob("utils/**/*.py")):
         called = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}

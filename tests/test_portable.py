@@ -24,6 +24,7 @@ EXPECTED = {
     "gpt, adamw": "1ff14857e424d351 dc5106b6",
     "lstm, sgd": "62a40b3255472ce4 afc5f191",
     "llama, adam": "8fec8a7315fabd2f a79f7ff8",
+    "new defaults, lamb": "5d4b7291cb50a4fa 0264522e",
     "control": "2836d0f47950fa4a 34dd1655",
     "rules": "0b525a4fdd8b0c36",
 }
@@ -100,7 +101,7 @@ def test_no_result_comes_from_pythons_cos_exp_or_sum(run, tmp_path):
     run("a", base=PORTABLE, edit=ANOTHER_LIBM)
     assert outcome(tmp_path / "a") == EXPECTED["xl, lamb"]
 
-    short_range_test = "from utils.run import range_test\nrange_test.STEPS = 3\n"
+    short_range_test = "from utils.run import range_test\nrange_test.STEPS = 12\n"
     for name, edit in {"b": "", "c": ANOTHER_LIBM}.items():
         run(name, base=PORTABLE, lr="auto", max_steps=1, edit=short_range_test + edit)
     assert len({(tmp_path / name / "lr_range_test.json").read_text() for name in "bc"}) == 1

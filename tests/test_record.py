@@ -72,7 +72,7 @@ def test_changed_options_outlive_a_kill_and_a_damaged_checkpoint_and_the_config_
     run.command(*RESUME, *change, **killed_in(8))
     assert not (tmp_path / "b/summary.json").exists()
     shutil.copytree(tmp_path / "b", tmp_path / "c")
-    assert "changed: lr 0.01 → 0.001" in run.command(*RESUME).out
+    assert "changed: lr 0.02 → 0.001" in run.command(*RESUME).out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
     (tmp_path / "c/checkpoint-6/state.pt").write_bytes(b"PK")
@@ -155,7 +155,7 @@ def test_an_edit_of_the_config_is_kept_and_said_to_have_no_effect(run, tmp_path,
         file.write("lr: 0.5\n")
     assert "was edited, to no effect" in run.command(*RESUME, "--stop_at_step=3").out
     (kept,) = tmp_path.glob("b/earlier-*/config.yaml")
-    assert kept.read_text().endswith("lr: 0.5\n") and saved(tmp_path / "b", 3)["resolved"]["lr"] == 0.01
+    assert kept.read_text().endswith("lr: 0.5\n") and saved(tmp_path / "b", 3)["resolved"]["lr"] == 0.02
 
 
 def test_a_record_is_read_as_editors_save_it_and_brings_no_trust(tmp_path):

@@ -30,10 +30,11 @@ from utils.run.checkpoint import fingerprint
 FEATURES = [
     {"optim": "lamb", "scheduler": "constant"},
     {"optim": "fused_lamb", "scheduler": "inv_sqrt"},
-    {"optim": "adam", "scheduler": "linear"},
+    {"optim": "adam", "scheduler": "cosine"},
     {"optim": "adamw", "scheduler": "wsd"},
     {"optim": "adagrad", "scheduler": "one_cycle"},
     {"optim": "adamw_8bit"},
+    {"lamb_floor": 0, "min_lr_ratio": 0.5, "wd": 0.1, "decay_all": True, "shuffle": 0},
     {"optim": "sgd"},
     {"optim": "sgd", "mom": 0.9, "ema": 0.9},
     {"optim": "fused_lamb", "wd": 0.01, "max_epoch_batches": 4},
@@ -50,7 +51,7 @@ FEATURES = [
     {"layer_embeddings": True, "bf16": True},
     {"tgt_len": 130, "batch_size": 2},  # attention in blocks
     {"pre_lnorm": True, "same_length": True, "clamp_len": 5, "not_tied": True, "d_embed": 10},
-    {"micro_batch_size": 4, "shuffle": 3},
+    {"micro_batch_size": 4, "shuffle": 2},
     {"micro_batch_size": 2, "exact_reduce": True},
     {"gradient_checkpointing": True},
     {"autograd": True},
@@ -67,7 +68,7 @@ EITHER = {"dataset", "threads"}
 
 def test_each_optimizer_and_schedule_is_among_the_features():
     assert {feature.get("optim", "lamb") for feature in FEATURES} == set(OPTIMIZERS)
-    assert {feature.get("scheduler", "cosine") for feature in FEATURES} == set(SCHEDULERS)
+    assert {feature.get("scheduler", "linear") for feature in FEATURES} == set(SCHEDULERS)
 
 
 def fingerprint_of(changes):
@@ -147,8 +148,8 @@ def test_observing_changes_no_bit(run, tmp_path):
 
 
 def test_a_constant_rate_run_extends_exactly(run, tmp_path):
-    run("a", scheduler="constant", warmup_steps=None)
-    run("b", scheduler="constant", warmup_steps=None, max_steps=None, max_tokens=500)
+    run("a", scheduler="constant")
+    run("b", scheduler="constant", max_steps=None, max_tokens=500)
     assert "changed: max_steps None → 12" in run.command("--logdir=b", "--resume", "--max_steps=12").out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 
 import pytest
 from corpora import load, texts, whole, write
-from helpers import ROOT, TINY, assert_same_run, options, saved, summary
+from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, assert_same_run, options, saved, summary
 from tiny_base import CHATS
 
 import train
@@ -389,7 +389,12 @@ AT_FIRST = f'text\nrow\n\nfirst\n["string"]\n{{"cells": []}}\n{READ_DIFFERENTLY[
 def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path, monkeypatch):
     write(tmp_path / "data", READ_DIFFERENTLY)
     assert whole(tmp_path / "data", reader_version=1) == AT_FIRST
-    old = TINY | {"data": "data", "batch_size": 2, "max_steps": 4, "max_new_tokens": 0}
+    old = (
+        TINY
+        | OLD_XL
+        | OLD_LAMB
+        | {"data": "data", "eval_rows": 0, "batch_size": 2, "max_steps": 4, "max_new_tokens": 0}
+    )
     run("straight", base=old, reader_version=1)
     run("old", base=old, reader_version=1, stop_at_step=2)
     state = saved(tmp_path / "old")

@@ -96,7 +96,7 @@ def test_two_workers_resume_between_two_plateaus(run, tmp_path):
     run.resumes_exactly([5, 6], workers=2, **remedies, **PLATEAUS)
     steps = records(tmp_path / "broken")
     assert [r["tokens"] // 96 for r in steps] == [1, 2, 3, 4, 6, 8, 10, 12, 14, 16]
-    assert [r["lr"] for r in steps] == [0.01] * 6 + [0.005] * 2 + [0.0025] * 2
+    assert [r["lr"] for r in steps] == [0.02] * 6 + [0.01] * 2 + [0.005] * 2
     assert summary(tmp_path / "broken")["status"] == "early_stopped"
 
     run("broken", resume=True, workers=2, **remedies, **PLATEAUS)  # it stays stopped

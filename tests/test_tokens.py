@@ -14,7 +14,7 @@ import pytest
 import sentencepiece
 import torch
 from corpora import counting
-from helpers import ROOT, TINY, assert_same_training, flags, options, saved, wait_for
+from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, assert_same_training, flags, options, saved, wait_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tiny_base import write_jsonl
@@ -172,7 +172,7 @@ def test_an_end_token_is_not_guessed(tmp_path, bpe):
 
 def test_the_config_of_an_earlier_format_keeps_its_guessed_end_token(run, tmp_path):
     name = write_tokenizer(tmp_path, "<s> $A <end>")
-    run("a", tokenizer=name, eos_token="guess", max_steps=1)
+    run("a", base=TINY | OLD_XL | OLD_LAMB, tokenizer=name, eos_token="guess", max_steps=1)
     lines = (tmp_path / "a/config.yaml").read_text().splitlines(keepends=True)
     (tmp_path / "old.yaml").write_text("".join(row for row in lines if not row.startswith(("eos_token", "# Format"))))
     run.command("--config=old.yaml", "--logdir=b")
@@ -186,8 +186,8 @@ def test_bytes_that_a_tokenizer_loses_are_announced_and_not_counted(tmp_path, sa
     )
     (tmp_path / "my.model").write_bytes(model.getvalue())
     (tmp_path / "text").mkdir()
-    for name in ("train.txt", "valid.txt"):
-        (tmp_path / "text" / name).write_text("if x:\n    go\n")
+    (tmp_path / "text/train.txt").write_text("go\n    if x:\n")
+    (tmp_path / "text/valid.txt").write_text("if x:\n    go\n")
     assert load(tmp_path, tokenizer="bpe").splits["valid"].text_bytes == 13 and "lossy" not in said.text
     for _ in ("tokenized", "cached"):
         said.clear()
@@ -379,7 +379,7 @@ def test_a_resume_needs_no_tokenizer_file_and_names_changed_data(run, tmp_path, 
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 200), st.integers(0, 9), st.integers(0, 9))
 def test_an_epoch_sees_no_token_twice_and_reports_what_it_leaves_out(rows, tgt_len, more, seed, epoch):
-    o, n = options(batch_size=rows, tgt_len=tgt_len, seed=seed), rows * tgt_len + more
+    o, n = options(batch_size=rows, tgt_len=tgt_len, seed=seed, shuffle=0), rows * tgt_len + more
     data, steps = counting(n), counting(n).batches_per_epoch(o)
     batches = [data.train_batch(o, epoch * steps + i) for i in range(steps)]
     inputs, targets = (torch.cat([batch[i] for batch in batches], 1) for i in (0, 1))

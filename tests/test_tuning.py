@@ -44,20 +44,18 @@ def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path, workers,
 
 def test_fine_tuning_tunes_itself_too(run, job, tmp_path):
     auto = dict.fromkeys(("lr", "micro_batch_size", "eval_batch_size"), "auto")
-    run("a", base=job, relora_steps=4, edit=range_test_of(12), **auto)
+    run("a", base=job, relora_steps=4, edit=range_test_of(30), **auto)
     assert "tuned: " not in run.command("--config=a/config.yaml", "--logdir=b").out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-def test_the_range_test_says_when_it_finds_nothing(run):
+def test_a_range_test_that_finds_nothing_is_refused(run):
     frozen = "from utils.optim.lamb import Lamb\nLamb.step = lambda self: None"
-    out = run("a", lr="auto", stop_at_step=0, edit=range_test_of(30) + frozen).out
-    assert "found nothing: no rate lowered the loss. Using the default, --lr=0.01" in out
+    assert "no rate lowered the loss" in run("a", lr="auto", edit=range_test_of(30) + frozen, code=2).err
 
 
-def test_the_range_test_says_when_eta_min_decides(run):
-    out = run("a", lr="auto", eta_min=0.9, stop_at_step=0, edit=range_test_of(12)).out
-    assert "--eta_min=0.9 keeps the rate from being lower" in out
+def test_a_rate_below_eta_min_is_refused(run):
+    assert "below --eta_min" in run("a", lr="auto", eta_min=0.9, edit=range_test_of(12), code=2).err
 
 
 def test_the_lowest_point_of_a_curve():

@@ -81,7 +81,7 @@ def run(config: Path, logdir: Path, stop: int, states: _States) -> None:
             while process.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.2)
-                _collect(logdir, states)
+                _collect(logdir, states, has_ended=process.returncode is not None)
         finally:
             process.kill()
             process.wait()
@@ -94,11 +94,12 @@ def run(config: Path, logdir: Path, stop: int, states: _States) -> None:
         raise Failure(f"the trial run failed:\n{message}")
 
 
-def _collect(logdir: Path, states: _States) -> None:
+def _collect(logdir: Path, states: _States, has_ended: bool) -> None:
     """Hash the new checkpoints, and delete the old ones, since a checkpoint for every step could fill the disk."""
     folders = checkpoint.in_folder(logdir)
     for step, folder in folders.items():
-        if step not in states:
+        is_final = has_ended or step < max(folders)  # a step may be saved before its evaluation, and again after it
+        if is_final and step not in states:
             saved = checkpoint.read(folder / "state.pt")
             states[step] = hashes(trained(saved) | others(saved))
         if step < max(folders) - 1:  # a launch that is starting may still read the newest

@@ -77,6 +77,8 @@ def resolve(
 
 def _shuffle_interval(o: Namespace) -> int:
     """Each jump empties the memory, so a long memory needs a high one. A low one lets few rows follow --mix."""
+    if o.max_epoch_batches and not o.mix:  # it is meant to repeat the same text
+        return 0
     if o.mem_len == 0:
         return 1
     if o.mix:

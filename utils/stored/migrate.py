@@ -1,7 +1,6 @@
 """Earlier formats -> format 3. It happens in memory: a stored file never changes."""
 
 import os
-import re
 from pathlib import Path
 
 from ..config.flags import DATA
@@ -61,8 +60,10 @@ def _old_defaults(options: Options) -> Options:
 
 
 def has_old_defaults(config: bytes) -> bool:
-    """Once a run is set up, its config.yaml ends with the derived options. Since format 3, it names its format too."""
-    return bool(re.search(rb"\n# Derived:\r?\n# ", config)) and b"\n# Format " not in config
+    """Whether a run wrote this config.yaml before format 3, and had taken over all that it inherits."""
+    is_set_up = not config.rstrip().endswith(b"# Derived:")
+    knows_its_model = is_set_up or b"\ninit_from:" not in config
+    return b"\n# Derived:" in config and b"\n# Format " not in config and knows_its_model
 
 
 def implied_by_config(flags: Options, keys: Options) -> Options:

@@ -73,9 +73,9 @@ def type_of(source: Source, encoding: str | None, text_field: str | None, datase
     if dataset == "chat" and source.chosen:
         return FileType("chats")
 
-    has_format = dataset not in ("plain", *RAW_DATASETS)
-    if has_format and ending in SHARDS:
+    if dataset != "plain" and ending in SHARDS:
         return FileType("ids")
+    has_format = dataset not in ("plain", *RAW_DATASETS)
     if not has_format or ending in TABLES or ending not in (*RECORDS, ".ipynb"):  # the others' parsers notice damage
         is_binary = b"\0" in head and not source.chosen  # as git tells
         if problem := _why_no_clean_text(path, encoding, allows_nul=dataset == "plain" and not is_binary):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..config.weights import paths_by_name
 from ..errors import Refusal, log
-from .cache import cache_folder
 from .corpus import corpus_of, files_to_read, text_of_files, tokenizer_for
 from .decoding import RECORDS, suffix
 from .interface import Data
@@ -40,7 +39,7 @@ def load_mix(
     for name, files in texts.items():
         texts[name] = files._replace(held_out=held_out)
         if not files.are_ids:  # copies among token files are left out later, once those have hashes
-            texts[name] = without_copies(texts[name], cache_folder(o.cache_dir))
+            texts[name] = without_copies(texts[name], o)
 
     if tokenizer is None:
         tokenizer = _common_tokenizer(o, [(texts[name], options[name], score_all[name]) for name in texts])

@@ -48,7 +48,8 @@ def to_evaluate(read: _Read, read_as_own: _Read, trained: dict[str, Any]) -> Dat
     scored, known = data.identity(), trained.get("files", {})
     is_same_files = set(scored["files"].values()) == set(known.values())
     is_split_otherwise = scored["splits"] != trained["splits"]  # they have moved, or an earlier rule has split them
-    if is_same_files and is_split_otherwise and (own := _as_trained(read_as_own, trained)):
+    had_validation = any(split.startswith("valid") for split in trained["splits"])
+    if is_same_files and is_split_otherwise and had_validation and (own := _as_trained(read_as_own, trained)):
         return own
     trained_on = {sha256 for file, sha256 in known.items() if "train: " in file}
     for file, sha256 in scored["files"].items():

@@ -73,7 +73,7 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = 
     if are_ids:
         return chosen
     hashes = dict(zip(chosen.files, hashes_of(chosen.files, cache), strict=True))
-    return without_copies(chosen._replace(hashes=hashes), cache)
+    return without_copies(chosen._replace(hashes=hashes), o)
 
 
 def types_of(files: list[Source], o: Namespace) -> dict[Source, FileType]:
@@ -213,17 +213,17 @@ def _unpacked_hash(source: Source) -> str:
     return digest.hexdigest()
 
 
-def without_copies(files: Selection, cache: Path) -> Selection:
+def without_copies(files: Selection, o: Namespace) -> Selection:
     """Leave out each training file that has the hash of a held-out file. `files.hashes` must be filled in."""
     known = {source.path: sha256 for source, sha256 in files.hashes.items()}
     unknown = [Source(path, path.name, chosen=False) for path in files.held_out if path not in known]
     held_hashes = {known[path] for path in files.held_out if path in known}
-    held_hashes.update(hashes_of(unknown, cache))
+    held_hashes.update(hashes_of(unknown, cache_folder(o.cache_dir)))
 
     train = files.sources["train"]
     copies = [str(source.path) for source in train if files.hashes[source] in held_hashes]
     others = [source for source in train if files.hashes[source] not in held_hashes]
-    if not copies or (files.is_resume and not others):
+    if not copies or (not others and (files.is_resume or o.eval)):
         return files
     if not others:
         raise Refusal(f"the training files ({listed(copies)}) are all held out too. Hold out other text, or none.")

@@ -72,7 +72,7 @@ class Shards:
 def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Selection, dict[str, Split]]:
     """Returns `files` with their hashes and without copies of held-out ones, and each split's ids."""
     shards, hashes = _all_checked(files, vocab_size, o)
-    files = without_copies(files._replace(hashes=hashes), cache_folder(o.cache_dir))
+    files = without_copies(files._replace(hashes=hashes), o)
     return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
 
 
