@@ -40,9 +40,9 @@ LAPTOP_CHANGES = (
 )
 FORMER = "--init_std=0.02 --lr=0.01 --adam_beta1=0.9 --adam_beta2=0.999 --lamb_floor=0 --clip=0.25 --scheduler=cosine"
 FORMER += " --shuffle=0"
-WIDE = "--d_model=512 --n_head=8 --max_steps=300 --bf16"
+WIDE = "--d_model=512 --n_head=8 --max_steps=200"
 DEFAULT_CHANGES = (
-    *("", "--seed=2", "--seed=3", FORMER, "--shuffle=0"),
+    *("", "--seed=2", "--seed=3", FORMER),
     *("--token_shift=2", "--token_shift=2 --lamb_floor=0", "--lamb_floor=0"),
     *(WIDE, f"{WIDE} {FORMER}"),
 )
