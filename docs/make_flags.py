@@ -58,6 +58,16 @@ and names the flags to lower. On a CPU, the system may kill it first.
 | What | Limit |
 |---|---|
 """
+# What spellings._rewrite() does
+REWRITTEN = {
+    "lora_target_linear": "`--lora_target_modules=none`",
+    "float16": "`--fp16`",
+    "bfloat16": "`--bf16`",
+    "warmup_steps=0.1": "`--warmup_ratio=0.1`",
+    "chat_template=gemma3": "`--chat_template=tokenizer_default --template_family=gemma3`, as for any name we lack",
+    "use_wandb=false": "`--wandb_project=none`",
+    "plugins": "Nothing, for those of Liger, Cut Cross Entropy and kernels. Others are refused",
+}
 
 
 def section(title: str, header: str, rows: list[tuple[str, str]]) -> str:
@@ -101,7 +111,7 @@ def reference() -> str:
     for (name, value), means in spellings.MEANS.items():
         ours = " ".join(f"`--{key}={str(item).lower()}`" for key, item in means.items())
         renamed.append((f"{name}={value.replace('_1', '-1')}", ours or "Nothing: samebits always does so"))
-    renamed += spellings.DESCRIBED.items()
+    renamed += REWRITTEN.items()
     text += section("Spellings of the original Transformer-XL and of axolotl", "Stands for", renamed)
 
     idle = [("`, `--".join(keys), f"they affect only {what}") for what, keys in spellings.WITHOUT_EFFECT.items()]

@@ -410,7 +410,7 @@ def test_without_the_extra_the_message_says_what_to_install(job, monkeypatch):
 
 def test_notices(run, job):
     out = run("a", base=job, max_steps=1, trust_remote_code=True, flash_attention=True).out
-    assert "warning: --trust_remote_code" in out and "falls back to torch's fused attention" in out
+    assert "warning: --trust_remote_code" in out and "only choose kernels" in out
     assert "optim=adamw" in out
     o = options(**job | INT8)
     device.report(o, torch.device("mps"))

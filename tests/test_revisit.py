@@ -84,7 +84,7 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     for change, finding in (("1", "step 5 differs: in the evaluation on valid"), ("(s == 'test')", "24 differs: in")):
         assert finding in run.command("--replay=a", code=1, edit=scores % change).err
     failed = run.command("--replay=a", "--lr=0.003", code=1)  # its rate from step 8 on
-    assert "step 1 differs: lr" in failed.err and "The run did not have --lr=0.003" in failed.err
+    assert "step 1 differs: lr" in failed.err and "differs in its options: --lr=0.003" in failed.err
     never = "train.run.Folder.evaluation_is_due = lambda _: False"
     assert "step 5 differs: the run evaluated" in run.command("--replay=a", code=1, edit=never).err
     assert contents(eventful) == before and not (tmp_path / "out").exists()
@@ -103,7 +103,7 @@ def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_pa
     (tmp_path / "m.py").write_text(source.replace("nn.Dropout(dropout)", "nn.Dropout(2 * dropout)"))
     for command in (["--replay=a"], ["--inspect=a", "--at_step=5"], ["--branch_from=a", "--at_step=5", "--logdir=b"]):
         failed = run.command(*command, "--model=m.py:LSTM", code=1)
-        assert "step 1 differs" in failed.err and "The code differs in m.py" in failed.err
+        assert "step 1 differs" in failed.err and "differs in its code: m.py" in failed.err
 
 
 def test_an_unchanged_branch_ends_as_its_parent(run, tmp_path, eventful):

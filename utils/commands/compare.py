@@ -1,6 +1,5 @@
 """--compare: where two runs or two checkpoints differ and why. ranking.py has the tables of runs."""
 
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,22 +31,10 @@ def code_diff(a: Path, b: Path) -> list[str]:
 def _later_edits(run: Run) -> list[str]:
     """The edits that resumes brought. code/ has only the first launch's files, so its diff does not show them."""
     lines = []
-    copied = set()
     for launch in run.launches:
         if launch["code_folder"] not in (None, "code"):
             where = f"at step {launch['step']}; see {run.folder / launch['code_folder']}"
             lines += [f"{run.folder} was resumed with an edited {name} {where}" for name in launch["code"]]
-            copied.update(launch["code"])
-
-    # An edit that launches.jsonl does not list still shows in the checkpoints, which have each file's hash.
-    last_hashes = {}
-    with suppress(Refusal):  # all are damaged, but the runs are still worth comparing
-        if newest := checkpoint.newest_good(run.folder):
-            last_hashes = newest[1]["environment"]["code"]
-    for name, first_hash in run.json("environment.json").get("code", {}).items():
-        was_edited = last_hashes.get(name, first_hash) != first_hash
-        if was_edited and name not in copied:
-            lines.append(f"{run.folder} was resumed with an edited {name}")
     return lines
 
 

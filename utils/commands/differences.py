@@ -48,57 +48,35 @@ class Differences:
                 continue
             if name == "threads" and any(name in stretch for stretch in g.options.earlier_options or ()):
                 continue  # a launch records only its first number
-            if name != "workers":
-                self._machine[f"{name} {old} → {new}"] = None
-            elif not g.options.exact_reduce:
+            if name == "workers" and g.options.exact_reduce:
+                continue
+            if name == "workers":
                 self._needed_workers = old
+            self._machine[f"{name} {old} → {new}"] = None
 
-    def _edited_files(self) -> str:
-        if not self._compared_code:
-            return "unknown, as the run has no code/"
-        return listed(sorted(self._edits), most=5)
+    def _findings(self) -> dict[str, str]:
+        code = listed(sorted(self._edits), most=5) if self._compared_code else "unknown, as the run has no code/"
+        return {"code": code, "machine": ", ".join(self._machine), "options": self._options}
 
     def report(self) -> list[str]:
         """A line each for code, machine and options, and a diff of the code if that is short."""
-
-        def line(kind: str, finding: str, same: str = "the same") -> str:
-            return f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: {same}"
-
-        lines = [line("code", self._edited_files())]
-        diff = [text for name in sorted(self._edits) for text in file_diff(*self._edits[name])]
-        if len(diff) <= _MAX_DIFF:
-            lines += [f"  {text}" for text in diff]
-
-        machine = list(self._machine)
-        if self._needed_workers:
-            machine.append(f"workers {self._needed_workers} → {g.workers.size}")
-        same = "the same, as far as --portable needs" if g.options.portable else "the same"
-        lines.append(line("machine", ", ".join(machine), same))
-        lines.append(line("options", self._options))
-        return lines
+        lines = [
+            f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: the same"
+            for kind, finding in self._findings().items()
+        ]
+        diff = [f"  {text}" for name in sorted(self._edits) for text in file_diff(*self._edits[name])]
+        return lines + diff if len(diff) <= _MAX_DIFF else lines
 
     def causes(self, step: int) -> str:
         """Why that step may differ, each cause with its remedy."""
-        causes = []
+        causes = [f"It differs in its {kind}: {finding}" for kind, finding in self._findings().items() if finding]
+        if self._edits:
+            causes.append(f"The run's code is in {' and '.join(map(str, self._compared_code[-1]))}")
+        if n := self._needed_workers:
+            launcher = f"torchrun --nproc_per_node={n}" if n > 1 else "python"
+            causes.append(f"Without --exact_reduce, the workers matter: for that step, start with {launcher}")
         if not self._history.is_recorded(step):
             causes.append("The run is older than launches.jsonl, so the options or weights of that step are a guess")
-        if self._options:
-            causes.append(f"The run did not have {self._options}")
-        if self._needed_workers:
-            n = self._needed_workers
-            launcher = f"torchrun --nproc_per_node={n}" if n > 1 else "python"
-            causes.append(
-                f"The run had {n} worker(s) and no --exact_reduce, so its bits depend on that number: "
-                f"start this command with {launcher}"
-            )
-            worker_counts = {launch["workers"] for launch in self._history.launches}
-            if len(worker_counts) > 1:
-                causes.append("A resume changed the number of workers, so that reproduces only some of the steps")
-        if self._machine:
-            causes.append(f"The machine is not the run's: {', '.join(self._machine)}")
-        if self._edits:
-            copies = " and ".join(map(str, self._compared_code[-1]))
-            causes.append(f"The code differs in {self._edited_files()}; the run's is in {copies}")
         if not g.options.deterministic or g.device.type == "mps":
             causes.append("The run is not deterministic")
         if not causes:

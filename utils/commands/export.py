@@ -116,11 +116,7 @@ def _report_distance(folder: Path) -> None:
     is_masked = ours.isinf() & (ours == theirs)  # a user's model may rule tokens out
     distance = (ours - theirs)[~is_masked].abs().max()
     spread = ours[~is_masked].std()
-    agreeing = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
-    line = (
-        f"the export's logits are within {distance:.2g} of the run's, whose standard deviation is "
-        f"{spread:.2g}; the likeliest token is the same at {agreeing} of {tokens.numel()} positions"
-    )
+    line = f"the export's logits are within {distance:.2g} of the run's, whose standard deviation is {spread:.2g}"
     if o.load_in_4bit or o.load_in_8bit:
         line += ". The run had a quantised base, and the export has the original"
     log.info(line)

@@ -153,8 +153,6 @@ def _check_is_run(folder: Path) -> None:
     if ownership.is_run(folder):
         return
     if part := ownership.part_of_run(folder):
-        step = part.name.removeprefix("checkpoint-")
-        at_step = f", with --at_step={step}" if step.isdecimal() else ""
-        raise Refusal(f"{folder} is a part of a run. Name the run's folder, {part.parent}{at_step}.")
+        raise Refusal(f"{folder} is a part of a run. Name the run's folder, {part.parent}, and a step with --at_step.")
     problem = "is not a run's folder" if folder.exists() else "does not exist"
     raise Refusal(f"{folder} {problem}. Name the --logdir of a run.")

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import g, ownership
-from ..errors import Refusal, require
-from ..files import atomic
+from ..errors import require
 from ..run import outputs
-from ..run.console import log
 from .ranking import by_validation, measure_of
 from .runs import ENDED_WELL, Run, by_seed, read_run
 
@@ -127,10 +125,5 @@ def plot(train: ModuleType) -> None:
 def _save(figure: Any) -> None:
     path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
     outputs.check(path, f"--plot: {path}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as file:
-            figure.savefig(file, format="png", dpi=110, metadata={"Comment": ownership.SIGNATURE})
-    except OSError as error:
-        raise Refusal(f"{path} cannot be written: {error.strerror}. Name another folder with --logdir.") from None
-    log.info(f"wrote {path}")
+    with outputs.writing(path) as file:
+        figure.savefig(file, format="png", dpi=110, metadata={"Comment": ownership.SIGNATURE})

@@ -1,6 +1,5 @@
 """Reads runs for --compare and --plot, and groups those that differ only in seed."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import yaml
 from ..config.flags import names as flag_names
 from ..config.options import defaults
 from ..errors import Refusal
+from ..files import read_json
 from ..ownership import RECORD
 from ..run import record
 from ..run.console import log
@@ -28,10 +28,7 @@ class Run(NamedTuple):
     fork: dict[str, Any]  # if it branched from another run's whole state: that run's `path`, and their last `step`
 
     def json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError):
-            return {}
+        return read_json(self.folder / name)
 
     def valid(self, measure: str) -> dict[int, float]:
         """Step -> the validation split's "loss" or "bits_per_byte", where that is finite."""

@@ -14,7 +14,7 @@ from .. import g, ownership
 from ..config.inheritance import names_same_data, sources_of
 from ..config.options import data_paths, recorded
 from ..errors import Failure, Refusal
-from ..files import append_line, atomic
+from ..files import append_line
 from ..run import checkpoint, console, ending, evaluation, outputs, provenance, room, tuning
 from ..run.claim import claimed
 from ..run.console import log
@@ -129,15 +129,10 @@ def write_token_losses(details: list[Any], path: Path) -> None:
     segments = [segment for rows in splits.values() for row in rows.values() for segment in row]
     ids = torch.cat([ids for ids, _ in segments])
     losses = torch.cat([losses for _, losses in segments])
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as file:
-            if path.suffix == ".npy":
-                np.save(file, losses.numpy())
-            else:
-                for token, loss in zip(ids.tolist(), losses.tolist(), strict=True):
-                    line = {"id": token, "text": g.state.about.tokenizer.decode([token]), "loss": loss}
-                    file.write(json.dumps(line).encode() + b"\n")
-    except OSError as error:
-        raise Refusal(f"--token_losses={path} cannot be written: {error.strerror}. Name another file.") from None
-    log.info(f"wrote {len(losses):,} losses to {path}")
+    with outputs.writing(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, losses.numpy())
+        else:
+            for token, loss in zip(ids.tolist(), losses.tolist(), strict=True):
+                line = {"id": token, "text": g.state.about.tokenizer.decode([token]), "loss": loss}
+                file.write(json.dumps(line).encode() + b"\n")

@@ -1,6 +1,5 @@
 """--eval --tasks: EleutherAI's lm-evaluation-harness, on the model in g.state."""
 
-import difflib
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,8 @@ def find_tasks(o: Namespace) -> Any:
         manager = lm_eval_tasks.TaskManager(include_path=o.tasks_dir)
     for name in o.tasks:
         if name not in manager.all_tasks:
-            nearest = difflib.get_close_matches(name, manager.all_tasks, n=3)
-            guess = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
             raise Refusal(
-                f"--tasks: there is no task {name}. {guess}`lm-eval ls tasks` lists the harness's. One of your own "
+                f"--tasks: there is no task {name}. `lm-eval ls tasks` lists the harness's. One of your own "
                 "needs a valid .yaml file in --tasks_dir, with that name as its `task`."
             )
     return manager

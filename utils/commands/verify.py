@@ -162,19 +162,8 @@ def _report_coverage(trial: Run, steps: int, stops: list[int]) -> None:
     o = g.options
     scaled = [f"{name}={trial.options[name]}" for name in _miniature(o, steps) if trial.options.get(name)]
     log.info(f"covered: a save at every step and {len(trial.evaluations)} evaluation(s), with {', '.join(scaled)}")
-
-    gaps = [
-        f"what first happens after step {steps} (--stop_at_step=N checks N steps)",
-        f"what is lost only by a stop at another step than {' or '.join(map(str, stops))}",
-        "several workers",
-        "the text of samples",
-    ]
-    if not trial.evaluations:
-        gaps.append("evaluation, since there is no validation text")
-    if not any(record["skipped"] for record in trial.steps.values()):
-        gaps.append("skipped steps")
-    if o.reduce_lr_on_plateau or o.increase_batch_on_plateau:
-        gaps.append("plateaus, unless one happened to occur")
-    if o.fp16:
-        gaps.append("the growth of the loss scale")
-    log.info("not covered: " + "; ".join(gaps))
+    log.info(
+        f"not covered: what first happens after step {steps} (--stop_at_step=N checks N steps); what is lost only by "
+        f"a stop at another step than {' or '.join(map(str, stops))}; several workers; the text of samples; and any "
+        "skipped step, plateau or growth of the loss scale that did not occur"
+    )

@@ -1,7 +1,6 @@
 """Reading the command line, and the config that it names."""
 
 import argparse
-from pathlib import Path
 from typing import NoReturn
 
 from ..errors import Refusal, log
@@ -48,18 +47,7 @@ def _add_flag(group: argparse._ActionsContainer, flag: Flag) -> None:
 def read(argv: list[str], problems: list[str]) -> tuple[Options, Options]:
     """The flags, and the options of --config."""
     flags = _read_flags(argv, problems)
-    keys = _read_keys(flags, problems) if flags.get("config") else {}
-    for source in (flags, keys):
-        has_init_from = flags.get("init_from") or keys.get("init_from")
-        if source.get("base_model") and _is_only_an_adapter(Path(str(source["base_model"]))) and not has_init_from:
-            source["init_from"] = source.pop("base_model")  # it names its own base
-    return flags, keys
-
-
-def _is_only_an_adapter(folder: Path) -> bool:
-    from .. import hub
-
-    return hub.is_adapter(folder) and not hub.weight_files(folder)
+    return flags, _read_keys(flags, problems) if flags.get("config") else {}
 
 
 def _read_flags(argv: list[str], problems: list[str]) -> Options:

@@ -82,16 +82,6 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "float16": {"fp16": True},
     "bfloat16": {"bf16": True},
 }
-# What _rewrite() does, for the manual
-DESCRIBED = {
-    "lora_target_linear": "`--lora_target_modules=none`",
-    "float16": "`--fp16`",
-    "bfloat16": "`--bf16`",
-    "warmup_steps=0.1": "`--warmup_ratio=0.1`",
-    "chat_template=gemma3": "`--chat_template=tokenizer_default --template_family=gemma3`, as for any name we lack",
-    "use_wandb=false": "`--wandb_project=none`",
-    "plugins": "Nothing, for those of Liger, Cut Cross Entropy and kernels. Others are refused",
-}
 _REWRITTEN = *_SWITCHES, "plugins", "use_wandb", "save_strategy", "eval_strategy"  # by _rewrite(), or by MEANS
 
 # 2. Keys that change nothing that is learnt
@@ -241,11 +231,7 @@ def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
             problems.append(f"--{typed} is given twice, under two of its names (ours is --{name}); give it once")
     problems += [f"{', '.join(flags)}: {reason}" for reason, flags in refused.items()]
     if idle:
-        listed = ", ".join(idle)
-        notice = f"no effect here, since they only choose kernels, classes, or where things are stored: {listed}"
-        if any("attention" in name or "attn" in name for name in idle):
-            notice += ". The model falls back to torch's fused attention, which has flash kernels where the GPU allows"
-        log.info(notice)
+        log.info(f"no effect here, as they only choose kernels, classes or where things are stored: {', '.join(idle)}")
     return implied | ours
 
 

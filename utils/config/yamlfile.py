@@ -14,9 +14,7 @@ def with_exponents(base: Any) -> Any:
     return ours
 
 
-# libyaml is many times faster, but cannot spell a path that is not UTF-8: "caf\uDCE9".
 _Dumper = with_exponents(yaml.SafeDumper)
-_FastDumper = with_exponents(getattr(yaml, "CSafeDumper", yaml.SafeDumper))
 
 
 def shown(value: object, width: int = 80) -> str:
@@ -27,10 +25,7 @@ def shown(value: object, width: int = 80) -> str:
 
 
 def _written(values: dict[str, Any]) -> str:
-    try:
-        return yaml.dump(values, Dumper=_FastDumper, sort_keys=False) if values else ""
-    except UnicodeEncodeError:
-        return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False) if values else ""
 
 
 def dump(given: dict[str, Any], derived: dict[str, Any], version: int) -> str:

@@ -19,19 +19,12 @@ def report(net: Any, found: Architecture, o: Namespace) -> None:
 
 
 def _report_forward(net: Any, found: Architecture, o: Namespace) -> None:
-    if not found.has_plain_head:
-        log.info("the model changes the logits of its output layer, as by a cap, so its own forward computes them")
     if found.extra_loss:
         log.info(f"the model adds a term to its loss, which is optimised, and logged apart as {found.extra_loss}")
     elif not getattr(net.config.get_text_config(), "output_router_logits", True):
         log.info("as in transformers, the routers' loss is off; --model_config='{output_router_logits: true}' adds it")
-    if o.sample_packing and not found.takes_packed_rows:
+    if o.sample_packing and (not found.takes_packed_rows or o.tgt_len > found.rescales_above):
         log.info("the model cannot keep packed samples apart, so it reads them one at a time")
-    elif o.datasets and o.tgt_len > found.rescales_above:
-        log.info(
-            f"the model rescales all positions of an input with over {found.rescales_above} tokens, "
-            "so the chats in a row of that length are read one at a time"
-        )
 
 
 def _summary(parameters: dict[str, Tensor]) -> str:

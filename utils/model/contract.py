@@ -37,13 +37,7 @@ class _NoDropout(TorchFunctionMode):
         return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
 
 
-def has_states(model: LanguageModel) -> bool:
-    return type(model).states is not LanguageModel.states
-
-
 def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> None:
-    if not has_states(model):
-        raise Refusal(f"{type(model).__name__} has no states(). Give it as --model=FILE.py:NAME, which wraps it.")
     if model.context is None:  # a model that knows its context has already refused longer inputs
         train_length, eval_length = o.tgt_len, o.eval_tgt_len
         if model.takes_any_length:  # an option may far exceed the text, and what fits in memory

@@ -37,16 +37,11 @@ def from_file(o: Namespace) -> nn.Module:
     # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
     not_taken = _not_taken(make, arguments)
     arguments = {key: value for key, value in arguments.items() if value is not None or key not in not_taken}
-    if unknown := [key for key in not_taken if key in arguments]:
-        raise Refusal(
-            f"--model_args: {name}() takes no argument {unknown[0]}. Check the spelling or, if it comes from "
-            f"--init_from, take it back with --model_args='{{{unknown[0]}: null}}'."
-        )
     try:
         net = make(vocab_size=o.vocab_size, **arguments)
     except Exception as error:
         call = ", ".join(f"{key}={value!r}" for key, value in {"vocab_size": o.vocab_size, **arguments}.items())
-        remedy = _remedy(file, "Check it and --model_args")
+        remedy = _remedy(file, "Check it and --model_args, where `{name: null}` takes back an inherited argument")
         raise Refusal(f"--model: {name}({call}) fails: {located(error)}. {remedy}.") from error
     if not isinstance(net, nn.Module):
         raise Refusal(f"--model: {name}() returns a {type(net).__name__}. Return a torch.nn.Module.")

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..errors import Refusal, log
+from ..text.sources import listed
 from .interface import LanguageModel
 from .xl import TransformerXL
 
@@ -18,13 +19,10 @@ def load_weights(model: LanguageModel, weights: dict[str, Tensor], complete: boo
         if isinstance(weights.get(name), Tensor) and weights[name].shape != own[name].shape
     ]
     if problems:
-        listed = "; ".join(problems[:3])
-        if len(problems) > 3:
-            listed += f" (and {len(problems) - 3} more)"
         remedy = "Match flags and code"
         if model.base_digest:
             remedy += ", or --export the run and give that as --base_model"
-        raise Refusal(f"the saved weights do not fit: {listed}. {remedy}.")
+        raise Refusal(f"the saved weights do not fit: {listed(problems, most=3)}. {remedy}.")
     if missing and complete:
         raise Refusal(f"the saved weights lack {', '.join(missing[:5])}. --init_from starts a new run from the rest.")
     if missing:

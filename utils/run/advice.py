@@ -12,7 +12,7 @@ from ..config.flags import STRETCHED, names
 from ..config.kinds import is_model_file
 from ..config.resolve import default_rate
 from ..ownership import START
-from . import environment, options, record
+from . import environment, record
 
 _RATE_DIVISOR = 4  # for the learning rate of a run that diverged, unless a resume had raised it
 
@@ -33,8 +33,7 @@ def command(*flags: str) -> str:
         flags = *flags, f"--model={g.options.model}"
     if g.options.trust_remote_code:
         flags = *flags, "--trust_remote_code"
-    may_ignore_flags = environment.script() and not options.has_read_command_line
-    return shlex.join([*script, *flags]) + ("  # if the script passes these flags on" if may_ignore_flags else "")
+    return shlex.join([*script, *flags])
 
 
 def how_to_inspect(step: int) -> str:

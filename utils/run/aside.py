@@ -8,24 +8,18 @@ from ..files import write_text
 from ..imports import ROOT
 from ..ownership import RECORD, RUN_MARK, SCRATCH
 from . import checkpoint, record
-from .metrics import read_records
+from .logged import read_lines
 from .origin import Origin
 
 
 def set_aside(logdir: Path, origin: Origin) -> bool:
     """Set aside whatever did not lead to g.state. Returns whether that was the whole run."""
-    losses = _logged_losses(logdir)
+    losses = {line["step"]: line.get("loss") for line in read_lines(logdir) if line["split"] == "train"}
     if (origin.continues and origin.is_in(logdir)) or _led_to_state(losses):
         _set_aside_later_steps(logdir, origin, last_logged=max(losses, default=0))
         return False
     _set_aside_run(logdir)
     return True
-
-
-def _logged_losses(logdir: Path) -> dict[int, float | None]:
-    path = logdir / "metrics.jsonl"
-    lines = read_records(path) if path.exists() else ()
-    return {line["step"]: line.get("loss") for _, line in lines if "split" not in line}
 
 
 def _led_to_state(losses: dict[int, float | None]) -> bool:

@@ -21,13 +21,9 @@ from ..model.edits import plain_loss_is_edited
 from . import device, record, workers
 from .origin import Origin
 
-has_read_command_line = False  # a script may call parse_args() with fixed flags instead
-
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """What the user gave: the flags, over the options of --config. Any other option reads as its default."""
-    global has_read_command_line
-    has_read_command_line = argv is None or not set(argv).isdisjoint(sys.argv[1:])
     problems: list[str] = []
     flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
     if (keys | flags).get("eval") and "batch_size" in flags:  # a config's is for training

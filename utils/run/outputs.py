@@ -3,14 +3,15 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from .. import ownership
 from ..config.kinds import is_model_file
 from ..config.options import data_paths
 from ..errors import Failure, Refusal
-from ..files import partial_name, write_text
+from ..files import atomic, partial_name
 from ..text import sources
 from . import checkpoint, code, console
 
@@ -44,13 +45,20 @@ def check(path: Path, what: str, o: Namespace | None = None) -> None:
         raise Refusal(f"{what} cannot be written ({folder}: {error.strerror}). Name another place.") from None
 
 
-def write_report(path: Path, text: str) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, text + "\n")
+        with atomic(path) as file:
+            yield file
     except OSError as error:
-        raise Failure(f"{path} cannot be written: {error.strerror}. Name another folder with --logdir.") from None
+        raise Failure(f"{path} cannot be written: {error.strerror}. Name another place.") from None
     console.log.info(f"wrote {path}")
+
+
+def write_report(path: Path, text: str) -> None:
+    with writing(path) as file:
+        file.write(f"{text}\n".encode(errors="backslashreplace"))
 
 
 def _is_state_file(path: Path) -> bool:

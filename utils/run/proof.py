@@ -4,13 +4,13 @@ The evidence is each step that the log has beyond the checkpoint, and the checkp
 none, the recorded conditions decide.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 from .. import g
 from ..config.flags import BUDGETS, WARMUPS, names
 from ..errors import Refusal, log
+from ..files import read_json
 from ..ownership import NEXT_STEP
 from . import changes
 from .logged import Logged, changed_fields, read_lines
@@ -32,8 +32,8 @@ class Proof:
         self.is_exact = True
         self.new_options = changes.new_options()
         self._first_step = step + 1
-        self._next_step = _read(logdir / f"checkpoint-{step}" / NEXT_STEP)
-        self._then = origin.saved["environment"] if origin.continues else _read(logdir / "environment.json")
+        self._next_step = read_json(logdir / f"checkpoint-{step}" / NEXT_STEP)
+        self._then = origin.saved["environment"] if origin.continues else read_json(logdir / "environment.json")
         lines: list[Record] = []  # in memory, because the file may be rewound before all are compared
         g.workers.on_main(lambda: lines.extend(line for line in read_lines(logdir) if line["step"] >= step))
         self._last_step = max((line["step"] for line in lines if line["split"] == "train"), default=0)
@@ -114,12 +114,3 @@ def _other_bits(problem: str, remedy: str) -> tuple[bool, bool]:
 
 def _first_changed(then: dict[str, int], now: dict[str, int]) -> list[str]:
     return [f"first in {name}" for name in now if then.get(name, now[name]) != now[name]][:1]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
-    try:
-        found = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}

@@ -13,7 +13,7 @@ from ..config.flags import FLAGS, ONE_LAUNCH
 from ..config.inheritance import with_present_flags
 from ..config.options import OF_PARENT, Options, recorded
 from ..errors import Refusal
-from ..files import write_text
+from ..files import read_json, write_text
 from ..ownership import RECORD, is_run
 from . import checkpoint
 
@@ -135,8 +135,4 @@ def has_begun(logdir: Path) -> bool:
 
 
 def read_summary(logdir: Path) -> dict[str, Any]:
-    try:
-        summary = json.loads((logdir / "summary.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return summary if isinstance(summary, dict) and is_run(logdir) else {}
+    return read_json(logdir / "summary.json") if is_run(logdir) else {}

@@ -8,9 +8,6 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-import numpy as np
-
-from ..errors import Refusal
 from ..text import readers
 from ..text.batches import Corpus
 from ..text.cache import Split, cache_folder
@@ -18,10 +15,9 @@ from ..text.corpus import assembled, corpus_of, holds_out, tokenizer_of_ids
 from ..text.decoding import Documents, begins_as_records, decoder_for, head_of, read_bytes, read_text, suffix
 from ..text.resuming import listed_sources
 from ..text.selection import Selection
-from ..text.shards import Shard, Shards, hold_out_ids
+from ..text.shards import Shards, checked_shards, hold_out_ids
 from ..text.sources import Skipped, Source, flattened
-from ..text.survey import Hashed, hashes_of, remembered, stamps
-from ..text.token_files import Layout
+from ..text.survey import hashes_of, stamps
 from ..text.tokenizers import Tokenizer
 from .files1 import find_sources
 
@@ -35,11 +31,8 @@ def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, listed:
         return corpus_of(files, o, tokenizer, to_score)
 
     tokenizer = tokenizer_of_ids(o, tokenizer)
-    splits = {}
-    for split, of_split in sources.items():
-        for source in of_split:  # one at most
-            file = Hashed(source.path.absolute(), before[source], files.hashes[source])
-            splits[split] = Split(Shards([Shard(file, _layout_of(source, tokenizer.size, cache))]), file.sha256)
+    shards, hashes = checked_shards(files, tokenizer.size, o)
+    splits = {split: Split(Shards([shards[found[0]]]), hashes[found[0]]) for split, found in sources.items()}
     return assembled(files, o, tokenizer, hold_out_ids(splits) if holds_out(files, o, to_score) else splits, to_score)
 
 
@@ -97,24 +90,9 @@ def _read_documents(path: Path, o: Namespace) -> Documents:
 def read_records(path: Path, encoding: str | None, field: str | None = None) -> readers.Records:
     if suffix(path) == ".parquet":
         return readers.read_parquet(path, field)
-    if re.match(r"\s*\[\s*(\{|\]|$)", next(read_text(path, encoding))):
-        return readers.read_array(path, encoding, only_first=True)
-    return readers.read_json_lines(path, encoding)
+    return readers.read_json(path, encoding, only_first=True)
 
 
 def _are_ids(sources: dict[str, list[Source]]) -> bool:
     found = [files for files in sources.values() if files]
     return bool(found) and all(len(files) == 1 and files[0].path.suffix.lower() == ".npy" for files in found)
-
-
-def _layout_of(source: Source, vocab_size: int, cache: Path) -> Layout:
-    try:
-        ids = np.load(source.path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise Refusal(f"{source.path} is not an array of token ids ({error}). Write it with numpy.save.") from None
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise Refusal(f"{source.path} holds {ids.dtype} of shape {ids.shape}. Save the ids as one row of integers.")
-    (extremes,) = remembered([source], cache, "range", lambda _: [int(ids.min(initial=0)), int(ids.max(initial=0))])
-    if wrong := [i for i in extremes if not 0 <= i < vocab_size]:
-        raise Refusal(f"{source.path} holds the id {wrong[0]}, outside the vocabulary. Raise --vocab_size.")
-    return Layout(ids.dtype.str, ids.offset, len(ids))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Refusal
+from . import readers
 from .decoding import COLUMNAR, JSON_LINES, RECORDS, TABLES, head_of, read_bytes, read_text, suffix, unpacked
 from .sources import RAW_DATASETS, Source
 
@@ -116,8 +117,6 @@ def _why_no_clean_text(path: Path, encoding: str | None, allows_nul: bool) -> st
 
 
 def _by_format(path: Path, encoding: str | None, text_field: str | None, dataset: str | None) -> FileType:
-    from . import readers
-
     try:
         kind = readers.content_of(path, encoding, text_field, wants_chats=dataset == "chat")
     except Refusal as refusal:

@@ -76,9 +76,7 @@ def text_of(record: Any, field: str, where: str) -> str:
         raise Refusal(f'{where} is not an object. Write each record as {{"{field}": "..."}}.')
     if field not in record:
         fields = ", ".join(map(str, list(record)[:10])) or "none"
-        remedy = "For chats, add --dataset=chat" if is_chat(record) else "Name the text's with --text_field"
-        if "instruction" in record or "completion" in record:
-            remedy += ". To fine-tune on the answers, add --dataset=chat"
+        remedy = "Name the text's with --text_field. To fine-tune on chats or answers, add --dataset=chat"
         raise Refusal(f"{where} has no field {field!r} (it has: {fields[:300]}). {remedy}.")
     text = record[field]
     if isinstance(text, dict) and "0" in text:
@@ -157,33 +155,8 @@ def read_wiki(path: Path, encoding: str | None) -> Documents:
 # JSON
 
 
-def read_json(path: Path, encoding: str | None) -> Records:
-    """The records of JSON lines, or of JSON arrays."""
-    is_array = re.match(r'\s*\[\s*([{\]"]|$)', next(read_text(path, encoding)))
-    if is_array or suffix(path) == ".json":
-        return read_array(path, encoding)
-    return read_json_lines(path, encoding)
-
-
-def read_json_lines(path: Path, encoding: str | None) -> Records:
-    for number, line in enumerate(read_lines(path, encoding, MAX_RECORD), 1):
-        where = f"{path}, line {number}"
-        if len(line) > MAX_RECORD:
-            raise Refusal(f"{where}: a JSON record may have {MAX_RECORD:,} characters. Split it, or use plain text.")
-        if line.isspace():
-            continue
-        try:
-            yield where, json.loads(line.removeprefix("\ufeff"), strict=False)
-        except (ValueError, RecursionError) as error:
-            problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            remedy = "Mend or remove it: one object per line"
-            if not line.endswith("\n"):
-                remedy = "The file ends there, and seems to be cut off. Download or write it again"
-            raise Refusal(f"{where} is not JSON ({problem}). {remedy}.") from None
-
-
-def read_array(path: Path, encoding: str | None, only_first: bool = False) -> Records:
-    """The items of each array in the file, and any values outside of an array.
+def read_json(path: Path, encoding: str | None, only_first: bool = False) -> Records:
+    """The items of each array in the file, and any values outside of an array, as in JSON lines.
 
     json.load() would hold the whole file in memory, and the standard library has no parser that streams. So this
     steps over the outer brackets and commas itself, and has json parse one item at a time.
@@ -225,7 +198,7 @@ def read_array(path: Path, encoding: str | None, only_first: bool = False) -> Re
 def _read_notebook(path: Path, encoding: str | None) -> str:
     """The cells' source, with an empty line between cells."""
     cells = []
-    for where, notebook in read_array(path, encoding):
+    for where, notebook in read_json(path, encoding):
         try:
             for cell in notebook["cells"]:
                 source = "".join(cell["source"])  # a list of lines, or one string

@@ -71,7 +71,7 @@ class Shards:
 
 def load_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[Selection, dict[str, Split]]:
     """Returns `files` with their hashes and without copies of held-out ones, and each split's ids."""
-    shards, hashes = _all_checked(files, vocab_size, o)
+    shards, hashes = checked_shards(files, vocab_size, o)
     files = without_copies(files._replace(hashes=hashes), o)
     return files, {split: _joined([shards[source] for source in found]) for split, found in files.sources.items()}
 
@@ -90,11 +90,11 @@ def hold_out_ids(splits: dict[str, Split]) -> dict[str, Split]:
 
 def count_ids(files: Selection, vocab_size: int, o: Namespace) -> list[int]:
     """How many ids each training file holds."""
-    shards, _ = _all_checked(files, vocab_size, o)
+    shards, _ = checked_shards(files, vocab_size, o)
     return [shards[source].layout.count for source in files.sources["train"]]
 
 
-def _all_checked(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[Source, Shard], dict[Source, str]]:
+def checked_shards(files: Selection, vocab_size: int, o: Namespace) -> tuple[dict[Source, Shard], dict[Source, str]]:
     """Each file's ids, and its hash."""
     cache, code = cache_folder(o.cache_dir), code_key(__name__)
     shards, hashes = {}, {}

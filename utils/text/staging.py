@@ -15,7 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from .decoding import END, RECORDS, Documents, head_of, read_bytes, read_text, suffix
+from . import readers
+from .decoding import END, Documents, read_bytes, read_text
 from .sources import RAW_DATASETS, Source
 
 SEPARATOR = b"\xff"
@@ -69,17 +70,8 @@ Reader = Callable[[Path, Namespace], Documents]
 
 
 def read_documents(path: Path, o: Namespace) -> Documents:
-    if o.dataset != "plain" and _may_have_a_format(path, o.encoding):
-        from . import readers
-
-        if documents := readers.documents_in(path, o.encoding, o.text_field or "text"):
-            return documents
-    return read_text(path, o.encoding)
-
-
-def _may_have_a_format(path: Path, encoding: str | None) -> bool:
-    is_named_so = suffix(path) in (*RECORDS, ".ipynb") or path.name.startswith("wiki_")
-    return is_named_so or head_of(path, encoding).startswith("<doc ")
+    documents = None if o.dataset == "plain" else readers.documents_in(path, o.encoding, o.text_field or "text")
+    return documents or read_text(path, o.encoding)
 
 
 def write_split(out: BinaryIO, sources: Iterable[Source], read: Reader, o: Namespace, bar: tqdm) -> None:
