@@ -33,7 +33,7 @@ def others(saved: Saved) -> Entries:
 def _moments_by_name(saved: Saved) -> dict[Any, Any]:
     """An optimizer numbers its parameters. The numbers stay where a group has no names."""
     moments, groups = saved["optimizer"]["state"], saved["optimizer"]["param_groups"]
-    name_of = {}
+    name_of: dict[int, str] = {}
     for group in groups:
         name_of |= dict(zip(group["params"], group.get("names", ()), strict=False))
     return {name_of.get(number, number): own for number, own in moments.items()}

@@ -35,7 +35,8 @@ def split(network: nn.Module, o: Namespace) -> list[Group]:
     all_names = list(left)
     names = {p: name for name, p in network.named_parameters()}
     groups = []
-    for entry in (*(o.param_groups or ()), {}):
+    entries: list[Group] = [*(o.param_groups or ()), {}]  # {} is for the parameters that match no glob
+    for entry in entries:
         glob, scale = entry.get("match", "*"), entry.get("lr_scale", 1.0)
         params = dict.fromkeys(p for name, p in left.items() if fnmatchcase(name, glob))
         if entry and not params:

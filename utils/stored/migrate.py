@@ -24,7 +24,8 @@ def as_first_release(options: Options) -> Options:
 def with_old_defaults(options: Options) -> Options:
     """The options of a run from before format 3. Those that it left out get the values that they had then."""
     migrated = later = options | _old_defaults(options)
-    then, stretches = dict(options), []
+    then = dict(options)
+    stretches: list[Options] = []
     for stretch in reversed(options.get("earlier_options") or ()):  # each has what differs from the one after it
         then |= stretch
         filled = then | _old_defaults(then)
