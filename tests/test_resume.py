@@ -148,8 +148,8 @@ def test_observing_changes_no_bit(run, tmp_path):
 
 
 def test_a_constant_rate_run_extends_exactly(run, tmp_path):
-    run("a", scheduler="constant")
-    run("b", scheduler="constant", max_steps=None, max_tokens=500)
+    run("a", scheduler="constant", warmup_steps=None)
+    run("b", scheduler="constant", warmup_steps=None, max_steps=None, max_tokens=500)
     assert "changed: max_steps None → 12" in run.command("--logdir=b", "--resume", "--max_steps=12").out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 

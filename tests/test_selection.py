@@ -52,6 +52,8 @@ def folder(root, **files):
         ("day1.jsonl", "my_heldout.jsonl", "test_set.jsonl"),
         ("plays.txt", "my_validation.txt", "blood_test.txt"),
         ("night_train.md", "x/dev.md", "my_test_set.jsonl"),
+        ("train.jsonl", "my_validation.txt", "testing/a.txt"),
+        ("train.en", "held-out.en", "newstest2014.en"),
     ],
     ids=str,
 )
@@ -65,6 +67,42 @@ def test_beside_splits_other_files_are_skipped_by_name(tmp_path, said):
     folder(tmp_path, a="x/train.csv", b="x/train_more.csv", c="x/val.csv", d="y/more.csv", **others)
     assert texts(tmp_path) == {"train": "a\nb\nd", "valid": "c"}
     assert all(name in said.text for name in ("held out by name: x/val.csv (valid)", *others.values()))
+
+
+def test_a_train_without_a_held_out_file_hides_nothing(tmp_path):
+    assert whole(folder(tmp_path, a="a.md", b="books/b.jsonl", c="training/intro.txt")) == "a\nb\nc"
+
+
+def test_scripts_beside_the_data_do_not_hide_its_validation_file(tmp_path):
+    folder(tmp_path, a="a.sh", b="b.py", c="c.yaml", d="corpus.txt", e="valid.txt")
+    assert texts(tmp_path)["valid"] == "e"
+
+
+def test_code_beside_a_trees_train_and_test_folders_is_read(tmp_path):
+    folder(tmp_path, a="a.py", b="pkg/deep/b.py", c="train/c.py", d="test/d.py")
+    assert list(load(tmp_path).identity()["files"]) == [
+        *(f"train: {name}" for name in ("a.py", "pkg/deep/b.py", "train/c.py")),
+        "test: test/d.py",
+    ]
+
+
+def test_an_export_scores_what_its_run_held_out(run, tmp_path):
+    write(tmp_path, {"secret.txt": "some more text\n" * 99})
+    run("a", data="secret.txt", max_steps=1)
+    run.command("--init_from=a", "--export=out")
+    assert "secret" not in (tmp_path / "out/options.json").read_text()
+    run.command("--init_from=out", "--eval", "--data=secret.txt", "--logdir=b")
+    assert summary(tmp_path / "b")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
+
+
+def test_the_config_of_an_earlier_format_repeats_on_the_files_of_its_run(run, tmp_path):
+    write(tmp_path / "d", {"a.txt": "some more text\n" * 99})
+    run("a", base=TINY | OLD_XL | OLD_LAMB, data="d", eval_rows=0, max_steps=2)
+    config = tmp_path / "a/config.yaml"
+    config.write_text(re.sub("# Format .*\n", "", config.read_text()))
+    write(tmp_path / "d", {"b.txt": "a file that the rule would choose now"})
+    run.command(f"--config={config}", "--logdir=b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 def test_each_set_of_splits_is_read(tmp_path):

@@ -120,7 +120,7 @@ def load_data(
 ) -> Data:
     """`tokenizer` overrides the options' one. With to_score, a corpus without splits is all validation text.
 
-    `run` has the "options" and, unless it is an export, the "data" of the run that is resumed or evaluated.
+    `run` has the "options" and the "data" of the run that is resumed or evaluated.
     """
     if run and run.get("names_no_data") and not sources_of(vars(o)):
         raise Refusal("an export or an adapter does not say what it was trained on. Name the text with --data.")

@@ -206,7 +206,7 @@ GROUPS = {
         Flag("clip", amount, 1.0, "clip the global gradient norm to this; 0 for no clipping"),
         Flag("scheduler", choice(*SCHEDULERS), "linear", ", ".join(SCHEDULERS) + "; wsd is warmup-stable-decay"),
         Flag("warmup_steps", natural, None,
-             "length of the linear warm-up (default: a tenth of the run, and 50 at most; one_cycle: 30%)"),
+             "steps of warm-up (default: a tenth of the run, up to 50; constant 10; inv_sqrt 50; one_cycle 30%)"),
         Flag("warmup_tokens", natural, None, "length of the warm-up in tokens"),
         Flag("warmup_ratio", kinds.share, None,
              "length of the warm-up as a fraction of the run, rounded up to whole steps"),

@@ -5,6 +5,9 @@ from argparse import Namespace
 
 from .. import arithmetic
 
+# These schedules do not depend on the run's length, so that a run can be extended. Nor may their warm-up.
+_ENDLESS_WARMUPS = {"constant": 10, "inv_sqrt": 50}
+
 
 def warmup_length(o: Namespace, total: int) -> int:
     if o.warmup_tokens is not None:
@@ -15,6 +18,8 @@ def warmup_length(o: Namespace, total: int) -> int:
         return o.warmup_steps
     if o.scheduler == "one_cycle":
         return round(0.3 * total)
+    if o.scheduler in _ENDLESS_WARMUPS:
+        return _ENDLESS_WARMUPS[o.scheduler]
     before_decay = math.floor((1 - (o.decay_fraction or 0)) * total)
     return min(50, math.ceil(total / 10), before_decay)
 

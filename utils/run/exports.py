@@ -52,7 +52,15 @@ def write(state: "State", folder: Path) -> None:
     if os.path.isabs(resolved["tokenizer"]):
         given["tokenizer"], resolved["tokenizer"] = None, TOKENIZER_FILES.get(kind, kind)
     about = {"format": FORMAT, "tokenizer": kind, "options": given, "resolved": resolved}
+    if not (state.about.options.mix or state.about.options.datasets):
+        about["data"] = _without_names(state.about.data)
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
+
+
+def _without_names(data: Options) -> Options:
+    """Only hashes. With them, --eval knows the run's own text, and scores the part of it that was held out."""
+    files = enumerate(data["files"].items())
+    return data | {"files": {f"{name.partition(':')[0]}: {number}": sha256 for number, (name, sha256) in files}}
 
 
 def _exported(options: Options) -> Options:

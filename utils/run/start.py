@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import arithmetic, build, g
@@ -18,7 +20,8 @@ from ..model.weights import load_state_dict_file, load_weights
 from ..optim.schedules import warmup_length
 from ..text.interface import Data
 from ..text.tokenizers import Tokenizer
-from . import device, ema, environment, memory, reports
+from . import checkpoint, device, ema, environment, memory, reports
+from .checkpoint import Saved
 from .metrics import Record
 from .options import options_to_record, progress, refuse_idle
 from .origin import Origin
@@ -34,7 +37,23 @@ def saved_tokenizer(origin: Origin) -> Tokenizer | None:
 
 def load_data(o: Namespace, origin: Origin) -> Data:
     run = origin.described if origin.run or o.eval else None
+    if not run and (earlier := _repeated_run(o)):
+        with suppress(Refusal):
+            data = build.load_data(o, saved_tokenizer(origin), run=earlier)
+            if data.identity()["splits"] == earlier["data"]["splits"]:
+                return data
     return build.load_data(o, saved_tokenizer(origin), _scores_whole_text(o, origin), run)
+
+
+def _repeated_run(o: Namespace) -> Saved | None:
+    """The run that --config repeats, if it is of an earlier format. Its files were chosen by an earlier rule."""
+    config = Path(o.config or "")
+    if config.name != "config.yaml" or o.data != g.args.adopted.get("data"):
+        return None
+    from ..stored.migrate import has_old_defaults
+
+    newest = has_old_defaults(config.read_bytes()) and next(checkpoint.all_good(config.parent), None)
+    return {key: newest[key] for key in ("options", "data")} if newest else None
 
 
 def _scores_whole_text(o: Namespace, origin: Origin) -> bool:

@@ -57,6 +57,7 @@ def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict
         held = " and ".join(f"{len(splits[name].tokens):,} ({name})" for name in cut_off)
         log.info(f"{o.data or 'the data'} has no validation split, so its last tokens are held out: {held}")
     elif splits.keys() == {"train"}:  # only with to_score
+        log.info(f"{o.data or 'the data'} has no validation split, so all of it is scored")
         splits = {"valid": splits["train"]}
     if n := sum(split.special_names for split in splits.values()):
         log.info(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")

@@ -22,6 +22,7 @@ UNFINISHED = ".part", ".partial", ".crdownload", ".download", ".incomplete", ".a
 # Names of files that come with a data set and are no part of it.
 METADATA = re.compile(
     r"(readme|licen[cs]e|citation|changelog)(\.(md|txt|rst|cff|bib))?|package-lock\.json|metadata\.(csv|json)"
+    r"|(requirements|vocab)\.txt|manifest\.json|sample_submission\.csv"
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow"  # of `datasets`
     r"|meta\.pkl|.*\.idx|.*(_indexmap_.*|_idx|_index)\.npy"  # of nanoGPT and Megatron
     r"|.*\.(dvc|md5|sha\d+)|(md5|sha\d+)sums(\.txt)?",

@@ -10,8 +10,10 @@ from .decoding import suffix, unpacked
 from .file_types import CODE, DATA, is_metadata, is_source_tree
 from .sources import LAYOUTS, ORDER, RAW_DATASETS, Source
 
-SPLIT_OF_WORD = {"train": "train", "training": "train", "test": "test"}
-SPLIT_OF_WORD |= dict.fromkeys(("valid", "validation", "val", "dev", "eval", "heldout", "holdout"), "valid")
+SPLIT_OF_WORD = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_OF_WORD |= dict.fromkeys(
+    ("valid", "validation", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "valid"
+)
 UNNAMED = "unnamed"  # in place of a split: all.txt beside train.txt may be more text, or hold the validation text too
 _FOLDERS_OF_CODE = "train", "valid", "validation", "val", "dev", "test"
 
@@ -43,14 +45,15 @@ def _names_in(source: Source) -> Iterator[_Name]:
     for folder, name, ending in names:
         name = re.sub(r"\d-of-\d.*", "", name)  # the hub may add a hash after 00000-of-00001
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()  # valData -> val data
-        name = re.sub(r"(train|val|dev|test)set", r"\1", name)  # testset -> test
+        name = re.sub(r"(train|val|dev|test)set|news(dev|test)", r"\1\2", name)  # testset, newstest -> test
+        name = re.sub(r"(held|hold)[-_ ]out", r"\1out", name)
         words = re.findall(r"[^\W\d_]+", name)
         if splits := [SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD]:
             yield _Name(splits[-1], folder, tuple(word for word in words if word not in SPLIT_OF_WORD), ending)
 
 
 def by_name(files: list[Source]) -> dict[Source, str]:
-    """file -> its split, or UNNAMED. Other kinds of files that lie beside a `train` are left out."""
+    """file -> its split, or UNNAMED. Other kinds of files that lie beside a set of splits are left out."""
     names = {source: list(_names_in(source)) for source in files}
     every = [name for found in names.values() for name in found]
     pairs = {name.family for name in every if name.split == "train"}
@@ -58,8 +61,9 @@ def by_name(files: list[Source]) -> dict[Source, str]:
     is_tree = is_source_tree(files)
     named = {}
     for source, found in names.items():
-        if is_tree or suffix(source.path) in CODE:
-            found = [name for name in found if name.family in pairs]
+        is_top_data = "/" not in source.name and suffix(source.path) in DATA
+        if is_tree or suffix(source.path) in CODE:  # tests/fixtures/ and requirements-dev.txt are no splits
+            found = [name for name in found if name.family in pairs or (is_top_data and not name.other_words)]
         whole = [name for name in found if not name.other_words]  # train/unit_test.jsonl is for training
         if found:
             named[source] = (whole or found)[-1]
@@ -69,14 +73,20 @@ def by_name(files: list[Source]) -> dict[Source, str]:
     train = sorted((s for s in sure if named[s].split == "train"), key=lambda source: source.name.count("/"))
     laid_out = {named[source].folder for source in train}
     deepest = {suffix(source.path): source.name.count("/") for source in train}  # by ending
+    has_held_out = any(name.split != "train" for name in named.values())
     splits = {}
     for source in files:
+        ending = suffix(source.path)
         is_beside_splits = source not in sure and not laid_out.isdisjoint(Path(source.name).parents)
-        is_like_train = suffix(source.path) in deepest and not is_metadata(source)
-        if not is_beside_splits or (is_like_train and source in named):
-            splits[source] = named[source].split if source in named else "train"
-        elif is_like_train and source.name.count("/") <= deepest[suffix(source.path)]:
+        is_like_train = ending in deepest and not is_metadata(source)
+        if source in named and (is_like_train or ending in DATA or not is_beside_splits):
+            splits[source] = named[source].split
+        elif not is_beside_splits or (is_like_train and ending in CODE):
+            splits[source] = "train"
+        elif is_like_train and (source.name.count("/") <= deepest[ending] or not has_held_out):
             splits[source] = UNNAMED
+        elif not has_held_out:
+            splits[source] = "train"
     return splits
 
 

@@ -174,7 +174,7 @@ def _not_as_asked(found: _Splits, types: dict[Source, FileType], files: list[Sou
     if unnamed := [source.name for source in data if found[source] == UNNAMED]:
         yield (
             f"{o.data} has files that are named as splits, and others like them that may hold the same text: "
-            f"{listed(unnamed)}. To train on those too, put `train` in their names. {_OR_GLOB}"
+            f"{listed(unnamed)}. Put a split's word in their names, or give one as --valid_data. {_OR_GLOB}"
         )
 
 
