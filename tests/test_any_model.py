@@ -394,7 +394,7 @@ def M(vocab_size, width{}):
     run("a", base=ANY, model="m.py:M", model_args="{width: 8, old: 1}")
     (tmp_path / "m.py").write_text(source.format(""))
     anew = {"base": ANY, "model": "m.py:M", "init_from": "a"}
-    assert "--model_args='{old: null}'" in run("b", code=2, **anew).err
+    assert "`{name: null}` takes back" in run("b", code=2, **anew).err
     run("b", model_args="{old: null}", stop_at_step=0, **anew)
     assert_equal(saved(tmp_path / "b")["model"], saved(tmp_path / "a")["model"])
 

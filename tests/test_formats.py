@@ -160,7 +160,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
         ("a.json", json.dumps([{"conversations": []}], indent=1), "--dataset=chat"),
         ("a.json", json.dumps(RECORDS)[:-1], "cut off"),
         ("a.json", json.dumps(RECORDS) + " and more", "not JSON"),
-        ("a.jsonl", LINES[:-9], "line 3 .* cut off"),
+        ("a.jsonl", LINES[:-9], "line 3: .* cut off"),
         ("a.txt", "日本語".encode()[:-1], "unexpected end of data at offset 6.*cut off"),
         ("a.txt", "café".encode("cp1252"), "offset 3.*--encoding"),
         ("a.ipynb", '{"worksheets": []}', "format 4"),

@@ -173,7 +173,7 @@ import lm_eval.tasks
 index = lm_eval.tasks.TaskManager
 lm_eval.tasks.TaskManager = lambda **settings: index(**settings | {"include_defaults": False})
 """
-    assert "Did you mean roll?" in run.command(*judge, "--tasks=rol", tasks[1], code=2, edit=only_ours).err
+    assert "there is no task rol" in run.command(*judge, "--tasks=rol", tasks[1], code=2, edit=only_ours).err
     (tmp_path / "tasks/data.jsonl").unlink()
     assert "data.jsonl" in run.command(*judge, *tasks, code=2).err
     assert not (tmp_path / "judged").exists()

@@ -124,7 +124,7 @@ def test_the_commands_keep_a_runs_arithmetic(run, tmp_path):
     assert "portable_version: 1\n" in (tmp_path / "a/config.yaml").read_text().partition("# Derived")[0]
     run("again", base={}, config="a/config.yaml")
     assert_same_run(tmp_path / "a", tmp_path / "again")
-    assert "as far as --portable needs" in run.command("--replay=a", "--threads=2").out
+    assert "machine: the same" in run.command("--replay=a", "--threads=2").out
 
     losses = {}
     for name, more in {"kept": ["--threads=2", "--eval_batch_size=1"], "plain": ["--no_portable"]}.items():

@@ -280,7 +280,7 @@ def test_a_bad_command_is_refused_with_its_cause_and_leaves_nothing(run, tmp_pat
         f"--branch_from=a --at_step=3 --data={ROOT / 'README.md'}": "the data has changed",
         "--branch_from=a --init_from=a": "both give weights",
         "--branch_from=a --eval": "separate commands",
-        "--branch_from=a/checkpoint-6": "with --at_step=6",
+        "--branch_from=a/checkpoint-6": "a step with --at_step",
         "--branch_from=a --at_step=1 --logdir=branch --resume": "starts another",
         "--replay=": "is empty",
         "--replay=nowhere": "does not exist",

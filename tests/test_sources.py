@@ -198,7 +198,7 @@ def test_parquet(tmp_path):
     [
         ({}, "the corpus is empty"),
         ({"a.txt": ""}, "holds no data"),
-        ({"a.jsonl": '{"text": "x"}\n\n{"text": \n'}, r"a\.jsonl, line 3 is not JSON"),
+        ({"a.jsonl": '{"text": "x"}\n\n{"text": \n'}, r"a\.jsonl, line 3: the record is not JSON"),
         ({"a.jsonl": '{"text": "x"}\n{"body": "y"}\n'}, r"a\.jsonl, line 2 has no field 'text'.*--text_field"),
         ({"a.jsonl": '{"text": 1}'}, "line 1.*not text"),
         ({"a.json": '{"name": "x"}'}, "holds settings.*--dataset=plain"),
@@ -223,7 +223,7 @@ def test_an_endless_record_is_refused_without_reading_it_all(tmp_path, monkeypat
     monkeypatch.setattr(readers, "MAX_RECORD", 2**20)
     # Reading to the end would find the file cut short, and say that instead.
     write(tmp_path, {"a.jsonl.gz": gzip.compress(b'{"text": "' + b"x" * 2**24)[:-100]})
-    with pytest.raises(ValueError, match="line 1: a JSON record may have 1,048,576 characters"):
+    with pytest.raises(ValueError, match="line 1: .* exceeds 1,048,576 characters"):
         load(tmp_path)
 
 

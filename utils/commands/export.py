@@ -58,7 +58,7 @@ def export(train: ModuleType) -> None:
         ownership.remove_unfinished_exports(target.absolute())
         scratch.mkdir(parents=True)
         (scratch / RUN_MARK).touch()
-        exports.write(g.state, scratch)
+        exports.write(g.state, scratch, g.origin.saved.get("data"))
         if dtype:
             _convert(scratch, dtype)
         settle(scratch)

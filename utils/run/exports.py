@@ -40,7 +40,7 @@ def is_export(path: Path) -> bool:
     return (path / "options.json").exists()
 
 
-def write(state: "State", folder: Path) -> None:
+def write(state: "State", folder: Path, data: Options | None = None) -> None:
     with ema.applied(state):
         state.model.export(folder, state.about.tokenizer)
     if state.model.base_digest:  # a fine-tuned model is exported in transformers' format, which is complete
@@ -52,8 +52,8 @@ def write(state: "State", folder: Path) -> None:
     if os.path.isabs(resolved["tokenizer"]):
         given["tokenizer"], resolved["tokenizer"] = None, TOKENIZER_FILES.get(kind, kind)
     about = {"format": FORMAT, "tokenizer": kind, "options": given, "resolved": resolved}
-    if not (state.about.options.mix or state.about.options.datasets):
-        about["data"] = _without_names(state.about.data)
+    if data and not state.about.options.mix:  # whose splits are named after its sources
+        about["data"] = _without_names(data)
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
 
 

@@ -11,9 +11,8 @@ from .file_types import CODE, DATA, is_metadata, is_source_tree
 from .sources import LAYOUTS, ORDER, RAW_DATASETS, Source
 
 SPLIT_OF_WORD = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_OF_WORD |= dict.fromkeys(
-    ("valid", "validation", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "valid"
-)
+SPLIT_OF_WORD |= dict.fromkeys(("valid", "validation", "val", "dev"), "valid")
+SPLIT_OF_WORD |= dict.fromkeys(("eval", "evaluation", "heldout", "holdout"), "valid")
 UNNAMED = "unnamed"  # in place of a split: all.txt beside train.txt may be more text, or hold the validation text too
 _FOLDERS_OF_CODE = "train", "valid", "validation", "val", "dev", "test"
 
