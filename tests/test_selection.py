@@ -92,7 +92,7 @@ def test_an_export_scores_what_its_run_held_out(run, tmp_path):
     run.command("--init_from=a", "--export=out")
     assert "secret" not in (tmp_path / "out/options.json").read_text()
     run.command("--init_from=out", "--eval", "--data=secret.txt", "--logdir=b")
-    assert summary(tmp_path / "b")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
+    assert summary(tmp_path / "b")["valid_targets"] == summary(tmp_path / "a")["valid_targets"] < 100
 
 
 def test_the_config_of_an_earlier_format_repeats_on_the_files_of_its_run(run, tmp_path):

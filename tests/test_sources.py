@@ -203,7 +203,7 @@ def test_parquet(tmp_path):
         ({"a.jsonl": '{"text": 1}'}, "line 1.*not text"),
         ({"a.json": '{"name": "x"}'}, "holds settings.*--dataset=plain"),
         ({"a.jsonl": '{"text": "\\ud800"}'}, "line 1.*surrogate"),
-        ({"a.jsonl": "[" * 100_000}, "line 1 is not JSON"),
+        ({"a.jsonl": "[" * 100_000}, "line 1: the record is not JSON"),
         ({"a.json": '[{"text": "x"},\n{"text": }]'}, "line 2"),
         ({"a.gz": gzip.compress(b"text" * 100)[:-9]}, r"a\.gz cannot be read"),
     ],
