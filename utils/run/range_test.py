@@ -18,7 +18,7 @@ from .process import make_reducer
 STEPS = 200
 BELOW, ABOVE = 10, 30  # the rates run from this far below the optimizer's default to this far above
 WINDOW = 4  # a loss is averaged with this many on each side
-MARGIN = 3  # a whole run does best at a rate this many times below the one where the curve is lowest
+MARGIN = 2  # a whole run does best at a rate this many times below the one where the curve is lowest
 # The trial has no schedule, restarts or spike threshold, so that only the rate decides a step.
 PLAIN = {"scheduler": "constant", "warmup_steps": 0, "warmup_tokens": None, "eta_min": 0.0, "relora_steps": None}
 PLAIN |= {"spike_threshold": None, "spike_action": "skip", "warmup_ratio": None}
