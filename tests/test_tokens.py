@@ -157,6 +157,17 @@ def test_documents_begin_and_end_as_the_tokenizer_declares(tmp_path, files, eos_
     assert restored.final_tokens == {separator} - {NEWLINE}
 
 
+def test_a_declared_beginning_and_end_survive_a_resume_without_their_files(run, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    name = write_tokenizer(tmp_path / "theirs", "<s> $A", dropout=0.5, tokenizer_config={"eos_token": "<end>"})
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": "ab" * (i % 7) + str(i)} for i in range(300)])
+    run("a", data=data, tokenizer=name, max_steps=6)
+    run("b", data=data, tokenizer=name, max_steps=6, stop_at_step=3)
+    shutil.rmtree(tmp_path / "theirs")
+    run.command("--resume", "--logdir=b", "--cache_dir=cold")
+    assert_same_training(tmp_path / "a", tmp_path / "b")
+
+
 def test_an_end_token_is_not_guessed(tmp_path, bpe):
     name = write_tokenizer(tmp_path)
     with pytest.raises(ValueError, match=r"which of its special tokens \(<s>, </s>, <end>\).*--eos_token"):

@@ -15,7 +15,7 @@ class LossTooHigh(SpikeError):
     """--loss_watchdog_threshold stops a run in the same way as the spike guard."""
 
 
-def judge_step(norm: float, overflow: bool, n_targets: int = 1) -> bool:
+def judge_step(norm: float, overflow: bool, n_targets: int) -> bool:
     """Let the guard see the gradient's norm. Returns whether the update is skipped, and says why."""
     o, guard, step = g.options, g.state.guard, g.state.step + 1
     if step in (o.skip_steps or ()):
