@@ -4,11 +4,12 @@
     python train.py --logdir=out/mine --resume
 
 From top to bottom: the state and its checkpoint, the set-up, one step, the loop. docs/changing.md maps the rest.
+A model, a loss, an optimizer, a schedule or a task can be a file of your own: see docs/own.md. Ours are here:
 
     the loss        plain_loss in utils/model/loss.py, or logits_loss there for a --model
     the data order  Corpus.train_batch in utils/text/batches.py. --mix and chats each have their own train_batch
     the optimizer   build_optimizer in utils/optim/optimizers.py; its learning rate is in schedules.py
-    the model       utils/model/xl.py, or a file of your own with --model=FILE.py:NAME
+    the model       utils/model/xl.py
 """
 
 import math
@@ -53,6 +54,7 @@ class State(run.Keeper):
         return {
             "model": self.model.state_dict(),
             "base": self.model.base_digest,  # stands for the frozen weights of a pretrained model
+            "eval_weights": run.eval_weights(self),  # None, unless the optimizer is schedule-free
             "optimizer": self.optimizer.state_dict(),
             "random": run.gather_generators(self.about),  # Python's, NumPy's and torch's
             "mems": run.gather_mems(self.mems, self.about),
@@ -83,9 +85,9 @@ def save_state(state: State, path: str | Path) -> None:
     run.write_state(state.state_dict(), Path(path), state.about)
 
 
-def load_state(path: str | Path, model: str | None = None) -> State:
-    """Assign the result to g.state, and main_loop() goes on from it. `model` is FILE.py:NAME, if it has one."""
-    about, origin = run.read_state(Path(path), model)
+def load_state(path: str | Path, model: Any = None, optim: Any = None) -> State:
+    """Assign the result to g.state, and main_loop() goes on from it. Name a model or optimizer of your own again."""
+    about, origin = run.read_state(Path(path), model=model, optim=optim)
     with run.own_generators(about):
         return make_state(about, origin)
 

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 from argparse import Namespace
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,13 +16,15 @@ from safetensors.torch import load
 from torch import Tensor
 
 from .config.checks import family
+from .config.code import is_code
 from .config.inheritance import sources_of
 from .config.options import only_uses_model
 from .errors import Refusal
+from .model.blank import empty_as_nan
 from .model.config import XLConfig
 from .model.interface import LanguageModel
 from .model.xl import TransformerXL
-from .text.corpus import corpus_of, files_to_read
+from .text.corpus import corpus_of, files_to_read, tokenizer_of_ids
 from .text.interface import Data
 from .text.tokenizers import Bytes, Ids, Tokenizer
 
@@ -32,20 +35,34 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
     if tokenizer.kind == "pretrained":
         return _pretrained(o, device, tokenizer)
     if family(o) == "file":
-        from .model.user import UserModel
-        from .model.user_file import from_file
+        from .model.user import UserModel, build_network
 
-        model = UserModel(from_file(o), o)
+        model = UserModel(build_network(o), o)
     elif family(o) == "transformers":
         from .finetune.untrained import Untrained
 
         model = Untrained(o)
     else:
-        model = TransformerXL(XLConfig.from_options(o))
+        model = _transformer_xl(o)
     model.to(device)
+    if getattr(model, "gets_targets", False):
+        from .model.objective import examine
+
+        with nullcontext() if o.check_model else suppress(Refusal):
+            examine(cast(Any, model), o, device)
     if o.compile:
         for block in model.blocks():  # those that are alike share one compilation
             block.compile(dynamic=False, options={"deterministic": o.deterministic})  # no kernel is chosen by timing
+    return model
+
+
+def _transformer_xl(o: Namespace) -> TransformerXL:
+    with empty_as_nan():
+        model = TransformerXL(XLConfig.from_options(o))
+    if any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):  # from an edit
+        from .model.rnn import mend_rnns
+
+        mend_rnns(model, o)
     return model
 
 
@@ -128,6 +145,10 @@ def load_data(
         tokenizer = base_tokenizer(o, tokenizer)
     elif tokenizer and o.parse_special_tokens:
         tokenizer = tokenizer.parsing_special_tokens()
+    if is_code(o.data):
+        from .text.task import Task
+
+        return Task(o, tokenizer_of_ids(o, tokenizer))
     trained_on = sources_of(run["options"]) if run and o.eval else set()
     read = functools.partial(_read, o, tokenizer, to_score, trained_on)
     try:

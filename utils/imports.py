@@ -16,6 +16,7 @@ from .errors import Refusal
 
 ROOT = Path(__file__).resolve().parents[1]  # the folder of train.py
 SOURCE = "__samebits_source__"  # in a module: the bytes that it was run from
+PACKAGE_OF_FLAG = "_samebits_"  # the file of --model is imported as the package _samebits_model, and so on
 
 # Modules that libraries generate in temporary folders or caches, and libraries that may be built from a checkout.
 _OF_LIBRARIES = "torch", "triton", "numpy", "transformers", "transformers_modules", "_remote_module_non_scriptable"

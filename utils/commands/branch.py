@@ -42,7 +42,7 @@ def _state_after(step: int, history: History, train: ModuleType) -> Origin:
     nearest = history.nearest_to(step)
     if nearest.continues and nearest.step == step:  # it was saved, so nothing is recomputed
         return nearest._replace(path=history.folder, run=nearest.saved)
-    parents = stretches.with_paths_of(recorded(g.args)["mix"], history.options(vars(g.args)))
+    parents = stretches.with_paths_of(recorded(g.args), history.options(vars(g.args)))
     g.args = Args(**vars(g.args) | {name: parents[name] for name in (*OF_THE_STEPS, "earlier_options")})
     recomputation = Recomputation(train, history, nearest, overrides={})
     recomputation.announce(step)

@@ -11,7 +11,6 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from .. import g, hub, ownership
-from ..build import read_export
 from ..config.checks import family
 from ..errors import Refusal
 from ..files import partial_name, settle
@@ -136,7 +135,7 @@ def _log_probs_here_and_in(folder: Path, tokens: Tensor) -> tuple[Tensor, Tensor
     ours = log_probs()
     weights = checkpoint.snapshot(model.state_dict())
     try:
-        load_weights(model, read_export(folder, g.options), complete=True)
+        load_weights(model, exports.read_weights(folder, g.options), complete=True)
         return ours, log_probs()
     finally:
         model.load_state_dict(weights)

@@ -144,7 +144,7 @@ class HarnessModel(TemplateLM):
         totals = torch.zeros(3, len(rows), dtype=torch.float64)  # loss, top-1 hits and top-5 hits
         mems = None
         for inputs, segment_targets in zip(ids[:, :-1].split(length, 1), targets.split(length, 1), strict=True):
-            scores, mems = evaluation.score(Batch(inputs, segment_targets, first=mems is None), mems, accuracy=True)
+            scores, mems, _ = evaluation.score(Batch(inputs, segment_targets, first=mems is None), mems, top5=True)
             totals += scores.double().sum(-1)
         losses, hits, _ = totals.tolist()
         return [(-loss, n == row.n_scored) for row, loss, n in zip(rows, losses, hits, strict=True)]

@@ -10,7 +10,7 @@ from .. import g, ownership
 from ..config import stretches
 from ..config.flags import STRETCHED
 from ..config.given import overridden_by, without_overridden_stretches
-from ..config.inheritance import Use, check_model_is_named, inherited
+from ..config.inheritance import Use, check_code_is_named, inherited
 from ..config.options import Args, Options, merge, recorded
 from ..errors import Refusal
 from ..run import checkpoint, record
@@ -34,7 +34,7 @@ class History:
 
     def options(self, given: Options) -> Options:
         """The run's latest options, under the rules of a resume. Their --earlier_options has all that came before."""
-        check_model_is_named(self.latest, given, self.folder)
+        check_code_is_named(self.latest, Use.RESUME, given, self.folder)
         options = inherited(self.latest, Use.RESUME, given, self.folder) | {"init_from": None, "wandb_name": None}
         # The same accumulation steps would give another micro-batch size on another number of workers. The run's stays.
         if options["gradient_accumulation_steps"]:
@@ -55,10 +55,10 @@ class History:
     def overrides(self, given: Options) -> Options:
         """The given options that differ from those of at least one of the run's steps."""
         now = recorded(self.args_under(given))
-        was = stretches.with_paths_of(now["mix"], self.options(given))
+        was = stretches.with_paths_of(now, self.options(given))
         once_changed = {name for stretch in was["earlier_options"] or () for name in stretch}
         if "earlier_options" in given:  # by --config=RUN/config.yaml, where only a changed value is an override
-            once_changed, was = set(), stretches.with_paths_of(now["mix"], self.latest["options"])
+            once_changed, was = set(), stretches.with_paths_of(now, self.latest["options"])
         names = sorted(overridden_by(given, was).intersection(OF_THE_STEPS))
         return {name: now[name] for name in names if now[name] != was[name] or name in once_changed}
 

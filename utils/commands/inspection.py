@@ -11,6 +11,7 @@ from types import ModuleType
 
 from .. import g, ownership
 from ..config import stretches
+from ..config.code import is_code
 from ..config.flags import DATA
 from ..config.options import Options, recorded
 from ..errors import Refusal
@@ -175,6 +176,6 @@ def _command_to_skip(step: int, args: Namespace, history: History) -> str:
     flags = [f"--branch_from={args.inspect}", f"--at_step={step - 1}", f"--skip_steps={skips}"]
     latest = history.latest["options"]
     for name, value in recorded(args).items():
-        if name in _PATH_FLAGS and value != latest[name]:
+        if name in _PATH_FLAGS and value != latest[name] and not is_code(value):
             flags.append(f"--{name}={advice.as_typed(value)}")
     return advice.command(*flags)

@@ -69,7 +69,7 @@ class Probe:
             for micro, mems, generators, snapshot in self._passes:
                 randomness.set_state(g.device, generators)
                 with snapshot.visited():
-                    scores, _ = evaluation.score(micro.batch, mems, accuracy=False, as_in_training=True)
+                    scores, *_ = evaluation.score(micro.batch, mems, top5=False, as_in_training=True)
                 batch = g.state.cursor + micro.number // per_batch
                 for i, targets in enumerate(micro.batch.targets):
                     if (targets != IGNORE).any():

@@ -22,11 +22,15 @@ def _scored(run: Run) -> list[tuple[Any, ...]]:
     digests = [launch["data"].get(line["split"]) for launch in run.launches[-1:] for line in lines]
     subset = o.get("max_eval_steps") and (o.get("eval_rows") or o.get("batch_size"), o.get("eval_tgt_len"))
     tokens = digests or (paths, o.get("vocab_size")), shares(o.get("mix")), [line["targets"] for line in lines], subset
+    has_own_loss = any("cross_entropy" in line or "perplexity" not in line for line in lines)
+    if has_own_loss and not all(line.get("bits_per_byte") for line in lines):  # it is ranked by its own objective
+        return [(*tokens, o.get("model"))]
     keeps_text = o.get("tokenizer") != "word"  # which scores a whole rare word as one <unk>
     if not (keeps_text and all(line.get("bits_per_byte") for line in lines)):
         return [tokens]
     # A whole split's bytes per token count its first token too, which is no target.
-    sizes = [round((line["targets"] + 1) * line["loss"] / math.log(2) / line["bits_per_byte"]) for line in lines]
+    bits = [(line.get("cross_entropy") or line["loss"]) / math.log(2) for line in lines]
+    sizes = [round((line["targets"] + 1) * n / line["bits_per_byte"]) for line, n in zip(lines, bits, strict=True)]
     return [tokens, (paths, sizes, subset)]
 
 
@@ -108,7 +112,7 @@ def tabulate(runs: list[Run]) -> None:
     names, seeds = _differing_options(runs), by_seed(runs)
     for i, alike in enumerate(by_validation(runs)):
         if i > 0:
-            show("\nnot comparable with those above, since other text or tokens were scored:")
+            show("\nnot comparable with those above, since other text or tokens were scored, or another loss:")
         measure = measure_of(alike)
         show_table(_table_of_runs(alike, names, measure))
         groups = [group for group in seeds if group[0] in alike]

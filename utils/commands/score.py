@@ -51,7 +51,7 @@ def score(train: ModuleType) -> None:
         summary["fingerprint"] = checkpoint.fingerprint(saved)
         for split in splits:
             details: list[Any] | None = [] if o.token_losses and split == splits[0] else None
-            summary[split] = evaluation.evaluate(split, accuracy=True, details=details)
+            summary[split] = evaluation.evaluate(split, top5=True, details=details)
             metrics.write(summary[split])
             if details is not None:
                 write_token_losses(details, Path(o.token_losses))

@@ -9,7 +9,7 @@ from .. import g, run
 from ..build import base_tokenizer
 from ..config.resolve import fit_vocabulary
 from ..errors import Refusal
-from ..model import contract, sampling
+from ..model import sampling
 from ..run import console, environment, evaluation, start
 from ..run.console import log
 from ..text.corpus import tokenizer_for
@@ -44,7 +44,7 @@ def load_model(train: ModuleType, tokenizer: Tokenizer) -> None:
     g.state = train.make_state(about, g.origin)
     about.environment = environment.describe(g.device, g.workers.size)
     g.state.model.eval()
-    start.check_model(contract.check_lengths)
+    start.check_model(as_trained=False)
     kept = [name for name in g.origin.saved.get("extra", ()) if name.isidentifier()]  # and not --ema's "ema.weights"
     if kept:
         log.info(f"the run kept state of its own ({', '.join(kept)}), which is no part of the model or of an export")

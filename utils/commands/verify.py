@@ -17,8 +17,8 @@ from typing import Any
 
 from .. import g
 from ..config import yamlfile
+from ..config.code import flags_for_code, is_code
 from ..config.flags import names as flag_names
-from ..config.kinds import is_model_file
 from ..config.options import Options
 from ..errors import Failure, Refusal
 from ..run import checkpoint, environment
@@ -52,7 +52,7 @@ def _miniature(o: Namespace, steps: int) -> Options:
     changes["max_steps"] = steps
     changes["earlier_options"] = None
     changes |= dict.fromkeys(flag_names("Weights & Biases"))
-    if not o.mix:  # a mix has no epochs
+    if not (o.mix or is_code(o.data)):  # those have no epochs
         changes["max_epoch_batches"] = min(o.max_epoch_batches or steps, max(1, steps // 2))
     changes["max_eval_steps"] = 2  # the second segment is the first that uses memory
     changes.setdefault("max_new_tokens", 8)
@@ -70,8 +70,7 @@ def run(config: Path, logdir: Path, stop: int, states: _States) -> None:
     flags.append("--allow_other_bits")  # the comparison here says more than a refusal would
     if g.options.trust_remote_code:
         flags.append("--trust_remote_code")
-    if is_model_file(g.options.model):
-        flags.append(f"--model={g.options.model}")
+    flags += flags_for_code(g.given)
     # A different hash seed for each launch exposes code that depends on the order of a set.
     hash_seed = 2 * stop + 1 if logdir.name == "straight" else 2 * stop
     variables = os.environ | {"PYTHONHASHSEED": str(hash_seed)}

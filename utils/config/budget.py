@@ -3,6 +3,8 @@
 import math
 from argparse import Namespace
 
+from .code import is_code
+
 
 def progress(
     o: Namespace, step: int, batches: int, batches_per_epoch: int, tokens: int | None = None
@@ -17,7 +19,7 @@ def progress(
         budgets.append((step, o.max_steps))
     if o.max_tokens is not None:
         full = o.batch_size * o.tgt_len
-        if tokens is None or o.datasets:  # a row of chats counts as full
+        if tokens is None or o.datasets or is_code(o.data):  # a row of chats, or of a task, counts as full
             tokens = batches * full
         total = math.ceil(o.max_tokens / full)
         done = tokens // full

@@ -5,8 +5,8 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .flags import COMMANDS, DATA, FEATURES, FLAGS, PER_EPOCH, REVISITS, WARMUPS, names
-from .kinds import is_model_file
+from .code import is_code
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, LAMBS, PER_EPOCH, REVISITS, WARMUPS, names
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
 from .yamlfile import shown
 
@@ -15,6 +15,7 @@ _XL_FLAGS = [name for name in (*names("Model", "Initialisation"), "eval_mem_len"
 # The flags of Transformer-XL that also configure a transformers model type.
 _TRANSFORMERS_SHAPE = "n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions"
 _TRANSFORMERS_FLAGS = *_TRANSFORMERS_SHAPE, "dropout", "dropatt", "not_tied", "init_std"
+_OF_FILES = "valid_data", "dataset", "encoding", "text_field", "token_dtype"
 _DEVICES = "cpu", "mps", "cuda", *(f"cuda:{index}" for index in range(MAX_CUDA_INDEX + 1))
 
 
@@ -30,7 +31,7 @@ def family(o: Namespace) -> str:
     """Where the model comes from: "xl", "file", "transformers" (with random weights) or "pretrained"."""
     if o.base_model:
         return "pretrained"
-    if is_model_file(o.model):
+    if is_code(o.model):
         return "file"
     return "xl" if o.model == "xl" else "transformers"
 
@@ -75,6 +76,11 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
         if o.dataset == "chat":
             problems.append("--dataset=chat: chats are for fine-tuning; add --base_model")
 
+    if is_code(o.data):
+        refuse_if_given(_OF_FILES, "that is for files, and --data is a task; leave it out")
+        refuse_if_given(("epochs", "max_epoch_batches", *PER_EPOCH), "a task has no epochs; count steps instead")
+    else:
+        refuse_if_given(["data_args"], "that is for a task; give --data=FILE.py:NAME, or --data_args=none")
     data = [f"--{name}" for name in DATA if getattr(o, name)]
     if len(data) > 1:
         problems.append(f"{' and '.join(data)}: each names the data; give one of them")
@@ -97,8 +103,22 @@ def without_effect(o: Namespace) -> dict[str, str]:
         idle |= dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), f"{o.optim} has no Adam moments")
     if o.mom and o.optim in ("lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "adagrad"):
         idle["mom"] = f"that is the momentum of sgd and muon, and not of {o.optim}"
-    if "lamb" not in o.optim:
+    if is_code(o.optim):
+        settings = "mom", "adam_beta1", "adam_beta2", "adam_epsilon"
+        idle |= dict.fromkeys(settings, "your own optimizer takes its settings from --optim_args")
+    else:
+        idle["optim_args"] = f"that is for an optimizer of your own, and {o.optim} takes flags"
+    if o.optim not in LAMBS:
         idle["lamb_floor"] = "that has no effect without LAMB"
+    if o.optim != "muon":
+        idle["muon_matrices"] = "that has no effect without Muon"
+    if is_code(o.scheduler):
+        shaping = [name for name in (*WARMUPS, "min_lr_ratio", "eta_min") if getattr(o, name)]
+        idle |= dict.fromkeys(shaping, "your own --scheduler is the whole schedule, warm-up included")
+    if is_code(o.data):
+        idle["shuffle"] = "a task gives its batches in its own order"
+    if is_code(o.data) and o.tokenizer in ("word", "bpe"):
+        idle |= dict.fromkeys(("tokenizer", "bpe"), "a task gives ids, and no text to learn a vocabulary from")
     if o.scheduler != "wsd":
         idle["decay_fraction"] = "that has no effect without --scheduler=wsd"
     if not o.loss_watchdog_threshold:

@@ -9,6 +9,7 @@ import json
 from typing import Any, NamedTuple
 
 from . import kinds
+from .code import is_code, or_code
 from .kinds import Limited, amount, choice, count, fraction, multiplier, natural, path, positive, size, string, switch
 from .yamlfile import shown
 
@@ -38,6 +39,7 @@ class Flag(NamedTuple):
 
 
 DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "plain", "chat"
+LAMBS = "lamb", "fused_lamb"
 OPTIMIZERS = "lamb", "fused_lamb", "adam", "adamw", "adamw_8bit", "sgd", "adagrad", "muon"
 SCHEDULERS = "cosine", "constant", "inv_sqrt", "linear", "wsd", "one_cycle"
 TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
@@ -85,6 +87,8 @@ def _earlier_value(name: str, value: Any) -> Any:
         return count(value)
     if name not in STRETCHED:
         raise ValueError(f"only options that a resume may change and that affect the results, and not {shown(name)}")
+    if is_code(value):
+        raise ValueError("only built-in schedules, since a run keeps one of your own to its end")
     if value in (None, "none") and FLAGS[name].default is None and name != "mix":
         return None
     value = kinds.reworded(FLAGS[name].kind, value, f"as {name} ")
@@ -94,7 +98,9 @@ def _earlier_value(name: str, value: Any) -> Any:
 # fmt: off
 GROUPS = {
     "Data": [
-        Flag("data", path, None, "the training text: a file, a folder or a glob (default: Python's standard library)"),
+        Flag("data", or_code(path), None,
+             "the text, as a file, a folder or a glob, or a task as FILE.py:NAME (default: Python's standard library)"),
+        Flag("data_args", _structured("arguments"), None, "arguments of your own task: '{digits: 3}'", Rule.LAYOUT),
         Flag("mix", _structured("weights"), None,
              "several data paths, each with its share of the tokens, in place of --data: '{books: 3, code: 1}'"),
         Flag("valid_data", path, None,
@@ -107,7 +113,7 @@ GROUPS = {
              Rule.SHAPE),
         Flag("bpe", switch, False, "short for --tokenizer=bpe: train SentencePiece BPE on the corpus"),
         Flag("vocab_size", kinds.whole(2), None,
-             "size of the vocabulary: for bpe (default 8192), word (default: all), or token files", Rule.SHAPE),
+             "size of the vocabulary: for bpe (default 8192), word (default: all), token files or a task", Rule.SHAPE),
         Flag("encoding", string, None, "encoding of text files that have no byte order mark (default: utf-8)"),
         Flag("text_field", string, None, "the JSON field or table column to read (default: text, or else input_ids)"),
         Flag("parse_special_tokens", switch, False,
@@ -120,10 +126,14 @@ GROUPS = {
         Flag("cache_dir", path, None, "folder for tokenized text (default: samebits in $XDG_CACHE_HOME or ~/.cache)"),
     ],
     "Model": [
-        Flag("model", kinds.model_name, "xl",
+        Flag("model", or_code(kinds.model_type), "xl",
              "xl for Transformer-XL, a transformers model type such as llama, or your own as FILE.py:NAME", Rule.SHAPE),
-        Flag("model_args", _structured("model_args"), None,
+        Flag("model_args", _structured("arguments"), None,
              "arguments of your own model, or fields of a transformers config: '{width: 64}'", Rule.SHAPE),
+        Flag("pass_targets", switch, True,
+             "give your model the targets if its forward takes them, so that it can return its own loss", Rule.LAYOUT),
+        Flag("keep_eval_mode", switch, True,
+             "a frozen part that your model has put in eval() stays there while the rest trains", Rule.LAYOUT),
         Flag("max_positions", size, None,
              "context length of a transformers model type (default: the larger of --tgt_len and --eval_tgt_len)",
              Rule.SHAPE),
@@ -174,6 +184,9 @@ GROUPS = {
              "standard deviation of the projections from the embedding's width to d_model", Rule.LAYOUT),
         Flag("zero_init", switch, False,
              "start the output matrices of attention and feed-forward at zero", Rule.LAYOUT),
+        Flag("init_by_name", switch, True,
+             "draw each of Transformer-XL's tensors from the seed and its name, and not all from one stream",
+             Rule.LAYOUT),
     ],
     "Batch": [
         Flag("batch_size", kinds.or_auto(size), None,
@@ -187,8 +200,9 @@ GROUPS = {
              Rule.LAYOUT),
     ],
     "Optimizer": [
-        Flag("optim", choice(*OPTIMIZERS), None,
-             ", ".join(OPTIMIZERS) + " (default: lamb; fine-tuning: adamw)", Rule.LAYOUT),
+        Flag("optim", or_code(choice(*OPTIMIZERS)), None,
+             ", ".join(OPTIMIZERS) + ", FILE.py:NAME or module:NAME (default: lamb; fine-tuning: adamw)", Rule.LAYOUT),
+        Flag("optim_args", _structured("arguments"), None, "arguments of your own optimizer: '{betas: [0.9, 0.99]}'"),
         Flag("lr", kinds.or_auto(multiplier), None,
              "peak learning rate, or auto to find one with a range test (default: depends on --optim)"),
         Flag("wd", multiplier, 0.0, "weight decay, which spares gains and biases"),
@@ -203,8 +217,11 @@ GROUPS = {
         Flag("adam_epsilon", kinds.divisor, None,
              "added to the square root of the second moment (default 1e-8; LAMB 1e-6)"),
         Flag("lamb_floor", multiplier, 3.0, "LAMB takes a tensor's norm as at least this, so that it can grow from 0"),
+        Flag("muon_matrices", choice("linear", "all"), "linear",
+             "the blocks' matrices that Muon takes: those of linear maps, or all 2-D tensors", Rule.LAYOUT),
         Flag("clip", amount, 1.0, "clip the global gradient norm to this; 0 for no clipping"),
-        Flag("scheduler", choice(*SCHEDULERS), "linear", ", ".join(SCHEDULERS) + "; wsd is warmup-stable-decay"),
+        Flag("scheduler", or_code(choice(*SCHEDULERS)), "linear",
+             ", ".join(SCHEDULERS) + ", or your own as FILE.py:NAME; wsd is warmup-stable-decay"),
         Flag("warmup_steps", natural, None,
              "steps of warm-up (default: a tenth of the run, up to 50; constant 10; inv_sqrt 50; one_cycle 30%)"),
         Flag("warmup_tokens", natural, None, "length of the warm-up in tokens"),
@@ -325,7 +342,7 @@ GROUPS = {
              "fine-tune this pretrained causal language model: a hub name or a folder", Rule.MODEL),
         Flag("model_revision", string, None,
              "the base model's branch, tag or commit on the hub (default: main)", Rule.MODEL),
-        Flag("model_config", _structured("model_args"), None,
+        Flag("model_config", _structured("arguments"), None,
              "fields to change in the base model's config: '{output_router_logits: true}'", Rule.MODEL),
         Flag("trust_remote_code", switch, False,
              "run the Python code that comes with the base model; give it again at each launch", Rule.LAUNCH),

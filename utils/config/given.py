@@ -3,14 +3,19 @@
 from pathlib import Path
 
 from ..ownership import START
-from . import kinds, stretches, weights
-from .options import Options, absolute, give_model_again, merge
+from . import stretches, weights
+from .code import flags_for_code, give_again, is_code
+from .inheritance import code_to_run
+from .options import Options, absolute, merge
 
 
 def flags_over_config(flags: Options, keys: Options, problems: list[str]) -> Options:
-    if _names_code_in_a_run(flags, keys):
-        problems.append(give_model_again(keys["model"], flags["config"]))
-    return merge(_adjusted_for_flags(keys, flags), flags)
+    merged = merge(_adjusted_for_flags(keys, flags), flags)
+    unnamed = flags_for_code(merged, [name for name in code_to_run(merged) if name not in flags])
+    folder = Path(flags["config"]).parent
+    if unnamed and any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json")):
+        problems.append(give_again(unnamed, flags["config"]))
+    return merged
 
 
 def overridden_by(flags: Options, options: Options) -> set[str]:
@@ -22,6 +27,8 @@ def overridden_by(flags: Options, options: Options) -> set[str]:
         has_moved = absolute(flags["mix"]).keys() != absolute(options["mix"]).keys()
         if has_moved and weights.shares(flags["mix"]) == weights.shares(options["mix"]):
             overridden.remove("mix")
+    if is_code(flags.get("scheduler")) and is_code(options.get("scheduler")):  # it is only named again
+        overridden.remove("scheduler")
     return overridden
 
 
@@ -31,7 +38,7 @@ def without_overridden_stretches(flags: Options, options: Options) -> Options:
         return dict(options)
     overridden = overridden_by(flags, options)
     if flags.get("mix") and "mix" not in overridden:
-        options = stretches.with_paths_of(flags["mix"], options)
+        options = stretches.with_paths_of(flags, options)
     earlier = stretches.without(options["earlier_options"], overridden)
     return options | {"earlier_options": earlier or None}
 
@@ -52,11 +59,3 @@ def _adjusted_for_flags(keys: Options, flags: Options) -> Options:
             elif beside.exists():  # the folder may have moved
                 keys[name] = str(beside)
     return keys
-
-
-def _names_code_in_a_run(flags: Options, keys: Options) -> bool:
-    """Whether a model's file would be run only because a run's own config.yaml names it."""
-    if "model" in flags or not kinds.is_model_file(str(keys.get("model"))):
-        return False
-    folder = Path(flags["config"]).parent
-    return any((folder / name).exists() for name in (".samebits", "metrics.jsonl", "environment.json"))

@@ -2,11 +2,12 @@
 
 import enum
 from argparse import Namespace
+from typing import Any
 
 from ..errors import Refusal
+from .code import CODE, flags_for_code, give_again, is_code, objects_in
 from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, STRETCHED, TUNABLE, Rule, names, ruled_by
-from .kinds import is_model_file
-from .options import Options, defaults, give_model_again, recorded, refuse
+from .options import Args, Options, defaults, only_uses_model, recorded, refuse
 from .stretches import in_force, without
 
 VIA_EXPORT = "To start from the tuned model as a whole, --export it, and give that folder as --base_model."
@@ -36,21 +37,35 @@ def with_present_flags(saved: Options) -> Options:
     return saved
 
 
-def saved_options(saved: Options, model: str | None, source: object) -> Namespace:
-    """The options to build a saved model with, from Python. `model` is FILE.py:NAME, if it comes from a file."""
-    o = Namespace(**defaults() | saved["resolved"])
-    if is_model_file(o.model):
-        if not is_model_file(model or ""):
-            raise Refusal(f"{source} needs a model in a Python file. If you trust it, pass model={o.model!r}.")
-        o.model = model
+def saved_options(saved: Options, source: object, **code: Any) -> Namespace:
+    """The options to build a saved state with, from Python. `code` has the caller's values for those that will run."""
+    o = Namespace(**defaults() | saved["resolved"], objects=objects_in(code))
+    for name, value in code.items():
+        if is_code(getattr(o, name)):
+            if not is_code(value):
+                raise Refusal(f"{source} needs Python code. If you trust it, pass {name}={getattr(o, name)!r}.")
+            setattr(o, name, FLAGS[name].kind(value))
     return o
 
 
-def check_model_is_named(saved: Options, given: Options, source: object) -> None:
+def code_to_run(given: Options) -> tuple[str, ...]:
+    """The options whose code a launch calls. A trained model is used without its optimizer and schedule."""
+    if given.get("eval"):
+        return "model", "data"
+    return ("model",) if only_uses_model(Args(**given)) else CODE
+
+
+def check_code_is_named(saved: Options, use: Use | None, given: Options, source: object) -> None:
+    """Refuse unless the launch names, or replaces, all the code that it would take from `saved`."""
+    named = {name for name in CODE if given.get(name) not in (None, FLAGS[name].default)}
+    if any(given.get(name) for name in DATA):
+        named.add("data")
+    if not is_code(given.get("scheduler")):  # or a replay would need one that no flag names any more
+        named.discard("scheduler")
+    needed = ("model",) if use is Use.NEW_RUN else code_to_run(given)
     for key in ("options", "resolved"):
-        model = saved.get(key, {}).get("model", "xl")
-        if is_model_file(model) and given.get("model", "xl") == "xl":
-            raise Refusal(give_model_again(model, source))
+        if flags := flags_for_code(saved.get(key, {}), [name for name in needed if name not in named]):
+            raise Refusal(give_again(flags, source))
 
 
 def inherited(saved: Options, use: Use, given: Options, source: object) -> Options:
@@ -76,6 +91,8 @@ def inherited(saved: Options, use: Use, given: Options, source: object) -> Optio
     if names_data and not names_same_data(given, options) and not has_trained_source:
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
         left_out += ["val_set_size", "shuffle", "max_epoch_batches", "eval_rows"]
+    if is_code(options["data"]):  # a task is never inherited, and its arguments only by one of its name
+        left_out += ["data"] if _name_in(given, "data") == _name_in(options, "data") else ["data", "data_args"]
     if options["eval_rows"] == 0:  # a score must not depend on the batch that the model was trained with
         left_out += ["eval_rows"]
     if "batch_size" in given:
@@ -129,8 +146,10 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
     now = {name: value for name, value in now.items() if name in given and value not in (None, "auto")}
     if now.get("bpe"):
         now["tokenizer"] = "bpe"
-    if is_model_file(was["model"]) and is_model_file(now.get("model", "")):
+    if is_code(was["model"]) and is_code(now.get("model")):
         del now["model"]  # a file may move. Whether the weights fit its model shows when they are loaded.
+    if is_code(now.get("optim")) and _name_in(now, "optim") == _name_in(was, "optim"):
+        del now["optim"]
 
     changed = [name for name in frozen if name in now and now[name] not in (was[name], saved["options"][name])]
     changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
@@ -142,6 +161,12 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])
+
+
+def _name_in(options: Options, option: str) -> str | None:
+    """The NAME of an option that names code."""
+    value = _recorded(options, option)[option]
+    return value.rpartition(":")[2] if is_code(value) else None
 
 
 def sources_of(options: Options) -> set[str]:

@@ -214,12 +214,7 @@ def is_regex(layers: str) -> bool:
     return any(character in layers for character in "|(*+?^$\\")
 
 
-def is_model_file(model: str) -> bool:
-    return ".py:" in model
-
-
-def model_name(value: Any) -> str:
-    name = path(value)
-    if not re.fullmatch(r"[\w-]+|.+\.py:\w+", name):
-        raise ValueError("xl, a transformers type such as llama, or FILE.py:NAME; pretrained models go to --base_model")
+def model_type(value: Any) -> str:
+    if not re.fullmatch(r"[\w-]+", name := path(value)):
+        raise ValueError("xl, a transformers type such as llama (pretrained models go to --base_model)")
     return name

@@ -3,11 +3,11 @@
 import argparse
 import glob
 import os
-import shlex
 from typing import Any
 
 from ..errors import Refusal
 from . import kinds, weights
+from .code import CODE, is_code
 from .flags import ALTERNATIVES, FEATURES, FLAGS, ONE_LAUNCH
 from .yamlfile import shown
 
@@ -37,7 +37,7 @@ def data_paths(o: argparse.Namespace) -> list[tuple[str, str]]:
     paths = [("--data", o.data), ("--valid_data", o.valid_data)]
     paths += [("--mix", path) for path in o.mix or ()]
     paths += [("--datasets", entry["path"]) for entry in o.datasets or ()]
-    return [(flag, path) for flag, path in paths if path]
+    return [(flag, path) for flag, path in paths if path and not is_code(path)]
 
 
 def defaults() -> Options:
@@ -93,8 +93,11 @@ def recorded(args: argparse.Namespace) -> Options:
         values["mix"] = absolute(values["mix"])
     for entry in values.get("datasets") or ():
         entry["path"] = unless_on_the_hub(entry["path"])
-    if kinds.is_model_file(values.get("model", "")):
-        values["model"] = os.path.abspath(values["model"])
+    for name in CODE:
+        value = values.get(name) or ""
+        is_path = ".py:" in value if is_code(value) else name == "data" and value
+        if is_path:
+            values[name] = os.path.abspath(value)
     return values
 
 
@@ -106,11 +109,6 @@ def unless_on_the_hub(name: str) -> str:
     """The absolute path, unless this is a hub name or a built-in tokenizer's."""
     is_local = name not in ("byte", "word", "bpe") and (os.path.exists(name) or glob.glob(name))
     return os.path.abspath(name) if is_local else name
-
-
-def give_model_again(model: str, source: object) -> str:
-    flag = shlex.quote(f"--model={model}")
-    return f"{source} needs a model in a Python file, which is run only if you name it. If you trust it, add {flag}"
 
 
 def refuse(problems: list[str]) -> None:

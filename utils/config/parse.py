@@ -14,7 +14,8 @@ MAX_OPTIONS = 500  # in a config or on a command line. argparse's time is quadra
 _ONLY_ONCE = {
     "data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
     "valid_data": "To score several, give one folder or glob",
-    **dict.fromkeys(("mix", "model_args", "model_config", "special_tokens"), "Give one mapping of all"),
+    **dict.fromkeys(("mix", "model_config", "special_tokens"), "Give one mapping of all"),
+    **dict.fromkeys(("model_args", "optim_args", "data_args"), "Give one mapping of all"),
     **dict.fromkeys(("datasets", "param_groups", "skip_steps", "tasks", "compare", "plot"), "Give one list of all"),
     **dict.fromkeys(("lora_target_modules", "lora_modules_to_save", "add_tokens"), "Give one list of all"),
 }

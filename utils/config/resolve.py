@@ -5,7 +5,8 @@ from argparse import Namespace
 from typing import Any
 
 from .checks import conflicts, family, misplaced
-from .flags import BUDGETS, FLAGS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION
+from .code import is_code
+from .flags import BUDGETS, FLAGS, LAMBS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION
 from .inheritance import derived_then
 from .limits import beyond_limits
 from .options import Options, convert, defaults, refuse
@@ -45,6 +46,7 @@ def resolve(
     problems = list(problems or [])
     ours = {name: value for name, value in vars(args).items() if name in FLAGS}
     o = Namespace(**vars(args) | defaults() | convert(ours, problems))
+    o.objects = {}  # for each option that names code, once it is loaded
     if o.bpe and o.tokenizer not in (None, "bpe"):
         problems.append(f"--bpe and --tokenizer={o.tokenizer} disagree: give one of them")
     if o.bpe:
@@ -69,7 +71,7 @@ def resolve(
         workers = 1  # the bits depend on the micro-batch size, so that must not follow from the workers
     problems += divide_batch(o, workers)
     fill(o, reader_version=READER_VERSION)
-    if o.mix or not o.datasets:  # chats are always shuffled
+    if o.mix or not (o.datasets or is_code(o.data)):  # chats are always shuffled
         fill(o, shuffle=_shuffle_interval(o))
     refuse(problems + conflicts(o))
     return o
@@ -94,7 +96,8 @@ def _fill_model(o: Namespace) -> None:
         fill(o, tgt_len=64, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
     if kind == "xl":
         fill(o, d_head=max(1, o.d_model // o.n_head), d_embed=o.d_model, d_inner=4 * o.d_model)
-        fill(o, mem_len=0 if o.attn_type == 2 else o.tgt_len, init_std=round(0.7 / math.sqrt(o.d_model), 4))
+        has_memory = o.attn_type != 2 and not is_code(o.data)  # a task's rows do not go on in the next batch
+        fill(o, mem_len=o.tgt_len if has_memory else 0, init_std=round(0.7 / math.sqrt(o.d_model), 4))
     # For a model from a file, mem_len stays None: it remembers as much as it likes.
     if kind == "transformers":
         fill(o, mem_len=0, max_positions=max(o.tgt_len, o.eval_tgt_len or 0), init_std=TRANSFORMERS_INIT_STD)
@@ -118,7 +121,7 @@ def fill_fine_tuning(o: Namespace) -> None:
 
 
 def default_rate(o: Namespace) -> float:
-    if o.base_model and o.optim.startswith("adam"):
+    if o.base_model and (o.optim.startswith("adam") or is_code(o.optim)):
         return 2e-4 if o.adapter else 2e-5
     if o.optim == "fused_lamb" and not o.wd:  # it then applies no trust ratio, and is Adam
         return LEARNING_RATES["adam"]
@@ -132,9 +135,9 @@ def fill_optimizer(o: Namespace) -> None:
         fill(o, mom=0.9 if o.optim == "muon" else 0.0)
     if o.optim == "lamb":
         fill(o, adam_beta1=0.8, adam_beta2=0.95)
-    if o.optim not in ("sgd", "adagrad"):
+    if o.optim not in ("sgd", "adagrad") and not is_code(o.optim):
         fill(o, adam_beta1=0.9, adam_beta2=0.95 if o.optim == "muon" else 0.999)
-        fill(o, adam_epsilon=1e-6 if "lamb" in o.optim else 1e-8)
+        fill(o, adam_epsilon=1e-6 if o.optim in LAMBS else 1e-8)
     if o.scheduler == "wsd":
         fill(o, decay_fraction=0.2)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import Refusal
 from . import weights
+from .code import is_code
 from .flags import FLAGS, STRETCH_END, STRETCHED
 from .options import absolute
 
@@ -41,8 +42,11 @@ def without(stretches: list[_Options], names: set[str]) -> list[_Options]:
     return [stretch for stretch in rest if stretch.keys() - set(STRETCH_END)]
 
 
-def with_paths_of(mix: weights.Weights | None, options: _Options) -> _Options:
-    """The options with each source at its path in `mix`, so that moving a source does not count as a change."""
+def with_paths_of(now: _Options, options: _Options) -> _Options:
+    """The options with their sources, and a user's schedule, where they are `now`. A move is no change."""
+    mix = now["mix"]
+    if is_code(now.get("scheduler")) and is_code(options.get("scheduler")):
+        options = options | {"scheduler": now["scheduler"]}
     earlier = [weights.relocated(stretch, mix) for stretch in options.get("earlier_options") or ()]
     return weights.relocated(options, mix) | {"earlier_options": earlier or None}
 
@@ -56,8 +60,8 @@ def after_launch(before: _Options, now: _Options, step: int, resumed: bool, batc
 
     `batches` is the number of batches that it has read.
     """
-    before = with_paths_of(now["mix"], before)
-    now = with_paths_of(now["mix"], now)
+    before = with_paths_of(now, before)
+    now = with_paths_of(now, now)
     now = now | {name: before[name] for name in STRETCHED if now[name] == "auto"}  # tuned already
     future = ahead(now, step)
     if resumed:  # what a resume changes holds from here on, also in the stretches still to come

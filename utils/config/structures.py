@@ -27,12 +27,12 @@ def _fields(given: Any, kinds: dict[str, Kind], expected: str, drops_empty: bool
     return {key: reworded(kinds[key], given[key], f"as {key} ") for key in kept}
 
 
-def model_args(value: Any) -> dict[str, Any] | None:
+def arguments(value: Any) -> dict[str, Any] | None:
     """Unlike our own options, these values have the types that YAML gives them."""
-    arguments = read_inline(value, typed=True)
-    if isinstance(arguments, dict) and all(str(name).isidentifier() for name in arguments):
+    given = read_inline(value, typed=True)
+    if isinstance(given, dict) and all(str(name).isidentifier() for name in given):
         with suppress(TypeError, ValueError, RecursionError):
-            text = json.dumps(arguments, allow_nan=False)  # as an export will store them
+            text = json.dumps(given, allow_nan=False)  # as an export will store them
             if read_inline(text, typed=True) is not None:  # and within the limits of a config, if set from Python
                 return json.loads(text) or None
     raise ValueError("a mapping of names to plain values, with a space after each colon: '{width: 64, bias: false}'")

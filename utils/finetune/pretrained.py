@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..config.options import only_uses_model
 from ..errors import Refusal, located, log
 from ..model import loss as losses
-from ..model.interface import Attach, LanguageModel, autocast
+from ..model.interface import Attach, LanguageModel, Scored, autocast
 from ..model.linear import is_hooked
 from ..model.recompute import mend_transformers
 from ..model.vocabulary import Logits, send
@@ -147,7 +147,7 @@ class Pretrained(LanguageModel):
             return body_of(self.net)(tokens, use_cache=False, **arguments)[0], None
         return self.net(tokens, use_cache=False, **arguments).logits, None
 
-    def states_to_score(self, batch: Batch, mems: None, mem_len: int | None) -> tuple[Tensor, None]:
+    def states_to_score(self, batch: Batch, mems: None, mem_len: int | None) -> Scored:
         samples = self._samples_apart(batch.targets, *batch.layout) if batch.layout else []
         if not samples:
             return super().states_to_score(batch, mems, mem_len)
@@ -155,7 +155,7 @@ class Pretrained(LanguageModel):
         h = parts[0].new_zeros(*batch.inputs.shape, parts[0].size(-1))
         for sample, part in zip(samples, parts, strict=True):
             h[sample] = part
-        return h, None
+        return Scored(h, None, {})
 
     def forward(
         self, tokens: Tensor, targets: Tensor, mems: None = None, positions: Tensor | None = None

@@ -39,8 +39,9 @@ class Untrained(UserModel):
     def __init__(self, o: Namespace) -> None:
         super().__init__(_build(o), o)
 
-    def run(self, tokens: Tensor, mems: Mems) -> dict[str, Any]:
+    def run(self, tokens: Tensor, targets: Tensor | None, mems: Mems) -> dict[str, Any]:
         net: Any = self.net
+        tokens = self.on_device(tokens)
         router_weight = getattr(net.config, "router_aux_loss_coef", None)  # a mixture of experts balances its load
         if not (router_weight and self.training):
             return {"logits": net(tokens, use_cache=False).logits}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import gpu
+from .blank import blank
 from .config import RELATIVE, ROTARY, XLConfig
 from .dropout import dropout
 from .linear import QKV, is_hooked
@@ -62,10 +63,10 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         width = config.n_head * config.d_head
-        self.qkv = QKV(config.d_model, 3 * width, bias=False)
-        self.out = nn.Linear(width, config.d_model, bias=False)
+        self.qkv = blank(QKV(config.d_model, 3 * width, bias=False))
+        self.out = blank(nn.Linear(width, config.d_model, bias=False))
         if config.attn_type == RELATIVE:
-            self.position = nn.Linear(config.d_model, width, bias=False)
+            self.position = blank(nn.Linear(config.d_model, width, bias=False))
 
     def project(self, x: Tensor, mem: Tensor | None, cache: Cache | None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries [H, B, T, d] from the segment; keys and values [H, B, K, d] from memory and segment."""

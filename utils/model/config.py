@@ -33,6 +33,7 @@ class XLConfig:
     init_range: float = 0.1
     proj_init_std: float = 0.01
     zero_init: bool = False
+    init_by_name: bool = True
     autograd: bool = False
     compile: bool = False
     gradient_checkpointing: bool = False

@@ -1,6 +1,7 @@
 """Is this a language model? A few small forward passes tell before step 1, and leave the model as it was."""
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,11 +24,26 @@ _HOW_TO_SKIP = (
 
 def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
     check_lengths(model, o, device)
+    if model.predicts_targets and (problem := leak(model, o, device)):
+        raise Refusal(problem)
+
+
+def check_types(model: LanguageModel) -> None:
+    for name, p in model.network.named_parameters():
+        if p.requires_grad and p.dtype != torch.float32:
+            raise Refusal(
+                f"the model's {name} is {p.dtype}, and the optimizers train float32. Make it that: 16 bits would round "
+                "small updates away, and --bf16 gives their speed. Keep a complex one as torch.view_as_real() has it."
+            )
+
+
+def leak(model: LanguageModel, o: Namespace, device: torch.device) -> str | None:
+    """How the model's logits can see later tokens, with the remedy. None if it is causal."""
     with on_trial(model), torch.no_grad():
-        _check_causal(model, o, device)
+        in_evaluation = _leak_in_this_mode(model, o, device)
         model.train()  # BatchNorm, for one, sees the future in training only
         with _NoDropout():
-            _check_causal(model, o, device)
+            return in_evaluation or _leak_in_this_mode(model, o, device)
 
 
 class _NoDropout(TorchFunctionMode):
@@ -81,21 +97,29 @@ def _undone(model: LanguageModel) -> Iterator[None]:
 def try_states(
     model: LanguageModel, o: Namespace, precision: torch.autocast, tokens: Tensor, mems: Mems
 ) -> tuple[Tensor, Mems]:
-    """Each call has the same random draws and buffers, so that only the tokens can make a difference."""
+    given = f"tokens {list(tokens.shape)}"
+    if mems is not None:
+        given += " and its own mems, in plain tuples, lists and dicts"
+    if model.has_own_loss:
+        given += ", without targets, as in sampling"
+    with attempt(model, given), precision:
+        return model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
+
+
+@contextmanager
+def attempt(model: LanguageModel, given: str) -> Iterator[None]:
+    """Around a forward pass. Each has the same random draws and buffers, so that only its input makes a difference."""
     shapes = _saved_shapes(model)
     try:
-        with _undone(model), precision:
-            result = model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
+        with _undone(model):
+            yield
             changed = _saved_shapes(model) - shapes
     except Refusal:
         raise
     except Exception as error:
-        given = f"tokens {list(tokens.shape)}"
-        if mems is not None:
-            given += " and its own mems, in plain tuples, lists and dicts"
         raise Refusal(
-            f"the model fails on {given}: {located(error)}. It must take any number of rows, and from 1 to "
-            f"{max(o.tgt_len, o.eval_tgt_len)} tokens (--tgt_len, --eval_tgt_len). Mend it, or lower those."
+            f"the model fails on {given}: {located(error)}. Mend it: it must take any number of rows, of --tgt_len "
+            "and of --eval_tgt_len tokens."
         ) from error
     if changed:
         name, shape = min(changed)
@@ -103,14 +127,27 @@ def try_states(
             f"a forward pass adds {name} to the model's state_dict, or resizes it, so a new model could not load a "
             f"checkpoint. Register it with persistent=False if it is a cache, or else in __init__ as {list(shape)}."
         )
-    return result
+
+
+def graph(model: LanguageModel, o: Namespace) -> Iterator[Any]:
+    """The nodes of autograd's graph for one token, those nearest to the output first."""
+    precision = autocast(o, next(model.parameters()).device)
+    with on_trial(model), torch.enable_grad():
+        output, _ = try_states(model, o, precision, torch.zeros(1, 1, dtype=torch.long), None)
+    nodes, seen = deque([output.grad_fn]), set()
+    while nodes:
+        node = nodes.popleft()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            nodes.extend(child for child, _ in node.next_functions)
 
 
 def _saved_shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
     return {(name, value.shape) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
-def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> None:
+def _leak_in_this_mode(model: LanguageModel, o: Namespace, device: torch.device) -> str | None:
     # A mixture of experts rounds differently when other tokens are routed differently. That does not break causality.
     # Nor does --portable, where a large value at a masked position coarsens the rounding of the others.
     tolerance = 1e-2 if o.tf32 or arithmetic.is_portable() else 1e-4
@@ -123,15 +160,16 @@ def _check_causal(model: LanguageModel, o: Namespace, device: torch.device) -> N
 
     mode = "training" if model.training else "evaluation"
     if of_other_rows > tolerance:
-        raise Refusal(
+        return (
             f"in {mode}, the model's logits for one row depend on other rows, which hold later tokens of the text. "
             f"Look for a layer that takes [tokens, rows] and lacks batch_first=True, or for BatchNorm. {_HOW_TO_SKIP}"
         )
     if of_later_tokens > tolerance:
-        raise Refusal(
+        return (
             f"in {mode}, the model's logits depend on later tokens, so it would learn to copy its targets. Give "
             f"attention a causal mask (is_causal=True), and pad convolutions on the left only. {_HOW_TO_SKIP}"
         )
+    return None
 
 
 def _influences(model: LanguageModel, o: Namespace, precision: torch.autocast) -> tuple[float, float]:

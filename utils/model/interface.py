@@ -20,6 +20,7 @@ from .vocabulary import Logits, Vocabulary
 Mems = Any
 # attach(name, write) has write() fill a folder of that name in the next checkpoint.
 Attach = Callable[[str, Callable[[Path], None]], None]
+OF_A_STEP = "step", "tokens", "loss", "lr", "grad_norm", "grad_checksum", "skipped", "split"  # names in the log
 
 
 def autocast(o: Namespace, device: torch.device) -> torch.autocast:
@@ -32,6 +33,12 @@ class Output(NamedTuple):
     extra: dict[str, Tensor]  # more losses to optimise and log, each a mean over the micro-batch
 
 
+class Scored(NamedTuple):
+    states: Tensor
+    mems: Mems
+    means: dict[str, Tensor]  # a user's model's own "loss" and its metrics, each over the batch's targets
+
+
 class LanguageModel(nn.Module):
     """A subclass writes states(), which returns the logits. All else has a default.
 
@@ -40,6 +47,8 @@ class LanguageModel(nn.Module):
 
     context: int | None = None  # the longest input that it takes, if that is known
     takes_any_length = False  # if so, trying it on a short input is enough
+    has_own_loss = False  # in place of cross-entropy
+    predicts_targets = True  # False for a model with an objective of its own that sees the whole row
     base_digest: str | None = None  # the hash of the pretrained weights that state_dict() leaves out
     _extra: dict[str, Tensor] | None = None  # a dict while losses() runs
 
@@ -58,7 +67,7 @@ class LanguageModel(nn.Module):
 
     def add_loss(self, name: str, value: Tensor) -> None:
         """During a forward pass: also optimise and log this mean over the micro-batch."""
-        if name in ("step", "tokens", "loss", "lr", "grad_norm", "grad_checksum", "skipped", "split"):
+        if name in OF_A_STEP:
             raise Refusal(f"an extra loss cannot be called {name!r}, because the log uses that name. Choose another.")
         if self._extra is not None:
             self._extra[name] = self._extra.get(name, 0) + value.float().reshape(())
@@ -72,9 +81,9 @@ class LanguageModel(nn.Module):
             self._extra = None
         return Output(loss, mems, extra)
 
-    def states_to_score(self, batch: Batch, mems: Mems, mem_len: Any) -> tuple[Tensor, Mems]:
+    def states_to_score(self, batch: Batch, mems: Mems, mem_len: Any) -> Scored:
         """What evaluation calls. Only the states where the batch has targets are read."""
-        return self.states(batch.inputs, mems, mem_len, *batch.layout)
+        return Scored(*self.states(batch.inputs, mems, mem_len, *batch.layout), {})
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
         """For generation: a function that reads more of one text, and gives the next token's log-probabilities."""
@@ -122,8 +131,9 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        saved = self.state_dict()
         # Copies, because safetensors refuses tied weights.
-        weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}
+        weights = {name: x.to("cpu", copy=True).contiguous() for name, x in saved.items() if isinstance(x, Tensor)}
         save_file(weights, folder / "model.safetensors")
 
 

@@ -3,21 +3,45 @@
 import functools
 import inspect
 from argparse import Namespace
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import user_code
 from ..errors import Refusal, log
-from . import contract
-from .interface import LanguageModel, Mems, autocast, map_mems
+from ..text.batches import IGNORE, Batch
+from . import contract, returned
+from .interface import LanguageModel, Mems, Scored, map_mems
 from .recompute import mend_transformers, recomputed
+from .rnn import mend_rnns
 from .vocabulary import send
 
 _LISTS = nn.ModuleList | nn.ModuleDict
 _LAYERS = nn.Linear | nn.Conv1d | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase
+
+
+def build_network(o: Namespace) -> nn.Module:
+    """NAME(vocab_size=V, **model_args)."""
+    arguments = o.model_args or {}
+    if "vocab_size" in arguments:
+        raise Refusal("--model_args: vocab_size comes from the tokenizer. Leave it out.")
+    # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
+    not_taken = _not_taken(user_code.find(o, "model"), arguments)
+    arguments = {key: value for key, value in arguments.items() if value is not None or key not in not_taken}
+    remedy = "Check it and --model_args, where `{name: null}` takes back an inherited argument"
+    net = user_code.call(o, "model", remedy, vocab_size=o.vocab_size, **arguments)
+    if not isinstance(net, nn.Module):
+        raise Refusal(f"--model: {o.model} returns a {type(net).__name__}. Return a torch.nn.Module.")
+    return net
+
+
+def _not_taken(make: Callable[..., Any], arguments: dict[str, Any]) -> list[str]:
+    parameters = inspect.signature(make).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return []
+    return [key for key in arguments if key not in parameters]
 
 
 class UserModel(LanguageModel):
@@ -25,13 +49,13 @@ class UserModel(LanguageModel):
         super().__init__()
         self.net = net
         self._options = o
-        self._takes_mems = "mems" in inspect.signature(net.forward).parameters
-        self._has_memory = self._takes_mems and o.mem_len != 0
+        self._takes = inspect.signature(net.forward).parameters.keys() & {"mems", "targets"}
+        self.gets_targets = "targets" in self._takes and o.pass_targets
+        self._has_memory = "mems" in self._takes and o.mem_len != 0
         self._warn_once = functools.cache(log.warning)
         _check_parameters(net)
-        for module in net.modules():
-            if isinstance(module, nn.LSTM) and (o.fp16 or o.bf16):
-                module.forward = functools.partial(_without_onednn, module.forward)  # type: ignore[method-assign]
+        self._always_in_eval = _frozen_in_eval(net) if o.keep_eval_mode else []
+        mend_rnns(net, o)
         if o.gradient_checkpointing:
             self.checkpoint_blocks()
             mend_transformers(net, is_pretrained=False)
@@ -41,29 +65,71 @@ class UserModel(LanguageModel):
     def network(self) -> nn.Module:
         return self.net
 
+    def train(self, mode: bool = True) -> "UserModel":
+        super().train(mode)
+        for module in self._always_in_eval:
+            module.eval()
+        return self
+
+    def forward(self, tokens: Tensor, targets: Tensor, mems: Mems = None) -> tuple[Tensor, Mems]:
+        logits, mems, means = self._scored(tokens, targets, mems, None)
+        n_targets = int((targets != IGNORE).sum())
+        own_loss = means.pop("loss", None)
+        for name, mean in means.items() if n_targets else ():  # a mean over no target is nan
+            self.add_loss(name, mean.detach())  # without a gradient, it is only logged
+        if own_loss is not None and n_targets:
+            return own_loss * n_targets, mems
+        return self.vocabulary.loss(logits.flatten(0, 1), targets.flatten()), mems
+
     def states(self, tokens: Tensor, mems: Mems, mem_len: int | None) -> tuple[Tensor, Mems]:
-        tokens = send(tokens.contiguous(), next(self.net.parameters()).device)
-        returned = self.run(tokens, mems)
-        output = dict(returned) if isinstance(returned, Mapping) else {"logits": returned}
+        logits, mems, _ = self._scored(tokens, None, mems, mem_len)
+        return logits, mems
 
-        logits = output.pop("logits", None)
-        expected = [*tokens.shape, self._options.vocab_size]
-        if not (isinstance(logits, Tensor) and list(logits.shape) == expected and logits.is_floating_point()):
-            raise Refusal(
-                f"for tokens {list(tokens.shape)}, the model's logits are {_described(logits)}. Let forward return "
-                f"[rows, tokens, vocab_size] = {expected}, or a dict with that as `logits`."
-            )
-        for name, value in _checked_losses(output.pop("losses", None)).items():
+    def states_to_score(self, batch: Batch, mems: Mems, mem_len: int | None) -> Scored:
+        return self._scored(batch.inputs, batch.targets, mems, mem_len)
+
+    def _scored(self, tokens: Tensor, targets: Tensor | None, mems: Mems, mem_len: int | None) -> Scored:
+        """A prompt, or the end of a text, may be shorter than the model takes. Then it is padded on the right."""
+        o, T = self._options, tokens.size(1)
+        try:
+            output = self.run(tokens, targets, mems)
+        except Exception:
+            padding = 0, (o.tgt_len if o.tgt_len >= T else o.eval_tgt_len) - T
+            if padding[1] <= 0:
+                raise
+            targets = None if targets is None else F.pad(targets, padding, value=IGNORE)
+            logits, _, means = self._scored(F.pad(tokens, padding), targets, mems, mem_len)
+            return Scored(logits[:, :T], None, means)
+
+        output = dict(output) if isinstance(output, Mapping) else {"logits": output}
+        logits = returned.logits(output.pop("logits", None), [*tokens.shape, o.vocab_size])
+        losses = returned.losses(output.pop("losses", None))
+        for name, value in losses.items():
             self.add_loss(name, value)
-        mems = output.pop("mems", None) if self._takes_mems else None
-        mems = map_mems(lambda mem: _carried(mem, len(tokens)), mems)
+        means = returned.metrics(output.pop("metrics", None), losses, logits.device)
+        if self.gets_targets and (loss := output.pop("loss", None)) is not None:
+            means["loss"] = returned.loss(loss)
+        mems = output.pop("mems", None) if "mems" in self._takes else None
+        mems = map_mems(lambda mem: returned.carried(mem, len(tokens)), mems)
         for name in output:
-            self._warn_once(f"the model's `{name}` is not used: only logits and losses are, and mems if it takes them")
+            self._warn_once(f"the model's `{name}` is not used: docs/models.md lists what is, and when")
         keeps_memory = self._has_memory and mem_len != 0
-        return logits, (mems if keeps_memory else None)
+        return Scored(logits, mems if keeps_memory else None, means)
 
-    def run(self, tokens: Tensor, mems: Mems) -> Any:
-        return self.net(tokens, mems=mems) if self._takes_mems else self.net(tokens)
+    def run(self, tokens: Tensor, targets: Tensor | None, mems: Mems) -> Any:
+        arguments = {"mems": mems} if "mems" in self._takes else {}
+        if self.gets_targets:
+            arguments["targets"] = None if targets is None else self.on_device(targets)
+        return self.net(self.on_device(tokens), **arguments)
+
+    def on_device(self, ids: Tensor) -> Tensor:
+        return send(ids.contiguous(), next(self.net.parameters()).device)
+
+    def describe(self) -> None:
+        if self.has_own_loss:
+            log.info("the model's own `loss` takes the place of cross-entropy")
+        elif "targets" in self._takes and not self.gets_targets:
+            log.info("the model is given no targets, and the loss is the cross-entropy of its logits")
 
     def fit_memory(self, mems: Mems) -> Mems:
         return mems if self._has_memory else None
@@ -76,19 +142,10 @@ class UserModel(LanguageModel):
 
     def _output_weight(self) -> Any:
         """The matrix nearest to the logits in autograd's graph that has a row for each token, or more for padding."""
-        o, precision = self._options, autocast(self._options, next(self.parameters()).device)
-        with contract.on_trial(self), torch.enable_grad():
-            logits, _ = contract.try_states(self, o, precision, torch.zeros(1, 1, dtype=torch.long), None)
-        nodes, seen = deque([logits.grad_fn]), set()
-        while nodes:
-            node = nodes.popleft()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
+        for node in contract.graph(self, self._options):
             p = getattr(node, "variable", None)
-            if p is not None and p.dim() > 1 and max(p.shape) >= o.vocab_size:
+            if p is not None and p.dim() > 1 and max(p.shape) >= self._options.vocab_size:
                 return p
-            nodes.extend(child for child, _ in node.next_functions)
         return None
 
     def checkpoint_blocks(self) -> None:
@@ -115,6 +172,17 @@ def _check_parameters(net: nn.Module) -> None:
             raise Refusal(f"the model's {name} has sparse gradients, which cannot be clipped. Leave out sparse=True.")
 
 
+def _frozen_in_eval(net: nn.Module) -> list[nn.Module]:
+    """Such as a teacher. Not the dropout of a pretrained model that is to be trained, which is loaded in eval() too."""
+    found = []
+    for parent in net.modules():
+        for module in parent.children():
+            trained = [p.requires_grad for p in module.parameters()]
+            if not module.training and not any(trained) and (trained or parent.training):
+                found.append(module)
+    return found
+
+
 def _blocks_in(parent: nn.Module, outside: set[Any]) -> Iterator[nn.Module]:
     """Go down through lists of layers, and through modules that hold a parameter which is `outside` all blocks."""
     is_listed = isinstance(parent, _LISTS | nn.Sequential)
@@ -126,39 +194,3 @@ def _blocks_in(parent: nn.Module, outside: set[Any]) -> Iterator[nn.Module]:
             yield from _blocks_in(child, outside)
         elif has_layer or (is_listed and has_matrix):  # elsewhere, a bare matrix is a table of positions
             yield child
-
-
-def _without_onednn(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Under autocast, torch sends an LSTM to oneDNN even on CPUs for which that has no half-precision kernel."""
-    enabled = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        torch.backends.mkldnn.enabled = enabled
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{list(value.shape)} of {value.dtype}"
-    return "missing" if value is None else f"a {type(value).__name__}"
-
-
-def _checked_losses(losses: Any) -> Mapping[str, Tensor]:
-    remedy = "Return them as a dict of name -> mean, each a tensor with one number"
-    if not isinstance(losses, Mapping | None):
-        raise Refusal(f"the model's losses are {_described(losses)}. {remedy}.")
-    for name, value in (losses or {}).items():
-        if not (isinstance(name, str) and isinstance(value, Tensor) and value.numel() == 1):
-            raise Refusal(f"the model's loss {name!r} is {_described(value)}. {remedy}.")
-    return losses or {}
-
-
-def _carried(mem: Any, rows: int) -> Tensor:
-    """A copy laid out as a checkpoint will return it, because rounding can depend on the layout."""
-    if not (isinstance(mem, Tensor) and mem.dim() > 1 and mem.size(1) == rows):
-        raise Refusal(
-            f"for {rows} row(s), one of the model's mems is {_described(mem)}. Return tensors with the rows on "
-            "dimension 1, as an LSTM does: mem[None] makes one of [rows, ...]."
-        )
-    return mem.detach().clone(memory_format=torch.contiguous_format)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..text.batches import IGNORE
 from . import loss as losses
+from .blank import blank_parameter
 from .config import XLConfig
 
 LAYER_TABLE_SCALE = 4.0  # a row learns only from its own token, so each update must count for more
@@ -27,7 +28,7 @@ def send(ids: Tensor, device: torch.device) -> Tensor:
 
 
 def matrices(shapes: Sequence[tuple[int, ...]]) -> nn.ParameterList:
-    return nn.ParameterList(torch.empty(shape) for shape in shapes)
+    return nn.ParameterList(blank_parameter(*shape) for shape in shapes)
 
 
 class Logits:
@@ -39,8 +40,9 @@ class Logits:
     def log_probs(self, h: Tensor) -> Tensor:
         return h.float().log_softmax(-1)
 
-    def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
-        return F.nll_loss(self.log_probs(h), send(targets, h.device), reduction="none")
+    def scores(self, h: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs, targets = self.log_probs(h), send(targets, h.device)
+        return F.nll_loss(log_probs, targets, reduction="none"), log_probs.argmax(-1) == targets
 
 
 class Vocabulary(nn.Module):
@@ -57,10 +59,10 @@ class Vocabulary(nn.Module):
         self.out_tables = matrices(tables if c.not_tied else [])
         self.out_biases = matrices([(rows,) for rows, _ in tables])
         self.layer_tables = matrices([(c.vocab_size, c.d_inner)] * c.n_layer if c.layer_embeddings else [])
-        self.head_projection = nn.Parameter(torch.empty(c.d_model, c.d_embed)) if projected else None
+        self.head_projection = blank_parameter(c.d_model, c.d_embed) if projected else None
         if c.cutoffs:  # one more head logit per tail cluster, last cluster first
-            self.cluster_weight = nn.Parameter(torch.empty(len(c.cutoffs), c.d_embed))
-            self.cluster_bias = nn.Parameter(torch.empty(len(c.cutoffs)))
+            self.cluster_weight = blank_parameter(len(c.cutoffs), c.d_embed)
+            self.cluster_bias = blank_parameter(len(c.cutoffs))
 
     def members(self, ids: Tensor, cluster: int) -> tuple[Tensor, Tensor]:
         """Where ids [N] holds this cluster's tokens, and their ids within it; both on the device."""
@@ -142,9 +144,18 @@ class Vocabulary(nn.Module):
         rare = [tail + head[:, -i, None] for i, tail in enumerate(tails, 1)]  # log p(token | cluster) + log p(cluster)
         return torch.cat([head[:, : -len(tails)], *rare], dim=1)
 
-    def token_losses(self, h: Tensor, targets: Tensor) -> Tensor:
-        """h [N, d_model], targets [N] -> each target's loss [N]. Cheaper than log_probs where there are clusters."""
-        each = h.new_zeros(len(h), dtype=torch.float32)
+    def scores(self, h: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """h [N, d_model], targets [N] -> each target's loss [N], and whether it is the likeliest token [N].
+
+        It is cheaper than log_probs where there are clusters.
+        """
+        each, best = h.new_zeros(len(h), dtype=torch.float32), None
         for where, x, weight, bias, ids in self.softmaxes(h, targets):
-            each[where] += F.cross_entropy(F.linear(x, weight, bias).float(), ids, reduction="none")
-        return each
+            logits = F.linear(x, weight, bias).float()
+            each[where] += F.cross_entropy(logits, ids, reduction="none")
+            best = logits.argmax(-1) if best is None else best  # in the head
+        assert best is not None
+        if self.config.cutoffs:  # a rare token can be the likeliest only where a cluster leads the head
+            is_open = best >= self.config.cutoffs[0]
+            best[is_open] = self.log_probs(h[is_open]).argmax(-1)
+        return each, best == send(targets, h.device)

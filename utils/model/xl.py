@@ -1,6 +1,7 @@
 """Transformer-XL (Dai et al. 2019). Shapes: L layers, B rows, T tokens, M remembered positions, D = d_model."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import gpu
+from ..errors import Refusal
+from ..randomness import keyed
 from .attention import Attention, Cache
+from .blank import blank, blank_parameter, is_blank
 from .config import ABSOLUTE, RELATIVE, XLConfig
 from .dropout import add_dropout, dropout, relu_dropout
 from .edits import relative_attention_is_edited
@@ -27,8 +31,8 @@ class FeedForward(nn.Module):
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
         self.config = config
-        self.up = nn.Linear(config.d_model, config.d_inner)
-        self.down = ScaledLinear(config.d_inner, config.d_model)
+        self.up = blank(nn.Linear(config.d_model, config.d_inner))
+        self.down = blank(ScaledLinear(config.d_inner, config.d_model))
 
     def forward(self, x: Tensor, token_bias: Tensor | None = None) -> Tensor:
         c = self.config
@@ -71,9 +75,9 @@ class Block(nn.Module):
         self.config = config
         self.shift = TokenShift(config) if config.token_shift else None
         self.attention = Attention(config)
-        self.attention_norm = nn.LayerNorm(config.d_model)
+        self.attention_norm = blank(nn.LayerNorm(config.d_model))
         self.ff = FeedForward(config)
-        self.ff_norm = nn.LayerNorm(config.d_model)
+        self.ff_norm = blank(nn.LayerNorm(config.d_model))
 
     def forward(
         self,
@@ -110,26 +114,35 @@ class TransformerXL(LanguageModel):
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         relative = config.attn_type == RELATIVE
         # The paper's u and v, shared by all layers: added to the queries for content and for position.
-        self.r_w_bias = nn.Parameter(torch.empty(config.n_head, config.d_head)) if relative else None
-        self.r_r_bias = nn.Parameter(torch.empty(config.n_head, config.d_head)) if relative else None
+        self.r_w_bias = blank_parameter(config.n_head, config.d_head) if relative else None
+        self.r_r_bias = blank_parameter(config.n_head, config.d_head) if relative else None
         self.initialise()
 
     @torch.no_grad()
     def initialise(self) -> None:
-        c = self.config
+        """Draw what is still blank. A draw depends on its tensor's name, so ablations at one seed share the rest."""
+        seed = torch.initial_seed()
         for name, p in self.named_parameters():
-            is_bias = p.dim() == 1 and "bias" in name
-            ends_branch = name.endswith(("out.weight", "down.weight"))
-            if name.endswith("norm.weight"):
-                p.normal_(1.0, c.init_std)
-            elif "projection" in name:
-                p.normal_(0.0, c.proj_init_std)
-            elif is_bias or "layer_tables" in name or (c.zero_init and ends_branch):
-                p.zero_()
-            elif p.dim() == 2 and c.init == "uniform":
-                p.uniform_(-c.init_range, c.init_range)
-            elif p.dim() == 2:
-                p.normal_(0.0, c.init_std)
+            if (where := is_blank(p)).any():
+                with keyed(p.device, seed, name) if self.config.init_by_name else nullcontext():
+                    p.copy_(torch.where(where, self.drawn(name, torch.empty_like(p)), p))
+            if p.isnan().any():
+                raise Refusal(
+                    f"an edit leaves {name} empty, or computes with it while it is blank. Give it values, make it "
+                    "with blank_parameter(), or change it after initialise()."
+                )
+
+    def drawn(self, name: str, x: Tensor) -> Tensor:
+        c = self.config
+        is_bias = x.dim() == 1 and "bias" in name
+        ends_branch = name.endswith(("out.weight", "down.weight"))
+        if name.endswith("norm.weight"):
+            return x.normal_(1.0, c.init_std)
+        if "projection" in name:
+            return x.normal_(0.0, c.proj_init_std)
+        if is_bias or "layer_tables" in name or (c.zero_init and ends_branch):
+            return x.zero_()
+        return x.uniform_(-c.init_range, c.init_range) if c.init == "uniform" else x.normal_(0.0, c.init_std)
 
     def positions(self, x: Tensor, K: int, window: int | None, span: int) -> Positions:
         """For the T tokens of x as the last of K keys. A relative table covers at least `span` distances."""

@@ -1,5 +1,6 @@
 """Optimizers, their schedules, the loss scale, the spike guard and plateaus."""
 
+from .base import has_modes
 from .groups import AnyOptimizer, note_settings, set_rate
 from .guard import Guard
 from .optimizers import build_optimizer, load_optimizer

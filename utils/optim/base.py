@@ -12,6 +12,11 @@ from torch import Tensor
 Group = dict[str, Any]  # "params", and settings such as "lr"
 
 
+def has_modes(optimizer: Any) -> bool:
+    """A schedule-free optimizer trains with one set of weights, and its eval() puts others in their place."""
+    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+
+
 class Optimizer:
     """Parameter groups as in torch.optim. The state is made up front: a zero tensor per parameter and moment."""
 

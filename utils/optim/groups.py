@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..config.code import is_code
 from ..errors import Refusal, log
 from .base import Group, Optimizer
 
@@ -35,6 +36,7 @@ def split(network: nn.Module, o: Namespace) -> list[Group]:
     all_names = list(left)
     names = {p: name for name, p in network.named_parameters()}
     groups = []
+    usual_wd = _weight_decay(o)
     entries: list[Group] = [*(o.param_groups or ()), {}]  # {} is for the parameters that match no glob
     for entry in entries:
         glob, scale = entry.get("match", "*"), entry.get("lr_scale", 1.0)
@@ -47,11 +49,19 @@ def split(network: nn.Module, o: Namespace) -> list[Group]:
         # They are apart even without --wd, so that a resume can turn that on.
         decayed = [p for p in params if o.decay_all or not _is_gain_or_bias(names[p], p)]
         spared = [p for p in params if not o.decay_all and _is_gain_or_bias(names[p], p)]
-        for part, wd in ((decayed, o.wd), (spared, 0.0)):
+        for part, wd in ((decayed, usual_wd), (spared, 0.0)):
             if part:
                 group = {"params": part, "names": [names[p] for p in part], "weight_decay": entry.get("wd", wd)}
                 groups.append(group | settings)
     return groups
+
+
+def _weight_decay(o: Namespace) -> Any:
+    """A group's own decay overrides an optimizer's argument. So `weight_decay` in --optim_args acts as --wd."""
+    arguments = o.optim_args if o.optim_args and is_code(o.optim) else {}
+    if o.wd and "weight_decay" in arguments and arguments["weight_decay"] != o.wd:
+        raise Refusal(f"--wd={o.wd} and --optim_args both set the weight decay. Give --wd alone.")
+    return arguments.get("weight_decay", o.wd)
 
 
 def _is_gain_or_bias(name: str, p: torch.Tensor) -> bool:

@@ -3,17 +3,23 @@
 torch.optim.Muon takes matrices only and iterates in bfloat16, which most CPUs emulate slowly.
 """
 
+import re
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..arithmetic import is_portable, power
+from ..model import contract
 from ..model.interface import LanguageModel
 from .base import Group, Optimizer
 
 SOFTMAX_RATE = 0.2  # the softmax's weights, and other matrices that AdamW takes, learn at this part of the rate
+_LINEAR = nn.Linear | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase
+_MATMUL = re.compile("(Mm|Addmm|Bmm|Baddbmm|Mv|Addmv|Linear)Backward")  # in autograd's graph
 
 
 def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
@@ -27,17 +33,39 @@ def orthogonalise(x: Tensor, steps: int = 5) -> Tensor:
     return x
 
 
-def adam_rates(model: LanguageModel) -> dict[Tensor, float]:
-    """The parameters that are no matrices of the model's blocks, each with its part of the learning rate."""
+def adam_rates(model: LanguageModel, o: Namespace) -> dict[Tensor, float]:
+    """The parameters that are no linear maps in the model's blocks, each with its part of the learning rate."""
     named = dict(model.network.named_parameters())
-    hidden = {p for block in model.blocks() for p in block.parameters()}
+    hidden = {p for block in model.blocks() for p in block.parameters() if p.dim() == 2 and p.requires_grad}
+    if o.muon_matrices == "linear":
+        hidden = _linear_maps(hidden, model, o)
     tied = not any("out_tables" in name for name in named)  # as Vocabulary names them
     rates: dict[Tensor, float] = {}
     for name, p in named.items():
         only_embeds = "vocabulary.layer_tables" in name or ("vocabulary.tables" in name and not tied)
-        if not (p.dim() == 2 and p in hidden):
+        if p not in hidden:
             rates[p] = 1.0 if p.dim() <= 1 or only_embeds else SOFTMAX_RATE
     return rates
+
+
+def _linear_maps(matrices: set[nn.Parameter], model: LanguageModel, o: Namespace) -> set[nn.Parameter]:
+    """Those of torch's linear layers, and any other that a matmul takes. Not a table, such as Mamba's decay rates."""
+    maps = {p for module in model.modules() if isinstance(module, _LINEAR) for p in module.parameters(recurse=False)}
+    for node in contract.graph(model, o) if matrices - maps else ():
+        if _MATMUL.match(node.name()):
+            maps.update(map(_parameter_behind, _inputs(node)))
+    return matrices & maps
+
+
+def _parameter_behind(node: Any) -> Any:
+    """The parameter from which alone an operand is computed, as by a transposition or a cast. Else None."""
+    while len(inputs := _inputs(node)) == 1:
+        (node,) = inputs
+    return getattr(node, "variable", None)
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [child for child, _ in node.next_functions if child is not None]
 
 
 class Muon(Optimizer):

@@ -1,12 +1,15 @@
-"""From --optim to an optimizer. To add one, add a case here and its name in config/flags.py."""
+"""From --optim to an optimizer. One of your own needs no edit here: give --optim=FILE.py:NAME."""
 
 from argparse import Namespace
 from typing import Any
 
 import torch
 
+from ..config.code import is_code
+from ..config.options import only_uses_model
 from ..model.interface import LanguageModel
 from . import groups
+from .base import Optimizer
 from .groups import AnyOptimizer
 from .lamb import Lamb
 
@@ -14,6 +17,11 @@ from .lamb import Lamb
 def build_optimizer(model: LanguageModel, o: Namespace) -> AnyOptimizer:
     """Anything with step(), param_groups, state_dict() and load_state_dict() will do."""
     params = groups.split(model.network, o)  # matrices, and gains and biases
+    if is_code(o.optim):
+        from . import own
+
+        # --eval, --generate and --export take no step, and so need not run the user's code.
+        return Optimizer(params, (), False, lr=0.0) if only_uses_model(o) else own.optimizer(params, o)
     common: dict[str, Any] = {"lr": groups.peak_rate(o), "weight_decay": o.wd}
     adam = {**common, "betas": (o.adam_beta1, o.adam_beta2), "eps": o.adam_epsilon}
     match o.optim:
@@ -34,7 +42,7 @@ def build_optimizer(model: LanguageModel, o: Namespace) -> AnyOptimizer:
         case "muon":
             from .muon import Muon, adam_rates
 
-            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(model), updates_all=o.decay_all)
+            return Muon(params, **adam, momentum=o.mom, for_adam=adam_rates(model, o), updates_all=o.decay_all)
     raise NotImplementedError(f"--optim={o.optim} has no case in build_optimizer")
 
 

@@ -4,12 +4,15 @@ import math
 from argparse import Namespace
 
 from .. import arithmetic
+from ..config.code import is_code
 
 # These schedules do not depend on the run's length, so that a run can be extended. Nor may their warm-up.
 _ENDLESS_WARMUPS = {"constant": 10, "inv_sqrt": 50}
 
 
 def warmup_length(o: Namespace, total: int) -> int:
+    if is_code(o.scheduler):
+        return 0
     if o.warmup_tokens is not None:
         return math.ceil(o.warmup_tokens / (o.batch_size * o.tgt_len))
     if o.warmup_ratio is not None:
@@ -30,6 +33,10 @@ def final_rate(o: Namespace) -> float:
 
 def learning_rate(o: Namespace, done: int, total: int) -> float:
     """The rate of the step that follows `done` others."""
+    if is_code(o.scheduler):
+        from .own import factor
+
+        return o.lr * factor(o, done, total)
     warmup, final = warmup_length(o, total), final_rate(o)
     if done < warmup and o.scheduler == "one_cycle":  # Smith and Topin 2018: half a cosine up from lr / 25
         return o.lr * (1 - 24 / 25 * half_cosine(done / warmup))

@@ -26,5 +26,6 @@ from .state import (
     set_generators,
     write_state,
 )
+from .undo import eval_weights
 from .watch import check_still_set_up, judge_step, stop_after_too_many_spikes, stop_if_loss_is_too_high
 from .workers import Workers

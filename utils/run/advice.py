@@ -8,8 +8,8 @@ from typing import Any
 
 from .. import g
 from ..config import stretches
+from ..config.code import flags_for_code
 from ..config.flags import STRETCHED, names
-from ..config.kinds import is_model_file
 from ..config.resolve import default_rate
 from ..ownership import START
 from . import environment, record
@@ -29,8 +29,7 @@ def command(*flags: str) -> str:
         script = ["python", *script]
     else:  # a notebook, or a program such as pytest
         script = ["python", "train.py"]
-    if is_model_file(g.options.model):
-        flags = *flags, f"--model={g.options.model}"
+    flags = *flags, *flags_for_code(g.given)
     if g.options.trust_remote_code:
         flags = *flags, "--trust_remote_code"
     return shlex.join([*script, *flags])

@@ -36,7 +36,7 @@ def new_options() -> set[str]:
     """Those in which this resume differs from the last launch, and that may change a step."""
     run, step = g.origin.described or {}, g.state.step
     now = g.state.about.given | {"micro_batch_size": g.options.micro_batch_size}
-    was, now = (stretches.with_paths_of(now["mix"], options) for options in (run["options"], now))
+    was, now = (stretches.with_paths_of(now, options) for options in (run["options"], now))
     changed = {name for name in STRETCHED if now[name] != was[name]}
     spelt_out = {name for name in changed if was[name] is None and now[name] == run["resolved"][name]}
     if stretches.ahead(was, step) != stretches.ahead(now, step):

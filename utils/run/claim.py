@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from .. import g, lock, ownership
+from ..config.code import is_code
 from ..config.flags import DATA, LAYOUT, SHAPE
 from ..config.options import OF_PARENT, data_paths, only_uses_model
 from ..errors import Refusal
@@ -53,9 +54,10 @@ def _check_unused(folder: Path, resume: bool) -> None:
 
 def _check_says_what_to_start(folder: Path, args: Namespace) -> None:
     """--resume starts a run where there is none. A mistyped --logdir must not start one with the defaults."""
-    # What a resume alone has no need of. A model's file is named again at every launch.
+    # What a resume alone has no need of. A user's code is named again at every launch.
     of_a_start = {"config", "init_from", "base_model", *OF_PARENT, *DATA, *SHAPE, *LAYOUT} - {"model"}
-    if not ownership.reserved_in(folder) and of_a_start.isdisjoint(vars(args)):
+    given = [name for name, value in vars(args).items() if not is_code(value)]
+    if not ownership.reserved_in(folder) and of_a_start.isdisjoint(given):
         raise Refusal(f"{folder} holds no run to resume. Check --logdir. To start one, give its --data or --config.")
 
 

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from ..imports import ROOT, sources, user_modules
+from ..imports import PACKAGE_OF_FLAG, ROOT, sources, user_modules
 
 
 def own_files() -> list[Path]:
@@ -28,7 +28,9 @@ def _name_of_copy(module: str, path: Path) -> str:
     """The module a.b, in /home/me/a/b.py, is copied to a/b.py."""
     if path.is_relative_to(ROOT):
         return path.relative_to(ROOT).as_posix()
-    depth = 1 + module.removeprefix("_samebits_model.").count(".")  # --model's files are imported in that package
+    if module.startswith(PACKAGE_OF_FLAG):
+        module = module.partition(".")[2]
+    depth = 1 + module.count(".")
     if path.name == "__init__.py":
         depth += 1
     return "/".join(path.parts[-depth:])

@@ -2,18 +2,19 @@
 
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from .. import arithmetic, g, randomness
+from ..config.code import is_code
 from ..errors import Failure, log
 from ..model import sampling
-from ..model.interface import Mems, autocast
+from ..model.interface import Mems, Scored, autocast
 from ..model.loss import rows_per_chunk
 from ..model.vocabulary import send
 from ..text.batches import IGNORE, Batch
@@ -21,6 +22,7 @@ from . import ema, signals
 from .folder import Folder
 from .metrics import Record
 from .options import options_change
+from .undo import optimizer_in_eval
 
 
 @contextmanager
@@ -31,6 +33,7 @@ def observing() -> Iterator[None]:
         stack.enter_context(model.snapshot().visited())
         stack.callback(model.train, model.training)
         model.eval()
+        stack.enter_context(optimizer_in_eval(g.state))
         stack.enter_context(ema.applied(g.state))
         if o.compile:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # shapes vary here
@@ -38,11 +41,11 @@ def observing() -> Iterator[None]:
             yield
 
 
-def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False) -> tuple[Tensor, Mems]:
-    """[3, rows, T] on the CPU: each target's loss, and whether it is in the top 1 and the top 5. And the next mems."""
+def score(batch: Batch, mems: Mems, top5: bool, as_in_training: bool = False) -> Scored:
+    """As `states`, [3, rows, T] on the CPU: each target's cross-entropy, and whether it is in the top 1 and top 5."""
     model = g.state.model
     mem_len = g.options.mem_len if as_in_training else g.options.eval_mem_len
-    h, mems = model.states_to_score(batch, mems, mem_len)
+    h, mems, means = model.states_to_score(batch, mems, mem_len)
     real = (batch.targets != IGNORE).flatten().nonzero()[:, 0]
     chunks = real.split(rows_per_chunk(g.options.vocab_size, h)) if len(real) else ()  # the logits are large
     scores = torch.zeros(3, batch.targets.numel(), device=g.device)
@@ -50,14 +53,14 @@ def score(batch: Batch, mems: Mems, accuracy: bool, as_in_training: bool = False
         targets = batch.targets.flatten()[where]
         where = send(where, g.device)
         x = h.flatten(0, 1)[where]
-        if accuracy:
+        if top5:
             log_probs = model.vocabulary.log_probs(x)
             targets = send(targets, g.device)[:, None]
             hits = log_probs.topk(min(5, log_probs.size(1))).indices == targets
             scores[:, where] = torch.stack([-log_probs.gather(1, targets)[:, 0], hits[:, 0], hits.any(1)])
         else:
-            scores[0, where] = model.vocabulary.token_losses(x, targets)
-    return scores.view(3, *batch.targets.shape).cpu(), mems
+            scores[:2, where] = torch.stack(model.vocabulary.scores(x, targets))
+    return Scored(scores.view(3, *batch.targets.shape).cpu(), mems, means)
 
 
 def _is_interrupted() -> bool:
@@ -69,12 +72,12 @@ def _is_interrupted() -> bool:
 
 
 class _Scores(NamedTuple):
-    means: dict[str, float]  # over the targets: the loss, and top1 and top5 if they were asked for
+    means: dict[str, float]  # over the targets: loss and accuracy, a model's metrics, and top5 if it was asked for
     n_targets: int
     bytes_per_target: float | None
 
 
-def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = None) -> Record | None:
+def evaluate(split: str, top5: bool = False, details: list[Any] | None = None) -> Record | None:
     """The split's metrics, or None if a signal came first. `details` collects (split, first row, targets, losses).
 
     For --mix, they are the weighted mean of the sources', whose own records are under "parts".
@@ -82,7 +85,7 @@ def evaluate(split: str, accuracy: bool = False, details: list[Any] | None = Non
     weights = g.corpus.parts(split) if hasattr(g.corpus, "parts") else {}
     parts, records = {}, []
     for part in weights or [split]:
-        scores = _score_split(part, accuracy, details)
+        scores = _score_split(part, top5, details)
         if scores is None:
             return None
         parts[part] = scores
@@ -96,49 +99,73 @@ def _batches(split: str) -> Iterator[Batch]:
     yield from itertools.islice(g.corpus.eval_batches(g.options, split), g.options.max_eval_steps or None)
 
 
-def _score_split(split: str, accuracy: bool, details: list[Any] | None) -> _Scores | None:
-    workers = g.workers
+def _score_split(split: str, top5: bool, details: list[Any] | None) -> _Scores | None:
+    workers, model = g.workers, g.state.model
     totals = torch.zeros(3, 1, dtype=torch.float64)  # becomes [3, rows], so that no sum depends on the workers
+    own: list[tuple[str, int, int, float, int]] = []  # the model's means: name, batch, place, mean, its targets
     n_targets = 0
     mems: dict[int, Mems] = {}
     with observing():
-        for batch in tqdm(_batches(split), split, disable=None if workers.is_main else True, leave=False, delay=2):
+        batches = tqdm(_batches(split), split, disable=None if workers.is_main else True, leave=False, delay=2)
+        for number, batch in enumerate(batches):
             if _is_interrupted():
                 return None
             n_targets += batch.n_targets
             sums = totals.new_zeros(3, len(batch.inputs))
             for i, rows in workers.share(len(batch.inputs), g.options.eval_batch_size).items():
-                scores, mems[i] = score(batch.rows(rows), mems.get(i), accuracy)
+                if model.has_own_loss:  # it may draw masks, which are then the same in every run and on any worker
+                    randomness.seed(g.device, "evaluation", number, i)
+                part = batch.rows(rows)
+                scores, mems[i], means = score(part, None if batch.first else mems.get(i), top5)
                 sums[:, rows] = scores.double().sum(-1)
+                own += [(name, number, i, float(mean), n) for name, mean in means.items() if (n := part.n_targets)]
                 if details is not None:
-                    details.append((split, rows.start, batch.targets[rows], scores[0]))
+                    details.append((split, rows.start, part.targets, scores[0]))
             totals = totals + sums
-    loss, top1, top5 = (arithmetic.total(workers.sum(by_row)) / (n_targets or math.nan) for by_row in totals.tolist())
-    means = {"loss": loss, "top1": top1, "top5": top5} if accuracy else {"loss": loss}
-    return _Scores(means, n_targets, g.corpus.bytes_per_token(split, n_targets, _batches(split)))
+    loss, in_top1, in_top5 = (arithmetic.total(workers.sum(row)) / (n_targets or math.nan) for row in totals.tolist())
+    all_means = {"loss": loss, "accuracy": in_top1} | ({"top1": in_top1, "top5": in_top5} if top5 else {})
+    if model.has_own_loss and model.predicts_targets:
+        all_means["cross_entropy"] = loss
+    return _Scores(all_means | _pooled(own), n_targets, g.corpus.bytes_per_token(split, n_targets, _batches(split)))
+
+
+def _pooled(own: list[tuple[str, int, int, float, int]]) -> dict[str, float]:
+    """Each name's mean over all workers' targets."""
+    sums, counts = defaultdict(list), Counter[str]()
+    for name, _, _, mean, n in sorted(entry for entries in g.workers.gather(own, everywhere=True) for entry in entries):
+        sums[name].append(mean * n)
+        counts[name] += n
+    return {name: arithmetic.total(sums[name]) / n for name, n in counts.items()}
 
 
 def _weighted_mean(parts: dict[str, _Scores], weights: dict[str, float]) -> _Scores:
     """The weights are shares of the targets, so bits per byte are the mean target's bits over its bytes."""
     weighted = [(weight, parts[part]) for part, weight in weights.items() if weight]
-    _, first = weighted[0]
-    means = {name: arithmetic.total(weight * part.means[name] for weight, part in weighted) for name in first.means}
+    names = [name for name in weighted[0][1].means if all(name in part.means for _, part in weighted)]
+    means = {name: arithmetic.total(weight * part.means[name] for weight, part in weighted) for name in names}
     sizes = [weight * part.bytes_per_target for weight, part in weighted if part.bytes_per_target]
     size = arithmetic.total(sizes) if len(sizes) == len(weighted) else None
     return _Scores(means, sum(part.n_targets for part in parts.values()), size)
 
 
 def _report(split: str, scores: _Scores, *notes: str) -> Record:
-    loss = scores.means["loss"]
-    record = {"step": g.state.step, "split": split, "loss": loss, "targets": scores.n_targets}
-    record["perplexity"] = math.inf if loss > 700 else arithmetic.exp(loss)  # exp() overflows at 710
-    line = f"step {g.state.step} | {split} loss {loss:.4f} | perplexity {record['perplexity']:.5g}"
-    if scores.bytes_per_target:
-        record["bits_per_byte"] = loss / math.log(2) / scores.bytes_per_target
-        line += f" | bits per byte {record['bits_per_byte']:.4f}"
-    record |= scores.means
-    if "top1" in record:
-        line += f" | top-1 accuracy {record['top1']:.2%} | top-5 accuracy {record['top5']:.2%}"
+    means = scores.means
+    record = {"step": g.state.step, "split": split, "loss": means["loss"], "targets": scores.n_targets}
+    line = f"step {g.state.step} | {split} loss {means['loss']:.4f}"
+    if g.state.model.predicts_targets:
+        nats = means.get("cross_entropy", means["loss"])
+        record["perplexity"] = math.inf if nats > 700 else arithmetic.exp(nats)  # exp() overflows at 710
+        line += f" | perplexity {record['perplexity']:.5g}"
+        if scores.bytes_per_target:
+            record["bits_per_byte"] = nats / math.log(2) / scores.bytes_per_target
+            line += f" | bits per byte {record['bits_per_byte']:.4f}"
+    record |= means
+    line += f" | accuracy {means['accuracy']:.2%}"
+    if "top5" in means:
+        line += f" | top-5 accuracy {means['top5']:.2%}"
+    for name, mean in means.items():
+        if name not in ("loss", "accuracy", "top1", "top5"):
+            line += f" | {name} {mean:.4g}"
     line += f" | {scores.n_targets:,} targets"
     if g.options.max_eval_steps:
         line += f" within --max_eval_steps={g.options.max_eval_steps}"
@@ -159,7 +186,9 @@ def continuation(prompt: list[int], length: int) -> Iterator[int]:
 
 def sample() -> str | None:
     """A short sample, on the first worker."""
-    length = 100 if g.options.max_new_tokens is None else g.options.max_new_tokens
+    writes_text = g.state.model.predicts_targets and not is_code(g.options.data)
+    usual = 100 if writes_text else 0
+    length = usual if g.options.max_new_tokens is None else g.options.max_new_tokens
     if not (length and g.workers.is_main):
         return None
     prompt = g.corpus.prompt()

@@ -4,7 +4,8 @@ import json
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from pickle import UnpicklingError
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,7 +19,7 @@ from ..model.interface import LanguageModel
 from ..model.weights import load_weights
 from ..text.tokenizers import Tokenizer
 from . import ema
-from .checkpoint import FORMAT, Saved, in_present_format
+from .checkpoint import FORMAT, Saved, in_present_format, load, snapshot
 
 if TYPE_CHECKING:
     from train import State
@@ -29,6 +30,7 @@ TOKENIZER_FILES = {
     "huggingface": "tokenizer.json",
     "ids": "vocab_size.txt",
 }
+EXTRA_STATE = "extra_state.pt"  # what get_extra_state() gives, if that is no tensor and so not for safetensors
 
 # An export has the options that build the model, score with it and sample from it, and none of the data or the run.
 _OF_MODEL = {*ruled_by(Rule.MODEL | Rule.SHAPE), *names("Model", "Initialisation")} - {*names("Fine-tuning", "Chats")}
@@ -45,6 +47,9 @@ def write(state: "State", folder: Path, data: Options | None = None) -> None:
         state.model.export(folder, state.about.tokenizer)
     if state.model.base_digest:  # a fine-tuned model is exported in transformers' format, which is complete
         return
+    if extra := {name: value for name, value in state.model.state_dict().items() if not torch.is_tensor(value)}:
+        with open(folder / EXTRA_STATE, "wb") as file:
+            torch.save(snapshot(extra), file)
     kind = state.about.tokenizer.kind
     if kind in TOKENIZER_FILES and not (folder / TOKENIZER_FILES[kind]).exists():
         (folder / TOKENIZER_FILES[kind]).write_bytes(state.about.tokenizer.data)
@@ -68,6 +73,10 @@ def _exported(options: Options) -> Options:
     return {name: options[name] for name in _EXPORTED} | {"model": without_folder}
 
 
+def read_weights(folder: Path, o: Namespace) -> Saved:
+    return read_export(folder, o) | (load(folder / EXTRA_STATE) if (folder / EXTRA_STATE).exists() else {})
+
+
 def read(folder: Path) -> Saved:
     """The parts of a checkpoint that --init_from takes."""
     try:
@@ -78,16 +87,16 @@ def read(folder: Path) -> Saved:
         kind = about["tokenizer"]
         data = (folder / TOKENIZER_FILES[kind]).read_bytes() if kind in TOKENIZER_FILES else b""
         tokenizer = tokenizer_from_state({"kind": kind, "data": data.decode("latin-1")})
-        weights = read_export(folder, Namespace(**about["resolved"]))
+        weights = read_weights(folder, Namespace(**about["resolved"]))
         return about | {"tokenizer": tokenizer.state_dict(), "model": weights}
-    except (OSError, KeyError, json.JSONDecodeError, SafetensorError) as error:
+    except (OSError, KeyError, json.JSONDecodeError, SafetensorError, RuntimeError, UnpicklingError) as error:
         raise Refusal(f"{folder} is not a whole export ({error}). Export the run again.") from None
 
 
-def load_export(folder: str | Path, device: str = "cpu", model: str | None = None) -> tuple[LanguageModel, Tokenizer]:
-    """The model, ready to evaluate, and its tokenizer. A model from a file must be named again, as FILE.py:NAME."""
+def load_export(folder: str | Path, device: str = "cpu", model: Any = None) -> tuple[LanguageModel, Tokenizer]:
+    """The model, ready to evaluate, and its tokenizer. A model of the user's own must be named again."""
     saved = read(Path(folder))
     tokenizer = tokenizer_from_state(saved["tokenizer"])
-    built = build_model(saved_options(saved, model, folder), torch.device(device), tokenizer)
+    built = build_model(saved_options(saved, folder, model=model), torch.device(device), tokenizer)
     load_weights(built, saved["model"], complete=True)
     return built.eval(), tokenizer

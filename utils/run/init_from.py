@@ -73,7 +73,8 @@ def _weights_in_file(path: Path) -> Found:
             f"{path} is damaged, or holds more than tensors ({type(error).__name__}). Pickled objects are never "
             "loaded: where the model's class exists, write torch.save(model.state_dict(), ...)."
         ) from None
-    values = content.values() if isinstance(content, dict) else ()
-    if values and all(isinstance(value, Tensor) for value in values):  # a state dict, and not a checkpoint
+    items = content.items() if isinstance(content, dict) else ()
+    is_state_dict = items and all(isinstance(x, Tensor) or str(name).endswith("_extra_state") for name, x in items)
+    if is_state_dict:  # and not a checkpoint
         return path, {"model": content}, {}
     return path, checkpoint.read(path), {}

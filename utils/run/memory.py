@@ -5,6 +5,7 @@ from argparse import Namespace
 import torch
 
 from ..config.checks import family
+from ..config.code import is_code
 from ..config.options import only_uses_model
 from ..errors import Refusal
 from ..memory import capacity, explain
@@ -21,7 +22,8 @@ def check_fits(o: Namespace, device: torch.device) -> None:
     """Refuse by lower bounds, so that nothing that could run is refused."""
     trains = not only_uses_model(o)
     weights, per_token = 0.0, o.vocab_size  # the numbers that a step keeps for a token: at least a model's logits
-    copies = 2 + {"sgd": 0, "adagrad": 1, "muon": 1}.get(o.optim, 2) if trains else 1  # with gradients and moments
+    moments = 0 if is_code(o.optim) else {"sgd": 0, "adagrad": 1, "muon": 1}.get(o.optim, 2)
+    copies = 2 + moments if trains else 1  # with the gradients
     if o.base_model:
         from .. import hub
 

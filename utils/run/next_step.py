@@ -3,7 +3,6 @@
 Where a launch ends, no step follows its checkpoint. So it takes a spare one, and undoes it.
 """
 
-import dataclasses
 import io
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from .. import g, randomness
 from . import checkpoint, console
 from .gradients import checksum
 from .metrics import Record
+from .undo import remember
 
 
 def describe(record: Record) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def undone() -> Iterator[None]:
         undo.callback(randomness.set_state, g.device, randomness.get_state(g.device))
         undo.callback(model.load_state_dict, checkpoint.snapshot(model.state_dict()), strict=False)
         undo.callback(_set_gradients, {p: p.grad if p.grad is None else p.grad.cpu() for p in model.parameters()})
-        _remember([vars(state), g.summary], undo, seen=set(map(id, [state.about, model, *model.parameters()])))
+        remember([vars(state), g.summary], undo, seen=set(map(id, [state.about, model, *model.parameters()])))
         with model.snapshot().visited(), scratch_folder(), console.quietly(), redirect_stdout(io.StringIO()):
             yield
 
@@ -59,30 +59,3 @@ def undone() -> Iterator[None]:
 def _set_gradients(grads: dict[Any, Tensor | None]) -> None:
     for p, grad in grads.items():
         p.grad = None if grad is None else grad.to(p.device)
-
-
-def _remember(value: Any, undo: ExitStack, seen: set[int]) -> None:
-    """Have `undo` give the value, and all that it holds, their present content again."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    held: Any = ()
-    if isinstance(value, Tensor):
-        undo.callback(lambda was: value.data.copy_(was), checkpoint.snapshot(value))
-    elif hasattr(value, "param_groups"):  # torch's optimizers would replace their groups as they load
-        held = [vars(value)]
-    elif hasattr(value, "state_dict"):
-        undo.callback(value.load_state_dict, checkpoint.snapshot(value.state_dict()))
-    elif isinstance(value, dict):
-        undo.callback(value.update, dict(value))
-        undo.callback(value.clear)  # the last callback runs first
-        held = value.values()
-    elif isinstance(value, list):
-        undo.callback(value.__setitem__, slice(None), list(value))
-        held = value
-    elif isinstance(value, tuple):
-        held = value
-    elif dataclasses.is_dataclass(value):
-        held = [vars(value)]
-    for item in held:
-        _remember(item, undo, seen)

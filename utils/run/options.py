@@ -13,6 +13,7 @@ import torch
 
 from .. import build, g, imports
 from ..config import budget, checks, inheritance, parse, stretches
+from ..config.code import objects_in
 from ..config.flags import FLAGS, STRETCHED, TUNABLE
 from ..config.inheritance import Use
 from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded, refuse
@@ -56,7 +57,7 @@ def _over_killed_launch(args: Args) -> Args:
     earlier = record.options_before_steps(Path(args.logdir))
     if args.branch_from and os.path.abspath(args.branch_from) != earlier.get("branch_from"):
         return args
-    inheritance.check_model_is_named({"options": earlier}, vars(args), args.logdir)
+    inheritance.check_code_is_named({"options": earlier}, Use.RESUME, vars(args), args.logdir)
     again = Args(**merge(without_overridden_stretches(vars(args), earlier), vars(args)))
     again.adopted = earlier | args.adopted
     return again
@@ -73,7 +74,7 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
     if tied_to and origin.use is Use.NEXT_STRETCH:  # the run's options already include the flags
         given = given | tied_to["options"]
     if tied_to:
-        inheritance.check_model_is_named(tied_to, given, origin.path)
+        inheritance.check_code_is_named(tied_to, origin.use, given, origin.path)
     if tied_to and origin.use not in (None, Use.NEXT_STRETCH):
         args.inherited = inheritance.inherited(tied_to, origin.use, given, origin.path)
     merged = Namespace(**merge(defaults(), args.inherited, given))
@@ -98,6 +99,7 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
             from . import outputs
 
             g.workers.on_main(functools.partial(outputs.check, Path(path), f"--{name}={path}", o))
+    o.objects = objects_in(vars(args))
     build.pin_downloads(o, merged)
     o.autograd = o.autograd or plain_loss_is_edited()
     return o, given

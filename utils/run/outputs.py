@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .. import ownership
-from ..config.kinds import is_model_file
+from ..config.code import CODE, is_code
 from ..config.options import data_paths
 from ..errors import Failure, Refusal
 from ..files import atomic, partial_name
@@ -82,8 +82,7 @@ def _inputs(o: Namespace, is_state: bool) -> Iterator[tuple[str, Path]]:
         yield from [("--init_from", Path(o.init_from))] if o.init_from else []
         return
     named = [(f"--{name}", getattr(o, name)) for name in ("config", "tokenizer", "init_from", "base_model")]
-    if is_model_file(o.model):
-        named.append(("--model", o.model.rpartition(":")[0]))
+    named += [(f"--{name}", getattr(o, name).rpartition(":")[0]) for name in CODE if is_code(getattr(o, name))]
     for flag, path in named:
         if path:
             files = Path(path).iterdir() if Path(path).is_dir() else [Path(path)]

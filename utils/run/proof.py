@@ -20,7 +20,7 @@ from .metrics import Record
 _OF_THE_RATE = {"lr", "min_lr_ratio", "eta_min", "scheduler", "decay_fraction", *WARMUPS, *BUDGETS}
 _OF_THE_RATE |= {"evals_per_epoch", "max_eval_steps", *(name for name in names("Run") if name.startswith("eval_"))}
 _OF_THE_UPDATE = {"wd", "param_groups", "mom", "adam_beta1", "adam_beta2", "adam_epsilon", "lamb_floor", "clip", "ema"}
-_OF_THE_UPDATE |= set(names("Spikes and plateaus"))
+_OF_THE_UPDATE |= {"optim_args", *names("Spikes and plateaus")}
 
 
 class Proof:

@@ -6,8 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from .. import arithmetic, build, g
 from ..config import stretches
+from ..config.code import is_code
 from ..config.flags import TUNABLE, WARMUPS
 from ..config.inheritance import Use, names_same_data, sources_of
 from ..config.options import only_uses_model
@@ -93,7 +96,7 @@ def take_weights(state: "State", origin: Origin) -> None:
         load_state_dict_file(state.model, saved["model"], origin.path, complete=is_only_used)
     else:
         state.model.expect(saved)
-        load_weights(state.model, saved["model"], complete=is_only_used)
+        load_weights(state.model, saved.get("eval_weights") or saved["model"], complete=is_only_used)
     if is_only_used:  # an edited evaluation may read what state.keep() has kept
         state.load_kept(saved.get("extra", {}))
     ema.choose_weights(state, saved, origin.path)
@@ -107,16 +110,34 @@ def tune(build_state: Callable[[], None], train_step: Callable[[], Record]) -> d
 
     def build_checked() -> None:
         build_state()
-        check_model()
+        check_parts()
 
     return tuning.tune(build_checked, train_step)
 
 
-def check_model(check: Callable[..., None] = contract.check) -> None:
-    if g.options.portable:
+def check_model(as_trained: bool) -> None:
+    """A model that is only used need not be causal, nor one whose task hides its targets from the inputs."""
+    o = g.options
+    if o.portable:
         arithmetic.check_portable()  # a model's file may have turned on the flushing of subnormal numbers
-    if g.options.check_model and g.origin.use is not Use.NEXT_STRETCH:
-        check(g.state.model, g.options, g.device)
+    if o.check_model and g.origin.use is not Use.NEXT_STRETCH:
+        must_be_causal = as_trained and getattr(g.corpus, "shows_targets", True)
+        check = contract.check if must_be_causal else contract.check_lengths
+        check(g.state.model, o, g.device)
+
+
+def check_parts() -> None:
+    """The model, and the optimizer. A run that goes on has passed the checks of a new one, or is older than they."""
+    model, o = g.state.model, g.options
+    is_new = o.check_model and not g.origin.run
+    if is_new:
+        contract.check_types(model)
+        checkpoint.snapshot({name: x for name, x in model.state_dict().items() if not torch.is_tensor(x)}, "model")
+    check_model(as_trained=True)
+    if is_new and is_code(o.optim):
+        from . import optimizer_trial
+
+        optimizer_trial.check(model.network, o)
 
 
 def _idle_in_this_run() -> dict[str, str]:
@@ -147,17 +168,23 @@ def _idle_in_this_run() -> dict[str, str]:
 
 
 def _check_edit_of_loss() -> None:
-    edited = {"plain_loss": plain_loss_is_edited(), "logits_loss": logits_loss_is_edited()}
-    used = "logits_loss" if type(g.state.model.vocabulary) is Logits else "plain_loss"
-    (unused,) = edited.keys() - {used}
-    if edited[unused] and not edited[used]:
-        raise Refusal(f"{unused} is edited, to no effect: this model's loss is {used}. Edit that, or undo the edit.")
+    model = g.state.model
+    is_edited = {"plain_loss": plain_loss_is_edited(), "logits_loss": logits_loss_is_edited()}
+    edited = [name for name in is_edited if is_edited[name]]
+    ours = "logits_loss" if type(model.vocabulary) is Logits else "plain_loss"
+    used = "its own" if model.has_own_loss else ours
+    if edited and used not in edited:
+        raise Refusal(f"{edited[0]} is edited, to no effect: this model's loss is {used}. Edit that, or undo the edit.")
 
 
 def check_and_report(tuned: dict[str, Any]) -> None:
     """Make the last checks that can refuse the run. Then fill in g.state.about, and print what will be trained."""
     o, about, step = g.options, g.state.about, g.state.step
-    check_model()
+    check_parts()
+    if is_code(o.scheduler):
+        from ..optim.own import check_schedule
+
+        check_schedule(o, total=progress()[1])
     fit_intervals(o, g.corpus.batches_per_epoch(o))  # only now is the batch size tuned
     if g.given["shuffle"] is None and not g.origin.run:
         fit_shuffle(o, g.corpus.batches_per_epoch(o))

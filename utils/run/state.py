@@ -153,10 +153,11 @@ def write_state(saved: Saved, path: Path, about: About) -> None:
     about.workers.sum([0])  # a barrier: no worker goes on before the file is there
 
 
-def read_state(path: Path, model: str | None) -> tuple[About, Origin]:
-    """For one process, with the options that it was saved with. A model's file is run only if the caller names it."""
+def read_state(path: Path, **code: Any) -> tuple[About, Origin]:
+    """For one process, with the options that it was saved with. A user's code is run only if the caller names it."""
     saved = checkpoint.read(path)
-    o = saved_options(saved, model or (g.args.model if hasattr(g, "args") else None), path)
+    given = vars(g.args) if hasattr(g, "args") else {}
+    o = saved_options(saved, path, **{name: value or given.get(name) for name, value in code.items()})
     if (o.device or "").startswith("cuda") and not torch.cuda.is_available():
         o.device = None
     about = About(o, device.choose(o, 0, 1), Workers(), tokenizer_from_state(saved["tokenizer"]))

@@ -108,7 +108,7 @@ def probe(rows: int, training: bool) -> tuple[float, int]:
             torch.get_device_module(g.device).synchronize()
         else:
             with evaluation.observing():
-                evaluation.score(batch, mems, accuracy=False)
+                evaluation.score(batch, mems, top5=False)
         times.append(time.perf_counter() - began)
     return min(times[1:]), sum(kept.values())
 

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from ..config.flags import DATA
-from ..config.kinds import is_model_file
+from ..config.code import is_code
+from ..config.flags import DATA, LAMBS
 from ..config.options import Options, merge
 from ..errors import log
 
@@ -37,13 +37,17 @@ def with_old_defaults(options: Options) -> Options:
 
 def _old_defaults(options: Options) -> Options:
     """CHANGELOG.md lists these for users."""
-    old: Options = {"eval_rows": 0, "clip": 0.25, "scheduler": "cosine", "decay_all": True}
+    old: Options = {"eval_rows": 0, "clip": 0.25, "scheduler": "cosine", "decay_all": True, "init_by_name": False}
     is_pretrained = bool(options.get("base_model"))
     optim = options.get("optim") or ("adamw" if is_pretrained else "lamb")
     if optim == "lamb":
         old |= {"lr": 0.01, "adam_beta1": 0.9, "adam_beta2": 0.999}
-    if "lamb" in optim:
+    if optim in LAMBS:
         old["lamb_floor"] = 0.0
+    if optim == "muon":
+        old["muon_matrices"] = "all"
+    if is_code(options.get("model")):
+        old |= {"pass_targets": False, "keep_eval_mode": False}
     has_other_warmup = options.get("warmup_tokens") is not None or options.get("warmup_ratio") is not None
     old["warmup_steps"] = None if has_other_warmup or options.get("scheduler") == "one_cycle" else 50
     if not options.get("mix"):
@@ -56,7 +60,7 @@ def _old_defaults(options: Options) -> Options:
         old["lora_modules_to_save"] = []
     old = {name: value for name, value in old.items() if options.get(name) is None}
     if options.get("init_std") in (None, 0.02):  # every run recorded it, whether or not its model read it
-        old["init_std"] = None if is_pretrained or is_model_file(options.get("model") or "") else 0.02
+        old["init_std"] = None if is_pretrained or is_code(options.get("model")) else 0.02
     return old
 
 

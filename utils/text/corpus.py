@@ -3,6 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
+from ..config.code import is_code
 from ..errors import Refusal, log
 from .batches import Corpus
 from .cache import Split, Text, cache_folder, tokenized
@@ -113,12 +114,12 @@ def tokenizer_for(texts: list[Text], o: Namespace) -> Tokenizer:
 
 
 def tokenizer_of_ids(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
-    """For token files: the checkpoint's tokenizer, else the one that is named, else one whose text is numbers."""
+    """For ids: the checkpoint's tokenizer, else the one that is named, else one whose text is numbers."""
     if saved:
         return saved
     if o.tokenizer not in ("byte", "word", "bpe"):  # so that samples are text
         return tokenizer_for([], o)
-    if o.vocab_size is None or o.tokenizer != "byte":
+    if o.vocab_size is None or not (o.tokenizer == "byte" or is_code(o.data)):  # a preset's --bpe has nothing to learn
         raise Refusal(
             f"{o.data} holds token ids. Give the --tokenizer that made them, such as --tokenizer=gpt2, "
             "or only --vocab_size."

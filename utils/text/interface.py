@@ -10,6 +10,7 @@ from .tokenizers import Tokenizer
 
 class Data(Protocol):
     """Text is a Corpus (text/batches.py), conversations are Chats (finetune/chats.py), and text/mix.py mixes them.
+    A user's function is a Task (text/task.py).
 
     A Data may also have parts(split): the splits to score in that one's place, each with its weight in the loss.
     """
