@@ -41,7 +41,7 @@ TINY = {
 }
 
 # The flags with which the changelog restores the defaults from before format 3. LAMB has more of them.
-OLD_DEFAULTS = {"clip": 0.25, "scheduler": "cosine", "shuffle": 0, "decay_all": True}
+OLD_DEFAULTS = {"clip": 0.25, "scheduler": "cosine", "shuffle": 0, "decay_all": True, "init_by_name": False}
 OLD_LAMB = {"lr": 0.01, "adam_beta1": 0.9, "adam_beta2": 0.999, "lamb_floor": 0}
 OLD_XL = OLD_DEFAULTS | {"init_std": 0.02}
 

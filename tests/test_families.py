@@ -97,9 +97,9 @@ def test_loss_and_gradient_equal_transformers_own(job, tmp_path, kind, template)
     scored = 0
     with torch.no_grad():
         for batch in chats.eval_batches(o, "train"):
-            h, _ = model.eval().states_to_score(batch, None, 0)
+            h, *_ = model.eval().states_to_score(batch, None, 0)
             real = batch.targets != IGNORE
-            scored += model.vocabulary.token_losses(h[real], batch.targets[real]).sum().item()
+            scored += model.vocabulary.scores(h[real], batch.targets[real])[0].sum().item()
         assert scored / n_targets == pytest.approx(expected.item(), abs=2e-5)
 
         read, text = model.reader(0), list(range(10, 56))

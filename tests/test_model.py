@@ -43,7 +43,7 @@ def segmented(model, tokens, tgt_len):
     for x, y in zip(tokens[:, :-1].split(tgt_len, 1), tokens[:, 1:].split(tgt_len, 1), strict=True):
         with torch.no_grad():
             h, _ = model.states(x, mems, model.config.mem_len)
-            each.append(model.vocabulary.token_losses(h.flatten(0, 1), y.flatten()).view(y.shape))
+            each.append(model.vocabulary.scores(h.flatten(0, 1), y.flatten())[0].view(y.shape))
         summed, mems = model(x, y, mems)
         total = total + summed
     return torch.cat(each, 1), total
@@ -148,7 +148,7 @@ def test_the_three_ways_to_score_agree(changes):
     h, targets = torch.randn(30, 8), torch.arange(30)
     log_probs = vocabulary.log_probs(h)
     torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(30))
-    torch.testing.assert_close(vocabulary.token_losses(h, targets), -log_probs.diagonal())
+    torch.testing.assert_close(vocabulary.scores(h, targets)[0], -log_probs.diagonal())
     torch.testing.assert_close(vocabulary.loss(h, targets), -log_probs.diagonal().sum())
 
 

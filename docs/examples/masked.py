@@ -10,12 +10,8 @@ class Masked(nn.Module):
         super().__init__()
         self.rate, self.mask_id = rate, vocab_size
         self.embedding, self.positions = nn.Embedding(vocab_size + 1, width), nn.Embedding(context, width)
-        self.layers = nn.Sequential(
-            *(
-                nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
-                for _ in range(layers)
-            )
-        )
+        settings = {"nhead": 4, "dim_feedforward": 4 * width, "dropout": 0.0, "batch_first": True, "norm_first": True}
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(width, **settings) for _ in range(layers)))
         self.head = nn.Linear(width, vocab_size)
 
     def forward(self, tokens, targets=None):

@@ -24,6 +24,8 @@ def optimizer(groups: list[Group], o: Namespace) -> Any:
     made = user_code.call(o, "optim", "Check it and --optim_args", groups, lr=peak_rate(o), **arguments)
     if not all(hasattr(made, name) for name in ("step", "param_groups", "state_dict", "load_state_dict")):
         raise Refusal(f"--optim: {o.optim} gives a {type(made).__name__}. Subclass torch.optim.Optimizer.")
+    for group in made.param_groups:
+        group.setdefault("lr", peak_rate(o))  # some find their rate by themselves
     if has_modes(made) and o.relora_steps:
         raise Refusal(f"ReLoRA cannot restart {o.optim}, which keeps weights of its own. Give another --optim.")
     if has_modes(made):

@@ -86,7 +86,7 @@ def snapshot(value: Any, name: str = "state") -> Any:
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
         return value
     raise Refusal(
         f"{name} is a {type(value).__name__}, which a checkpoint cannot hold. "

@@ -5,7 +5,9 @@ import platform
 import re
 import subprocess
 import sys
+from argparse import Namespace
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 
 from ..config import credentials
+from ..config.code import CODE, is_code
 from ..imports import ROOT, source_file
 from . import code
 from .checkpoint import leaves
@@ -64,6 +67,17 @@ def machine(device: torch.device, workers: int) -> dict[str, Any]:
         "variables": " ".join(variables) or "none",
         "script": _name_of(script()),
     }
+
+
+def libraries_named_in(o: Namespace) -> dict[str, str]:
+    """The version of each installed package that an option names as module:NAME."""
+    versions = {}
+    for value in (getattr(o, name) for name in CODE):
+        if is_code(value) and ".py:" not in value:
+            package = re.split("[.:]", value)[0]
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+    return versions
 
 
 def _name_of(script: Path | None) -> str:

@@ -12,8 +12,7 @@ from ..optim import groups, load_optimizer, own
 from ..randomness import keyed
 from . import checkpoint
 
-_STEPS = 3
-_HOW_TO_SKIP = "--no_check_model skips this check"
+_STEPS = 8  # RAdam takes its first real step as the sixth
 
 
 def check(network: nn.Module, o: Namespace) -> None:
@@ -24,15 +23,15 @@ def check(network: nn.Module, o: Namespace) -> None:
             f"--optim: {o.optim} takes other steps after a resume, so its state_dict() is not all of its state. Keep "
             "that in self.state or in the groups, and draw from torch's global generator."
         )
-    needed = {"lr": "the schedule"}
-    if o.wd or any(entry.get("wd") for entry in o.param_groups or ()):
-        needed["weight_decay"] = "--wd"
-    for setting, flag in needed.items():
-        if _is_ignored(setting, straight, network, o):
-            raise Refusal(
-                f'--optim: {o.optim} never reads group["{setting}"], so {flag} would have no effect. Read it in '
-                f"step(), or do without ({_HOW_TO_SKIP})."
-            )
+    has_schedule = o.scheduler != "constant" or o.warmup_steps != 0
+    if has_schedule and _is_ignored("lr", straight, network, o):
+        raise Refusal(
+            f'--optim: {o.optim} never reads group["lr"], so the schedule would have no effect. Read it in step(), '
+            "or give --scheduler=constant --warmup_steps=0."
+        )
+    has_decay = o.wd or any(entry.get("wd") for entry in o.param_groups or ())
+    if has_decay and _is_ignored("weight_decay", straight, network, o):
+        raise Refusal(f'--optim: {o.optim} never reads group["weight_decay"]. Read it in step(), or give --wd=0.')
 
 
 def _is_ignored(setting: str, usual: str, network: nn.Module, o: Namespace) -> bool:
@@ -48,35 +47,34 @@ def _outcome(network: nn.Module, o: Namespace, resumes: bool = False, spoilt: st
     params = list(copies.values())
 
     def build() -> Any:
-        made = own.optimizer([each | {"params": [copies[p] for p in each["params"]]} for each in split], o)
+        split = [group | {"params": [copies[p] for p in group["params"]]} for group in groups.split(network, o)]
+        with keyed(params[0].device, "trial"):
+            made = own.optimizer(split, o)
         groups.note_settings(made, o)
         return made
 
-    split = groups.split(network, o)
+    optimizer = build()
     try:
         for step in range(_STEPS):
-            with keyed(params[0].device, "trial"):
-                if step == 0:
-                    optimizer = build()
-                elif resumes and step == _STEPS - 1:
-                    saved, weights = _state(optimizer), checkpoint.snapshot(params)
-                    optimizer = build()
-                    for p, weight in zip(params, weights, strict=True):
-                        p.data.copy_(weight)
-                    load_optimizer(optimizer, saved)
+            if resumes and step == _STEPS - 2:
+                saved, weights = _state(optimizer), checkpoint.snapshot(params)
+                optimizer = build()
+                for p, weight in zip(params, weights, strict=True):
+                    p.data.copy_(weight)
+                load_optimizer(optimizer, saved)
+            for group in optimizer.param_groups if spoilt else ():
+                group[spoilt] = math.nan
             with keyed(params[0].device, "trial", step):
                 for p in params:
                     p.grad = torch.randn_like(p) / 100
-                for group in optimizer.param_groups if spoilt else ():
-                    group[spoilt] = math.nan
                 optimizer.step()
         return checkpoint.digest([params, _state(optimizer)["state"]])
     except Refusal:
         raise
     except Exception as error:
         raise Refusal(
-            f"--optim: {o.optim} fails in a trial of step(), with no closure, and of a resume: {located(error)}. "
-            f"Mend it, or check --optim_args ({_HOW_TO_SKIP})."
+            f"--optim: {o.optim} fails in a trial of step(), which gets no closure, and of a resume: {located(error)}. "
+            "Mend it, or check --optim_args. --no_check_model skips the trial."
         ) from error
 
 

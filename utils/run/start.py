@@ -201,6 +201,7 @@ def check_and_report(tuned: dict[str, Any]) -> None:
     else:
         about.environment = environment.describe(g.device, g.workers.size)
         about.resumes = [*about.resumes, step] if g.origin.continues else []
+    about.environment["versions"] = environment.libraries_named_in(o) | about.environment["versions"]
     g.workers.check_agree(step=step, data=about.data["splits"], seed=o.seed)
     if g.origin.run:
         from .changes import report_changes
