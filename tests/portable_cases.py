@@ -162,7 +162,7 @@ def all_results():
 
 
 SHORT = {"max_steps": 3, "warmup_steps": 1, "batch_size": 4, "micro_batch_size": 2, "max_eval_steps": 1, "wd": 0.01}
-SHORT |= {"eval_rows": 4}  # as when the outcomes were recorded, and so are the old defaults
+SHORT |= {"eval_rows": 4, "init_by_name": False}  # as when the outcomes were recorded, and so are the old defaults
 XL = TINY | SHORT | OLD_XL
 RUNS = {
     "xl, lamb": XL | OLD_LAMB | {"micro_batch_size": None, "ema": 0.9},
@@ -182,9 +182,11 @@ CONTROL |= OLD_XL | OLD_LAMB | {"eval_rows": 16, "warmup_steps": 50}
 def outcome(logdir):
     """The fingerprint, and a hash of every logged number and of the sample, as the first version logged them."""
     sample = (logdir / "train.log").read_text().split("a sample:")[1].partition("\n\n")[0]
-    steps = [{name: line[name] for name in line if name != "grad_checksum"} for line in records(logdir)]
-    logged = [steps, records(logdir, "valid"), records(logdir, "test"), sample]
-    return f"{summary(logdir)['fingerprint']} {digest(logged)[:8]}"
+    logged = [
+        [{name: line[name] for name in line.keys() - {"grad_checksum", "accuracy"}} for line in records(logdir, split)]
+        for split in (None, "valid", "test")
+    ]
+    return f"{summary(logdir)['fingerprint']} {digest([*logged, sample])[:8]}"
 
 
 def main(folder):

@@ -10,9 +10,8 @@ import pytest
 from helpers import ANY, FROM_THE_COPY, ROOT, flags, saved
 from test_edits import edited  # noqa: F401
 
-from utils import imports
+from utils import imports, user_code
 from utils.errors import Refusal
-from utils.model import user_file
 from utils.run import code
 
 HELPER = """
@@ -136,10 +135,13 @@ def test_a_script_that_a_notebook_runs_again_is_recorded_anew(helper):
 
 
 def test_a_models_file_is_recorded_as_it_was_last_run(helper):
-    first = user_file._run(helper, b"SCALE = 1")
-    assert user_file._run(helper, b"SCALE = 1") is first
+    def load(source):
+        helper.write_bytes(source)
+        return user_code._import(str(helper), "_samebits_model")
+
+    assert load(b"SCALE = 1") is load(b"SCALE = 1")
     for source in (b"SCALE = 2", b"SCALE = 1"):
-        user_file._run(helper, source)
+        load(source)
         assert recorded(helper) == source.decode()
 
 

@@ -60,7 +60,7 @@ FAULTS = {
     "hidden states": ("return x", r"logits are \[1, 16, 8\]"),
     "a tuple": ("return self.head(x), None", "logits are a tuple"),
     "no logits": ("return {'scores': self.head(x)}", "logits are missing"),
-    "one length only": ("return self.head(x.view(-1, 16, 8))", r"fails on tokens \[1, 1\].*model.py, line 15"),
+    "one row only": ("return self.head(x.view(1, T, 8))", r"fails on tokens \[4, 16\].*model.py, line 15"),
     "too few positions": ("return self.head(x + torch.zeros(9, 8)[:T])", r"fails on tokens \[1, 16\].*--tgt_len"),
     "rows on dimension 0": ("return {'logits': self.head(x), 'mems': x[:, -1]}", "rows on dimension 1"),
     "a number in mems": ("return {'logits': self.head(x), 'mems': (x[None], 3)}", "mems is a int"),
@@ -130,7 +130,7 @@ def test_dropout_in_an_expert_is_no_look_ahead(tmp_path, dropout):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, "cannot be read"),
+        (None, "No such file.*check the path"),
         ("def Model(:", "cannot be imported: SyntaxError.*line 1"),
         ("x = 1\nimport nothing_like_it", r"cannot be imported: ModuleNotFoundError.*model.py, line 2"),
         ("class Other: pass", "no class or function Model. It has: Other"),

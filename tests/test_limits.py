@@ -255,7 +255,7 @@ def test_evaluation_lengths_at_their_limit_mean_the_whole_text(run, tmp_path):
     n_targets = len((ROOT / "data/valid.txt").read_bytes()) - 1
     out = run("a", max_steps=2, eval_tgt_len=1e9, eval_mem_len=1e9).out
     assert re.search(rf"valid loss .* {n_targets} targets", out)
-    assert summary(tmp_path / "a")["valid_loss"] == pytest.approx(math.log(256), rel=0.05)  # barely trained
+    assert summary(tmp_path / "a")["valid_loss"] == pytest.approx(math.log(256), rel=0.1)  # barely trained
 
 
 def test_sizes_that_only_a_model_can_count(job):

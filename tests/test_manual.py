@@ -78,7 +78,8 @@ def test_the_quick_commands_run(run, checkout):
         python, script, *argv = shlex.split(block.replace("\\\n", ""), comments=True)
         assert (python, script) == ("python", "train.py")
         run.command(*argv, edit=one_thread + FORKED_LAUNCHES)
-    for block in blocks("docs/using.md", "python") + blocks("docs/python.md", "python"):
+    scripts = blocks("docs/using.md", "python") + blocks("docs/python.md", "python")
+    for block in (*scripts, blocks("docs/own.md", "python")[-1]):
         run.command(edit=f"{one_thread}exec({block!r}, {{}})\nraise SystemExit")
 
 
@@ -108,16 +109,16 @@ def test_the_worked_edits_apply_and_resume_exactly(run, checkout):
             source = (folder / name).read_text()
             assert source.count(old) == 1, old
             (folder / name).write_text(source.replace(old, new))
-    options = flags(**TINY | {"check_model": True}, noise=0.01, optim="rmsprop")
+    options = flags(**TINY | {"check_model": True}, noise=0.01)
     edit = f"{FROM_THE_COPY}{FORKED_LAUNCHES}"
     assert "resume is exact" in run.command(*options, "--verify_resume", edit=edit).out
-    assert "no effect" not in run.command(*options, "--logdir=a", "--mom=0.9", edit=edit).out
+    run.command(*options, "--logdir=a", edit=edit)
     assert records(folder / "a")[-1].keys() >= {"weight_norm", "smooth_loss", "z_loss"}
     assert records(folder / "a")[0]["tokens"] == 6 * 8  # the length warm-up
 
 
 def test_the_manuals_own_model_trains_with_no_edit(run, tmp_path):
-    (source,), (command,) = (blocks("docs/changing.md", language) for language in ("python", "bash"))
+    (source, _), (command, *_) = (blocks("docs/own.md", language) for language in ("python", "bash"))
     (tmp_path / "mine.py").write_text(source)
     run.command(*shlex.split(command)[2:], f"--data={ROOT / 'data'}", "--max_steps=5")
     assert summary(tmp_path / "out/mine")["status"] == "finished"

@@ -152,6 +152,16 @@ def test_the_three_ways_to_score_agree(changes):
     torch.testing.assert_close(vocabulary.loss(h, targets), -log_probs.diagonal().sum())
 
 
+@pytest.mark.parametrize("changes", [{}, ADAPTIVE], ids=str)
+def test_a_hit_is_the_likeliest_of_all_tokens(changes):
+    torch.manual_seed(0)
+    vocabulary = TransformerXL(replace(BASE, init_std=2.0, proj_init_std=1.0, **changes)).vocabulary
+    h = torch.randn(200, 8)
+    best = vocabulary.log_probs(h).argmax(-1)
+    assert best.max() > 12 and vocabulary.scores(h, best)[1].all()
+    assert not vocabulary.scores(h, (best + 1) % 30)[1].any()
+
+
 def test_the_loss_of_a_very_unlikely_target_is_finite():
     inputs = torch.tensor([[300.0]]), torch.tensor([[1.0], [-1.0]]), torch.zeros(2), torch.tensor([1])
     assert loss.chunked_loss(*inputs) == loss.plain_loss(*inputs) == 600

@@ -176,7 +176,7 @@ def test_the_tokenizer_that_made_the_ids_gives_their_text(job, tmp_path):
     ids = load_tokenizer(named).encode(text)
     write(tmp_path, {"train_1.bin": llmc(ids[:5]), "train_2.bin": llmc(ids[5:]), "val.bin": llmc(ids)})
     assert load(tmp_path, tokenizer=named).preview() == text
-    with pytest.raises(ValueError, match="holds token ids. Give the --tokenizer"):
+    with pytest.raises(ValueError, match="gives token ids. Give their --vocab_size"):
         load(tmp_path)
 
 

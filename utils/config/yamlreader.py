@@ -15,8 +15,8 @@ MAX_SIZE = 5_000_000  # bytes. A run's config.yaml grows with each change of its
 MAX_DEPTH = 10  # of nested lists and mappings, counting the config's own mapping
 VALUE_SIZE = 10  # what each key or value counts besides its text, since it takes time to read however short it is
 _TOO_LARGE = f"at most {MAX_SIZE:,} bytes with its aliases written out, and {MAX_DEPTH} levels of nesting"
-# The options whose values keep YAML's own types and keys, because they go to a model or hold paths.
-_TYPED = "model_args", "model_config", "overrides_of_model_config", "mix"
+# The options whose values keep YAML's own types and keys, because they go to a user's code or hold paths.
+_TYPED = "model_args", "optim_args", "data_args", "model_config", "overrides_of_model_config", "mix"
 
 # libyaml reads a long text many times faster. But its messages say less, and it refuses the escape in "caf\uDCE9".
 _Loader = with_exponents(yaml.SafeLoader)

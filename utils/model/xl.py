@@ -123,6 +123,8 @@ class TransformerXL(LanguageModel):
         """Draw what is still blank. A draw depends on its tensor's name, so ablations at one seed share the rest."""
         seed = torch.initial_seed()
         for name, p in self.named_parameters():
+            if p.is_meta:  # the model is only being counted
+                continue
             if (where := is_blank(p)).any():
                 with keyed(p.device, seed, name) if self.config.init_by_name else nullcontext():
                     p.copy_(torch.where(where, self.drawn(name, torch.empty_like(p)), p))

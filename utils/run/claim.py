@@ -56,7 +56,7 @@ def _check_says_what_to_start(folder: Path, args: Namespace) -> None:
     """--resume starts a run where there is none. A mistyped --logdir must not start one with the defaults."""
     # What a resume alone has no need of. A user's code is named again at every launch.
     of_a_start = {"config", "init_from", "base_model", *OF_PARENT, *DATA, *SHAPE, *LAYOUT} - {"model"}
-    given = [name for name, value in vars(args).items() if not is_code(value)]
+    given = [name for name, value in vars(args).items() if value is not None and not is_code(value)]
     if not ownership.reserved_in(folder) and of_a_start.isdisjoint(given):
         raise Refusal(f"{folder} holds no run to resume. Check --logdir. To start one, give its --data or --config.")
 

@@ -13,11 +13,6 @@ from ..model.config import RELATIVE, XLConfig
 from ..model.xl import TransformerXL
 
 
-class _Shapes(TransformerXL):
-    def initialise(self) -> None:
-        """Nothing is drawn. On the meta device, that would take a second to import torch's compiler."""
-
-
 def check_fits(o: Namespace, device: torch.device) -> None:
     """Refuse by lower bounds, so that nothing that could run is refused."""
     trains = not only_uses_model(o)
@@ -62,7 +57,7 @@ def _count_xl(o: Namespace) -> tuple[int, int]:
     """Transformer-XL's parameters, and the numbers that its backward pass needs for each token."""
     try:
         with torch.device("meta"):
-            model = _Shapes(XLConfig.from_options(o))
+            model = TransformerXL(XLConfig.from_options(o))
     except Exception as error:  # an edited model may need real tensors, and is then not counted
         return (2**63 if explain(error) else 0), 0
     inputs = sum(part.in_features for part in model.layers[0].modules() if isinstance(part, torch.nn.Linear))

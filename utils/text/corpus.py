@@ -121,7 +121,7 @@ def tokenizer_of_ids(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
         return tokenizer_for([], o)
     if o.vocab_size is None or not (o.tokenizer == "byte" or is_code(o.data)):  # a preset's --bpe has nothing to learn
         raise Refusal(
-            f"{o.data} holds token ids. Give the --tokenizer that made them, such as --tokenizer=gpt2, "
-            "or only --vocab_size."
+            f"{o.data} gives token ids. Give their --vocab_size, or else the --tokenizer that they are from, such as "
+            "--tokenizer=gpt2."
         )
     return Ids(str(o.vocab_size).encode())

@@ -34,6 +34,8 @@ class Task:
                 "`rng` alone, and not from Python's, NumPy's or torch's global generators, and keep no counter."
             )
         inputs, targets, *_ = self._batch("valid", 0, EVAL_ROWS, o.eval_tgt_len)
+        if (targets == IGNORE).all():
+            raise Refusal(f"--data: the first valid batch of {o.data} has no target but {IGNORE}. Mend the task.")
         is_scored = targets[:, :-1] != IGNORE
         is_next_input = targets[:, :-1] == inputs[:, 1:]
         self.shows_targets = bool(is_scored.any() and is_next_input[is_scored].all())  # to a model that looks ahead
