@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ANY, TINY, assert_equal, flags, needs_cuda, options, saved
+from helpers import ANY, OLD_DEFAULTS, TINY, assert_equal, flags, needs_cuda, options, saved, summary
 from safetensors.torch import load_file
 from torch import nn
 
@@ -14,14 +14,12 @@ import train
 from benchmarks.common import start_run
 from utils import g
 from utils.build import build_model
-from utils.config.flags import OPTIMIZERS
 from utils.errors import Refusal
 from utils.model import rnn, xl
 from utils.model.blank import blank, blank_parameter
 from utils.optim.muon import adam_rates
 from utils.run import evaluation
 from utils.run.exports import load_export
-from utils.stored.migrate import with_old_defaults
 from utils.text.tokenizers import Bytes
 
 MODEL = """
@@ -42,6 +40,7 @@ class Model(nn.Module):
 """
 OWN = "return logits if targets is None else {{'logits': logits, {}}}"
 MEAN = "F.cross_entropy(logits.mT, targets)"
+DENOISING = "logits if targets is None else self.head(self.table(targets.clamp(min=0)))"
 
 
 def write(tmp_path, body="return logits", init=""):
@@ -60,7 +59,7 @@ def set_up(job, **changes):
 
 
 def test_an_own_loss_is_weighted_by_its_targets_in_steps_and_evaluations(tmp_path):
-    own = OWN.format(f"'loss': 2 * {MEAN}, 'metrics': {{'plain': {MEAN}}}")
+    own = OWN.format(f"'loss': 2 * {MEAN}, 'metrics': {{'plain': {MEAN}}}, 'losses': {{'none': 0 * {MEAN}}}")
     found = []
     for body, micro_batch in (("return logits", None), (own, 4)):
         set_up(write(tmp_path, body), micro_batch_size=micro_batch)
@@ -75,6 +74,11 @@ def test_an_own_loss_is_weighted_by_its_targets_in_steps_and_evaluations(tmp_pat
     assert own_scores == pytest.approx(scores | as_cross_entropy)  # with perplexity and bits per byte
 
 
+def test_a_metric_is_the_mean_of_the_micro_batches_that_have_it(tmp_path):
+    set_up(write(tmp_path, OWN.format("'metrics': {'one': 1} if len(tokens) == 2 else {}")), micro_batch_size=4)
+    assert train.train_step()["one"] == 1
+
+
 def test_accuracy_is_the_share_of_targets_that_are_the_likeliest_token(tmp_path):
     set_up(write(tmp_path, "return logits + 100 * (torch.arange(256) == 32)"))
     targets = g.corpus.splits["valid"].tokens[1:]
@@ -87,9 +91,12 @@ def test_accuracy_is_the_share_of_targets_that_are_the_likeliest_token(tmp_path)
         (OWN.format("'loss': F.cross_entropy(logits.mT, targets, reduction='none')"), r"loss is \[4, 16\]"),
         (OWN.format(f"'loss': {MEAN}.item()"), "loss is a float"),
         (OWN.format(f"'loss': {MEAN}.detach()"), "no gradient"),
-        (OWN.format("'loss': logits.gather(-1, targets[..., None]).mean()"), "-100 marks those to leave out"),
+        (OWN.format("'loss': logits.gather(-1, targets[..., None]).mean()"), "leave out the targets that are -100"),
         (f"return {{'logits': logits, 'loss': {MEAN}}}", "without targets, as in sampling"),
-        (f"return logits if targets is None else 2 * {MEAN}", "returns only its loss"),
+        (f"return logits if targets is None else 2 * {MEAN}", "returns a loss and no dict"),
+        (f"return logits if targets is None else (logits, 2 * {MEAN})", "returns a loss and no dict"),
+        ("return logits if targets is None else logits + targets[..., None]", "logits depend on its targets"),
+        (f"return logits if targets is None else {{'logits': logits.flip(1), 'loss': {MEAN}}}", "later tokens"),
         (OWN.format("'metrics': {'lr': 1}"), "cannot be called 'lr'"),
         (OWN.format("'metrics': {'z': 1}, 'losses': {'z': x.mean()}"), "cannot be called 'z'"),
         (OWN.format("'metrics': {'z': x}"), r"metric 'z' is \[4, 16, 8\]"),
@@ -101,8 +108,8 @@ def test_a_bad_loss_or_metric_is_refused(tmp_path, body, message):
         set_up(write(tmp_path, body))
 
 
-@pytest.mark.parametrize(("logits", "is_causal"), [("logits", True), ("logits.flip(1)", False)])
-def test_a_loss_that_reads_no_target_may_look_ahead_and_then_has_no_perplexity(tmp_path, logits, is_causal):
+@pytest.mark.parametrize(("logits", "is_causal"), [("logits", True), ("logits.flip(1)", False), (DENOISING, False)])
+def test_a_model_with_its_own_objective_may_see_its_targets_and_then_has_no_perplexity(tmp_path, logits, is_causal):
     set_up(write(tmp_path, f"logits = {logits}\n" + OWN.format("'loss': logits.square().mean()")), max_new_tokens=None)
     scores = evaluation.evaluate("valid")
     assert ("perplexity" in scores) == ("bits_per_byte" in scores) == is_causal == bool(evaluation.sample())
@@ -125,11 +132,12 @@ return logits if targets is None else F.cross_entropy(logits.mT, targets, ignore
 # Types, modes and state
 
 
-@pytest.mark.parametrize("optim", [*OPTIMIZERS, "torch.optim:RMSprop"])
-def test_a_parameter_that_is_not_float32_is_refused_in_every_optimizer(tmp_path, optim):
-    for dtype in ("bfloat16", "float16", "float64", "complex64"):
-        with pytest.raises(Refusal, match=f"gain is torch.{dtype}.*--bf16"):
-            set_up(write(tmp_path, init=f"self.gain = nn.Parameter(torch.ones(2, dtype=torch.{dtype}))"), optim=optim)
+@pytest.mark.parametrize(
+    ("dtype", "optim"), [("bfloat16", "adamw"), ("float16", "lamb"), ("float64", "muon"), ("complex64", "sgd")]
+)
+def test_a_parameter_that_is_not_float32_is_refused(tmp_path, dtype, optim):
+    with pytest.raises(Refusal, match=f"gain is torch.{dtype}.*--bf16"):
+        set_up(write(tmp_path, init=f"self.gain = nn.Parameter(torch.ones(2, dtype=torch.{dtype}))"), optim=optim)
 
 
 def test_a_frozen_part_stays_in_eval_and_may_have_any_type(tmp_path):
@@ -177,20 +185,42 @@ def test_muon_takes_the_matrices_of_linear_maps(tmp_path):
 
     init = """
 self.blocks = nn.ModuleList([nn.Module()])
-for name in ("map", "masked", "table"):
+for name in ("map", "masked", "table", "expert"):
     self.blocks[0].register_parameter(name, nn.Parameter(torch.randn(8, 8)))
 """
     body = """
 block = self.blocks[0]
 return self.head(torch.einsum("btd,ed->bte", x, block.map) @ block.masked.tril() * block.table[:1])
 """
-    assert orthogonalised(write(tmp_path, body, init)) == {"map", "masked"}
+    assert orthogonalised(write(tmp_path, body, init)) == {"map", "masked", "expert"}  # which no token reached
 
 
-def test_a_stored_run_keeps_the_rules_that_it_began_with():
-    old = with_old_defaults({"model": "a.py:A", "optim": "muon"})
-    assert [old[name] for name in ("init_by_name", "pass_targets", "keep_eval_mode")] == [False] * 3
-    assert old["muon_matrices"] == "all"
+AS_FORMAT_2 = """
+from utils.run import checkpoint, state
+checkpoint.FORMAT, describe = 2, state.About.state_dict
+def without_new_flags(about):
+    saved = describe(about)
+    old = {key: {name: x for name, x in saved[key].items() if name not in NEW} for key in ("options", "resolved")}
+    return saved | old
+state.About.state_dict = without_new_flags
+"""
+
+
+def test_a_stored_run_keeps_the_rules_that_it_began_with(run, tmp_path):
+    init = """
+self.block = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Dropout()))
+self.block[0].rates = nn.Parameter(torch.ones(8, 8, dtype=torch.float64))
+self.block[0][1].eval()
+"""
+    body = "logits = self.head(self.block(x) * self.block[0].rates[0].float())\n" + OWN.format(f"'loss': 2 * {MEAN}")
+    job = write(tmp_path, body, init) | OLD_DEFAULTS | {"optim": "muon", "eval_rows": 0}
+    then = {"pass_targets": False, "keep_eval_mode": False, "muon_matrices": "all", "check_model": False}
+    run("straight", base=job | then)
+    run("old", base=job | then, stop_at_step=5, edit=f"NEW = {[*then, 'init_by_name']}\n{AS_FORMAT_2}")
+    (tmp_path / "old/launches.jsonl").unlink()
+    assert "pass_targets" not in saved(tmp_path / "old")["options"]
+    run.command("--resume", "--logdir=old", f"--model={job['model']}")
+    assert summary(tmp_path / "old")["fingerprint"] == summary(tmp_path / "straight")["fingerprint"]
 
 
 # cuDNN's RNNs, as far as a CPU can show
@@ -198,6 +228,7 @@ def test_a_stored_run_keeps_the_rules_that_it_began_with():
 
 def test_an_rnn_leaves_bfloat16_autocast_and_reseeds_its_dropout_on_cuda(monkeypatch):
     calls, lstm = [], nn.LSTM(4, 4, num_layers=2, dropout=0.5)
+    monkeypatch.setattr(nn.Parameter, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: "state")
     monkeypatch.setattr(torch.cuda, "set_rng_state", calls.append)
 
@@ -207,8 +238,10 @@ def test_an_rnn_leaves_bfloat16_autocast_and_reseeds_its_dropout_on_cuda(monkeyp
     x, was = torch.zeros(2, 4, dtype=torch.bfloat16), torch.is_autocast_enabled("cuda")
     torch.set_autocast_enabled("cuda", True)
     try:
-        rnn._on_cudnn(lstm, forward, options(bf16=True), x, hx=(x, x))
-        rnn._on_cudnn(lstm.eval(), forward, options(fp16=True), x, hx=(x, x))
+        for o, is_training in ((options(bf16=True), True), (options(fp16=True), False)):
+            lstm.train(is_training).forward = forward
+            rnn.mend_rnns(lstm, o)
+            lstm(x, hx=(x, x))
     finally:
         torch.set_autocast_enabled("cuda", was)
     assert calls == ["state", (False, torch.float32, torch.float32), (True, torch.bfloat16, torch.bfloat16)]

@@ -32,11 +32,11 @@ def depth():
 @pytest.fixture
 def helper(tmp_path, monkeypatch):
     """A file that can be imported as `mine`."""
+    imports.forget_named_files(keep=lambda _: False)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "mine.py").write_text(HELPER)
     yield tmp_path / "mine.py"
-    for name in ("mine", "_samebits_model"):
-        sys.modules.pop(name, None)
+    sys.modules.pop("mine", None)
 
 
 def replace(path, old, new):
@@ -137,7 +137,7 @@ def test_a_script_that_a_notebook_runs_again_is_recorded_anew(helper):
 def test_a_models_file_is_recorded_as_it_was_last_run(helper):
     def load(source):
         helper.write_bytes(source)
-        return user_code._import(str(helper), "_samebits_model")
+        return user_code._import(str(helper))
 
     assert load(b"SCALE = 1") is load(b"SCALE = 1")
     for source in (b"SCALE = 2", b"SCALE = 1"):

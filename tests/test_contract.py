@@ -65,6 +65,7 @@ FAULTS = {
     "rows on dimension 0": ("return {'logits': self.head(x), 'mems': x[:, -1]}", "rows on dimension 1"),
     "a number in mems": ("return {'logits': self.head(x), 'mems': (x[None], 3)}", "mems is a int"),
     "a loss for each token": ("return {'logits': self.head(x), 'losses': {'z': x}}", r"loss 'z' is \[1, 16, 8\]"),
+    "a loss without targets": ("return {'logits': self.head(x), 'loss': x.mean()}", "tokens, targets=None"),
     "losses without names": ("return {'logits': self.head(x), 'losses': x.mean()}", "dict of name -> mean"),
     "a loss called loss": ("return {'logits': self.head(x), 'losses': {'loss': x.mean()}}", "cannot be called 'loss'"),
 }
@@ -164,8 +165,8 @@ def test_an_edit_of_transformer_xl_is_checked_too(run):
 
 
 def test_what_a_model_returns_in_vain_is_named_once(run, tmp_path):
-    model_from(tmp_path, "return {'logits': self.head(x), 'loss': x.mean()}")
-    assert run("a", base=ANY, model="model.py:Model").out.count("`loss` is not used") == 1
+    model_from(tmp_path, "return {'logits': self.head(x), 'aux': x.mean()}")
+    assert run("a", base=ANY, model="model.py:Model").out.count("`aux` is not used") == 1
 
 
 def test_the_check_changes_no_bit(run, tmp_path):

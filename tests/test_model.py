@@ -155,7 +155,7 @@ def test_the_three_ways_to_score_agree(changes):
 @pytest.mark.parametrize("changes", [{}, ADAPTIVE], ids=str)
 def test_a_hit_is_the_likeliest_of_all_tokens(changes):
     torch.manual_seed(0)
-    vocabulary = TransformerXL(replace(BASE, init_std=2.0, proj_init_std=1.0, **changes)).vocabulary
+    vocabulary = TransformerXL(replace(BASE, init_std=2.0, **changes)).vocabulary
     h = torch.randn(200, 8)
     best = vocabulary.log_probs(h).argmax(-1)
     assert best.max() > 12 and vocabulary.scores(h, best)[1].all()

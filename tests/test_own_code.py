@@ -162,12 +162,18 @@ def test_no_code_runs_unless_the_launch_names_it(run, tmp_path, everything):
     assert "holds no run" in run.command("--resume", "--logdir=typo", *everything, code=2).err
     with pytest.raises(Refusal, match="pass optim="):
         train.load_state(tmp_path / "a/checkpoint-5/state.pt", model=torch.nn.Embedding, optim="adam")
+    (tmp_path / "net.py").write_text(EVERYTHING.replace('open("ran", "a").write("once ")', ""))
+    run.command("--init_from=a", "--generate=1", "--max_new_tokens=2", "--model=net.py:Net")
+    run.command("--init_from=a", "--eval", "--model=net.py:Net", "--data=net.py:lookup")
     assert not (tmp_path / "ran").exists()
 
     run.command(*shlex.split(paused.out.partition("to go on: ")[2].splitlines()[0])[2:])
     assert summary(tmp_path / "a")["status"] == "finished"
     (tmp_path / "all.py").write_text(EVERYTHING.replace("permutation(7)", "permutation(7)[::-1]"))
     assert "the task was edited" in run.command("--resume", "--logdir=a", *everything, code=2).err
+
+
+ENDING = "def ending(done, total): return sqrt_cooldown(done, total) if done < 8 else 0.1"
 
 
 def test_a_resume_may_take_up_a_schedule_and_change_optim_args(run, tmp_path):
@@ -180,6 +186,12 @@ def test_a_resume_may_take_up_a_schedule_and_change_optim_args(run, tmp_path):
     assert "the replay is exact" in run.command("--replay=a", *again).out
     run.command("--config=a/config.yaml", "--logdir=b", *again)
     assert_same_run(tmp_path / "a", tmp_path / "b")
+
+    (tmp_path / "more.py").write_text("from docs.examples.schedule import sqrt_cooldown\n" + ENDING)
+    another = again[0], "--scheduler=more.py:ending"
+    assert "--branch_from this run" in run.command("--resume", "--logdir=a", *another, code=2).err
+    run.command("--branch_from=a", "--at_step=8", "--logdir=c", *another)
+    assert [line["lr"] for line in records(tmp_path / "c")] == [1e-4] * 4
     assert "--optim cannot change" in run.command("--branch_from=a", *again, "--optim=torch.optim:SGD", code=2).err
 
 
@@ -202,13 +214,13 @@ def test_a_schedule_free_run_is_judged_by_its_evaluation_weights(run, tmp_path):
 def test_from_python_an_option_is_the_object_itself(run, tmp_path, everything):
     run("named", base=ALL)
     edit = f"""
-import sys; sys.path.insert(0, ".")
+import functools, sys; sys.path.insert(0, ".")
 cell = {{"__name__": "__main__"}}
 from utils.randomness import keyed
 with keyed(torch.device("cpu"), "import"):
     exec(open("all.py").read().replace("from .lion", "from lion"), cell)
 g.args = train.parse_args({flags(**ALL | dict.fromkeys(CODE), logdir="a", resume=True)})
-g.args.model, g.args.optim, g.args.data = cell["Net"], cell["Lion"], cell["lookup"]
+g.args.model, g.args.optim, g.args.data = cell["Net"], functools.partial(cell["Lion"]), cell["lookup"]
 g.args.scheduler = lambda done, total: 1 - done / total
 g.args.stop_at_step = 5
 train.main_loop()
@@ -239,10 +251,20 @@ class Mine(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
-        self.count += 1
         for group in self.param_groups:
             for p in group["params"]:
                 {}
+
+def matrices(groups, lr): return torch.optim.SGD(groups[:1], lr)
+def fixed(groups, lr): return torch.optim.SGD(groups, 0.1)
+def decaying(groups, lr): return torch.optim.SGD(groups, lr, weight_decay=0.1)
+def flat(groups, lr): return torch.optim.SGD([p for group in groups for p in group["params"]], lr)
+
+class Stale:
+    def __init__(self, groups, lr):
+        inner = torch.optim.SGD(groups, lr)
+        self.param_groups, self.step = inner.param_groups, inner.step
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
 """
 SGD = "p -= group['lr'] * p.grad"
 
@@ -250,11 +272,16 @@ SGD = "p -= group['lr'] * p.grad"
 @pytest.mark.parametrize(
     ("update", "changes", "message"),
     [
-        (f"{SGD} / self.count", {}, "other steps after a resume"),
+        (f"{SGD}; self.count += 1", {}, "differs after a resume, in self.count"),
+        (SGD, {"optim": ":Stale"}, "differs after a resume, in the weights"),
+        (SGD, {"optim": ":matrices"}, "has no group with .*bias"),
+        (SGD, {"optim": ":fixed"}, "--lr would have no effect"),
+        (SGD, {"optim": ":decaying"}, "Give it as --wd"),
+        (SGD, {"optim": ":flat", "wd": 0.1}, 'never reads the "weight_decay"'),
         ("p -= self.lr * p.grad", {}, r'never reads group\["lr"\]'),
-        (SGD, {"wd": 0.1}, r'never reads group\["weight_decay"\]'),
+        (SGD, {"wd": 0.1}, 'never reads the "weight_decay"'),
         (f"{SGD}; self.state[p]['seen'] = {{1}}", {}, "is a set, which a checkpoint cannot hold"),
-        ("p -= p.grad.sum(1)", {}, r"fails in a trial.*mine.py, line 13"),
+        ("p -= p.grad.sum(1)", {}, r"fails in a trial.*mine.py, line 12"),
         (SGD, {"optim_args": "{lr: 1}"}, "Give it as --lr"),
         (SGD, {"optim_args": "{weight_decay: 1}", "wd": 0.1}, "both set the weight decay"),
         (SGD, {"adam_beta1": 0.5}, "--adam_beta1: .* --optim_args"),
@@ -271,13 +298,20 @@ def test_a_bad_optimizer_is_refused(tmp_path, update, changes, message):
 
 
 def test_an_optimizers_state_keeps_its_types_and_the_trial_leaves_no_trace(tmp_path):
-    update = f"{SGD} * self.state[p].setdefault('m', torch.rand_like(p).bfloat16()).mul_(0.9)"
+    update = f"{SGD} * self.state[p].setdefault('m', [torch.rand_like(p).bfloat16()])[0].mul_(0.9)"
     states = []
     for is_checked in (True, False):
         set_up(tmp_path, OPTIMIZER.format(update), optim=":Mine", check_model=is_checked)
         train.train_step()
         states.append(train.run.snapshot({key: g.state.state_dict()[key] for key in ("model", "optimizer")}))
     assert_equal(*states)
+
+
+def test_a_run_does_not_record_the_files_of_an_earlier_run_in_the_process(tmp_path):
+    set_up(tmp_path, OPTIMIZER.format(SGD), optim=":Mine")
+    assert "mine.py" in g.state.about.environment["code"]
+    set_up(tmp_path, "")
+    assert "mine.py" not in g.state.about.environment["code"]
 
 
 def test_weight_decay_in_optim_args_acts_as_wd(tmp_path):
@@ -292,6 +326,8 @@ def test_weight_decay_in_optim_args_acts_as_wd(tmp_path):
         ("def f(done, total): return 1 / done", {}, "ZeroDivisionError"),
         ("def f(done, total): return 1 - done / 10", {}, "gives -0.1.* for done=11"),
         ("def f(done, total): pass", {}, "gives None"),
+        ("def f(done, total): return np.ones(2)", {}, "gives array"),
+        ("import train; train.parse_args([])", {}, "starts a run as it is imported"),
         ("def f(done, total, n=itertools.count(1)): return 1 / next(n)", {}, "other factors"),
         ("def f(done, total): return random.random()", {}, "other factors"),
         ("def f(done, total): return 1", {"warmup_steps": 3}, "whole schedule"),
@@ -320,9 +356,9 @@ def f(rng, rows, length, split, number):
         ("x, (x + next(n)) % 11", {}, "keep no counter"),
         ("x, np.random.default_rng().permutation(x)", {}, "another batch"),
         ("x", {}, r"Return \(inputs, targets\)"),
-        ("x[:, :-1], x[:, 1:]", {}, r"inputs are \[16, 15\] .* = \[16, 16\]"),
+        ("x[:, :-1], x[:, 1:]", {}, r"inputs are \[16, 15\] .* \[16, 16\] .*--tgt_len"),
         ("x, x / 1", {}, "targets are .* of float64"),
-        ("x + 1, x", {}, "inputs hold 11, .* Raise --vocab_size"),
+        ("x + 1, x", {}, "inputs hold 11, .* raise --vocab_size"),
         ("x, x - 1", {}, "targets hold -1, .* -100"),
         ("x, x * 0 - 100", {}, "no target"),
         ("x, x", {"vocab_size": None}, "--vocab_size"),

@@ -19,7 +19,7 @@ from .config.checks import family
 from .config.code import is_code
 from .config.inheritance import sources_of
 from .config.options import only_uses_model
-from .errors import Refusal
+from .errors import Refusal, log
 from .model.blank import empty_as_nan
 from .model.config import XLConfig
 from .model.interface import LanguageModel
@@ -45,7 +45,7 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
     else:
         model = _transformer_xl(o)
     model.to(device)
-    if getattr(model, "gets_targets", False):
+    if model.gets_targets:
         from .model.objective import examine
 
         with nullcontext() if o.check_model else suppress(Refusal):
@@ -148,7 +148,10 @@ def load_data(
     if is_code(o.data):
         from .text.task import Task
 
-        return Task(o, tokenizer_of_ids(o, tokenizer))
+        task = Task(o, tokenizer_of_ids(o, tokenizer))
+        if o.eval and run and run.get("data", {}).get("splits") != task.identity()["splits"]:
+            log.info("this task, with these --data_args, is not the data that the model was trained on")
+        return task
     trained_on = sources_of(run["options"]) if run and o.eval else set()
     read = functools.partial(_read, o, tokenizer, to_score, trained_on)
     try:

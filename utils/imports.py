@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -16,12 +17,13 @@ from .errors import Refusal
 
 ROOT = Path(__file__).resolve().parents[1]  # the folder of train.py
 SOURCE = "__samebits_source__"  # in a module: the bytes that it was run from
-PACKAGE_OF_FLAG = "_samebits_"  # the file of --model is imported as the package _samebits_model, and so on
+NAMED_FILE = "_samebits_"  # a FILE.py that an option names is imported as a package whose name begins so
 
 # Modules that libraries generate in temporary folders or caches, and libraries that may be built from a checkout.
 _OF_LIBRARIES = "torch", "triton", "numpy", "transformers", "transformers_modules", "_remote_module_non_scriptable"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+loading: list[str] = []  # the file or module of the user's that an option is importing
 promised: dict[Path, bytes] = {}  # files that were hashed or copied before they were imported, in this launch
 
 
@@ -49,6 +51,17 @@ def user_modules() -> dict[str, Path]:
 @functools.cache
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _OF_LIBRARIES
+
+
+def package_of(file: str) -> str:
+    return f"{NAMED_FILE}{zlib.crc32(os.fsencode(os.path.abspath(file))):08x}"
+
+
+def forget_named_files(keep: Callable[[str], bool]) -> None:
+    """Those packages that are not to be kept, with the neighbours that they have imported."""
+    for name in [name for name in sys.modules if name.startswith(NAMED_FILE)]:
+        if not keep(name.partition(".")[0]):
+            del sys.modules[name]
 
 
 def sources(paths: set[Path], modules: dict[str, Path] | None = None) -> dict[Path, bytes]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .errors import Refusal, located
-from .imports import PACKAGE_OF_FLAG, ROOT, SOURCE
+from .imports import ROOT, SOURCE, forget_named_files, loading, package_of
 from .randomness import keyed
 
 
@@ -22,13 +22,20 @@ def find(o: Namespace, flag: str) -> Callable[..., Any]:
     if flag in o.objects:
         return o.objects[flag]
     place, _, name = getattr(o, flag).rpartition(":")
+    if place == "__main__":
+        raise Refusal(
+            f"--{flag} was an object in a script or a notebook. Go on from there, or name it as FILE.py:NAME."
+        )
     try:
+        loading.append(place)
         # What a file draws or seeds while it is imported is the same in every launch, and affects nothing else.
         with keyed(torch.device("cpu"), "import") if o.init_by_name else nullcontext():
-            module = _import(place, PACKAGE_OF_FLAG + flag)
+            module = _import(place)
     except Exception as error:
         remedy = _remedy(place, "Mend it, or check the path" if place.endswith(".py") else "Install it, or mend it")
         raise Refusal(f"--{flag}: {place} cannot be imported: {located(error)}. {remedy}.") from error
+    finally:
+        loading.pop()
     if not callable(getattr(module, name, None)):
         makers = {key: getattr(value, "__module__", None) or "" for key, value in vars(module).items()}
         defined = ", ".join(key for key, maker in makers.items() if maker.startswith(module.__name__))
@@ -62,7 +69,7 @@ def _remedy(place: str, otherwise: str) -> str:
     return otherwise
 
 
-def _import(place: str, package: str) -> ModuleType:
+def _import(place: str) -> ModuleType:
     """A file is run anew if it was edited. It may import its neighbours, with or without a leading dot."""
     file = Path(place).absolute()
     for folder in (file.parent, Path.cwd()):
@@ -71,12 +78,10 @@ def _import(place: str, package: str) -> ModuleType:
     if not place.endswith(".py"):
         return importlib.import_module(place)
 
-    source = file.read_bytes()
-    for name, module in list(sys.modules.items()):  # several options may name one file
-        if name.startswith(PACKAGE_OF_FLAG) and (module.__file__, vars(module).get(SOURCE)) == (str(file), source):
-            return module
-    for earlier in [name for name in sys.modules if name.partition(".")[0] == package]:
-        del sys.modules[earlier]
+    source, package = file.read_bytes(), package_of(place)
+    if package in sys.modules and vars(sys.modules[package]).get(SOURCE) == source:
+        return sys.modules[package]
+    forget_named_files(keep=lambda other: other != package)
     spec = importlib.util.spec_from_file_location(package, file, submodule_search_locations=[str(file.parent)])
     assert spec
     module = sys.modules[package] = importlib.util.module_from_spec(spec)

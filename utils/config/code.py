@@ -22,13 +22,20 @@ def or_code(kind: Kind) -> Kind:
 
     def convert(value: Any) -> Any:
         if callable(value):
-            named = value if hasattr(value, "__name__") else type(value)
-            return f"{named.__module__}:{named.__name__.strip('<>')}"
+            has_name = getattr(value, "__name__", "").isidentifier()  # unlike a lambda or a partial
+            return f"{value.__module__}:{value.__name__}" if has_name else "__main__:unnamed"
         if is_code(value):
             return path(value)
         return reworded(kind, value, after=", or your own as FILE.py:NAME or module:NAME")
 
     return convert
+
+
+def is_same_code(was: Any, now: Any) -> bool:
+    """Code may move, but keeps its NAME. That of a script or a notebook may become a file under any name."""
+    if not (is_code(was) and is_code(now)):
+        return False
+    return was.startswith("__main__:") or was.rpartition(":")[2] == now.rpartition(":")[2]
 
 
 def objects_in(options: dict[str, Any]) -> dict[str, Any]:

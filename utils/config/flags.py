@@ -185,7 +185,7 @@ GROUPS = {
         Flag("zero_init", switch, False,
              "start the output matrices of attention and feed-forward at zero", Rule.LAYOUT),
         Flag("init_by_name", switch, True,
-             "draw each of Transformer-XL's tensors from the seed and its name, and not all from one stream",
+             "draw Transformer-XL's tensors by name, and what your files draw at import apart; off: all in one stream",
              Rule.LAYOUT),
     ],
     "Batch": [

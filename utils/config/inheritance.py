@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import Refusal
-from .code import CODE, flags_for_code, give_again, is_code, objects_in
+from .code import CODE, flags_for_code, give_again, is_code, is_same_code, objects_in
 from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, STRETCHED, TUNABLE, Rule, names, ruled_by
 from .options import Args, Options, defaults, only_uses_model, recorded, refuse
 from .stretches import in_force, without
@@ -92,7 +92,8 @@ def inherited(saved: Options, use: Use, given: Options, source: object) -> Optio
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
         left_out += ["val_set_size", "shuffle", "max_epoch_batches", "eval_rows"]
     if is_code(options["data"]):  # a task is never inherited, and its arguments only by one of its name
-        left_out += ["data"] if _name_in(given, "data") == _name_in(options, "data") else ["data", "data_args"]
+        is_same_task = is_same_code(options["data"], _recorded(given, "data")["data"])
+        left_out += ["data"] if is_same_task else ["data", "data_args"]
     if options["eval_rows"] == 0:  # a score must not depend on the batch that the model was trained with
         left_out += ["eval_rows"]
     if "batch_size" in given:
@@ -148,7 +149,7 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
         now["tokenizer"] = "bpe"
     if is_code(was["model"]) and is_code(now.get("model")):
         del now["model"]  # a file may move. Whether the weights fit its model shows when they are loaded.
-    if is_code(now.get("optim")) and _name_in(now, "optim") == _name_in(was, "optim"):
+    if is_same_code(was["optim"], now.get("optim")):
         del now["optim"]
 
     changed = [name for name in frozen if name in now and now[name] not in (was[name], saved["options"][name])]
@@ -161,12 +162,6 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
     refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])
-
-
-def _name_in(options: Options, option: str) -> str | None:
-    """The NAME of an option that names code."""
-    value = _recorded(options, option)[option]
-    return value.rpartition(":")[2] if is_code(value) else None
 
 
 def sources_of(options: Options) -> set[str]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .. import arithmetic
 from ..errors import Refusal, located
 from ..randomness import keyed
+from ..text.batches import Batch
 from .interface import LanguageModel, Mems, autocast, map_mems
 
 _LENGTH = 16  # of the rows on which causality is checked
@@ -32,8 +33,8 @@ def check_types(model: LanguageModel) -> None:
     for name, p in model.network.named_parameters():
         if p.requires_grad and p.dtype != torch.float32:
             raise Refusal(
-                f"the model's {name} is {p.dtype}, and the optimizers train float32. Make it that: 16 bits would round "
-                "small updates away, and --bf16 gives their speed. Keep a complex one as torch.view_as_real() has it."
+                f"the model's {name} is {p.dtype}, and only float32 is trained. Make it that, or torch.view_as_real() "
+                "of that. In 16 bits, small updates would be lost; --bf16 gives the speed without that."
             )
 
 
@@ -95,19 +96,22 @@ def _undone(model: LanguageModel) -> Iterator[None]:
 
 
 def try_states(
-    model: LanguageModel, o: Namespace, precision: torch.autocast, tokens: Tensor, mems: Mems
+    model: LanguageModel, o: Namespace, precision: torch.autocast, tokens: Tensor, mems: Mems, targets: Any = None
 ) -> tuple[Tensor, Mems]:
     given = f"tokens {list(tokens.shape)}"
     if mems is not None:
         given += " and its own mems, in plain tuples, lists and dicts"
-    if model.has_own_loss:
+    if model.gets_targets and targets is None:
         given += ", without targets, as in sampling"
-    with attempt(model, given), precision:
-        return model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
+    remedy = "Mend it: it must take any number of rows, of --tgt_len and of --eval_tgt_len tokens"
+    with attempt(model, given, remedy), precision:
+        if targets is None:
+            return model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
+        return model.states_to_score(Batch(tokens, targets, mems is None), map_mems(torch.clone, mems), o.mem_len)[:2]
 
 
 @contextmanager
-def attempt(model: LanguageModel, given: str) -> Iterator[None]:
+def attempt(model: LanguageModel, given: str, remedy: str) -> Iterator[None]:
     """Around a forward pass. Each has the same random draws and buffers, so that only its input makes a difference."""
     shapes = _saved_shapes(model)
     try:
@@ -117,10 +121,7 @@ def attempt(model: LanguageModel, given: str) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:
-        raise Refusal(
-            f"the model fails on {given}: {located(error)}. Mend it: it must take any number of rows, of --tgt_len "
-            "and of --eval_tgt_len tokens."
-        ) from error
+        raise Refusal(f"the model fails on {given}: {located(error)}. {remedy}.") from error
     if changed:
         name, shape = min(changed)
         raise Refusal(
@@ -180,11 +181,12 @@ def _influences(model: LanguageModel, o: Namespace, precision: torch.autocast) -
     is_changed = torch.arange(T) >= torch.tensor(first_changed)[:, None]
     tokens = torch.randint(o.vocab_size, is_changed.shape)
     changed = (tokens + is_changed) % o.vocab_size
+    targets = tokens if model.gets_targets else None  # with them, the model may take another path
 
     of_later_tokens, of_other_rows, mems = 0.0, 0.0, None
     for _ in range(2):  # the second time with memory, which shifts the mask
-        h, next_mems = try_states(model, o, precision, tokens, mems)
-        h_changed, _ = try_states(model, o, precision, changed, mems)
+        h, next_mems = try_states(model, o, precision, tokens, mems, targets)
+        h_changed, _ = try_states(model, o, precision, changed, mems, targets)
         direction = torch.randn(h.size(-1)).to(h.device)
         moved = (_projected(h_changed, direction) - _projected(h, direction)).abs()
         moved /= moved.max().clamp(min=1e-30)

@@ -47,8 +47,9 @@ class LanguageModel(nn.Module):
 
     context: int | None = None  # the longest input that it takes, if that is known
     takes_any_length = False  # if so, trying it on a short input is enough
+    gets_targets = False  # whether a user's forward is given them
     has_own_loss = False  # in place of cross-entropy
-    predicts_targets = True  # False for a model with an objective of its own that sees the whole row
+    predicts_targets = True  # False if it has its own loss, and its logits can see the targets
     base_digest: str | None = None  # the hash of the pretrained weights that state_dict() leaves out
     _extra: dict[str, Tensor] | None = None  # a dict while losses() runs
 

@@ -24,34 +24,46 @@ def examine(model: UserModel, o: Namespace, device: torch.device) -> None:
         model.gets_targets = False  # as in nanochat: without them it gives logits, which evaluations need too
         return
 
-    losses = []
+    results = []
     for each in targets:
         if not is_code(o.data):  # the last rows of a text's evaluation are padded
             each[-1, -1] = IGNORE
-        given = f"tokens {list(tokens.shape)} and their targets, of which {IGNORE} marks those to leave out"
-        with contract.on_trial(model), contract.attempt(model, given), torch.enable_grad(), precision:
-            losses.append(model.train().states_to_score(Batch(tokens, each, True), None, None).means.get("loss"))
-    first, second = losses
-    if first is None or second is None:
+        remedy = f"It must leave out the targets that are {IGNORE}, as F.cross_entropy does by default"
+        with (
+            contract.on_trial(model),
+            contract.attempt(model, "padded targets", remedy),
+            torch.enable_grad(),
+            precision,
+        ):
+            logits, _, means = model.train().states_to_score(Batch(tokens, each, True), None, None)
+            results.append((logits.detach(), means.get("loss")))
+    (logits, loss), (other_logits, other_loss) = results
+    logits_read_targets = not torch.equal(logits.nan_to_num(), other_logits.nan_to_num())
+    if loss is None or other_loss is None:
+        if logits_read_targets:
+            raise Refusal("the model's logits depend on its targets, so it would copy them. Use those only in a loss.")
         return
-    if not first.requires_grad:
+    if not loss.requires_grad:
         raise Refusal("the model's loss has no gradient. Compute it from the logits, without detach() or no_grad().")
     model.has_own_loss = True
-    reads_targets = not torch.equal(first.nan_to_num(), second.nan_to_num())
-    model.predicts_targets = reads_targets or not contract.leak(model, o, device)
+    if logits_read_targets:  # it denoises them
+        model.predicts_targets = False
+    elif torch.equal(loss.nan_to_num(), other_loss.nan_to_num()):  # it has targets of its own, and may look ahead
+        model.predicts_targets = not contract.leak(model, o, device)
 
 
 def _gives_only_cross_entropy(model: UserModel, o: Namespace, tokens: Tensor, targets: Tensor) -> bool:
-    """Whether the targets make it return a bare loss, in place of its logits. Any other bare loss is refused."""
+    """Whether the targets make it return a loss, or (logits, loss), and no dict. Any other such loss is refused."""
     precision = autocast(o, next(model.parameters()).device)
     with contract.on_trial(model), torch.no_grad():
         model.train()
-        with contract.attempt(model, f"tokens {list(tokens.shape)} and their targets"), precision:
+        with contract.attempt(model, f"tokens {list(tokens.shape)} and their targets", "Mend it"), precision:
             bare = model.run(tokens, targets, None)
+        bare = bare[-1] if isinstance(bare, tuple) else bare
         if not (isinstance(bare, Tensor) and bare.numel() == 1):
             return False
         logits, _ = contract.try_states(model, o, precision, tokens, None)
         cross_entropy, _ = model.vocabulary.scores(logits.flatten(0, 1), targets.flatten())
     if not torch.isclose(bare.float(), cross_entropy.mean(), rtol=1e-2 if o.fp16 or o.bf16 else 1e-5):
-        raise Refusal("given targets, the model returns only its loss. Return {'logits': logits, 'loss': loss}.")
+        raise Refusal("given targets, the model returns a loss and no dict. Return {'logits': logits, 'loss': loss}.")
     return True

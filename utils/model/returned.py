@@ -17,7 +17,7 @@ def logits(value: Any, shape: list[int]) -> Tensor:
     if not (isinstance(value, Tensor) and list(value.shape) == shape and value.is_floating_point()):
         raise Refusal(
             f"for tokens {shape[:2]}, the model's logits are {_described(value)}. Let forward return "
-            f"[rows, tokens, vocab_size] = {shape}, or a dict with that as `logits`."
+            f"[rows, tokens, vocab_size] = {shape}, or a dict with that as `logits`, and any `loss`."
         )
     return value
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import user_code
+from ..config.code import is_code
 from ..errors import Refusal, log
 from ..text.batches import IGNORE, Batch
 from . import contract, returned
@@ -30,7 +31,9 @@ def build_network(o: Namespace) -> nn.Module:
     # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
     not_taken = _not_taken(user_code.find(o, "model"), arguments)
     arguments = {key: value for key, value in arguments.items() if value is not None or key not in not_taken}
-    remedy = "Check it and --model_args, where `{name: null}` takes back an inherited argument"
+    remedy = "Check it. If it takes a config, name a function of vocab_size that makes both"
+    if arguments:
+        remedy = "Check it and --model_args, where `{name: null}` takes back an inherited argument"
     net = user_code.call(o, "model", remedy, vocab_size=o.vocab_size, **arguments)
     if not isinstance(net, nn.Module):
         raise Refusal(f"--model: {o.model} returns a {type(net).__name__}. Return a torch.nn.Module.")
@@ -49,7 +52,7 @@ class UserModel(LanguageModel):
         super().__init__()
         self.net = net
         self._options = o
-        self._takes = inspect.signature(net.forward).parameters.keys() & {"mems", "targets"}
+        self._takes = set(inspect.signature(net.forward).parameters)
         self.gets_targets = "targets" in self._takes and o.pass_targets
         self._has_memory = "mems" in self._takes and o.mem_len != 0
         self._warn_once = functools.cache(log.warning)
@@ -73,12 +76,11 @@ class UserModel(LanguageModel):
 
     def forward(self, tokens: Tensor, targets: Tensor, mems: Mems = None) -> tuple[Tensor, Mems]:
         logits, mems, means = self._scored(tokens, targets, mems, None)
-        n_targets = int((targets != IGNORE).sum())
         own_loss = means.pop("loss", None)
-        for name, mean in means.items() if n_targets else ():  # a mean over no target is nan
+        for name, mean in means.items():
             self.add_loss(name, mean.detach())  # without a gradient, it is only logged
-        if own_loss is not None and n_targets:
-            return own_loss * n_targets, mems
+        if own_loss is not None:
+            return own_loss * int((targets != IGNORE).sum()), mems
         return self.vocabulary.loss(logits.flatten(0, 1), targets.flatten()), mems
 
     def states(self, tokens: Tensor, mems: Mems, mem_len: int | None) -> tuple[Tensor, Mems]:
@@ -103,16 +105,20 @@ class UserModel(LanguageModel):
 
         output = dict(output) if isinstance(output, Mapping) else {"logits": output}
         logits = returned.logits(output.pop("logits", None), [*tokens.shape, o.vocab_size])
+        if self.gets_targets and targets is not None and (targets == IGNORE).all():  # a mean over none is nan
+            output |= dict.fromkeys(("loss", "losses", "metrics"))
+        if o.pass_targets and not self.gets_targets and output.get("loss") is not None:
+            raise Refusal("the model returns a `loss`. To train on that, write forward(self, tokens, targets=None).")
         losses = returned.losses(output.pop("losses", None))
         for name, value in losses.items():
             self.add_loss(name, value)
         means = returned.metrics(output.pop("metrics", None), losses, logits.device)
-        if self.gets_targets and (loss := output.pop("loss", None)) is not None:
+        if (loss := output.pop("loss", None)) is not None and self.gets_targets:
             means["loss"] = returned.loss(loss)
         mems = output.pop("mems", None) if "mems" in self._takes else None
         mems = map_mems(lambda mem: returned.carried(mem, len(tokens)), mems)
         for name in output:
-            self._warn_once(f"the model's `{name}` is not used: docs/models.md lists what is, and when")
+            self._warn_once(f"the model's `{name}` is not used: only logits, loss, losses, metrics and mems are")
         keeps_memory = self._has_memory and mem_len != 0
         return Scored(logits, mems if keeps_memory else None, means)
 
@@ -127,9 +133,12 @@ class UserModel(LanguageModel):
 
     def describe(self) -> None:
         if self.has_own_loss:
-            log.info("the model's own `loss` takes the place of cross-entropy")
-        elif "targets" in self._takes and not self.gets_targets:
-            log.info("the model is given no targets, and the loss is the cross-entropy of its logits")
+            unscored = "" if self.predicts_targets else ". Its logits can see the targets, so it has no perplexity"
+            log.info(f"the model's own `loss` takes the place of cross-entropy{unscored}")
+        elif is_code(self._options.model) and len(self._takes - {"mems"}) > 1:
+            log.info(
+                "the loss is the logits' cross-entropy. Another needs a parameter `targets`, and a dict with `loss`"
+            )
 
     def fit_memory(self, mems: Mems) -> Mems:
         return mems if self._has_memory else None

@@ -38,7 +38,7 @@ def adam_rates(model: LanguageModel, o: Namespace) -> dict[Tensor, float]:
     named = dict(model.network.named_parameters())
     hidden = {p for block in model.blocks() for p in block.parameters() if p.dim() == 2 and p.requires_grad}
     if o.muon_matrices == "linear":
-        hidden = _linear_maps(hidden, model, o)
+        hidden -= _tables(hidden, model, o)
     tied = not any("out_tables" in name for name in named)  # as Vocabulary names them
     rates: dict[Tensor, float] = {}
     for name, p in named.items():
@@ -48,13 +48,13 @@ def adam_rates(model: LanguageModel, o: Namespace) -> dict[Tensor, float]:
     return rates
 
 
-def _linear_maps(matrices: set[nn.Parameter], model: LanguageModel, o: Namespace) -> set[nn.Parameter]:
-    """Those of torch's linear layers, and any other that a matmul takes. Not a table, such as Mamba's decay rates."""
-    maps = {p for module in model.modules() if isinstance(module, _LINEAR) for p in module.parameters(recurse=False)}
-    for node in contract.graph(model, o) if matrices - maps else ():
-        if _MATMUL.match(node.name()):
-            maps.update(map(_parameter_behind, _inputs(node)))
-    return matrices & maps
+def _tables(matrices: set[nn.Parameter], model: LanguageModel, o: Namespace) -> set[nn.Parameter]:
+    """Those that are no linear maps, such as Mamba's decay rates: a forward pass uses them, and in no matmul."""
+    matrices = matrices - {p for module in model.modules() if isinstance(module, _LINEAR) for p in module.parameters()}
+    nodes = list(contract.graph(model, o)) if matrices else []
+    used = {getattr(node, "variable", None) for node in nodes}
+    operands = [operand for node in nodes if _MATMUL.match(node.name()) for operand in _inputs(node)]
+    return (matrices & used) - set(map(_parameter_behind, operands))
 
 
 def _parameter_behind(node: Any) -> Any:

@@ -51,18 +51,20 @@ def load_optimizer(optimizer: AnyOptimizer, saved: dict[str, Any]) -> None:
     changed = groups.changed_settings(optimizer.param_groups, saved["param_groups"])
     devices = [{k: v.device for k, v in group.items() if torch.is_tensor(v)} for group in optimizer.param_groups]
     optimizer.load_state_dict(saved)
-    _restore_types(optimizer, saved)
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    _typed_as({p: saved["state"].get(i) for i, p in enumerate(params)}, getattr(optimizer, "state", None))
     for group, settings, group_devices in zip(optimizer.param_groups, changed, devices, strict=True):
         group.update(settings)
         for key, device in group_devices.items():  # torch moves a parameter's state to its device, but not a group's
             group[key] = group[key].to(device)
 
 
-def _restore_types(optimizer: AnyOptimizer, saved: dict[str, Any]) -> None:
+def _typed_as(saved: Any, loaded: Any) -> Any:
     """torch loads all state in its parameter's type, also a mask, a count or a moment in 16 bits."""
-    params = [p for group in optimizer.param_groups for p in group["params"]]
-    for number, p in enumerate(params):
-        state = getattr(optimizer, "state", {}).get(p, {})
-        for key, value in saved["state"].get(number, {}).items():
-            if torch.is_tensor(value) and torch.is_tensor(state.get(key)) and state[key].dtype != value.dtype:
-                state[key] = value.to(p.device)
+    if torch.is_tensor(saved) and torch.is_tensor(loaded) and saved.dtype != loaded.dtype:
+        return saved.to(loaded.device)
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        loaded.update({key: _typed_as(saved[key], loaded[key]) for key in saved if key in loaded})
+    if type(saved) in (list, tuple) and type(loaded) is type(saved):
+        return type(saved)(map(_typed_as, saved, loaded))
+    return loaded

@@ -2,12 +2,13 @@
 
 import math
 from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from .. import user_code
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..randomness import keyed
 from .base import Group, has_modes
 from .groups import peak_rate
@@ -36,9 +37,10 @@ def optimizer(groups: list[Group], o: Namespace) -> Any:
 def factor(o: Namespace, done: int, total: int) -> float:
     """NAME(done, total), the factor on --lr."""
     value = user_code.call(o, "scheduler", "Let it take the steps done, from 0, and their total", done, total)
-    if not (hasattr(value, "__float__") and 0 <= float(value) < math.inf):
-        raise Refusal(f"--scheduler gives {value!r} for done={done}, total={total}. Return a number, 0 or more.")
-    return float(value)
+    with suppress(TypeError, ValueError, RuntimeError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise Refusal(f"--scheduler gives {value!r} for done={done}, total={total}. Return a number, 0 or more.")
 
 
 def check_schedule(o: Namespace, total: int) -> None:
@@ -51,3 +53,4 @@ def check_schedule(o: Namespace, total: int) -> None:
             "--scheduler gives other factors when it is called again, so a resume would differ. Compute the factor "
             "from `done` and `total` alone."
         )
+    log.info(f"--scheduler takes the rate up to {o.lr * max(forwards.values()):.3g}, from --lr={o.lr:g}")

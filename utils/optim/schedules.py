@@ -36,7 +36,7 @@ def learning_rate(o: Namespace, done: int, total: int) -> float:
     if is_code(o.scheduler):
         from .own import factor
 
-        return o.lr * factor(o, done, total)
+        return o.lr * factor(o, min(done, total - 1), total)  # a spare step follows the last
     warmup, final = warmup_length(o, total), final_rate(o)
     if done < warmup and o.scheduler == "one_cycle":  # Smith and Topin 2018: half a cosine up from lr / 25
         return o.lr * (1 - 24 / 25 * half_cosine(done / warmup))

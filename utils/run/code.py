@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from ..imports import PACKAGE_OF_FLAG, ROOT, sources, user_modules
+from ..imports import NAMED_FILE, ROOT, sources, user_modules
 
 
 def own_files() -> list[Path]:
@@ -28,7 +28,7 @@ def _name_of_copy(module: str, path: Path) -> str:
     """The module a.b, in /home/me/a/b.py, is copied to a/b.py."""
     if path.is_relative_to(ROOT):
         return path.relative_to(ROOT).as_posix()
-    if module.startswith(PACKAGE_OF_FLAG):
+    if module.startswith(NAMED_FILE):
         module = module.partition(".")[2]
     depth = 1 + module.count(".")
     if path.name == "__init__.py":

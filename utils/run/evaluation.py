@@ -123,7 +123,9 @@ def _score_split(split: str, top5: bool, details: list[Any] | None) -> _Scores |
                     details.append((split, rows.start, part.targets, scores[0]))
             totals = totals + sums
     loss, in_top1, in_top5 = (arithmetic.total(workers.sum(row)) / (n_targets or math.nan) for row in totals.tolist())
-    all_means = {"loss": loss, "accuracy": in_top1} | ({"top1": in_top1, "top5": in_top5} if top5 else {})
+    all_means = {"loss": loss, "accuracy": in_top1}
+    if top5 and model.predicts_targets:
+        all_means |= {"top1": in_top1, "top5": in_top5}
     if model.has_own_loss and model.predicts_targets:
         all_means["cross_entropy"] = loss
     return _Scores(all_means | _pooled(own), n_targets, g.corpus.bytes_per_token(split, n_targets, _batches(split)))

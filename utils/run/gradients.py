@@ -1,7 +1,7 @@
 """Dividing a step into micro-batches, and summing their gradients and losses over all workers."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -55,7 +55,7 @@ class Reducer:
         per_batch = math.ceil(o.batch_size / o.micro_batch_size)
         my_rows = self.workers.share(o.batch_size, o.micro_batch_size)
         self._losses = torch.zeros(len(batches) * per_batch, device=self.device)
-        self._extra: dict[tuple[int, str], Tensor] = {}
+        self._extra: dict[tuple[int, str, int], Tensor] = {}  # by micro-batch, name, and a metric's targets
         for p in self.params:
             p.grad = None
 
@@ -80,7 +80,8 @@ class Reducer:
 
     def tally(self, micro: Micro, loss: Tensor, extra: dict[str, Tensor]) -> None:
         self._losses[micro.number] = loss.detach()
-        self._extra |= {(micro.number, name): value.detach().reshape(1) for name, value in extra.items()}
+        for name, value in extra.items():
+            self._extra[micro.number, name, 0 if value.requires_grad else micro.batch.n_targets] = value.detach()[None]
 
     def finish(self, n_targets: int) -> tuple[float, float]:
         """Leave the unscaled sum in each .grad. Returns the mean loss and the gradient's norm, equal on all workers.
@@ -95,17 +96,18 @@ class Reducer:
         self.checksum = f"{int(high):04x}{int(low) & 0xFFFF:04x}" if math.isfinite(norm) else None
         *losses, norm, any_extra = workers.sum([*losses, norm if workers.is_main else 0.0, len(my_extra)])
 
-        extra = defaultdict(list)
+        extra, measured = defaultdict(list), Counter[str]()  # a metric is a mean over the micro-batches that have it
         if any_extra:  # a worker may lack a name that another has, so the names travel too
             by_worker = workers.gather(list(zip(self._extra, my_extra, strict=True)), everywhere=True)
-            for (_, name), value in sorted(entry for entries in by_worker for entry in entries):
+            for (_, name, count), value in sorted(entry for entries in by_worker for entry in entries):
                 extra[name].append(value)
+                measured[name] += count
 
-        def mean(sums: list[float]) -> float:
-            return float(torch.tensor(arithmetic.total(sums) / n_targets, dtype=torch.float32))
+        def mean(sums: list[float], count: int) -> float:
+            return float(torch.tensor(arithmetic.total(sums) / count, dtype=torch.float32))
 
-        self.extra_losses = {name: mean(sums) for name, sums in extra.items()}
-        loss = mean(losses)
+        self.extra_losses = {name: mean(sums, measured[name] or n_targets) for name, sums in extra.items()}
+        loss = mean(losses, n_targets)
         return loss, norm if math.isfinite(loss) else math.nan  # so that the guard skips the step
 
     def reduce(self) -> Tensor:

@@ -13,11 +13,12 @@ import torch
 
 from .. import build, g, imports
 from ..config import budget, checks, inheritance, parse, stretches
-from ..config.code import objects_in
+from ..config.code import CODE, is_code, is_same_code, objects_in
 from ..config.flags import FLAGS, STRETCHED, TUNABLE
 from ..config.inheritance import Use
 from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded, refuse
 from ..config.resolve import resolve
+from ..errors import Refusal
 from ..model.edits import plain_loss_is_edited
 from . import device, record, workers
 from .origin import Origin
@@ -25,6 +26,8 @@ from .origin import Origin
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """What the user gave: the flags, over the options of --config. Any other option reads as its default."""
+    if imports.loading:
+        raise Refusal("it starts a run as it is imported. Put that under `if __name__ == '__main__':`")
     problems: list[str] = []
     flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
     if (keys | flags).get("eval") and "batch_size" in flags:  # a config's is for training
@@ -100,6 +103,8 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
 
             g.workers.on_main(functools.partial(outputs.check, Path(path), f"--{name}={path}", o))
     o.objects = objects_in(vars(args))
+    named = {imports.package_of(given[name].rpartition(":")[0]) for name in CODE if is_code(given[name])}
+    imports.forget_named_files(keep=named.__contains__)  # in a notebook, an earlier run's are no part of this one
     build.pin_downloads(o, merged)
     o.autograd = o.autograd or plain_loss_is_edited()
     return o, given
@@ -129,6 +134,8 @@ def _history(given: Options, o: Namespace, origin: Origin) -> Options:
         was["micro_batch_size"] = origin.run["resolved"]["micro_batch_size"]
     now = given | {"micro_batch_size": o.micro_batch_size}
     is_resumed = origin.use is Use.RESUME
+    if is_resumed and is_code(was["scheduler"]) and not is_same_code(was["scheduler"], now["scheduler"]):
+        raise Refusal(f"a resume keeps --scheduler={was['scheduler']}. Give that, or --branch_from this run.")
     batches = origin.saved["cursor"] if origin.continues else 0
     earlier_options = stretches.after_launch(was, now, origin.step, is_resumed, batches)
     return {"earlier_options": earlier_options, "init_from": (was if is_resumed else now)["init_from"]}

@@ -129,15 +129,16 @@ def check_model(as_trained: bool) -> None:
 def check_parts() -> None:
     """The model, and the optimizer. A run that goes on has passed the checks of a new one, or is older than they."""
     model, o = g.state.model, g.options
-    is_new = o.check_model and not g.origin.run
+    repeats_older_run = g.args.adopted.get("init_by_name") is False  # by its config.yaml
+    is_new = o.check_model and not (g.origin.run or repeats_older_run)
     if is_new:
         contract.check_types(model)
         checkpoint.snapshot({name: x for name, x in model.state_dict().items() if not torch.is_tensor(x)}, "model")
     check_model(as_trained=True)
-    if is_new and is_code(o.optim):
+    if o.check_model and not g.origin.run and is_code(o.optim):
         from . import optimizer_trial
 
-        optimizer_trial.check(model.network, o)
+        optimizer_trial.check(model.network, g.state.optimizer, o)
 
 
 def _idle_in_this_run() -> dict[str, str]:

@@ -66,13 +66,13 @@ class Task:
         ids = value.numpy(force=True) if isinstance(value, Tensor) else value
         if not (isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and list(ids.shape) == shape):
             found = f"{list(ids.shape)} of {ids.dtype}" if isinstance(ids, np.ndarray) else f"a {type(ids).__name__}"
-            raise Refusal(f"{what} are {found}. Return an array or a tensor of integers, [rows, length] = {shape}.")
+            raise Refusal(f"{what} are {found}. Return integers {shape} in an array or a tensor, or change --tgt_len.")
         ids = np.array(ids, np.int64, order="C")
         is_valid = ((ids >= 0) & (ids < self.tokenizer.size)) | (may_ignore & (ids == IGNORE))
         if not is_valid.all():
             raise Refusal(
-                f"{what} hold {ids[~is_valid][0]}, and the vocabulary is 0 to {self.tokenizer.size - 1}. Raise "
-                f"--vocab_size, or mend the task. A target that is left out is {IGNORE}."
+                f"{what} hold {ids[~is_valid][0]}, and the vocabulary is 0 to {self.tokenizer.size - 1}. Mend "
+                f"the task, or raise --vocab_size. A target that is left out is {IGNORE}."
             )
         return torch.from_numpy(ids)
 
@@ -110,4 +110,4 @@ class Task:
         return [f"task: {o.data}, with arguments {o.data_args or {}} and a vocabulary of {self.tokenizer.size:,}"]
 
     def describe_epoch(self, o: Namespace) -> str:
-        return f"each batch is generated anew, with {o.batch_size} x {o.tgt_len} tokens"
+        return f"each batch is generated anew, with {o.batch_size} x {o.tgt_len} tokens and no memory of the one before"
