@@ -72,7 +72,7 @@ def _copies(network: nn.Module) -> dict[Tensor, Tensor]:
         p: nn.Parameter(p.detach().clone()) for p in network.parameters() if p.requires_grad
     }
     for p, copy in copies.items():
-        vars(copy).update(vars(p))  # a model may mark its parameters for its optimizer
+        vars(copy).update(vars(p) | vars(copy))  # a model may mark its parameters for its optimizer
     return copies
 
 
