@@ -39,7 +39,7 @@ LAPTOP_CHANGES = (
     "--max_steps=2500 --eta_min=0 --ema=none",
 )
 FORMER = "--init_std=0.02 --lr=0.01 --adam_beta1=0.9 --adam_beta2=0.999 --lamb_floor=0 --clip=0.25 --scheduler=cosine"
-FORMER += " --shuffle=0"
+FORMER += " --shuffle=0 --no_init_by_name"
 WIDE = "--d_model=512 --n_head=8 --max_steps=200"
 DEFAULT_CHANGES = (
     *("", "--seed=2", "--seed=3", FORMER),

@@ -130,7 +130,7 @@ def test_all_four_resume_under_ddp_and_pass_the_check(run, everything):
 
 
 def test_all_four_can_be_revisited_scored_and_compared(run, tmp_path, everything):
-    run("a", base=ALL, data_args="{shift: 1}")
+    run("a", base=ALL, data_args="{shift: 1}", eval_rows=4)
     assert (tmp_path / "a/code/all.py").read_text() == EVERYTHING and (tmp_path / "a/code/lion.py").exists()
     copies = [flag.replace("all.py", "a/code/all.py") for flag in everything]
     assert "the replay is exact" in run.command("--replay=a", *copies).out
@@ -143,7 +143,8 @@ def test_all_four_can_be_revisited_scored_and_compared(run, tmp_path, everything
     run.command("--init_from=a", "--eval", "--max_eval_steps=3", "--logdir=scored", copies[0], copies[3])
     for name in ("valid_loss", "valid_accuracy", "valid_spread"):
         assert summary(tmp_path / "scored")[name] == summary(tmp_path / "a")[name]
-    run("other", base=ALL, data_args="{shift: 1}", optim="torch.optim:SGD", optim_args="{momentum: 0.5}", seed=2)
+    sgd = {"optim": "torch.optim:SGD", "optim_args": "{momentum: 0.5}"}
+    run("other", base=ALL | sgd, data_args="{shift: 1}", eval_rows=4, seed=2)
     *_, header, first, second = run.command("--compare", "a", "other").out.splitlines()
     assert {"optim", "optim_args"} <= set(header.split()) and "all.py:Lion" in first and "torch.optim:SGD" in second
 

@@ -88,11 +88,11 @@ def inherited(saved: Options, use: Use, given: Options, source: object) -> Optio
     left_out += names("Weights & Biases")
     has_trained_source = bool(options["mix"]) and not sources_of(given).isdisjoint(options["mix"])
     names_data = any(name in given for name in DATA)
-    if names_data and not names_same_data(given, options) and not has_trained_source:
+    is_same_task = is_same_code(options["data"], _recorded(given, "data")["data"])
+    if names_data and not (names_same_data(given, options) or has_trained_source or is_same_task):
         left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
         left_out += ["val_set_size", "shuffle", "max_epoch_batches", "eval_rows"]
     if is_code(options["data"]):  # a task is never inherited, and its arguments only by one of its name
-        is_same_task = is_same_code(options["data"], _recorded(given, "data")["data"])
         left_out += ["data"] if is_same_task else ["data", "data_args"]
     if options["eval_rows"] == 0:  # a score must not depend on the batch that the model was trained with
         left_out += ["eval_rows"]
