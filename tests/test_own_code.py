@@ -61,6 +61,9 @@ def test_each_example_trains_and_survives_a_kill(run, tmp_path, name):
     first, *_, last = records(tmp_path / "broken", "valid")
     assert last["loss"] < first["loss"] and summary(tmp_path / "broken")["valid_accuracy"] == last["accuracy"]
     if name == "schedulefree":
+        straight, resumed = (saved(tmp_path / logdir)["eval_weights"] for logdir in ("straight", "broken"))
+        assert straight
+        assert_equal(straight, resumed)
         assert saved(tmp_path / "broken")["environment"]["versions"]["schedulefree"] == "1.4.1"
 
 
