@@ -25,6 +25,11 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 loading: list[str] = []  # the file or module of the user's that an option is importing
 promised: dict[Path, bytes] = {}  # files that were hashed or copied before they were imported, in this launch
+pinned: dict[Path, bytes] = {}  # in a sweep's cell: the source that each file had when the sweep began
+
+
+def read_source(path: Path) -> bytes:
+    return pinned[path] if path in pinned else path.read_bytes()
 
 
 @functools.cache
@@ -75,7 +80,7 @@ def sources(paths: set[Path], modules: dict[str, Path] | None = None) -> dict[Pa
         if path in paths:
             found[path] = _source_of(sys.modules[name], path)
     for path in paths - found.keys() - promised.keys():
-        promised[path] = path.read_bytes()
+        promised[path] = read_source(path)
     return {path: found[path] if path in found else promised[path] for path in paths}
 
 
@@ -113,7 +118,7 @@ class _Loader(SourceFileLoader):
     @functools.cached_property
     def source(self) -> bytes:
         path = Path(self.path).resolve()
-        return promised.pop(path) if path in promised else path.read_bytes()
+        return promised.pop(path) if path in promised else read_source(path)
 
     def get_data(self, path: str) -> bytes:
         return self.source if path == self.path else super().get_data(path)

@@ -20,6 +20,7 @@ RUN_MARK = ".samebits"  # this file marks a folder as a run, an export or a cach
 SCRATCH = ".saving"  # a folder's name while it is being written, or deleted
 START = "start-state.pt"  # the state before a run's first step, if its options alone cannot rebuild that
 RECORD = "launches.jsonl"
+SWEEP = ".sweep.json"  # the record of a sweep, whose runs are the folders beside it
 NEXT_STEP = "next-step.json"  # in a checkpoint's folder
 DESCRIPTIONS = "config.yaml", RECORD, "metrics.jsonl", "summary.json", "environment.json"
 RESERVED = *DESCRIPTIONS, "evaluations.jsonl", "lr_range_test.json", "code", "code-edits", "runs", START, SCRATCH

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .errors import Refusal, located
-from .imports import ROOT, SOURCE, forget_named_files, loading, package_of
+from .imports import ROOT, SOURCE, forget_named_files, loading, package_of, read_source
 from .randomness import keyed
 
 
@@ -78,7 +78,7 @@ def _import(place: str) -> ModuleType:
     if not place.endswith(".py"):
         return importlib.import_module(place)
 
-    source, package = file.read_bytes(), package_of(place)
+    source, package = read_source(file.resolve()), package_of(place)
     if package in sys.modules and vars(sys.modules[package]).get(SOURCE) == source:
         return sys.modules[package]
     forget_named_files(keep=lambda other: other != package)

@@ -10,11 +10,11 @@ from ..run import checkpoint
 from ..run.console import show
 from ..run.environment import differences
 from ..text.sources import listed
-from . import states
+from . import states, table
 from .differences import file_diff
 from .parting import in_both, parting
 from .ranking import tabulate
-from .runs import Run, read_run
+from .runs import Run, read_runs
 
 
 def _sides(changed: dict[str, tuple[Any, Any]]) -> list[str]:
@@ -92,6 +92,7 @@ def _compare_checkpoints(paths: list[Path]) -> None:
 
 
 def compare(train: ModuleType) -> None:
+    table.check(g.options, g.options)
     paths = [Path(name) for name in g.options.compare]
     not_runs = [path for path in paths if not (path / "metrics.jsonl").exists()]
     if files := [path for path in not_runs if path.is_file() or (path / "state.pt").exists()]:
@@ -100,15 +101,22 @@ def compare(train: ModuleType) -> None:
                 f"{files[0]} is not a run's folder. --compare takes either runs, or exactly two checkpoints: "
                 "--compare A/checkpoint-N B/checkpoint-N"
             )
+        if g.options.table:
+            raise Refusal("--table has a row for each run, and these are checkpoints. Leave it out.")
         _compare_checkpoints(paths)
         return
 
-    runs = [read_run(name) for name in g.options.compare]
+    runs = read_runs(g.options.compare)
     if len(runs) < 2:
         raise Refusal("--compare needs two runs or more: --compare RUN RUN")
     if len(runs) == 2:
         compare_two(*runs)
         show("")
+        tabulate(runs, g.options.table)
     else:
-        _show_histories(runs)
-    tabulate(runs)
+        report(runs, g.options.table)
+
+
+def report(runs: list[Run], table_file: str | None) -> None:
+    _show_histories(runs)
+    tabulate(runs, table_file)

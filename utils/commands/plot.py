@@ -1,25 +1,30 @@
-"""--plot: the curves of several runs in one picture."""
+"""--plot: four curves of several runs in one picture, or the one figure that --plot_x and --plot_y choose."""
 
-import math
+from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from .. import g, ownership
-from ..errors import require
+from ..config.flags import FLAGS
+from ..errors import Refusal, require
 from ..run import outputs
-from .ranking import by_validation, measure_of
-from .runs import ENDED_WELL, Run, by_seed, read_run
+from .figure import (
+    OF_SUMMARY,
+    PROGRESS,
+    TITLES,
+    Legend,
+    curve,
+    draw_mean,
+    labels,
+    line_style,
+    one_panel,
+    status_of,
+    unbroken_seeds,
+)
+from .ranking import measure_of
+from .runs import Run, by_seed, read_runs
 
-PANELS = {
-    "loss": "training loss (nats per token)",
-    "valid_loss": "validation loss (nats per token)",
-    "valid_bits_per_byte": "validation loss (bits per byte)",
-    "lr": "learning rate",
-    "grad_norm": "gradient norm",
-}
 MARKS: dict[str, dict[str, Any]] = {
     "skipped step": {"marker": "x", "linestyle": "none"},
     "fork": {"linestyle": "-.", "linewidth": 1.5},
@@ -40,12 +45,6 @@ def marks(run: Run) -> dict[str, list[int]]:
     return marked | {"fork": [first]} if run.fork else marked
 
 
-def _curve(run: Run, key: str) -> dict[int, float]:
-    if key.startswith("valid_"):
-        return run.valid(key.removeprefix("valid_"))
-    return {step: math.nan if record[key] is None else record[key] for step, record in run.steps.items()}
-
-
 def _style(key: str) -> dict[str, Any]:
     return {"marker": "o", "markersize": 4} if key.startswith("valid_") else {"linewidth": 1, "alpha": 0.8}
 
@@ -64,66 +63,62 @@ def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
     return [kind for kind, steps in marked.items() if steps]
 
 
-def _draw_band(runs: list[Run], axes: dict[str, Any], color: str) -> None:
-    """For several seeds: at each step, the mean and standard deviation of the runs that reached it."""
+def _four_panels(figure: Any, every_run: list[Run]) -> Legend:
+    groups = unbroken_seeds(every_run)
+    keys = "loss", f"valid_{measure_of(every_run)}", "lr", "grad_norm"
+    axes = dict(zip(keys, figure.subplots(2, 2, sharex=True).flat, strict=True))
+    legend, marked = [], set()
+    for i, (runs, label) in enumerate(zip(groups, labels(groups), strict=True)):
+        style = line_style(i)
+        for key, ax in axes.items():
+            draw_mean(ax, [curve(run, key) for run in runs], style | _style(key))
+        marked |= {kind for run in runs for kind in _draw_marks(run, axes, style["color"])}
+        legend.append((label + status_of(runs), style))
+
     for key, ax in axes.items():
-        curves = [_curve(run, key) for run in runs]
-        steps = sorted({step for curve in curves for step in curve})
-        values = np.ma.masked_invalid([[curve.get(step, math.nan) for step in steps] for curve in curves])
-        mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
-        ax.plot(steps, mean, color=color, **_style(key))
-        ax.fill_between(steps, mean - spread, mean + spread, color=color, alpha=0.25, linewidth=0)
-        if key.startswith("valid_"):  # a band through one point has no width
-            ax.vlines(steps, mean - spread, mean + spread, color=color, alpha=0.5)
+        ax.set(title=TITLES[key], xlabel="step" if key in ("lr", "grad_norm") else None)
+    axes["grad_norm"].set_yscale("log")
+    return legend + [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
 
 
-def _label(runs: list[Run], texts: list[list[Run]]) -> str:
-    label = str(runs[0].folder).replace("$", r"\$")
-    if len(runs) > 1:
-        label += f" and {len(runs) - 1} more seed(s): mean ± standard deviation"
-    if runs[0].status not in ENDED_WELL:
-        label += f" ({runs[0].status})"
-    if len(texts) > 1:
-        label += f" [validation set {next(i for i, alike in enumerate(texts, 1) if runs[0] in alike)}]"
-    return label
+def check(args: Namespace, inputs: Namespace) -> None:
+    require("matplotlib.figure", "plot", "a plot")
+    if args.plot_file and not args.plot_file.endswith((".png", ".pdf", ".svg")):
+        raise Refusal(f"--plot_file={args.plot_file} needs a name that ends in .png, .pdf or .svg")
+    if args.plot_file:
+        outputs.check(Path(args.plot_file), f"--plot_file={args.plot_file}", inputs)
+    if args.plot_x and args.plot_x.partition(".")[0] not in (*PROGRESS, *OF_SUMMARY, *FLAGS):
+        raise Refusal(f"--plot_x={args.plot_x}: expected an option, or one of {', '.join([*PROGRESS, *OF_SUMMARY])}")
+
+
+def draw(runs: list[Run], args: Namespace, folder: Path) -> None:
+    is_chosen = args.plot_x or args.plot_y
+    size = (7, 5) if is_chosen else (12, 8)
+    figure = require("matplotlib.figure", "plot", "a plot").Figure(figsize=size, layout="constrained")
+    if is_chosen:
+        legend = one_panel(figure, runs, args.plot_x or "step", args.plot_y or f"valid_{measure_of(runs)}")
+    else:
+        legend = _four_panels(figure, runs)
+    for ax in figure.axes:
+        ax.grid(alpha=0.25)
+    texts = [label.replace("$", r"\$") for label, _ in legend]  # or matplotlib would read it as mathematics
+    samples = [figure.axes[0].plot([], [], **style)[0] for _, style in legend]
+    columns = max(1, min(4, 10 * size[0] // (8 + max(map(len, texts)))))
+    has_seeds = any(len(group) > 1 for group in by_seed(runs))
+    title = "mean ± standard deviation over seeds" if has_seeds else None
+    figure.legend(samples, texts, loc="outside lower center", ncols=columns, frameon=False, title=title)
+    figure.set_figheight(size[1] + 0.2 * len(legend) / columns)
+    _save(figure, Path(args.plot_file) if args.plot_file else ownership.place_for(folder / "plot.png"))
 
 
 def plot(train: ModuleType) -> None:
-    every_run = [read_run(name) for name in g.options.plot]
-    groups = []
-    for seeds in by_seed(every_run):  # a band would hide a seed that has failed or stopped
-        groups += [seeds] if all(run.status in ENDED_WELL for run in seeds) else [[run] for run in seeds]
-    texts = by_validation(every_run)
-    figure = require("matplotlib.figure", "plot", "--plot").Figure(figsize=(12, 8), layout="constrained")
-    keys = "loss", f"valid_{measure_of(every_run)}", "lr", "grad_norm"
-    axes = dict(zip(keys, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    legend = []  # labels, each with the style of its line
-    marked = set()
-    for i, runs in enumerate(groups):
-        color = f"C{i}"
-        if len(runs) > 1:
-            _draw_band(runs, axes, color)
-        else:
-            for key, ax in axes.items():
-                points = _curve(runs[0], key)
-                ax.plot(list(points), list(points.values()), color=color, **_style(key))
-        marked |= {kind for run in runs for kind in _draw_marks(run, axes, color)}
-        legend.append((_label(runs, texts), _style("loss") | {"color": color}))
-    legend += [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
-    samples = [axes["lr"].plot([], [], **style)[0] for _, style in legend]
-
-    for key, ax in axes.items():
-        ax.set(title=PANELS[key], xlabel="step" if key in ("lr", "grad_norm") else None)
-        ax.grid(alpha=0.25)
-    axes["grad_norm"].set_yscale("log")
-    has_long_labels = any(len(label) > 30 for label, _ in legend)
-    columns = min(2 if has_long_labels else 4, len(legend))
-    figure.legend(samples, [label for label, _ in legend], loc="outside lower center", ncols=columns, frameon=False)
-    _save(figure)
+    o = g.options
+    check(o, o)
+    draw(read_runs(o.plot), o, Path(o.logdir or "."))
 
 
-def _save(figure: Any) -> None:
-    path = ownership.place_for(Path(g.options.logdir or ".") / "plot.png")
+def _save(figure: Any, path: Path) -> None:
     outputs.check(path, f"--plot: {path}")
+    metadata = {"Comment": ownership.SIGNATURE} if path.suffix == ".png" else None
     with outputs.writing(path) as file:
-        figure.savefig(file, format="png", dpi=110, metadata={"Comment": ownership.SIGNATURE})
+        figure.savefig(file, format=path.suffix[1:], dpi=150, metadata=metadata)

@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from ..config.flags import DATA
 from ..config.weights import shares
 from ..run.console import show, show_table
-from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, by_seed
+from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, by_seed, what_differs
+from .table import Row, shown, write
 
 MEASURES = {"bits_per_byte": "bits per byte", "loss": "valid loss"}
 
@@ -67,55 +69,85 @@ def best_step(run: Run) -> int | None:
     return min(comparable or losses, key=losses.__getitem__, default=None)
 
 
-def _shown(score: float) -> str:
-    return f"{score:.4f}" if math.isfinite(score) else "-"
+def _finite(score: float) -> float | None:
+    return score if math.isfinite(score) else None
 
 
-def _differing_options(runs: list[Run]) -> list[str]:
-    names = dict.fromkeys(name for run in runs for name in run.options)
-    return [name for name in names if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
+def _results(run: Run, measure: str) -> Row:
+    row: Row = {"steps": run.last_step, "status": run.status}
+    row |= {f"final {MEASURES[name]}": _finite(final(run, name)) for name in (measure, "loss")}
+    best, summary = best_step(run), run.json("summary.json")
+    row[f"best {MEASURES[measure]}"] = None if best is None else run.valid(measure).get(best)
+    return row | {"at step": best, "parameters": summary.get("parameters"), "FLOPs": summary.get("flops")}
 
 
-def _table_of_runs(runs: list[Run], names: list[str], measure: str) -> list[list[str]]:
-    measures = list(dict.fromkeys([measure, "loss"]))
-    finals = [f"final {MEASURES[name]}" for name in measures]
-    rows = [["run", *names, "steps", "status", *finals, f"best {MEASURES[measure]}", "at step", "exact"]]
-    for run in sorted(runs, key=lambda run: final(run, measure)):
-        row = [str(run.folder), *(str(run.options.get(name, "-")) for name in names), str(run.last_step), run.status]
-        row += [_shown(final(run, name)) for name in measures]
-        best = best_step(run)
-        row += ["-", "-"] if best is None else [_shown(run.valid(measure).get(best, math.inf)), str(best)]
-        rows.append([*row, "yes" if run.is_exact else "no"])
-    return [row[:-1] for row in rows] if all(run.is_exact for run in runs) else rows
+def _over_seeds(group: list[Run], baseline: list[Run], measure: str) -> Row:
+    """If a seed has no final score, its group has no mean: that of the others would flatter it.
+
+    The difference is paired: runs of one seed share their data order, and so a part of their noise.
+    """
+
+    def mean_and_deviation(scores: list[float]) -> tuple[float | None, float | None]:
+        if not (scores and all(map(math.isfinite, scores))):
+            return None, None
+        return statistics.fmean(scores), statistics.stdev(scores) if len(scores) > 1 else None
+
+    ours, theirs = ({run.options.get("seed"): final(run, measure) for run in runs} for runs in (group, baseline))
+    mean, deviation = mean_and_deviation(list(ours.values()))
+    row: Row = {"n": len(group), f"mean final {MEASURES[measure]}": mean, "standard deviation": deviation}
+    is_paired = group is not baseline and ours.keys() == theirs.keys()
+    difference, spread = mean_and_deviation([ours[seed] - theirs[seed] for seed in ours] if is_paired else [])
+    return row | {
+        "paired difference": "baseline" if group is baseline else difference,
+        "standard error": spread and spread / math.sqrt(len(group)),
+    }
 
 
-def _table_of_seeds(groups: list[list[Run]], names: list[str], measure: str) -> list[list[str]]:
-    """If a seed has no final score, its group has no mean: that of the others would flatter it."""
-
-    def mean(group: list[Run]) -> float:
-        return statistics.fmean(final(run, measure) for run in group)
-
-    results = "steps", "status", "n", f"mean final {MEASURES[measure]}", "standard deviation"
-    rows = [["runs that differ only in seed", *names, *results]]
-    for group in sorted(groups, key=mean):
-        row = [", ".join(str(run.folder) for run in group), *(str(group[0].options.get(name, "-")) for name in names)]
-        row.append(", ".join(map(str, sorted({run.last_step for run in group}))))
-        row.append(", ".join(f"{n} {status}" for status, n in Counter(run.status for run in group).items()))
-        has_spread = len(group) > 1 and math.isfinite(mean(group))
-        deviation = statistics.stdev(final(run, measure) for run in group) if has_spread else math.nan
-        rows.append([*row, str(len(group)), _shown(mean(group)), _shown(deviation)])
-    return rows
+def _about_seeds(group: list[Run], differing: Row) -> Row:
+    folders = ", ".join(str(run.folder) for run in group)
+    if len(folders) > 40 and len(group) > 1:
+        folders = f"{group[0].folder} and {len(group) - 1} more"
+    return {
+        "runs that differ only in seed": folders,
+        **{name: value for name, value in differing.items() if name not in FREE_AMONG_SEEDS},
+        "steps": ", ".join(map(str, sorted({run.last_step for run in group}))),
+        "status": ", ".join(f"{n} {status}" for status, n in Counter(run.status for run in group).items()),
+    }
 
 
-def tabulate(runs: list[Run]) -> None:
-    """Best first, among the runs that have scored the same text."""
-    names, seeds = _differing_options(runs), by_seed(runs)
-    for i, alike in enumerate(by_validation(runs)):
-        if i > 0:
+def _show(rows: list[Row], options: list[str]) -> None:
+    def cell(column: str, value: Any) -> str:
+        is_error = column.startswith("standard ") and value is not None
+        return "± " * is_error + shown(column, value, column in options)
+
+    show_table([list(rows[0]), *([cell(*item) for item in row.items()] for row in rows)])
+
+
+def tabulate(runs: list[Run], file: str | None) -> None:
+    """Best first, among the runs that have scored the same text. The first of those that is named is the baseline."""
+    differing = {run.folder: each for run, each in zip(runs, what_differs(runs), strict=True)}
+    options, seeds, texts = list(differing[runs[0].folder]), by_seed(runs), by_validation(runs)
+    every_row = []
+    for number, alike in enumerate(texts, 1):
+        if number > 1:
             show("\nnot comparable with those above, since other text or tokens were scored, or another loss:")
         measure = measure_of(alike)
-        show_table(_table_of_runs(alike, names, measure))
-        groups = [group for group in seeds if group[0] in alike]
+        rows = {}
+        for run in sorted(alike, key=lambda run: final(run, measure)):
+            rows[run.folder] = {"run": str(run.folder)} | differing[run.folder] | _results(run, measure)
+            if not all(each.is_exact for each in alike):
+                rows[run.folder]["exact"] = "yes" if run.is_exact else "no"
+        _show(list(rows.values()), options)
+
+        groups = [group for group in seeds if group[0].folder in rows]
         if any(len(group) > 1 for group in groups):
+            joint_rows = []
+            for group in sorted(groups, key=lambda group: statistics.fmean(final(run, measure) for run in group)):
+                joint = _over_seeds(group, groups[0], measure)
+                joint_rows.append(_about_seeds(group, differing[group[0].folder]) | joint)
+                rows |= {run.folder: rows[run.folder] | joint for run in group if run.folder in rows}
             show("")
-            show_table(_table_of_seeds(groups, [name for name in names if name not in FREE_AMONG_SEEDS], measure))
+            _show(joint_rows, options)
+        every_row += [row | {"validation set": number} if len(texts) > 1 else row for row in rows.values()]
+    if file:
+        write(Path(file), every_row, options)

@@ -1,4 +1,4 @@
-"""Reads runs for --compare and --plot, and groups those that differ only in seed."""
+"""Reads runs for --compare and --plot, finds what differs between them, and groups their seeds."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,12 +7,15 @@ import yaml
 
 from ..config.flags import names as flag_names
 from ..config.options import defaults
+from ..config.yamlreader import WITH_FIELDS
 from ..errors import Refusal
 from ..files import read_json
-from ..ownership import RECORD
+from ..ownership import RECORD, is_run
 from ..run import record
+from ..run.code import short_hash
 from ..run.console import log
 from ..run.metrics import Record, read_records
+from .grid import recorded_cells
 
 # The options in which the seeds of one experiment may differ
 FREE_AMONG_SEEDS = "seed", "allow_other_bits", *flag_names("Weights & Biases")
@@ -26,6 +29,8 @@ class Run(NamedTuple):
     evaluations: dict[tuple[int, str], Record]  # by step and split
     launches: list[dict[str, Any]]  # the lines of launches.jsonl
     fork: dict[str, Any]  # if it branched from another run's whole state: that run's `path`, and their last `step`
+    derived: set[str]  # the options that no one chose
+    has_failed: bool = False  # as only the sweep that ran it knows
 
     def json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name)
@@ -38,7 +43,7 @@ class Run(NamedTuple):
     @property
     def status(self) -> str:
         """Without a summary.json, the run is still training, or was killed."""
-        return self.json("summary.json").get("status", "unfinished")
+        return "failed" if self.has_failed else self.json("summary.json").get("status", "unfinished")
 
     @property
     def last_step(self) -> int:
@@ -57,7 +62,7 @@ class Run(NamedTuple):
 def read_run(name: str) -> Run:
     folder = Path(name)
     try:
-        options = _read_options(folder / "config.yaml")
+        options, derived = _read_options(folder / "config.yaml")
         lines = [line for _, line in read_records(folder / "metrics.jsonl")]
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise Refusal(
@@ -75,13 +80,36 @@ def read_run(name: str) -> Run:
     fork = parent if parent and parent["path"] and not parent["weights_only"] else {}
     if fork:  # the fork is reported, so its state file need not show as a differing option
         options.pop("load_state_fn", None)
-    return Run(folder, options, steps, evaluations, launches, fork)
+    return Run(folder, options, steps, evaluations, launches, fork, derived)
 
 
-def _read_options(config: Path) -> dict[str, Any]:
+def read_runs(names: list[str]) -> list[Run]:
+    """A sweep's folder stands for its cells. A run that is named twice keeps its first place."""
+    folders: dict[Path, Path] = {}
+    for path in map(Path, names):
+        cells = [path / name for name in recorded_cells(path) if (path / name / "metrics.jsonl").exists()]
+        for folder in cells or [path]:
+            folders.setdefault(folder.resolve(), folder)
+    return [_with_common_steps(read_run(str(folder))) for folder in folders.values()]
+
+
+def _with_common_steps(run: Run) -> Run:
+    """A cell that has branched from a shorter one shares that one's log up to there."""
+    sweep, parent = run.folder.absolute().parent, Path(run.fork.get("path", "")).name
+    if not (run.fork and {run.folder.name, parent} <= recorded_cells(sweep).keys() and is_run(sweep / parent)):
+        return run
+    shorter = _with_common_steps(read_run(str(sweep / parent)))
+    steps = {step: line for step, line in shorter.steps.items() if step <= run.fork["step"]}
+    evaluations = {key: line for key, line in shorter.evaluations.items() if key[0] <= run.fork["step"]}
+    return run._replace(steps=steps | run.steps, evaluations=evaluations | run.evaluations, fork={})
+
+
+def _read_options(config: Path) -> tuple[dict[str, Any], set[str]]:
+    """Also returns the names of the derived ones."""
     given, _, comments = config.read_text(encoding="utf-8").partition("\n# Derived:\n")
-    derived = "\n".join(line[2:] for line in comments.splitlines())
-    options = yaml.safe_load(given) | (yaml.safe_load(derived) or {})
+    chosen = yaml.safe_load(given)
+    derived = yaml.safe_load("\n".join(line[2:] for line in comments.splitlines())) or {}
+    options = chosen | derived
     if "\n# Format " not in given:
         from ..stored.migrate import with_old_defaults
 
@@ -89,7 +117,44 @@ def _read_options(config: Path) -> dict[str, Any]:
     for flag, default in defaults().items():  # a run of an older release lacks the newer flags
         if default is not None and default is not False:
             options.setdefault(flag, default)
-    return options
+    return options, derived.keys() - chosen.keys()
+
+
+def settings(run: Run) -> dict[str, Any]:
+    """Its options, with an entry for each field, such as model_args.width, and with the switches that are off."""
+    found: dict[str, Any] = {name: False for name, default in defaults().items() if default is False} | run.options
+    for name in WITH_FIELDS:
+        found |= {f"{name}.{field}": value for field, value in (found.pop(name, None) or {}).items()}
+    return found
+
+
+def what_differs(runs: list[Run]) -> list[dict[str, Any]]:
+    """For each run, the settings in which not all agree, and `code` if they have different versions of a file.
+
+    A derived option is left out if it only follows the chosen ones, as --d_inner follows --d_model.
+    """
+    found = [settings(run) for run in runs]
+    hashes = [run.json("environment.json").get("code", {}) for run in runs]
+    files = sorted({name for each in hashes for name in each})
+    edited = [name for name in files if len({each[name] for each in hashes if name in each}) > 1]
+    for each, own in zip(found, hashes, strict=True):
+        versions = "".join(own.get(name, "") for name in edited)
+        each["code"] = f"v{short_hash(versions.encode())[:6]}" if versions else None
+
+    def kinds(names: list[str]) -> int:
+        return len({repr([each.get(name) for name in names]) for each in found})
+
+    names = [name for name in dict.fromkeys(name for each in found for name in each) if kinds([name]) > 1]
+    chosen = [
+        n for n in names if any(n in each and n not in run.derived for each, run in zip(found, runs, strict=True))
+    ]
+    names = [name for name in names if name in chosen or kinds([*chosen, name]) > kinds(chosen)]
+    return [{name: relative(each.get(name)) for name in names} for each in found]
+
+
+def relative(value: Any) -> Any:
+    """A run records absolute paths."""
+    return value.removeprefix(f"{Path.cwd()}/") if isinstance(value, str) else value
 
 
 def _all_but_seed(run: Run) -> dict[str, Any]:

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .code import is_code
-from .flags import COMMANDS, DATA, FEATURES, FLAGS, LAMBS, PER_EPOCH, REVISITS, WARMUPS, names
+from .flags import COMMANDS, DATA, FEATURES, FLAGS, LAMBS, PER_EPOCH, REVISITS, SIZES, WARMUPS, names
 from .limits import MAX_CUDA_INDEX, MAX_TUNED_MEMORY
 from .yamlfile import shown
 
 _OF_ANY_MODEL = "model", "model_args", "tgt_len"
 _XL_FLAGS = [name for name in (*names("Model", "Initialisation"), "eval_mem_len") if name not in _OF_ANY_MODEL]
 # The flags of Transformer-XL that also configure a transformers model type.
-_TRANSFORMERS_SHAPE = "n_layer", "n_head", "d_head", "d_model", "d_inner", "max_positions"
-_TRANSFORMERS_FLAGS = *_TRANSFORMERS_SHAPE, "dropout", "dropatt", "not_tied", "init_std"
+_TRANSFORMERS_FLAGS = *SIZES, "max_positions", "not_tied", "init_std"
 _OF_FILES = "valid_data", "dataset", "encoding", "text_field", "token_dtype"
 _DEVICES = "cpu", "mps", "cuda", *(f"cuda:{index}" for index in range(MAX_CUDA_INDEX + 1))
 
@@ -28,10 +27,10 @@ def _is_encoding(name: str) -> bool:
 
 
 def family(o: Namespace) -> str:
-    """Where the model comes from: "xl", "file", "transformers" (with random weights) or "pretrained"."""
+    """Where the model comes from: "xl", "file" (as gpt does), "transformers" (untrained) or "pretrained"."""
     if o.base_model:
         return "pretrained"
-    if is_code(o.model):
+    if is_code(o.model) or o.model == "gpt":
         return "file"
     return "xl" if o.model == "xl" else "transformers"
 
@@ -57,7 +56,7 @@ def misplaced(o: Namespace, inherited: dict[str, Any]) -> list[str]:
     if kind == "xl":
         refuse_if_given(["model_args", "max_positions"], "that is for another --model. Transformer-XL takes flags")
     elif kind == "file":
-        refuse_if_given(of_xl, use_model_args)
+        refuse_if_given([name for name in of_xl if name not in SIZES], use_model_args)  # see model/user.py
     elif kind == "transformers":
         refuse_if_given([name for name in of_xl if name not in _TRANSFORMERS_FLAGS], use_model_args)
 
@@ -153,6 +152,10 @@ def _command_conflicts(o: Namespace) -> Iterator[str]:
         yield "--resume needs --logdir: name the run's folder"
     if o.init_from and o.load_state_fn:
         yield "--init_from and --load_state_fn both give weights: give one of them"
+    if o.table and not (o.compare or o.sweep):
+        yield "--table belongs to --compare or --sweep: add one"
+    if (o.plot_x or o.plot_y or o.plot_file) and not (o.plot or o.sweep):
+        yield "--plot_x, --plot_y and --plot_file belong to --plot or --sweep: add one"
     if o.tasks and not o.eval:
         yield "--tasks belongs to --eval: add that"
     if o.tasks_dir and not o.tasks:

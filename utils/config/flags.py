@@ -127,7 +127,7 @@ GROUPS = {
     ],
     "Model": [
         Flag("model", or_code(kinds.model_type), "xl",
-             "xl for Transformer-XL, a transformers model type such as llama, or your own as FILE.py:NAME", Rule.SHAPE),
+             "xl for Transformer-XL, gpt, a transformers type such as llama, or your own as FILE.py:NAME", Rule.SHAPE),
         Flag("model_args", _structured("arguments"), None,
              "arguments of your own model, or fields of a transformers config: '{width: 64}'", Rule.SHAPE),
         Flag("pass_targets", switch, True,
@@ -287,6 +287,8 @@ GROUPS = {
         Flag("max_steps", count, None,
              "end after this many steps (default, if no other length is given: 1500, or one epoch of chats)"),
         Flag("max_tokens", count, None, "end after this many tokens, rounded up to whole steps"),
+        Flag("tokens_per_parameter", Limited(positive, 1e9), None,
+             "end after this many tokens for each parameter outside the embeddings"),
         Flag("epochs", Limited(positive, 1e100), None, "end after this many passes over the training data"),
         Flag("max_epoch_batches", count, None, "end each epoch after this many batches", Rule.LAYOUT),
         Flag("stop_at_step", natural, None,
@@ -407,7 +409,19 @@ GROUPS = {
              "with --eval: run these tasks of lm-evaluation-harness", Rule.LAUNCH),
         Flag("tasks_dir", path, None, "a folder with your own task files for --tasks", Rule.LAUNCH),
     ],
+    "Tables and plots": [
+        Flag("table", path, None, "with --compare or --sweep: also write the table to this .csv or .md", Rule.LAUNCH),
+        Flag("plot_x", string, None, "with --plot or --sweep: step (the default), tokens, flops or an option",
+             Rule.LAUNCH),
+        Flag("plot_y", string, None,
+             "any logged number, such as loss or valid_accuracy (default with --plot_x: valid_bits_per_byte)",
+             Rule.LAUNCH),
+        Flag("plot_file", path, None, "a .png, .pdf or .svg (default: plot.png, in --logdir if given)", Rule.LAUNCH),
+    ],
     "Instead of training": [
+        Flag("sweep", _structured("grid"), None,
+             "train every combination, each in a folder under --logdir: '{lr: [0.01, 0.02], seed: [1, 2]}'",
+             Rule.LAUNCH),
         Flag("prepare", switch, False, "tokenize the data into the cache, and print its statistics", Rule.LAUNCH),
         Flag("eval", switch, False, "print the loss on --data of the model in --init_from or --logdir", Rule.LAUNCH),
         Flag("generate", kinds.long_string, None, "continue this prompt with the model in --init_from", Rule.LAUNCH),
@@ -420,9 +434,8 @@ GROUPS = {
              "recompute this run, and report the first step, if any, that differs from its record", Rule.LAUNCH),
         Flag("inspect", path, None, "show the text, gradients and update of this run's step --at_step", Rule.LAUNCH),
         Flag("compare", kinds.list_of(path), None,
-             "compare these runs' options and results; for two runs or checkpoints, show where they part", Rule.LAUNCH),
-        Flag("plot", kinds.list_of(path), None,
-             "draw these runs' curves to plot.png (in --logdir, if given)", Rule.LAUNCH),
+             "compare these runs or sweeps; for two runs or checkpoints, show where they part", Rule.LAUNCH),
+        Flag("plot", kinds.list_of(path), None, "draw the curves of these runs or sweeps", Rule.LAUNCH),
     ],
 }
 # fmt: on
@@ -442,20 +455,25 @@ ONE_LAUNCH = ruled_by(Rule.LAUNCH)
 SHAPE = ruled_by(Rule.SHAPE)
 LAYOUT = ruled_by(Rule.LAYOUT)
 COMMANDS = names("Instead of training")
+OF_REPORTS = names("Tables and plots")
 REVISITS = "branch_from", "replay", "inspect"  # each names a run, and recomputes some of its steps
 TUNABLE = "batch_size", "micro_batch_size", "eval_batch_size", "lr"  # these may be `auto`
 
+# No result depends on these.
+NO_RESULT = {"save_interval", "saves_per_epoch", "save_minutes", "keep", "cache_dir", *names("Weights & Biases")}
+NO_RESULT |= {"log_interval", "verbose_log_steps", "check_model", "allow_other_bits"}
+
 # When a resume changes an option, --earlier_options records the old value. STRETCHED are the options that it
 # records: all that a resume may change, except those that only say where files are, or when to save and print.
-_NOT_STRETCHED = set(names("Data", "Weights & Biases")) - {"mix"}
+_NOT_STRETCHED = {*NO_RESULT, *names("Data")} - {"mix"}
 _NOT_STRETCHED |= {"datasets", "base_model", "model_revision", "init_from", "device", "earlier_options"}
-_NOT_STRETCHED |= {"save_interval", "saves_per_epoch", "save_minutes", "keep"}
-_NOT_STRETCHED |= {"log_interval", "verbose_log_steps", "check_model", "allow_other_bits"}
 _NOT_STRETCHED |= {"gradient_accumulation_steps"}  # micro_batch_size is recorded in its place
 _MAY_CHANGE = [name for name in FLAGS if name not in (*ONE_LAUNCH, *SHAPE, *LAYOUT)]
 STRETCHED = tuple(name for name in _MAY_CHANGE if name not in _NOT_STRETCHED)
 
-BUDGETS = "max_steps", "max_tokens", "epochs"
+BUDGETS = "max_steps", "max_tokens", "tokens_per_parameter", "epochs"
+# A model from a file gets these if it has parameters of their names, without defaults.
+SIZES = "n_layer", "n_head", "d_head", "d_model", "d_inner", "dropout", "dropatt"
 DATA = "data", "datasets", "mix"
 WARMUPS = "warmup_steps", "warmup_tokens", "warmup_ratio"
 PER_EPOCH = {"saves_per_epoch": "save_interval", "evals_per_epoch": "eval_interval"}

@@ -216,5 +216,5 @@ def is_regex(layers: str) -> bool:
 
 def model_type(value: Any) -> str:
     if not re.fullmatch(r"[\w-]+", name := path(value)):
-        raise ValueError("xl, a transformers type such as llama (pretrained models go to --base_model)")
+        raise ValueError("xl, gpt, a transformers type such as llama (pretrained models go to --base_model)")
     return name

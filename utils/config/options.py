@@ -19,12 +19,13 @@ OF_PARENT = "load_state_fn", "branch_from", "at_step"  # they hold until a run h
 class Args(argparse.Namespace):
     """The options that were given are its attributes, so vars() lists them. Any other reads as its default."""
 
-    __slots__ = ("inherited", "adopted")
+    __slots__ = ("inherited", "adopted", "from_config")
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         self.inherited: Options = {}  # what setup() has taken from a checkpoint. It holds for a script's later calls.
         self.adopted: Options = {}  # what a preset or a run's record has given, and not the user
+        self.from_config: set[str] = set()  # the names that --config has set, and no flag
 
     def __getattr__(self, name: str) -> Any:
         if name not in FLAGS:

@@ -15,7 +15,7 @@ _ONLY_ONCE = {
     "data": "To train on several, give --mix='{A: 1, B: 1}', or one folder or glob",
     "valid_data": "To score several, give one folder or glob",
     **dict.fromkeys(("mix", "model_config", "special_tokens"), "Give one mapping of all"),
-    **dict.fromkeys(("model_args", "optim_args", "data_args"), "Give one mapping of all"),
+    **dict.fromkeys(("model_args", "optim_args", "data_args", "sweep"), "Give one mapping of all"),
     **dict.fromkeys(("datasets", "param_groups", "skip_steps", "tasks", "compare", "plot"), "Give one list of all"),
     **dict.fromkeys(("lora_target_modules", "lora_modules_to_save", "add_tokens"), "Give one list of all"),
 }
@@ -45,13 +45,7 @@ def _add_flag(group: argparse._ActionsContainer, flag: Flag) -> None:
         group.add_argument(f"--{flag.name}", metavar="X", help=text)
 
 
-def read(argv: list[str], problems: list[str]) -> tuple[Options, Options]:
-    """The flags, and the options of --config."""
-    flags = _read_flags(argv, problems)
-    return flags, _read_keys(flags, problems) if flags.get("config") else {}
-
-
-def _read_flags(argv: list[str], problems: list[str]) -> Options:
+def read_flags(argv: list[str], problems: list[str]) -> Options:
     words = [_with_underscores(word) for word in argv]
     credentials.refuse_secrets(credentials.in_flags(words))
     if "--help" in words or "-h" in words:
@@ -79,7 +73,7 @@ def _read_flags(argv: list[str], problems: list[str]) -> Options:
             problems.append(f"--{name} is empty, as from a variable that is not set: give a value, or leave it out")
         else:
             flags[name] = None if is_text and value == "none" else value  # in a config, a text stays a text
-    return _converted(flags, "the flags", problems)
+    return converted(flags, "the flags", problems)
 
 
 def _is_empty(name: str, value: object) -> bool:
@@ -95,7 +89,8 @@ def _with_underscores(word: str) -> str:
     return "--" + name[2:].replace("-", "_") + equals + value
 
 
-def _read_keys(flags: Options, problems: list[str]) -> Options:
+def read_keys(flags: Options, problems: list[str]) -> Options:
+    """The options of --config."""
     from .yamlreader import is_by_user, read_config
 
     config = flags["config"]
@@ -121,17 +116,17 @@ def _read_keys(flags: Options, problems: list[str]) -> Options:
     if has_empty_adapter and idle and not (flags.get("adapter") or "lora_model_dir" in keys):
         log.warning(f"`adapter` is empty, so every weight is trained, and these have no effect: {', '.join(idle)}")
         keys = {key: value for key, value in keys.items() if key not in idle}
-    return _converted(keys, config, problems)
+    return converted(keys, config, problems)
 
 
-def _converted(given: Options, source: str, problems: list[str]) -> Options:
+def converted(given: Options, source: str, problems: list[str]) -> Options:
     """If a name or a value is not ours, the options are translated from other trainers' spellings first."""
     has_layer_names = "lora_target_modules" in given  # peft's `all-linear` would pass for one
     if given.keys() <= FLAGS.keys() and not has_layer_names:
         not_ours: list[str] = []
-        converted = convert(given, not_ours)
+        values = convert(given, not_ours)
         if not not_ours:
-            return converted
+            return values
     from . import spellings
 
     ours = spellings.translate(given, problems)

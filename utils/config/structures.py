@@ -1,6 +1,7 @@
 """The kinds of the options that hold lists and mappings in YAML, and of fine-tuning's. kinds.py explains kinds."""
 
 import json
+import math
 import os
 import re
 from contextlib import suppress
@@ -11,10 +12,11 @@ import webencodings
 from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, reworded, string, switch
 from .weights import Weights
 from .yamlfile import shown
-from .yamlreader import read_inline
+from .yamlreader import WITH_FIELDS, read_inline
 
 _MAX_TEMPLATE = 100_000  # characters
 _MAX_SOURCES = 500  # of --mix
+MAX_CELLS = 1000  # of --sweep
 
 
 def _fields(given: Any, kinds: dict[str, Kind], expected: str, drops_empty: bool = True) -> dict[str, Any]:
@@ -47,6 +49,22 @@ def param_groups(value: Any) -> list[dict[str, Any]] | None:
         raise ValueError(expected)
     kinds: dict[str, Kind] = {"match": string, "wd": amount, "lr_scale": amount}
     return [{"match": entry["match"]} | _fields(entry, kinds, expected, drops_empty=False) for entry in entries] or None
+
+
+def grid(value: Any) -> dict[str, list[Any]]:
+    """Axis -> its values, which each cell converts. {model_args: {width: [...]}} gives the axis model_args.width."""
+    given = read_inline(value)
+    axes: dict[str, Any] = {}
+    for name, values in given.items() if isinstance(given, dict) else ():
+        has_fields = isinstance(values, dict) and values
+        axes |= {f"{name}.{field}": each for field, each in values.items()} if has_fields else {name: values}
+    if not (axes and all(isinstance(values, list) and values for values in axes.values())):
+        raise ValueError("options with lists of values, and a space after each colon: '{lr: [0.01, 0.02], seed: [1]}'")
+    if any("." in name and name.partition(".")[0] not in WITH_FIELDS for name in axes):
+        raise ValueError(f"fields only of {', '.join(WITH_FIELDS)}, and a list of whole values for any other option")
+    if math.prod(len(values) for values in axes.values()) > MAX_CELLS:
+        raise ValueError(f"at most {MAX_CELLS:,} combinations")
+    return axes
 
 
 def weights(value: Any) -> Weights:

@@ -16,7 +16,8 @@ MAX_DEPTH = 10  # of nested lists and mappings, counting the config's own mappin
 VALUE_SIZE = 10  # what each key or value counts besides its text, since it takes time to read however short it is
 _TOO_LARGE = f"at most {MAX_SIZE:,} bytes with its aliases written out, and {MAX_DEPTH} levels of nesting"
 # The options whose values keep YAML's own types and keys, because they go to a user's code or hold paths.
-_TYPED = "model_args", "optim_args", "data_args", "model_config", "overrides_of_model_config", "mix"
+WITH_FIELDS = "model_args", "optim_args", "data_args", "model_config"
+_TYPED = *WITH_FIELDS, "overrides_of_model_config", "mix"
 
 # libyaml reads a long text many times faster. But its messages say less, and it refuses the escape in "caf\uDCE9".
 _Loader = with_exponents(yaml.SafeLoader)
@@ -79,7 +80,7 @@ def _plain(node: yaml.Node | None, depth: int, typed: bool) -> Any:
             name = key.value if typed else key.value.lstrip("-").replace("-", "_")
             if name in values:
                 raise yaml.YAMLError(f"duplicate key {shown(name)!r} on {_line(key)}; keep one of the two")
-            values[name] = _plain(value, depth + 1, typed or name in _TYPED)
+            values[name] = _plain(value, depth + 1, typed or name.partition(".")[0] in _TYPED)
         return values
     if typed and node.tag.endswith((":int", ":float", ":bool")):
         if len(node.value) > 100:

@@ -94,6 +94,9 @@ class Pretrained(LanguageModel):
         adapted, targets = adapters.choose_layers(self.net, o)
         return adapters.inject(self.net, o, adapted, targets, has_new_tokens)
 
+    def embeddings(self) -> set[nn.Parameter]:
+        return super().embeddings() | set(self.net.get_output_embeddings().parameters())
+
     def describe(self) -> None:
         notices.report(self.net, self.architecture, self.base.options)
 

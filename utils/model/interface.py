@@ -114,6 +114,11 @@ class LanguageModel(nn.Module):
         """The layers between the embedding and the output. --compile compiles them, and Muon takes their matrices."""
         return [member for module in self.modules() if isinstance(module, nn.ModuleList) for member in module]
 
+    def embeddings(self) -> set[nn.Parameter]:
+        """The tables of tokens and positions, and the output layer. Scaling laws leave them out of a model's size."""
+        tables = [module for module in self.modules() if isinstance(module, nn.Embedding | Vocabulary)]
+        return {p for table in tables for p in table.parameters()}
+
     def snapshot(self) -> Snapshot:
         return Snapshot(self, is_pretrained=bool(self.base_digest))
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import user_code
 from ..config.code import is_code
+from ..config.flags import FLAGS, SIZES
 from ..errors import Refusal, log
 from ..text.batches import IGNORE, Batch
 from . import contract, returned
@@ -24,20 +26,43 @@ _LAYERS = nn.Linear | nn.Conv1d | nn.MultiheadAttention | nn.RNNBase | nn.RNNCel
 
 
 def build_network(o: Namespace) -> nn.Module:
-    """NAME(vocab_size=V, **model_args)."""
+    """NAME(vocab_size=V, **model_args), with the shape flags that it asks for."""
     arguments = o.model_args or {}
     if "vocab_size" in arguments:
         raise Refusal("--model_args: vocab_size comes from the tokenizer. Leave it out.")
+    if o.model == "gpt":
+        from .gpt import GPT
+
+        o.objects["model"] = GPT
+    make = user_code.find(o, "model")
     # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
-    not_taken = _not_taken(user_code.find(o, "model"), arguments)
+    not_taken = _not_taken(make, arguments)
     arguments = {key: value for key, value in arguments.items() if value is not None or key not in not_taken}
     remedy = "Check it. If it takes a config, name a function of vocab_size that makes both"
     if arguments:
         remedy = "Check it and --model_args, where `{name: null}` takes back an inherited argument"
-    net = user_code.call(o, "model", remedy, vocab_size=o.vocab_size, **arguments)
+    if sizes := _sizes(make, arguments, o):
+        remedy = "Check the flags of these names, and any --model_args"
+    net = user_code.call(o, "model", remedy, vocab_size=o.vocab_size, **sizes, **arguments)
     if not isinstance(net, nn.Module):
         raise Refusal(f"--model: {o.model} returns a {type(net).__name__}. Return a torch.nn.Module.")
     return net
+
+
+def _sizes(make: Callable[..., Any], arguments: dict[str, Any], o: Namespace) -> dict[str, Any]:
+    """A flag goes to the parameter of its name, if nothing else gives that a value."""
+    required = [name for name, each in inspect.signature(make).parameters.items() if each.default is each.empty]
+    taken = [name for name in SIZES if name in required and name not in arguments]
+    if idle := [f"--{name}" for name in SIZES if name not in taken and getattr(o, name) != FLAGS[name].default]:
+        raise Refusal(
+            f"{', '.join(idle)}: --model={o.model} does not read that; give its settings in --model_args. A flag "
+            "reaches a parameter of its name only if that has no default, and is not in --model_args."
+        )
+    sizes = {name: getattr(o, name) for name in SIZES}
+    sizes |= {name: value for name, value in arguments.items() if name in SIZES and isinstance(value, int) and value}
+    sizes["d_head"] = sizes["d_head"] or max(1, sizes["d_model"] // sizes["n_head"])
+    sizes["d_inner"] = sizes["d_inner"] or 4 * sizes["d_model"]
+    return {name: sizes[name] for name in taken}
 
 
 def _not_taken(make: Callable[..., Any], arguments: dict[str, Any]) -> list[str]:
@@ -148,6 +173,13 @@ class UserModel(LanguageModel):
         tables = {module.weight for module in self.net.modules() if isinstance(module, nn.Embedding)}
         found = _blocks_in(self.net, outside={*tables, self._output_weight()})
         return list(dict.fromkeys(found))  # a shared layer once
+
+    def embeddings(self) -> set[nn.Parameter]:
+        output: Any = None
+        with suppress(Refusal):  # a model that needs --no_check_model
+            output = self._output_weight()
+        heads = [layer for layer in self.net.modules() if isinstance(layer, nn.Linear) and layer.weight is output]
+        return super().embeddings() | {output, *(p for head in heads for p in head.parameters())}
 
     def _output_weight(self) -> Any:
         """The matrix nearest to the logits in autograd's graph that has a row for each token, or more for padding."""

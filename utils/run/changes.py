@@ -64,7 +64,7 @@ def conditions(then: dict[str, Any], harmless_too: bool = False) -> list[str]:
     changed = environment.changes(then, now)
     named = [f"{name} {old} → {new}" for name, (old, new) in changed.items() if name not in left_out]
 
-    edited = _edited(then, now) if "code" in then else []
+    edited = edited_files(then, now) if "code" in then else []
     if "script" not in then:  # an earlier release's run. This one has other source, and is tested to keep its bits.
         edited = [name for name in edited if name in then.get("code_paths", {})]
     named += [f"{name} was edited" for name in edited[:10]]
@@ -73,7 +73,7 @@ def conditions(then: dict[str, Any], harmless_too: bool = False) -> list[str]:
     return named
 
 
-def _edited(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def edited_files(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The files in which two environments differ. One that the new launch is yet to import is read from the disk."""
     hashes = dict(now["code"])
     for name in was["code"].keys() - hashes.keys():

@@ -137,7 +137,7 @@ def _locked(folder: Path | None) -> Iterator[Path]:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock.held(folder / LOCK))
         except lock.Busy:
-            raise Refusal(f"another run is live in {folder}. Stop it first, or give another --logdir.") from None
+            raise lock.Busy(f"another run is live in {folder}. Stop it first, or give another --logdir.") from None
         except OSError as error:
             raise Refusal(f"the run's folder cannot be made: {error}. Give another --logdir.") from None
         held.add(folder.resolve())

@@ -110,6 +110,7 @@ class Progress:
         self.first_done, self.first_tokens, self.tokens = done, tokens, tokens
         self.started = time.monotonic()
         self.seconds = 0.0  # spent in steps, without evaluations and saves
+        self.flops = 0  # of those steps
         self.losses: list[float] = []  # since the last line
 
     @property
@@ -125,6 +126,8 @@ class Progress:
         if math.isfinite(record["loss"]):
             self.losses.append(record["loss"])
         speed = f"{self.tokens_per_second:,.0f} tokens/s"
+        if self.flops and self.seconds:
+            speed += f" | {self.flops / self.seconds / 1e9:,.1f} GFLOP/s"
         self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
         self.bar.total = total
         self.bar.update(done - self.bar.n)

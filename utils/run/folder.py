@@ -13,7 +13,7 @@ from ..config.inheritance import Use
 from ..errors import Failure, located, log
 from ..optim.guard import SpikeError
 from ..ownership import NEXT_STEP
-from . import advice, checkpoint, code, console, ending, next_step, provenance, record, signals, watch
+from . import advice, checkpoint, code, compute, console, ending, next_step, provenance, record, signals, watch
 from .checkpoint import Saved
 from .claim import claimed
 from .launch import Launch
@@ -189,6 +189,7 @@ class Folder:
         done, total = progress()
         is_on_schedule = o.log_interval > 0 and (step % o.log_interval == 0 or done >= total)
         has_line = is_on_schedule or step <= o.verbose_log_steps
+        self._progress.flops += (g.state.about.flops_per_batch or 0) * g.state.plateau.segments
         self._progress.update(record, seconds, done, total, has_line, extra=g.reducer.extra_losses)
         if self._profiler:
             self._profiler.step()
@@ -241,6 +242,8 @@ class Folder:
             "status": self.status,
             "step": state.step,
             "tokens": state.tokens,
+            **compute.size()._asdict(),
+            "flops": state.about.flops_per_batch and state.about.flops_per_batch * state.cursor,
             "tokens_per_second": self._progress.tokens_per_second or self._last_speed,
             "fingerprint": checkpoint.fingerprint(saved),
             "exact": g.workers.on_main(lambda: all(launch.get("exact", True) for launch in record.read(self.logdir))),

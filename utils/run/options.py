@@ -20,7 +20,7 @@ from ..config.options import Args, Options, defaults, merge, only_uses_model, re
 from ..config.resolve import resolve
 from ..errors import Refusal
 from ..model.edits import plain_loss_is_edited
-from . import device, record, workers
+from . import compute, device, record, workers
 from .origin import Origin
 
 
@@ -29,15 +29,19 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if imports.loading:
         raise Refusal("it starts a run as it is imported. Put that under `if __name__ == '__main__':`")
     problems: list[str] = []
-    flags, keys = parse.read(sys.argv[1:] if argv is None else argv, problems)
-    if (keys | flags).get("eval") and "batch_size" in flags:  # a config's is for training
-        flags.setdefault("eval_rows", 0)
-    args = _over_config(flags, keys, problems) if keys else Args(**merge(flags))
+    args = args_of(parse.read_flags(sys.argv[1:] if argv is None else argv, problems), problems)
     if problems:  # report with them whatever else is wrong
         resolve(args, workers.launched(args.local)[1], problems=problems)
     if args.resume and args.logdir and not only_uses_model(args):
         return _over_killed_launch(args)
     return args
+
+
+def args_of(flags: Options, problems: list[str]) -> Args:
+    keys = parse.read_keys(flags, problems) if flags.get("config") else {}
+    if (keys | flags).get("eval") and "batch_size" in flags:  # a config's is for training
+        flags.setdefault("eval_rows", 0)
+    return _over_config(flags, keys, problems) if keys else Args(**merge(flags))
 
 
 def _over_config(flags: Options, keys: Options, problems: list[str]) -> Args:
@@ -50,6 +54,7 @@ def _over_config(flags: Options, keys: Options, problems: list[str]) -> Args:
         keys |= implied_by_config(flags, keys)
     args = Args(**flags_over_config(flags, keys, problems))
     args.adopted = {} if is_by_user(flags["config"]) else keys
+    args.from_config = vars(args).keys() - flags.keys()
     return args
 
 
@@ -191,4 +196,5 @@ def options_change() -> bool:
 def progress() -> tuple[int, int]:
     """(done, total), in the unit that the learning-rate schedule counts."""
     state, o = g.state, g.options
-    return budget.progress(o, state.step, state.cursor, g.corpus.batches_per_epoch(o), state.tokens)
+    size = compute.size().non_embedding_parameters if o.tokens_per_parameter else 0
+    return budget.progress(o, state.step, state.cursor, g.corpus.batches_per_epoch(o), state.tokens, size)

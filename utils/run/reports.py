@@ -13,6 +13,7 @@ from ..model.edits import plain_loss_is_edited, relative_attention_is_edited
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
 from ..optim import groups, schedules
+from . import compute
 from .health import Health
 from .options import progress
 from .origin import ASSIGNED, Origin
@@ -52,12 +53,14 @@ def report_run() -> None:
         earlier = ", ".join(f"{name}={value}" for name, value in values.items() if name not in STRETCH_END)
         log.info(f"until step {stretch['until_step']}, the run has its earlier options: {earlier}")
     log.info(g.corpus.describe_epoch(o))
-    trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)
+    trained, inner = compute.size()
     log.info(
         f"{trained:,} parameters to train, for {total:,} steps, on {g.workers.size} x {g.device.type} "
         f"({state.about.environment['hardware']}); memory in use: {memory.peak(g.device) / 1e9:.2f} "
         f"of {memory.capacity(g.device) / 1e9:.1f} GB"
     )
+    flops = state.about.flops_per_batch
+    log.info(f"{inner:,} of them lie outside the embeddings" + (f"; a batch takes {flops:.3g} FLOPs" if flops else ""))
     if o.portable:
         log.info(
             f"--portable: version {o.portable_version} of the arithmetic, in micro-batches of {o.micro_batch_size} "

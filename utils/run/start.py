@@ -23,7 +23,7 @@ from ..model.weights import load_state_dict_file, load_weights
 from ..optim.schedules import warmup_length
 from ..text.interface import Data
 from ..text.tokenizers import Tokenizer
-from . import checkpoint, device, ema, environment, memory, reports
+from . import checkpoint, compute, device, ema, environment, memory, reports
 from .checkpoint import Saved
 from .metrics import Record
 from .options import options_to_record, progress, refuse_idle
@@ -158,6 +158,8 @@ def _idle_in_this_run() -> dict[str, str]:
             idle["skip_steps"] = f"step {min(new_skips)} is taken already, and only --branch_from goes back"
         elif max(new_skips) > total:
             idle["skip_steps"] = f"it names step {max(new_skips)}, and the run has {total}"
+    if o.tokens_per_parameter and not compute.size().non_embedding_parameters:
+        idle["tokens_per_parameter"] = "the model has no parameter outside its embeddings"
     if not g.corpus.can_score("valid"):
         need_scores = "valid_data", "early_stop", "reduce_lr_on_plateau", "increase_batch_on_plateau"
         idle |= dict.fromkeys(need_scores, "there is too little validation text to evaluate on")
@@ -197,6 +199,7 @@ def check_and_report(tuned: dict[str, Any]) -> None:
     about.until = ahead[0]["until_step"] if ahead else None
     about.given, about.args, about.tuned = options_to_record(about.until), dict(vars(g.args)), tuned
     about.data = g.corpus.identity()
+    about.flops_per_batch = compute.flops_per_batch(n_steps=progress()[1])
     if g.origin.use is Use.NEXT_STRETCH:  # the same launch goes on, with the same code
         about.environment |= environment.machine(g.device, g.workers.size)
     else:

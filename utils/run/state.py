@@ -21,6 +21,7 @@ from ..optim.precision import LossScale
 from ..text.tokenizers import Tokenizer
 from . import checkpoint, device, ema
 from .checkpoint import Saved
+from .compute import Size
 from .origin import Origin
 from .workers import Workers
 
@@ -45,6 +46,8 @@ class About:
     # These hold for one setup(), and are not saved.
     args: Options = field(default_factory=dict)  # g.args as it was then
     tuned: dict[str, Any] = field(default_factory=dict)
+    size: Size | None = None  # see compute.size()
+    flops_per_batch: int | None = None  # if they can be counted
     until: int | None = None  # the step after which --earlier_options changes an option
     generators: dict[str, Any] | None = None  # the run's, while the process has its caller's
 

@@ -1,0 +1,110 @@
+"""What a sweep's forks do with one cell: check it, or train it.
+
+Under wsd, runs that differ only in length are the same until the shorter one's decay. So each keeps a checkpoint from
+just before its own, and a longer one branches from that.
+"""
+
+import json
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .. import g, imports, lock, run
+from ..config.flags import BUDGETS
+from ..config.options import Args, recorded
+from ..files import read_json, write_text
+from ..optim.guard import SpikeError
+from ..optim.schedules import warmup_length
+from ..run import checkpoint, code, record
+from ..run.console import quietly
+from ..run.logged import changed_fields, read_lines
+from ..run.origin import Origin
+from .grid import Cell
+
+ENDED = "finished", "early_stopped", "diverged", "spike", "loss_too_high"  # the same options would take it no further
+_BRANCH_POINT = "branch-point.json"  # in a checkpoint's folder. As any file that a run does not write, it keeps that.
+_OVERLAP = 2  # steps
+
+
+class Plan(NamedTuple):
+    cost: int
+    warmup: int
+    branch_point: int  # the step, or 0 if no longer run can go on from this one
+
+
+def _start(train: ModuleType, cell: Cell, **changes: Any) -> None:
+    vars(g).pop("state", None)
+    g.args = Args(**vars(cell.args) | changes)
+    g.args.adopted = cell.args.adopted
+    train.logging_setup()
+
+
+def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
+    """Set it up as a new run, which also fills the token cache. Returns the source of the user's files too."""
+    _start(train, cell)
+    train.setup()
+    o, about = g.options, g.state.about
+    _, total = run.progress()
+    branch_point = 0
+    if o.scheduler == "wsd" and not o.increase_batch_on_plateau:  # with which the schedule does not count steps
+        at_peak = math.floor(total - max(1, o.decay_fraction * total)) + 1
+        branch_point = max(0, at_peak - _OVERLAP)
+    sources = imports.sources(set(code.named_files().values()) - set(code.own_files()))
+    plan = Plan(total * (about.flops_per_batch or 1), warmup_length(o, total), branch_point)
+    return plan, {str(path): source.decode("latin-1") for path, source in sources.items()}
+
+
+def train_cell(train: ModuleType, cell: Cell, folder: Path, plan: Plan, kin: list[Path], deadline: float | None) -> str:
+    """`kin` are the folders of the cells that differ only in length. Returns the status."""
+
+    def launch(origin: Origin | None, stop_at_step: int | None) -> str:
+        minutes = deadline and max(0.0, deadline - time.monotonic()) / 60
+        _start(train, cell, **place, stop_at_step=stop_at_step, stop_after_minutes=minutes)
+        train.train(origin)
+        return g.folder.status
+
+    place = {"logdir": str(folder), "resume": True, "seed": cell.args.seed}  # a seed tells --resume that it may start
+    stop, point = cell.args.stop_at_step, plan.branch_point
+    _start(train, cell, **place)
+    with suppress(lock.Busy), run.claimed():
+        if (status := record.read_summary(folder).get("status")) in ENDED:  # on another machine, meanwhile
+            return status
+        origin = None if record.has_begun(folder) else _common_steps(train, cell, plan, kin)
+        if kin and point and max(checkpoint.in_folder(folder), default=0) <= point:
+            status = launch(origin, point if stop is None else min(stop, point))
+            if status != "paused" or g.state.step != point:
+                return status
+            write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
+            origin = None
+        return launch(origin, stop)
+    return "live in another process"
+
+
+def _common_steps(train: ModuleType, cell: Cell, plan: Plan, kin: list[Path]) -> Origin | None:
+    """The latest state of another cell that this one would reach too."""
+    last = plan.branch_point if cell.args.stop_at_step is None else min(plan.branch_point, cell.args.stop_at_step)
+    points = {
+        step: path
+        for folder in kin
+        for step, path in checkpoint.in_folder(folder).items()
+        if step <= last and read_json(path / _BRANCH_POINT) == {"warmup": plan.warmup}
+    }
+    if not points:
+        return None
+    step, path = max(points.items())
+    logged = [
+        line for line in read_lines(path.parent) if line["split"] == "train" and 0 < line["step"] - step <= _OVERLAP
+    ]
+    with suppress(checkpoint.Damaged, SpikeError), quietly():
+        saved = checkpoint.read(path / "state.pt")
+        length = {name: recorded(cell.args)[name] for name in BUDGETS}
+        as_if_own = {key: saved[key] | length for key in ("options", "resolved")}
+        origin = Origin(path.parent, saved, continues=True, run=saved | as_if_own)
+        # An edit may make a step depend on the run's length, and another machine may compute other bits.
+        train.setup(origin)
+        if len(logged) == _OVERLAP and not any(changed_fields(line, train.train_step()) for line in logged):
+            return origin
+    return None

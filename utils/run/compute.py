@@ -1,0 +1,116 @@
+"""A model's size, and the floating-point operations that its training takes."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from .. import g
+from ..errors import located, log
+from ..model import contract
+from ..model.interface import LanguageModel, autocast
+from ..text.batches import Batch
+from .undo import remember
+
+_aten = torch.ops.aten
+# Operations that torch's counter passes over -> one with the same arguments and work, for which it has a formula.
+_ALIKE = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: _aten._scaled_dot_product_flash_attention,
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: _aten._scaled_dot_product_flash_attention_backward,
+    _aten.addmm_: _aten.addmm,
+    _aten.baddbmm_: _aten.baddbmm,
+}
+_MOST_SEGMENTS = 64  # with which a memory is filled
+
+
+class Size(NamedTuple):
+    """The parameters that are trained."""
+
+    parameters: int
+    non_embedding_parameters: int
+
+
+def size() -> Size:
+    about, model = g.state.about, g.state.model
+    if not about.size:
+        trained = {p for p in model.parameters() if p.requires_grad}
+        with _rest_of_state_kept():
+            inner = trained - model.embeddings()
+        about.size = Size(sum(p.numel() for p in trained), sum(p.numel() for p in inner))
+    return about.size
+
+
+@contextmanager
+def _rest_of_state_kept() -> Iterator[None]:
+    """Around trial passes, which undo only what they do to the model. An edit of it may also write to g.state."""
+    state = g.state
+    with ExitStack() as undo:
+        remember(vars(state), undo, seen=set(map(id, [state.about, state.model, state.optimizer, state.mems])))
+        yield
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """It would run a whole LSTM as one operation, which has no formula."""
+    was = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was
+
+
+class _Counter(TorchDispatchMode):
+    """The formulas of torch's FlopCounterMode, without its import of the compiler, which takes seconds."""
+
+    flops = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        formula = flop_registry.get(_ALIKE.get(op.overloadpacket, op.overloadpacket))
+        is_recomputed = torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0  # within a backward pass
+        if formula and not is_recomputed:
+            self.flops += formula(*args, **kwargs or {}, out_val=result)
+        return result
+
+
+def flops_per_batch(n_steps: int) -> int | None:
+    """Of its forward and backward passes, with a full memory. Counted on the first batch, and it leaves no trace."""
+    state, o = g.state, g.options
+    try:
+        with _rest_of_state_kept(), contract.on_trial(state.model), _without_onednn():
+            state.model.train()
+            batch = g.corpus.train_batch(o, 0)
+            segments = min(math.ceil((o.mem_len or 0) / o.tgt_len), n_steps, _MOST_SEGMENTS)
+            first = _count(state.model, batch.rows(slice(1)), segments, o)
+            if o.micro_batch_size == 1:
+                return first * o.batch_size
+            # Some work, such as on relative positions, is done once for all rows of a micro-batch.
+            each_more = _count(state.model, batch.rows(slice(2)), segments, o) - first
+    except Exception as error:  # a measure is no reason to stop a run
+        log.info(f"FLOPs are not counted, since a trial pass fails: {located(error)}")
+        return None
+    passes = math.ceil(o.batch_size / o.micro_batch_size)
+    return passes * first + (o.batch_size - passes) * each_more
+
+
+def _count(model: LanguageModel, batch: Batch, segments: int, o: Namespace) -> int:
+    mems = None
+    with torch.no_grad(), autocast(o, g.device):
+        for _ in range(segments):
+            mems = model.losses(batch, mems).mems
+    with _Counter() as counter, torch.enable_grad():
+        with autocast(o, g.device):
+            loss, _, extra = model.losses(batch, mems)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        torch.autograd.grad(sum(extra.values(), loss), trained, allow_unused=True)  # which leaves each .grad alone
+    return counter.flops
