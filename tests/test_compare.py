@@ -4,7 +4,6 @@ import json
 import math
 import re
 import shutil
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,8 @@ from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, Runner, records, saved
 
 from utils import g
 from utils.commands import compare, plot, ranking, states
+from utils.commands.runs import read_run
+from utils.config.options import Args
 from utils.errors import Refusal
 from utils.run import checkpoint
 
@@ -43,7 +44,7 @@ def compared(trained, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def output(*names):
-        monkeypatch.setattr(g, "options", Namespace(compare=names), raising=False)
+        monkeypatch.setattr(g, "options", Args(compare=names), raising=False)
         compare.compare(None)
         return capsys.readouterr().out
 
@@ -256,7 +257,7 @@ def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
     assert results == [("good1, good2", "2 finished", "2.8854"), ("lucky, lost", "1 finished, 1 diverged", "-")]
 
     figures = []
-    monkeypatch.setattr(plot, "_save", figures.append)
+    monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure))
     g.options.plot = [*names, logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word")]
     plot.plot(None)
     labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
@@ -265,5 +266,5 @@ def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
 
 
 def test_a_stored_run_shows_the_defaults_of_its_time():
-    stored = compare.read_run(ROOT / "tests/fixtures/format1/byte-lamb")
+    stored = read_run(ROOT / "tests/fixtures/format1/byte-lamb")
     assert stored.options["eval_rows"] == 0 and ranking.best_step(stored) == 3

@@ -11,7 +11,8 @@ from helpers import LLAMA, ROOT, records, saved, summary
 from tiny_base import write_jsonl
 
 from utils.build import tokenizer_from_state
-from utils.commands import compare, plot
+from utils.commands import figure, plot
+from utils.commands.runs import read_run
 
 TEXT = " ".join((ROOT / "data/train.txt").read_text().split())
 
@@ -30,13 +31,14 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     table = run.command("--compare", *names).out.partition("runs that differ only in seed")[2].splitlines()[1:]
     losses = [summary(tmp_path / f"s{seed}")["valid_bits_per_byte"] for seed in (1, 2, 3)]
     (row,) = (row for row in table if row.startswith("s1, s2, s3 "))
-    assert row.split()[-3:] == ["3", f"{statistics.mean(losses):.4f}", f"{statistics.stdev(losses):.4f}"]
+    assert row.split()[-6:-2] == ["3", f"{statistics.mean(losses):.4f}", "±", f"{statistics.stdev(losses):.4f}"]
     assert len(table) == 4 and "only in seed" not in run.command("--compare", "s1", "again", "faster").out
 
     from matplotlib.figure import Figure
 
     axes = {"loss": Figure().subplots()}
-    plot._draw_band([compare.read_run(str(tmp_path / f"s{seed}")) for seed in (1, 2, 3)], axes, "C0")
+    curves = [figure.curve(read_run(str(tmp_path / f"s{seed}")), "loss") for seed in (1, 2, 3)]
+    figure.draw_mean(axes["loss"], curves, {"color": "C0"})
     last = [records(tmp_path / f"s{seed}")[-1]["loss"] for seed in (1, 2, 3)]
     edges = {y for x, y in axes["loss"].collections[0].get_paths()[0].vertices if x == 12}
     assert sorted(edges) == pytest.approx([statistics.mean(last) + sign * statistics.stdev(last) for sign in (-1, 1)])
@@ -44,13 +46,13 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     run("paused", seed=6, stop_at_step=6)
     run.command("--branch_from=s1", "--at_step=4", "--logdir=branch")
     run.command("--branch_from=s2", "--at_step=4", "--logdir=branch2")
-    runs = [compare.read_run(str(tmp_path / name)) for name in ("s1", "branch", "paused", "branch2", "s3")]
+    runs = [read_run(str(tmp_path / name)) for name in ("s1", "branch", "paused", "branch2", "s3")]
     groups = [[run.folder.name for run in group] for group in plot.by_seed(runs)]
     assert groups == [["s1", "s3"], ["branch", "branch2"], ["paused"]]
-    marks = plot.marks(compare.read_run(str(tmp_path / "branch")))
+    marks = plot.marks(read_run(str(tmp_path / "branch")))
     assert (marks["fork"], marks["resume"]) == ([4], [])
-    bands = "from utils.commands import plot; before(plot, '_draw_band', lambda runs, *_: print(len(runs), 'seeds'))"
-    assert run.command("--plot", *names, "branch", edit=bands).out.splitlines()[:-1] == ["3 seeds"]
+    bands = "from utils.commands import plot; before(plot, 'draw_mean', lambda _, seeds, style: print(len(seeds)))"
+    assert run.command("--plot", *names, "branch", edit=bands).out.splitlines()[:-1:4] == list("31111")
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 

@@ -4,7 +4,6 @@ from argparse import Namespace
 
 import torch
 
-from ..config.checks import family
 from ..config.code import is_code
 from ..config.options import only_uses_model
 from ..errors import Refusal
@@ -25,8 +24,8 @@ def check_fits(o: Namespace, device: torch.device) -> None:
         stored = sum(file.stat().st_size for file in hub.weight_files(hub.download(o)[0]))
         weights = stored * _share_of_stored(o, trains)
         _require(weights, device, o.base_model, "Try --adapter=qlora --load_in_4bit, or a smaller model")
-    elif family(o) == "xl":
-        parameters, per_token = _count_xl(o)
+    elif o.model in ("xl", "gpt"):
+        parameters, per_token = _count_xl(o) if o.model == "xl" else (_count_gpt(o), per_token)
         weights = 4 * parameters
         remedy = "Lower --n_layer, --vocab_size or the widths (--d_model, --d_inner, --d_embed, --n_head x --d_head)"
         _require(weights * copies, device, f"a model of {parameters:,} parameters", remedy)
@@ -65,6 +64,11 @@ def _count_xl(o: Namespace) -> tuple[int, int]:
     layers_kept = 1 if o.gradient_checkpointing else o.n_layer
     mask = o.tgt_len // _training_rows(o)  # which the rows share
     return sum(p.numel() for p in model.parameters()), layers_kept * (inputs + scores) + mask
+
+
+def _count_gpt(o: Namespace) -> int:
+    """A lower bound: the embedding, the output layer and the feed-forward layers."""
+    return o.d_model * (2 * o.vocab_size + 3 * o.n_layer * (o.d_inner or 4 * o.d_model))
 
 
 def _training_rows(o: Namespace) -> int:

@@ -60,12 +60,12 @@ class Workers:
     def on_main(self, function: Callable[[], T]) -> T:
         """Run a function on the first worker only. All workers get its result, or its refusal."""
         result: Any = None
-        refusal = None
         try:
             result = function() if self.is_main else None
         except Refusal as error:
-            refusal = str(error)
-        result, refusal = self.gather((result, refusal), everywhere=True)[0]
+            self.gather((None, str(error)), everywhere=True)
+            raise
+        result, refusal = self.gather((result, None), everywhere=True)[0]
         if refusal:
             raise Refusal(refusal)
         return result

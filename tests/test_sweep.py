@@ -1,0 +1,257 @@
+"""--sweep, and the tables and figures that come of it."""
+
+import csv
+import os
+import shutil
+import signal
+import statistics
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from helpers import ANY, TINY, Runner, assert_same_run, flags, records, saved, summary, wait_for
+
+import train
+from utils import lock
+from utils.commands import plot, sweep, table
+from utils.commands.grid import Cell
+from utils.config.options import Args
+
+MODEL = """
+import os, time
+from pathlib import Path
+from torch import nn
+from utils import g
+from utils.run import signals
+
+class Mine(nn.Module):
+    def __init__(self, vocab_size, width=8, fails=False, note=""):
+        super().__init__()
+        self.embedding, self.head, self.fails = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size), fails
+
+    def forward(self, tokens):
+        step = g.state.step if hasattr(g, "state") else 0
+        assert not (self.fails and step == 3), "out of luck"
+        while step == 6 and Path("wait").exists() and not signals.pending():
+            Path(f"waiting-{os.getpid()}").touch()
+            time.sleep(0.01)
+        return 1.0 * self.head(self.embedding(tokens))
+"""
+MINE = ANY | {"model": "mine.py:Mine", "check_model": False, "max_new_tokens": 0, "max_eval_steps": 1}
+TWO_CORES = "torch.set_num_threads(2)"
+
+
+def cells(folder):
+    return {path.name: summary(path)["fingerprint"] for path in folder.glob("*=*")}
+
+
+def launches(folder):
+    return {path.parent.name: path.read_text() for path in folder.glob("*/launches.jsonl")}
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    """Two widths by three rates, of which the last diverges, by two seeds."""
+    run = Runner(tmp_path_factory.mktemp("sweep"))
+    (run.folder / "mine.py").write_text(MODEL)
+    grid = "{model_args.width: [8, 16], lr: [0.01, 0.04, 1e4], seed: [1, 2]}"
+    options = {"optim": "adam", "model_args": "{note: x}", "threads": None, "table": "t.csv"}
+    run.out = run("s", base=MINE | options, sweep=grid, edit=TWO_CORES).out
+    return run
+
+
+def cell(width, lr, seed):
+    return f"s/model_args.width={width},lr={lr},seed={seed}"
+
+
+def test_a_cell_is_the_run_that_its_options_give_alone(swept):
+    swept("alone", base=MINE, optim="adam", model_args="{width: 16}", lr=0.04, seed=2)
+    assert_same_run(swept.folder / "alone", swept.folder / cell(16, 0.04, 2))
+    assert saved(swept.folder / cell(16, 0.04, 2))["options"]["model_args"] == {"note": "x", "width": 16}
+    assert len(set(cells(swept.folder / "s").values())) == 12 and "2 at a time" in swept.out
+
+
+def test_the_table_has_a_row_for_each_run_and_the_paired_difference(swept):
+    with open(swept.folder / "t.csv", newline="") as file:
+        rows = {row["run"]: row for row in csv.DictReader(file)}
+    assert [row["status"] for row in rows.values()] == ["finished"] * 8 + ["diverged"] * 4
+    first, other = ([summary(swept.folder / cell(8, lr, seed)) for seed in (1, 2)] for lr in (0.01, 0.04))
+    gains = [b["valid_bits_per_byte"] - a["valid_bits_per_byte"] for a, b in zip(first, other, strict=True)]
+    mean, error = statistics.fmean(gains), abs(gains[0] - gains[1]) / 2
+    row = rows[cell(8, 0.04, 1)]
+    assert (float(row["paired difference"]), float(row["standard error"])) == pytest.approx((mean, error))
+    assert [int(row[name]) for name in ("parameters", "FLOPs")] == [other[0]["parameters"], other[0]["flops"]]
+    assert (row["model_args.width"], float(row["final bits per byte"])) == ("8", other[0]["valid_bits_per_byte"])
+    assert rows[cell(8, 0.01, 2)]["paired difference"] == "baseline"
+    assert rows[cell(8, "1e4", 2)]["paired difference"] == ""
+    assert f"{mean:.4f} ± {error:.4f}" in " ".join(swept.out.split())
+
+    out = swept.command("--compare", cell(8, 0.04, 1), "s").out  # the first that is named is the baseline
+    assert f"{-mean:.4f} ± {error:.4f}" in " ".join(out.split())
+
+
+def test_a_users_text_stays_text_in_a_table(tmp_path):
+    rows = [{"run": "=cmd()", "a_b": "x|*y*\n<z> _w_", "n": -1.5}]
+    for name in ("t.csv", "t.md"):
+        table.write(tmp_path / name, rows, ["a_b"])
+    assert (tmp_path / "t.csv").read_text() == 'run,a_b,n\n\'=cmd(),"x|*y*\n<z> _w_",-1.5\n'
+    header, _, row = (tmp_path / "t.md").read_text().splitlines()
+    assert (header, row) == ("| run | a_b | n |", r"| =cmd() | x\|\*y\* \<z\> \_w\_ | -1.5000 |")
+
+
+def test_figures(swept, monkeypatch, capsys):
+    monkeypatch.chdir(swept.folder)
+    assert train.main(["--plot", "s", "--plot_x=lr", "--plot_file=f.svg"]) == 0
+    assert ElementTree.parse("f.svg").getroot().tag.endswith("svg")
+    assert train.main(["--plot", "s", "--plot_y=valid_los"]) == 2 and "valid_loss" in capsys.readouterr().err
+
+    figures = []
+    monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure))
+
+    def drawn(*words):
+        assert train.main(["--plot", *words]) == 0
+        return figures[-1].axes[0], [text.get_text() for text in figures[-1].legends[0].get_texts()]
+
+    ax, labels = drawn("s", "--plot_x=lr", "--plot_y=valid_accuracy")
+    assert labels == ["model_args.width=8", "model_args.width=16", "diverged or unfinished"]
+    means = [statistics.fmean(summary(Path(cell(8, lr, n)))["valid_accuracy"] for n in (1, 2)) for lr in (0.01, 0.04)]
+    assert ax.lines[0].get_xydata().tolist() == [[0.01, pytest.approx(means[0])], [0.04, pytest.approx(means[1])]]
+    assert list(ax.lines[1].get_xdata()) == [1e4] and ax.get_xscale() == "log"
+
+    ax, labels = drawn(cell(8, 0.01, 1), cell(16, 0.01, 1), "--plot_x=flops", "--plot_y=grad_norm")
+    assert labels == ["model_args.width=8", "model_args.width=16"]
+    wide = Path(cell(16, 0.01, 1))
+    assert ax.lines[1].get_xydata()[-1].tolist() == [summary(wide)["flops"], records(wide)[-1]["grad_norm"]]
+
+
+def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_code(run, tmp_path):
+    (tmp_path / "mine.py").write_text(MODEL)
+    run("s", base=MINE, sweep="{lr: [0.01]}")
+    before = launches(tmp_path / "s")
+    again = "--logdir=s", "--resume", "--sweep={lr: [1e-2], model_args: {fails: [true]}}"
+    assert "add --model=" in run.command(*again, code=2).err
+    assert "holds a sweep. Add --resume" in run("s", code=2).err
+    assert "was run with --max_steps=12" in run("s", base=MINE, sweep="{lr: [0.01]}", max_steps=9, code=2).err
+
+    grid = "--sweep={model_args: [{fails: true}, null], lr: [1e-2], seed: [1111, 2]}"
+    grown = run.command("--logdir=s", "--resume", "--model=mine.py:Mine", grid, code=1)
+    assert grown.out.count("AssertionError: out of luck") == 2 and "2 cell(s) failed" in grown.err
+    assert "2 failed" in grown.out and "2 finished" in grown.out
+    assert len(launches(tmp_path / "s")) == 4 and before.items() <= launches(tmp_path / "s").items()
+
+    (tmp_path / "mine.py").write_text(MODEL.replace("1.0 *", "2.0 *"))
+    assert "mine.py changed after s/lr=0.01 began" in run("s", base=MINE, sweep="{lr: [0.01]}", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--sweep={d_model: [16, 24], model: [gpt], n_head: [2, 8]}"], "d_model=24,model=gpt,n_head=8: --model: gpt("),
+        (["--sweep={lr: [0.1, fast]}"], "--lr=fast: expected"),
+        (["--sweep={learnig_rate: [0.1]}"], "unknown key 'learnig_rate'"),
+        (["--sweep={lr: [0.01, 1e-2]}"], "are the same run"),
+        (["--sweep={lr: 0.1}"], "options with lists of values"),
+        (["--sweep={lr.x: [1]}"], "fields only of"),
+        (["--sweep={logdir: [a, b]}"], "cannot differ"),
+        ([f"--sweep={dict.fromkeys(('seed', 'lr'), list(range(40)))}"], "at most 1,000"),
+        (["--sweep={seed: [1]}", "--eval"], "--eval: that is for a single run"),
+        (["--sweep={seed: [1]}", "--table=t.xlsx"], "ends in .csv or .md"),
+        (["--sweep={seed: [1]}", "--plot_x=speed"], "expected an option"),
+        (["--table=t.csv"], "belongs to --compare or --sweep"),
+    ],
+)
+def test_a_bad_cell_is_refused_before_any_trains(run, tmp_path, words, message):
+    assert message in run.command(*flags(**ANY, logdir="s"), *words, code=2).err
+    assert not (tmp_path / "s").exists()
+
+
+def test_a_killed_sweep_leaves_no_process_and_goes_on_with_the_code_that_it_began_with(run, tmp_path):
+    model, wait = tmp_path / "mine.py", tmp_path / "wait"
+    model.write_text(MODEL)
+    argv = flags(**MINE, sweep="{seed: [1, 2, 3]}", save_interval=4)
+    run.command(*argv, "--logdir=straight", edit=TWO_CORES)
+
+    def waiting_cells(*words):
+        for path in tmp_path.glob("waiting-*"):
+            path.unlink()
+        started = run.start([*words, "--logdir=s"], TWO_CORES)
+        wait_for(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
+        return started, [path.name.partition("-")[2] for path in tmp_path.glob("waiting-*")]
+
+    wait.touch()
+    started, pids = waiting_cells(*argv)
+    started.process.kill()
+    wait_for(lambda: not any(map(is_alive, pids)), seconds=10)
+
+    started, _ = waiting_cells("--resume", "--model=mine.py:Mine")
+    model.write_text(MODEL.replace("1.0 *", "2.0 *"))  # before the third cell starts
+    wait.unlink()
+    started.wait()
+    assert cells(tmp_path / "s") == cells(tmp_path / "straight")
+
+    model.write_text(MODEL)
+    shutil.rmtree(tmp_path / "s")
+    wait.touch()
+    started, _ = waiting_cells(*argv)
+    os.kill(started.process.pid, signal.SIGINT)
+    started.wait(code=130)
+    ends = [summary(path) for path in (tmp_path / "s").glob("*=*")]
+    assert [(end["status"], end["step"]) for end in ends] == [("interrupted", 7)] * 2
+
+
+def test_commands_with_one_folder_share_out_the_cells(run, tmp_path):
+    argv = flags(**TINY, sweep="{seed: [1, 2, 3, 4]}", logdir="s")
+    (tmp_path / "s/seed=4").mkdir(parents=True)
+    with lock.held(tmp_path / "s/seed=4/.lock"):
+        outs = [started.wait().out for started in [run.start(argv, TWO_CORES) for _ in range(2)]]
+    assert all("seed=4 live in another process" in out for out in outs)
+    assert [text.count("\n") for text in launches(tmp_path / "s").values()] == [1, 1, 1]
+
+
+def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_runs(run, tmp_path):
+    base = TINY | {"scheduler": "wsd", "max_steps": None, "eval_interval": 4, "ema": 0.9, "threads": 2, "keep": 2}
+    kill = "in_step(18, lambda: os.kill(os.getppid(), 9) or time.sleep(60))"
+    run("s", base=base, sweep="{max_steps: [20, 10]}", edit=kill, code=-9)
+    run.command("--logdir=s", "--resume", "--sweep={max_steps: [20, 10, 40]}", "--table=t.csv")
+    logged = [[line["step"] for line in records(tmp_path / f"s/max_steps={n}")] for n in (10, 20, 40)]
+    assert [(steps[0], steps[-1]) for steps in logged] == [(1, 10), (8, 20), (16, 40)]
+    for n in (20, 40):
+        run(f"alone{n}", base=base, max_steps=n)
+        ours, alone = (summary(tmp_path / name) for name in (f"s/max_steps={n}", f"alone{n}"))
+        assert ours | {"tokens_per_second": 0} == alone | {"tokens_per_second": 0}
+    assert (tmp_path / "t.csv").read_text().startswith("run,max_steps,steps,")
+    assert list(sweep.read_runs([tmp_path / "s/max_steps=40"])[0].steps) == list(range(1, 41))
+
+
+@pytest.mark.parametrize(
+    ("changes", "edit"),
+    [({"warmup_steps": None}, ""), ({}, "scale_loss(type('', (), {'get': lambda *_: g.options.max_steps})())")],
+    ids=["the default warm-up", "an edit"],
+)
+def test_lengths_share_nothing_if_their_first_steps_differ(run, tmp_path, changes, edit):
+    run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit, **changes)
+    assert len(records(tmp_path / "s/max_steps=20")) == 20
+
+
+def test_a_config_may_hold_the_grid_or_be_an_axis(run, tmp_path):
+    (tmp_path / "a.yaml").write_text("lr: 0.5\nseed: 3\nsweep:\n  lr: [0.01]\n")
+    run("s", config="a.yaml", max_steps=1)
+    run("t", sweep="{config: [a.yaml]}", max_steps=1)
+    options = [saved(tmp_path / name)["options"] for name in ("s/lr=0.01", "t/config=a.yaml")]
+    assert [(each["lr"], each["seed"]) for each in options] == [(0.01, 3), (0.5, 3)]
+
+
+def test_each_gpu_gets_one_cell_at_a_time(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in sweep._slots([Cell("a", Args(threads=1))])] == ["3", "5"]
+    assert sweep._slots([Cell("a", Args(threads=1, device="cuda:1"))]) == [{}]
