@@ -1,6 +1,6 @@
 """Print flags.md from the parser's own tables: python -m docs.make_flags > docs/flags.md"""
 
-from utils.config import kinds, limits, parse, spellings, usage, yamlreader
+from utils.config import kinds, limits, parse, spellings, structures, usage, yamlreader
 from utils.config.flags import FLAGS, GROUPS
 from utils.config.kinds import short_number
 
@@ -22,8 +22,8 @@ resumed checkpoint, which override the defaults.
 - An empty value is refused, and so is a second `--data` or other list. Of other repeated flags, the last counts.
 - An option that can have no effect is refused, unless it comes from a preset or the run has it already.
 - `--no_NAME` or `--NAME=false` turns a switch off.
-- `--max_steps`, `--max_tokens` and `--epochs` each set the run's length. A flag among them replaces all three in a
-  config or a checkpoint. If several are given together, the first to be reached ends the run.
+- `--max_steps`, `--max_tokens`, `--tokens_per_parameter` and `--epochs` each set the run's length. A flag among them
+  replaces all four in a config or a checkpoint. If several are given together, the first to be reached ends the run.
 - `--batch_size` = `--micro_batch_size` × `--gradient_accumulation_steps` × workers. What is left out is derived.
   With `--portable`, the workers count as one.
 
@@ -98,6 +98,7 @@ def _limits() -> str:
             f"and each key or value as its text and {yamlreader.VALUE_SIZE} bytes"
         ),
         "A config or a command line": f"{parse.MAX_OPTIONS} options",
+        "The grid of `--sweep`": f"{structures.MAX_CELLS:,} combinations",
     }
     return _LIMITS + "".join(f"| {what} | {limit} |\n" for what, limit in rows.items())
 

@@ -261,7 +261,11 @@ def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
     g.options.plot = [*names, logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word")]
     plot.plot(None)
     labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
-    assert labels[1:] == ["lucky [validation set 1]", "lost (diverged) [validation set 1]", "words [validation set 2]"]
+    assert labels[1:] == [
+        "lucky: lr=9 [validation set 1]",
+        "lost: lr=9 [validation set 1] (diverged)",
+        "words: lr=0.01, tokenizer=word [validation set 2]",
+    ]
     assert figures[0].axes[1].get_title() == "validation loss (bits per byte)"
 
 

@@ -13,7 +13,7 @@ python train.py --data=my_text.txt --tokenizer=bpe --logdir=out/mine
 python train.py --logdir=out/mine --resume  # after any interruption
 python train.py --init_from=out/mine --generate "Once upon a time"
 python train.py --init_from=out/mine --eval --data=other_text.txt
-python train.py --model=llama --n_layer=4 --d_model=256 --optim=muon
+python train.py --model=gpt --optim=muon --sweep='{d_model: [64, 128]}'
 python train.py --base_model=HuggingFaceTB/SmolLM2-135M --adapter=lora
 """
 _DESCRIPTION = f"""\
