@@ -262,8 +262,8 @@ def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
     plot.plot(None)
     labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
     assert labels[1:] == [
-        "lucky: lr=9 [validation set 1]",
-        "lost: lr=9 [validation set 1] (diverged)",
+        "lucky: lr=9, tokenizer=none [validation set 1]",
+        "lost: lr=9, tokenizer=none [validation set 1] (diverged)",
         "words: lr=0.01, tokenizer=word [validation set 2]",
     ]
     assert figures[0].axes[1].get_title() == "validation loss (bits per byte)"

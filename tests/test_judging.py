@@ -37,8 +37,7 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     from matplotlib.figure import Figure
 
     axes = {"loss": Figure().subplots()}
-    curves = [figure.curve(read_run(str(tmp_path / f"s{seed}")), "loss") for seed in (1, 2, 3)]
-    figure.draw_mean(axes["loss"], curves, {"color": "C0"})
+    figure.curves(axes["loss"], [read_run(str(tmp_path / f"s{seed}")) for seed in (1, 2, 3)], "step", "loss")
     last = [records(tmp_path / f"s{seed}")[-1]["loss"] for seed in (1, 2, 3)]
     edges = {y for x, y in axes["loss"].collections[0].get_paths()[0].vertices if x == 12}
     assert sorted(edges) == pytest.approx([statistics.mean(last) + sign * statistics.stdev(last) for sign in (-1, 1)])

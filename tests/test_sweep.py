@@ -1,7 +1,9 @@
 """--sweep, and the tables and figures that come of it."""
 
 import csv
+import json
 import os
+import shlex
 import shutil
 import signal
 import statistics
@@ -125,6 +127,10 @@ def test_figures(swept, monkeypatch, capsys):
     assert ax.lines[0].get_xydata().tolist() == [[0.01, pytest.approx(means[0])], [0.04, pytest.approx(means[1])]]
     assert list(ax.lines[1].get_xdata()) == [1e4] and ax.get_xscale() == "log"
 
+    ax, _ = drawn(cell(8, 0.01, 1), cell(8, 0.01, 2), "--plot_x=seed")
+    scores = [[n, summary(Path(cell(8, 0.01, n)))["valid_bits_per_byte"]] for n in (1, 2)]
+    assert ax.lines[0].get_xydata().tolist() == scores
+
     ax, labels = drawn(cell(8, 0.01, 1), cell(16, 0.01, 1), "--plot_x=flops", "--plot_y=grad_norm")
     assert labels == ["model_args.width=8", "model_args.width=16"]
     wide = Path(cell(16, 0.01, 1))
@@ -138,6 +144,7 @@ def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_
     again = "--logdir=s", "--resume", "--sweep={lr: [1e-2], model_args: {fails: [true]}}"
     assert "add --model=" in run.command(*again, code=2).err
     assert "holds a sweep. Add --resume" in run("s", code=2).err
+    assert "--lr: the grid sets that" in run.command("--logdir=s", "--resume", "--lr=0.5", code=2).err
     assert "was run with --max_steps=12" in run("s", base=MINE, sweep="{lr: [0.01]}", max_steps=9, code=2).err
 
     grid = "--sweep={model_args: [{fails: true}, null], lr: [1e-2], seed: [1111, 2]}"
@@ -146,8 +153,56 @@ def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_
     assert "2 failed" in grown.out and "2 finished" in grown.out
     assert len(launches(tmp_path / "s")) == 4 and before.items() <= launches(tmp_path / "s").items()
 
+    stored = (tmp_path / "s/.sweep.json").read_text()
     (tmp_path / "mine.py").write_text(MODEL.replace("1.0 *", "2.0 *"))
-    assert "mine.py changed after s/lr=0.01 began" in run("s", base=MINE, sweep="{lr: [0.01]}", code=2).err
+    assert "lr=0.01: mine.py changed after it began" in run("s", base=MINE, sweep="{lr: [0.01]}", code=2).err
+    assert json.loads((tmp_path / "s/.sweep.json").read_text()) == json.loads(stored)
+
+
+@pytest.mark.parametrize("changed", ["mine.py", "the data"])
+def test_a_cell_of_other_code_or_data_is_not_compared_with_or_branched_from(run, tmp_path, changed):
+    model, text = tmp_path / "mine.py", tmp_path / "text.txt"
+    model.write_text(MODEL)
+    text.write_text("a line of text\n" * 300)
+    base = MINE | {"scheduler": "wsd", "data": "text.txt", "max_steps": None}
+    run("s", base=base, sweep="{max_steps: [10, 12]}")
+    if changed == "mine.py":  # which no step after the first would show
+        model.write_text(
+            MODEL.replace("\n\n    def forward", "\n        self.head.bias.data.zero_()\n\n    def forward")
+        )
+    else:
+        text.write_text("another line\n" * 300)
+    assert f"{changed} changed after" in run("s", base=base, sweep="{max_steps: [10, 20]}", code=2).err
+    run("s", base=base, sweep="{max_steps: [20]}")
+    assert len(records(tmp_path / "s/max_steps=20")) == 20
+
+
+def test_a_sweep_that_is_killed_while_it_checks_is_resumed_and_names_its_code_again(run, tmp_path):
+    (tmp_path / "mine.py").write_text(MODEL)
+    kill = "train.setup = lambda: os.kill(os.getppid(), 9) or time.sleep(60)"
+    run("s", base=MINE | {"model": None}, sweep="{model: [mine.py:Mine]}", edit=kill, code=-9)
+    assert "--model: the grid sets that" in run.command("--logdir=s", "--resume", "--model=b.py:B", code=2).err
+    advice = run.command("--logdir=s", "--resume", code=2).err.rpartition(" add ")[2]
+    assert "Mine finished" in run.command("--logdir=s", "--resume", *shlex.split(advice)).out
+
+
+def test_a_script_that_has_used_threads_can_sweep_and_a_dead_cell_takes_its_processes_along(run, tmp_path):
+    edit = """
+torch.set_num_threads(2)
+torch.ones(1000, 1000).sum()
+def die():
+    if g.options.seed == 1 and not os.fork():
+        open("child", "w").write(str(os.getpid()))
+        time.sleep(600)
+    while g.options.seed == 1:
+        if os.path.exists("child") and os.path.getsize("child"):
+            os._exit(0)
+    torch.ones(1000, 1000).sum()
+in_step(1, die)
+"""
+    out = run("s", sweep="{seed: [1, 2]}", threads=2, edit=edit, code=1).out
+    assert "seed=1 failed" in out and "seed=2 finished" in out
+    wait_for(lambda: not is_alive((tmp_path / "child").read_text()), seconds=10)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +211,7 @@ def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_
         (["--sweep={d_model: [16, 24], model: [gpt], n_head: [2, 8]}"], "d_model=24,model=gpt,n_head=8: --model: gpt("),
         (["--sweep={lr: [0.1, fast]}"], "--lr=fast: expected"),
         (["--sweep={learnig_rate: [0.1]}"], "unknown key 'learnig_rate'"),
+        (["--sweep={learning_rate: [0.1]}"], "another trainer's name"),
         (["--sweep={lr: [0.01, 1e-2]}"], "are the same run"),
         (["--sweep={lr: 0.1}"], "options with lists of values"),
         (["--sweep={lr.x: [1]}"], "fields only of"),
@@ -210,14 +266,19 @@ def test_commands_with_one_folder_share_out_the_cells(run, tmp_path):
     argv = flags(**TINY, sweep="{seed: [1, 2, 3, 4]}", logdir="s")
     (tmp_path / "s/seed=4").mkdir(parents=True)
     with lock.held(tmp_path / "s/seed=4/.lock"):
-        outs = [started.wait().out for started in [run.start(argv, TWO_CORES) for _ in range(2)]]
-    assert all("seed=4 live in another process" in out for out in outs)
+        # No step is taken before each command has a cell.
+        meet = "in_step(1, lambda: [time.sleep(0.01) for _ in iter(lambda: len(glob('s/*/metrics.jsonl')) > 1, True)])"
+        edit = f"from glob import glob\ntorch.set_num_threads(1)\n{meet}"
+        outs = [started.wait().out for started in [run.start(argv, edit) for _ in range(2)]]
+    assert all("seed=4 live in another process" in out and "that have not begun: " in out for out in outs)
     assert [text.count("\n") for text in launches(tmp_path / "s").values()] == [1, 1, 1]
 
 
 def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_runs(run, tmp_path):
     base = TINY | {"scheduler": "wsd", "max_steps": None, "eval_interval": 4, "ema": 0.9, "threads": 2, "keep": 2}
     kill = "in_step(18, lambda: os.kill(os.getppid(), 9) or time.sleep(60))"
+    assert run("s", base=base, sweep="{max_steps: [20, 10]}", stop_at_step=0).out.count("=20 paused") == 1
+    shutil.rmtree(tmp_path / "s")
     run("s", base=base, sweep="{max_steps: [20, 10]}", edit=kill, code=-9)
     run.command("--logdir=s", "--resume", "--sweep={max_steps: [20, 10, 40]}", "--table=t.csv")
     logged = [[line["step"] for line in records(tmp_path / f"s/max_steps={n}")] for n in (10, 20, 40)]
@@ -253,5 +314,5 @@ def test_each_gpu_gets_one_cell_at_a_time(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in sweep._slots([Cell("a", Args(threads=1))])] == ["3", "5"]
-    assert sweep._slots([Cell("a", Args(threads=1, device="cuda:1"))]) == [{}]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in sweep._slots([Cell(Path("a"), Args(threads=1))])] == ["3", "5"]
+    assert sweep._slots([Cell(Path("a"), Args(threads=1, device="cuda:1"))]) == [{}]

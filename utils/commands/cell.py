@@ -15,36 +15,64 @@ from typing import Any, NamedTuple
 from .. import g, imports, lock, run
 from ..config.flags import BUDGETS
 from ..config.options import Args, recorded
+from ..errors import Refusal
 from ..files import read_json, write_text
 from ..optim.guard import SpikeError
 from ..optim.schedules import warmup_length
-from ..run import checkpoint, code, record
+from ..run import changes, checkpoint, code, record
 from ..run.console import quietly
 from ..run.logged import changed_fields, read_lines
 from ..run.origin import Origin
-from .grid import Cell
+from ..text.sources import listed
+from .grid import Cell, other_lengths
 
-ENDED = "finished", "early_stopped", "diverged", "spike", "loss_too_high"  # the same options would take it no further
+ELSEWHERE = "live in another process"
+_FINAL = "finished", "early_stopped", "diverged", "spike", "loss_too_high"
 _BRANCH_POINT = "branch-point.json"  # in a checkpoint's folder. As any file that a run does not write, it keeps that.
 _OVERLAP = 2  # steps
 
 
 class Plan(NamedTuple):
-    cost: int
-    warmup: int
-    branch_point: int  # the step, or 0 if no longer run can go on from this one
+    cost: int = 0
+    warmup: int = 0
+    branch_point: int = 0  # the step, or 0 if no longer run can go on from this one
 
 
-def _start(train: ModuleType, cell: Cell, **changes: Any) -> None:
+def final_status(folder: Path) -> str | None:
+    """None unless the same options would take the run no further."""
+    status = record.read_summary(folder).get("status")
+    return status if status in _FINAL else None
+
+
+def _start(train: ModuleType, cell: Cell, **options: Any) -> None:
     vars(g).pop("state", None)
-    g.args = Args(**vars(cell.args) | changes)
+    g.args = Args(**vars(cell.args) | options)
     g.args.adopted = cell.args.adopted
     train.logging_setup()
+
+
+def _changed_since(folder: Path) -> list[str]:
+    """What this run has been trained with, and is no longer so. The data of now is in g.corpus."""
+    launches = record.read(folder)
+    changed = {name for launch in launches if launch["step"] for name in launch["code"]}
+    changed.update(changes.edited_files({"code": {}} | read_json(folder / "environment.json"), {"code": {}}))
+    if launches[-1]["data"] != g.corpus.identity()["splits"]:
+        changed.add("the data")
+    return sorted(changed)
 
 
 def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
     """Set it up as a new run, which also fills the token cache. Returns the source of the user's files too."""
     _start(train, cell)
+    if record.has_begun(cell.folder) and not cell.args.allow_other_bits:
+        train.data_setup()
+        if changed := _changed_since(cell.folder):
+            raise Refusal(
+                f"{listed(changed)} changed after it began, so its results do not compare with new ones. Give "
+                "another --logdir, or add --allow_other_bits to keep them all the same."
+            )
+    if final_status(cell.folder):
+        return Plan(), {}
     train.setup()
     o, about = g.options, g.state.about
     _, total = run.progress()
@@ -57,8 +85,12 @@ def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
     return plan, {str(path): source.decode("latin-1") for path, source in sources.items()}
 
 
-def train_cell(train: ModuleType, cell: Cell, folder: Path, plan: Plan, kin: list[Path], deadline: float | None) -> str:
-    """`kin` are the folders of the cells that differ only in length. Returns the status."""
+def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None) -> str:
+    """Returns its status."""
+    if deadline and time.monotonic() > deadline:
+        return "not started"
+    folder, stop, point = cell.folder, cell.args.stop_at_step, plan.branch_point
+    place = {"logdir": str(folder), "resume": True, "seed": cell.args.seed}  # a seed tells --resume that it may start
 
     def launch(origin: Origin | None, stop_at_step: int | None) -> str:
         minutes = deadline and max(0.0, deadline - time.monotonic()) / 60
@@ -66,38 +98,38 @@ def train_cell(train: ModuleType, cell: Cell, folder: Path, plan: Plan, kin: lis
         train.train(origin)
         return g.folder.status
 
-    place = {"logdir": str(folder), "resume": True, "seed": cell.args.seed}  # a seed tells --resume that it may start
-    stop, point = cell.args.stop_at_step, plan.branch_point
     _start(train, cell, **place)
-    with suppress(lock.Busy), run.claimed():
-        if (status := record.read_summary(folder).get("status")) in ENDED:  # on another machine, meanwhile
-            return status
-        origin = None if record.has_begun(folder) else _common_steps(train, cell, plan, kin)
-        if kin and point and max(checkpoint.in_folder(folder), default=0) <= point:
-            status = launch(origin, point if stop is None else min(stop, point))
-            if status != "paused" or g.state.step != point:
+    try:
+        with run.claimed():
+            if status := final_status(folder):  # on another machine, meanwhile
                 return status
-            write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
-            origin = None
-        return launch(origin, stop)
-    return "live in another process"
+            if point and other_lengths(cell) and max(checkpoint.in_folder(folder), default=0) <= point:
+                origin = None if record.has_begun(folder) else _try_to_branch(train, cell, plan)
+                status = launch(origin, point if stop is None else min(stop, point))
+                if status != "paused" or g.state.step != point:
+                    return status
+                write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
+            return launch(None, stop)
+    except lock.Busy:
+        return ELSEWHERE
 
 
-def _common_steps(train: ModuleType, cell: Cell, plan: Plan, kin: list[Path]) -> Origin | None:
-    """The latest state of another cell that this one would reach too."""
+def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
+    """The latest state of another cell that this one would reach too, as two steps from there must show."""
     last = plan.branch_point if cell.args.stop_at_step is None else min(plan.branch_point, cell.args.stop_at_step)
+    with quietly():
+        train.data_setup()
     points = {
         step: path
-        for folder in kin
+        for folder in other_lengths(cell)
         for step, path in checkpoint.in_folder(folder).items()
-        if step <= last and read_json(path / _BRANCH_POINT) == {"warmup": plan.warmup}
+        if step <= last and read_json(path / _BRANCH_POINT) == {"warmup": plan.warmup} and not _changed_since(folder)
     }
     if not points:
         return None
     step, path = max(points.items())
-    logged = [
-        line for line in read_lines(path.parent) if line["split"] == "train" and 0 < line["step"] - step <= _OVERLAP
-    ]
+    steps = [line for line in read_lines(path.parent) if line["split"] == "train"]
+    overlap = [line for line in steps if step < line["step"] <= step + _OVERLAP]
     with suppress(checkpoint.Damaged, SpikeError), quietly():
         saved = checkpoint.read(path / "state.pt")
         length = {name: recorded(cell.args)[name] for name in BUDGETS}
@@ -105,6 +137,6 @@ def _common_steps(train: ModuleType, cell: Cell, plan: Plan, kin: list[Path]) ->
         origin = Origin(path.parent, saved, continues=True, run=saved | as_if_own)
         # An edit may make a step depend on the run's length, and another machine may compute other bits.
         train.setup(origin)
-        if len(logged) == _OVERLAP and not any(changed_fields(line, train.train_step()) for line in logged):
+        if len(overlap) == _OVERLAP and not any(changed_fields(line, train.train_step()) for line in overlap):
             return origin
     return None

@@ -2,20 +2,21 @@
 
 import math
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..config.flags import BUDGETS, NO_RESULT, SIZES
+from ..config.flags import BUDGETS, NO_RESULT
 from ..errors import Refusal
+from ..run.advice import as_typed
 from .ranking import by_validation
-from .runs import ENDED_WELL, Run, by_seed, relative, settings, what_differs
+from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, by_seed, relative, settings, what_differs
 
 Legend = list[tuple[str, dict[str, Any]]]  # labels, each with the style of its line
 Points = dict[Any, float]  # x -> y
 
 PROGRESS = "step", "tokens", "flops"
-OF_SUMMARY = "parameters", "non_embedding_parameters"
 TITLES = {
     "loss": "training loss (nats per token)",
     "valid_loss": "validation loss (nats per token)",
@@ -39,16 +40,16 @@ def _logged(run: Run) -> dict[str, Points]:
     return {name: dict(sorted(points.items())) for name, points in found.items()}
 
 
-def curve(run: Run, name: str) -> Points:
+def _curve(run: Run, name: str) -> Points:
     return _logged(run).get(name, {})
 
 
 def _progress(run: Run, x: str) -> Points:
     """Step -> the steps, tokens or FLOPs so far."""
     if x != "flops":
-        return curve(run, x)
+        return _curve(run, x)
     summary = run.json("summary.json")
-    tokens = curve(run, "tokens") if summary.get("flops") else {}
+    tokens = _curve(run, "tokens") if summary.get("flops") else {}
     return {step: summary["flops"] * n / max(1, summary["tokens"]) for step, n in tokens.items()}
 
 
@@ -56,7 +57,7 @@ def line_style(i: int) -> dict[str, Any]:
     return {"color": f"C{i}", "linestyle": ("-", "--", ":", "-.")[i // 10 % 4]}  # there are ten colours
 
 
-def draw_mean(ax: Any, seeds: list[Points], style: dict[str, Any]) -> None:
+def _draw_mean(ax: Any, seeds: list[Points], style: dict[str, Any]) -> None:
     """At each x, the mean and the standard deviation of the seeds that have a value there."""
     xs = sorted({x for points in seeds for x in points})
     values = np.ma.masked_invalid([[points.get(x, math.nan) for x in xs] for points in seeds])
@@ -69,31 +70,25 @@ def draw_mean(ax: Any, seeds: list[Points], style: dict[str, Any]) -> None:
             ax.vlines(xs, mean - spread, mean + spread, color=style["color"])
 
 
-def labels(groups: list[list[Run]], left_out: tuple[str, ...] = ()) -> list[str]:
-    """What sets each group apart. If that is not enough, its first folder too."""
+def _labels(groups: list[list[Run]]) -> list[str]:
+    """The settings that a group's runs share, and not all groups. If that is not enough, its first folder too."""
     runs = [run for group in groups for run in group]
-    differing = {run.folder: each for run, each in zip(runs, what_differs(runs), strict=True)}
-    shared = [differing[group[0].folder] for group in groups]
-    for own, group in zip(shared, groups, strict=True):
-        varying = [name for name in own if any(differing[run.folder][name] != own[name] for run in group)]
-        left_out = *left_out, *varying
-    found = [", ".join(f"{k}={v}" for k, v in own.items() if k not in left_out and v is not None) for own in shared]
-    if len(set(found)) < len(found) or not all(found):
-        folders = [str(group[0].folder) + f" and {len(group) - 1} more" * (len(group) > 1) for group in groups]
-        found = [f"{folder}: {label}" if label else folder for folder, label in zip(folders, found, strict=True)]
-    texts = by_validation(runs)
-    numbers = {run.folder: f" [validation set {i}]" for i, alike in enumerate(texts, 1) for run in alike}
-    return [label + numbers[group[0].folder] * (len(texts) > 1) for label, group in zip(found, groups, strict=True)]
-
-
-def _lines(runs: list[Run], along: tuple[str, ...]) -> list[list[list[Run]]]:
-    """The runs that differ only in seed, grouped again by all that they share besides the settings `along`."""
-    differing = {run.folder: each for run, each in zip(runs, what_differs(runs), strict=True)}
-    lines = defaultdict(list)
-    for seeds in by_seed(runs):
-        own = differing[seeds[0].folder].items()
-        lines[repr([item for item in own if item[0] not in (*along, "seed", *NO_RESULT)])].append(seeds)
-    return list(lines.values())
+    differing = what_differs(runs)
+    names = [
+        name
+        for name in differing[runs[0].folder]
+        if all(len({repr(differing[run.folder][name]) for run in group}) == 1 for group in groups)
+    ]
+    labels = [", ".join(f"{name}={as_typed(differing[group[0].folder][name])}" for name in names) for group in groups]
+    if len(set(labels)) < len(labels) or not names:
+        folders = [f"{first.folder} and {len(rest)} more" if rest else str(first.folder) for first, *rest in groups]
+        labels = [f"{folder}: {label}" if label else folder for folder, label in zip(folders, labels, strict=True)]
+    if len(texts := by_validation(runs)) > 1:
+        numbers = {run.folder: i for i, alike in enumerate(texts, 1) for run in alike}
+        labels = [
+            f"{label} [validation set {numbers[group[0].folder]}]" for label, group in zip(labels, groups, strict=True)
+        ]
+    return labels
 
 
 def one_panel(figure: Any, runs: list[Run], x: str, y: str) -> Legend:
@@ -102,25 +97,11 @@ def one_panel(figure: Any, runs: list[Run], x: str, y: str) -> Legend:
         raise Refusal(f"--plot_y={y}: no run has logged that. They have: {', '.join(sorted(names))}.")
     ax = figure.subplots()
     ax.set(xlabel=TITLES.get(x, x), ylabel=TITLES.get(y, y))
-    has_lengths = not what_differs(runs)[0].keys().isdisjoint(BUDGETS)
+    has_lengths = not what_differs(runs)[runs[0].folder].keys().isdisjoint(BUDGETS)
     is_score = not any(y in line for run in runs for line in run.steps.values())
     if x in PROGRESS and not (has_lengths and is_score):
-        return _curves(ax, runs, x, y)
+        return curves(ax, runs, x, y)
     return _final_values(ax, runs, x, y)
-
-
-def _curves(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
-    groups = unbroken_seeds(runs)
-    legend = []
-    for i, (group, label) in enumerate(zip(groups, labels(groups), strict=True)):
-        at = _progress(group[0], x)
-        seeds = [{at[step]: value for step, value in curve(run, y).items() if step in at} for run in group]
-        style = line_style(i) | ({"marker": "o", "markersize": 4} if len(seeds[0]) < 50 else {"linewidth": 1})
-        draw_mean(ax, seeds, style)
-        legend.append((label + status_of(group) + " (not recorded)" * (not seeds[0]), style))
-    if x == "flops" and any(len(line.get_xdata()) for line in ax.lines):
-        ax.set_xscale("log")
-    return legend
 
 
 def unbroken_seeds(runs: list[Run]) -> list[list[Run]]:
@@ -131,50 +112,69 @@ def unbroken_seeds(runs: list[Run]) -> list[list[Run]]:
     return groups
 
 
-def status_of(group: list[Run]) -> str:
-    return "" if group[0].status in ENDED_WELL else f" ({group[0].status})"
+def curves(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
+    """A line for each of unbroken_seeds()."""
+    groups = unbroken_seeds(runs)
+    legend = []
+    for i, (group, label) in enumerate(zip(groups, _labels(groups), strict=True)):
+        at = _progress(group[0], x)
+        seeds = [{at[step]: value for step, value in _curve(run, y).items() if step in at} for run in group]
+        looks = {"marker": "o", "markersize": 4} if len(seeds[0]) < 50 else {"linewidth": 1, "alpha": 0.8}
+        _draw_mean(ax, seeds, line_style(i) | looks)
+        if group[0].status not in ENDED_WELL:
+            label += f" ({group[0].status})"
+        legend.append((label if seeds[0] else f"{label} (not recorded)", line_style(i)))
+    if x == "flops" and any(len(line.get_xdata()) for line in ax.lines):
+        ax.set_xscale("log")
+    return legend
 
 
 def _final_values(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
-    """A line joins the runs that differ only in x: for progress in their length, and for parameters in their size."""
-    is_counted = x in (*PROGRESS, *OF_SUMMARY)
-
-    def x_of(run: Run) -> Any:
-        return run.json("summary.json").get(x) if is_counted else relative(settings(run).get(x))
-
-    def y_of(run: Run) -> float:
-        return _logged(run).get(y, {}).get(run.last_step, math.nan) if run.status in ENDED_WELL else math.nan
-
-    found = [x_of(run) for run in runs]
-    if all(value is None for value in found):
+    """A line joins the runs that differ only in x, or for progress in their length."""
+    xs = {run.folder: (run.json("summary.json") if x in PROGRESS else settings(run)).get(x) for run in runs}
+    if all(value is None for value in xs.values()):
         raise Refusal(f"--plot_x={x}: no run has a value for that. Name an option in which they differ.")
-    is_numeric = is_counted or all(type(value) in (int, float) for value in found)
-    words = list(dict.fromkeys(map(str, found)))
-    sizes = *SIZES, *(name for name in what_differs(runs)[0] if name.startswith("model_args."))
-    along = BUDGETS if x in PROGRESS else sizes if x in OF_SUMMARY else (x,)
-    lines = _lines(runs, along)
+    is_numeric = x in PROGRESS or all(type(value) in (int, float) for value in xs.values())
+    places = _set_x_axis(ax, xs, is_numeric, has_own_ticks=x not in PROGRESS)
+
+    along = *(BUDGETS if x in PROGRESS else [x]), *FREE_AMONG_SEEDS, *NO_RESULT
+    differing, lines = what_differs(runs), defaultdict(list)
+    for run in runs:
+        lines[repr([item for item in differing[run.folder].items() if item[0] not in along])].append(run)
+
     legend, has_gaps = [], False
-    for i, (line, label) in enumerate(zip(lines, labels([sum(line, []) for line in lines], along), strict=True)):
-        by_x: dict[Any, list[float]] = defaultdict(list)
-        for seeds in line:
-            if (at := x_of(seeds[0]) if is_numeric else words.index(str(x_of(seeds[0])))) is not None:
-                by_x[at] += map(y_of, seeds)
-        gaps = [at for at, ys in by_x.items() if not all(map(math.isfinite, ys))]  # the others' mean would flatter
-        most = max(map(len, by_x.values()), default=1)
-        points = [{at: ys[n] for at, ys in by_x.items() if n < len(ys) and at not in gaps} for n in range(most)]
+    for i, (line, label) in enumerate(zip(lines.values(), _labels(list(lines.values())), strict=True)):
+        scores = defaultdict(list)  # place -> each seed's
+        for run in line:
+            score = _curve(run, y).get(run.last_step, math.nan) if run.status in ENDED_WELL else math.nan
+            if run.folder in places:
+                scores[places[run.folder]].append(score)
+        gaps = [at for at, each in scores.items() if not all(map(math.isfinite, each))]  # the rest would flatter
+        most = max(map(len, scores.values()), default=1)
+        seeds = [{at: each[n] for at, each in scores.items() if n < len(each) and at not in gaps} for n in range(most)]
         style = line_style(i) | {"marker": "o", "markersize": 5} | ({} if is_numeric else {"linestyle": "none"})
-        draw_mean(ax, points, style)
+        _draw_mean(ax, seeds, style)
         ax.plot(gaps, [0.97] * len(gaps), "x", color=style["color"], transform=ax.get_xaxis_transform())
         legend.append((label, style))
         has_gaps |= bool(gaps)
+    if has_gaps:
+        legend.append(("diverged or unfinished", {"marker": "x", "linestyle": "none", "color": "black"}))
+    return legend
 
-    values = sorted({value for value in found if value is not None}) if is_numeric else []
-    if values and values[0] > 0 and values[-1] >= 4 * values[0]:
-        ax.set_xscale("log")
+
+def _set_x_axis(ax: Any, xs: dict[Path, Any], is_numeric: bool, has_own_ticks: bool) -> dict[Path, float]:
+    """Returns each run's place on it."""
     if not is_numeric:
-        ax.set_xticks(range(len(words)), [word.replace("$", r"\$") for word in words])
-        ax.set_xlim(-0.5, len(words) - 0.5)
-    elif not is_counted and len(values) <= 10:
+        words = {folder: as_typed(relative(value)) for folder, value in xs.items()}
+        ticks = list(dict.fromkeys(words.values()))
+        ax.set_xticks(range(len(ticks)), [word.replace("$", r"\$") for word in ticks])
+        ax.set_xlim(-0.5, len(ticks) - 0.5)
+        return {folder: ticks.index(word) for folder, word in words.items()}
+    places = {folder: value for folder, value in xs.items() if value is not None}
+    values = sorted(set(places.values()))
+    if values[0] > 0 and values[-1] >= 4 * values[0]:
+        ax.set_xscale("log")
+    if has_own_ticks and len(values) <= 10:
         ax.set_xticks(values, [f"{value:g}" for value in values])
         ax.set_xticks([], minor=True)
-    return legend + [("diverged or unfinished", {"marker": "x", "linestyle": "none", "color": "black"})] * has_gaps
+    return places

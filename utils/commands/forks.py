@@ -7,9 +7,10 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import wait
+from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeVar
 
 from .. import run
@@ -21,41 +22,58 @@ Slot = dict[str, str]  # environment variables
 
 class Ended(NamedTuple):
     code: int  # as train.py's, or minus the signal that killed it
-    result: Any  # what the job returned, through JSON. None unless the code is 0.
+    result: Any  # what the job returned, through JSON. None if it has not.
     stderr: str
+
+
+class _Fork(NamedTuple):
+    process: Any
+    job: Any
+    slot: Slot
+    files: list[IO[bytes]]  # for its result and its stderr
 
 
 def side_by_side(queue: deque[Job], work: Callable[[Job], Any], slots: list[Slot]) -> Iterator[tuple[Job, Ended]]:
     """Each job as it ends. The caller may add to the queue meanwhile. At a signal, all jobs save and end."""
-    free, told = list(slots), set()
-    running: dict[Any, tuple[Any, ...]] = {}  # by the process's sentinel
+    free, running, are_told = list(slots), list[_Fork](), False
     with signals.deferred():
         try:
             while running or (queue and not signals.pending()):
                 while queue and free and not signals.pending():
-                    job, slot = queue.popleft(), free.pop(0)
-                    files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115 (closed below)
-                    process = multiprocessing.get_context("fork").Process(target=_child, args=(work, job, slot, *files))
-                    process.start()
-                    running[process.sentinel] = process, job, slot, files
-                for process, *_ in running.values():
-                    if signals.pending() and process not in told:
-                        told.add(process)
-                        process.terminate()
-                for sentinel in wait(list(running), timeout=0.2):
-                    process, job, slot, files = running.pop(sentinel)
-                    process.join()
-                    free.append(slot)
-                    result, stderr = map(_content, files)
-                    yield (
-                        job,
-                        Ended(process.exitcode, None if process.exitcode else json.loads(result or "null"), stderr),
-                    )
+                    running.append(_fork(work, queue.popleft(), free.pop(0)))
+                if signals.pending() and not are_told:
+                    are_told = True
+                    for fork in running:
+                        fork.process.terminate()
+                time.sleep(0.01)
+                for fork in [fork for fork in running if not fork.process.is_alive()]:
+                    _kill_all_of(fork)
+                    running.remove(fork)
+                    free.append(fork.slot)
+                    result, stderr = map(_content, fork.files)
+                    yield fork.job, Ended(fork.process.exitcode, json.loads(result or "null"), stderr)
         finally:
-            for process, *_ in running.values():
-                process.kill()
+            for fork in running:
+                _kill_all_of(fork)
         if number := signals.pending():
             raise signals.Interrupted(number)
+
+
+def _fork(work: Callable[[Job], Any], job: Job, slot: Slot) -> _Fork:
+    files: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115 (_content closes them)
+    process = multiprocessing.get_context("fork").Process(target=_child, args=(work, job, slot, *files))
+    # OpenMP hangs in the fork of a thread that has used it, as a script's may have. So a new thread forks.
+    thread = threading.Thread(target=process.start)
+    thread.start()
+    thread.join()
+    return _Fork(process, job, slot, files)
+
+
+def _kill_all_of(fork: _Fork) -> None:
+    """With any process that its job has started."""
+    fork.process.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(fork.process.pid, signal.SIGKILL)
 
 
 def _content(file: IO[bytes]) -> str:
@@ -84,4 +102,4 @@ def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
-    os.killpg(0, signal.SIGKILL)  # with any process that the job has started
+    os.killpg(0, signal.SIGKILL)

@@ -4,19 +4,24 @@ import itertools
 import json
 import os
 import re
+import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import lock, ownership
 from ..config import parse
 from ..config.code import CODE, give_again, is_code
-from ..config.flags import COMMANDS, FLAGS, NO_RESULT, OF_REPORTS, ONE_LAUNCH
+from ..config.flags import BUDGETS, COMMANDS, FLAGS, NO_RESULT, OF_REPORTS, ONE_LAUNCH
 from ..config.options import Args, Options, merge, recorded, refuse
 from ..errors import Refusal
 from ..files import read_json, write_text
 from ..ownership import SWEEP
 from ..run import checkpoint, record
 from ..run.advice import as_typed
+from ..run.claim import LOCK
 from ..run.options import args_of
 
 # Of the options that hold for one launch, these reach each cell.
@@ -26,8 +31,12 @@ _LONGEST_VALUE, _LONGEST_NAME = 40, 200  # in a folder's name
 
 
 class Cell(NamedTuple):
-    name: str  # of its folder
+    folder: Path
     args: Args
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
 
     @property
     def identity(self) -> Options:
@@ -36,18 +45,20 @@ class Cell(NamedTuple):
         return {name: value for name, value in options if name not in NO_RESULT and value != FLAGS[name].default}
 
 
-def given_to(args: Args, logdir: Path | None) -> tuple[Options, Options]:
+def given_to(args: Args, logdir: Path) -> tuple[Options, Options]:
     """The flags and the grid. As in a run, --resume inherits those that it does not give."""
     flags = {name: value for name, value in vars(args).items() if name not in args.from_config}
     if others := [f"--{name}" for name in ONE_LAUNCH if name not in _OF_A_SWEEP and getattr(args, name)]:
         raise Refusal(f"{', '.join(others)}: that is for a single run, and not for a sweep. Leave it out.")
-    stored = _read(logdir) if logdir and args.resume else {}
+    stored = _read(logdir) if args.resume else {}
     if not (args.sweep or stored):
         raise Refusal(f"{logdir} holds a sweep. Add --resume to go on with it, or give another --logdir.")
+    if not args.sweep and (axes := [f"--{name}" for name in flags if name in stored["grid"]]):
+        raise Refusal(f"{', '.join(axes)}: the grid sets that. Leave it out, or give --sweep again.")
     return merge(stored.get("flags", {}), flags), args.sweep or stored["grid"]
 
 
-def cells_of(flags: Options, grid: Options, launch: Args) -> list[Cell]:
+def cells_of(flags: Options, grid: Options, launch: Args, logdir: Path) -> list[Cell]:
     """Every combination, with the last axis changing fastest. `launch` is what this command has given itself."""
     for axis in grid:
         if axis in (*ONE_LAUNCH, *COMMANDS) and axis != "config":
@@ -57,18 +68,21 @@ def cells_of(flags: Options, grid: Options, launch: Args) -> list[Cell]:
         point = dict(zip(grid, values, strict=True))
         args = args_of(_flags_at(point, flags, problems), problems)
         refuse(list(dict.fromkeys(problems)))
-        _check_code_is_named(args, launch)
+        _check_code_is_named(args, launch, grid)
         for name in set(ONE_LAUNCH) - {"config"}:
             vars(args).pop(name, None)
         vars(args).update({name: getattr(launch, name) for name in _PASSED_ON})
         args.threads = args.threads or 1
-        cells.append(Cell(_name(point, grid), args))
+        cells.append(Cell(logdir / _name(point, grid), args))
     return cells
 
 
 def _flags_at(point: Options, flags: Options, problems: list[str]) -> Options:
     options = {axis: value for axis, value in point.items() if "." not in axis}
-    flags = merge(flags, parse.converted(options, "--sweep", problems))
+    converted = parse.converted(options, "--sweep", problems)
+    if not problems and (others := sorted(options.keys() - FLAGS.keys())):
+        problems.append(f"--sweep: {', '.join(others)} is another trainer's name. Give ours, as --help has it")
+    flags = merge(flags, converted)
     for axis in point.keys() - options.keys():  # such as model_args.width, beside the fields that are given
         name, _, field = axis.partition(".")
         fields = (getattr(args_of(flags, []), name) or {}) | {field: point[axis]}
@@ -76,19 +90,17 @@ def _flags_at(point: Options, flags: Options, problems: list[str]) -> Options:
     return flags
 
 
-def _check_code_is_named(cell: Args, launch: Args) -> None:
+def _check_code_is_named(cell: Args, launch: Args, grid: Options) -> None:
     """Code never runs because the sweep's record names it."""
-    grid = launch.sweep or {}
-    has_own_config = cell.config in (launch.config, *grid.get("config", ()))
-    unnamed = [name for name in CODE if is_code(getattr(cell, name)) and name not in grid]
-    unnamed = [name for name in unnamed if not (has_own_config and name in cell.from_config)]
-    if unnamed := [name for name in unnamed if not is_code(getattr(launch, name))]:
-        again = [f"--{name}={getattr(cell, name)}" for name in unnamed]
-        stored = _read(Path(launch.logdir))["grid"]
-        if not grid and stored.keys() & {*unnamed, "config"}:
-            again = [flag for flag, name in zip(again, unnamed, strict=True) if name not in stored]
-            again.append(f"--sweep={json.dumps(stored)}")
-        raise Refusal(give_again(again, launch.logdir))
+    again = set()
+    for name in CODE:
+        value = getattr(cell, name)
+        is_from_grid = name in grid or ("config" in grid and name in cell.from_config)
+        is_named = launch.sweep if is_from_grid else getattr(launch, name) == value
+        if is_code(value) and not is_named:
+            again.add(f"--sweep={json.dumps(grid)}" if is_from_grid else f"--{name}={value}")
+    if again:
+        raise Refusal(give_again(sorted(again), launch.logdir))
 
 
 def _name(point: Options, grid: Options) -> str:
@@ -123,18 +135,29 @@ def recorded_cells(logdir: Path) -> dict[str, Options]:
     return _read(logdir).get("cells", {})
 
 
-def placed(cells: list[Cell], logdir: Path | None) -> list[Cell]:
+def all_but_length(identity: Options) -> str:
+    return json.dumps({name: value for name, value in identity.items() if name not in BUDGETS}, sort_keys=True)
+
+
+def other_lengths(cell: Cell) -> list[Path]:
+    """The folders of the cells that differ from this one only in length."""
+    logdir, own = cell.folder.parent, all_but_length(cell.identity)
+    others = {name: identity for name, identity in recorded_cells(logdir).items() if name != cell.name}
+    return [logdir / name for name, identity in others.items() if all_but_length(identity) == own]
+
+
+def placed(cells: list[Cell], logdir: Path) -> list[Cell]:
     """Each cell under the name that the same run has in the folder already, if it is there."""
-    known = recorded_cells(logdir) if logdir else {}
-    names = {json.dumps(identity, sort_keys=True): name for name, identity in known.items()}
+    known = recorded_cells(logdir)
+    folders = {json.dumps(identity, sort_keys=True): logdir / name for name, identity in known.items()}
     found: dict[str, Cell] = {}
     for cell in cells:
         key = json.dumps(cell.identity, sort_keys=True)
         if key in found:
             raise Refusal(f"--sweep: {found[key].name} and {cell.name} are the same run. Give each value once.")
-        if key not in names and logdir and record.has_begun(logdir / cell.name):
-            raise Refusal(_is_taken(logdir / cell.name, known.get(cell.name), cell.identity))
-        found[key] = cell._replace(name=names.get(key, cell.name))
+        if key not in folders and record.has_begun(cell.folder):
+            raise Refusal(_is_taken(cell.folder, known.get(cell.name), cell.identity))
+        found[key] = cell._replace(folder=folders.get(key, cell.folder))
     if len({cell.name for cell in found.values()}) < len(found):
         raise Refusal(f"two cells would get the same folder in {logdir}. Give another --logdir.")
     return list(found.values())
@@ -149,15 +172,35 @@ def _is_taken(folder: Path, was: Options | None, now: Options) -> str:
 
 
 def write_record(logdir: Path, flags: Options, grid: Options, cells: list[Cell]) -> None:
+    """The earlier cells stay in it. Other machines may be writing too."""
     kept = {name: value for name, value in recorded(Args(**flags)).items() if name in flags}
     kept.pop("allow_other_bits", None)  # or no later edit would be noticed
     if config := flags.get("config"):
         kept["config"] = os.path.abspath(config) if os.path.isfile(config) else config
-    latest = {cell.name: cell.identity for cell in cells}
-    stored = {
-        "format": checkpoint.FORMAT,
-        "flags": kept,
-        "grid": grid,
-        "cells": latest | recorded_cells(logdir) | latest,
-    }
-    write_text(logdir / SWEEP, json.dumps(stored, indent=1) + "\n")
+    try:
+        logdir.mkdir(parents=True, exist_ok=True)
+        while True:
+            with suppress(lock.Busy), lock.held(logdir / LOCK):
+                identities = {cell.name: cell.identity for cell in placed(cells, logdir)}
+                earlier = {name: each for name, each in recorded_cells(logdir).items() if name not in identities}
+                stored = {"format": checkpoint.FORMAT, "flags": kept, "grid": grid, "cells": identities | earlier}
+                return write_text(logdir / SWEEP, json.dumps(stored, indent=1) + "\n")
+            time.sleep(0.1)
+    except OSError as error:
+        raise Refusal(f"the sweep's folder cannot be written: {error}. Give another --logdir.") from None
+
+
+@contextmanager
+def noted(logdir: Path, flags: Options, grid: Options) -> Iterator[None]:
+    """Record the command at once, so that --resume knows it however early it dies. A refusal undoes that."""
+    made = [path for path in (logdir / SWEEP, logdir / LOCK, logdir, *logdir.parents) if not path.exists()]
+    earlier = _read(logdir)
+    write_record(logdir, flags, grid, [])
+    try:
+        yield
+    except Refusal:
+        if earlier:
+            write_record(logdir, earlier["flags"], earlier["grid"], [])
+        elif not recorded_cells(logdir):
+            ownership.take_back(made)
+        raise

@@ -9,19 +9,7 @@ from .. import g, ownership
 from ..config.flags import FLAGS
 from ..errors import Refusal, require
 from ..run import outputs
-from .figure import (
-    OF_SUMMARY,
-    PROGRESS,
-    TITLES,
-    Legend,
-    curve,
-    draw_mean,
-    labels,
-    line_style,
-    one_panel,
-    status_of,
-    unbroken_seeds,
-)
+from .figure import PROGRESS, TITLES, Legend, curves, line_style, one_panel, unbroken_seeds
 from .ranking import measure_of
 from .runs import Run, by_seed, read_runs
 
@@ -45,10 +33,6 @@ def marks(run: Run) -> dict[str, list[int]]:
     return marked | {"fork": [first]} if run.fork else marked
 
 
-def _style(key: str) -> dict[str, Any]:
-    return {"marker": "o", "markersize": 4} if key.startswith("valid_") else {"linewidth": 1, "alpha": 0.8}
-
-
 def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
     """Returns the kinds of mark that the run has."""
     marked = marks(run)
@@ -63,22 +47,18 @@ def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
     return [kind for kind, steps in marked.items() if steps]
 
 
-def _four_panels(figure: Any, every_run: list[Run]) -> Legend:
-    groups = unbroken_seeds(every_run)
-    keys = "loss", f"valid_{measure_of(every_run)}", "lr", "grad_norm"
+def _four_panels(figure: Any, runs: list[Run]) -> Legend:
+    keys = "loss", f"valid_{measure_of(runs)}", "lr", "grad_norm"
     axes = dict(zip(keys, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    legend, marked = [], set()
-    for i, (runs, label) in enumerate(zip(groups, labels(groups), strict=True)):
-        style = line_style(i)
-        for key, ax in axes.items():
-            draw_mean(ax, [curve(run, key) for run in runs], style | _style(key))
-        marked |= {kind for run in runs for kind in _draw_marks(run, axes, style["color"])}
-        legend.append((label + status_of(runs), style))
-
+    legends = []
     for key, ax in axes.items():
+        legends.append(curves(ax, runs, "step", key))
         ax.set(title=TITLES[key], xlabel="step" if key in ("lr", "grad_norm") else None)
     axes["grad_norm"].set_yscale("log")
-    return legend + [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
+    marked = set()
+    for i, seeds in enumerate(unbroken_seeds(runs)):
+        marked |= {kind for run in seeds for kind in _draw_marks(run, axes, line_style(i)["color"])}
+    return legends[0] + [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
 
 
 def check(args: Namespace, inputs: Namespace) -> None:
@@ -87,8 +67,8 @@ def check(args: Namespace, inputs: Namespace) -> None:
         raise Refusal(f"--plot_file={args.plot_file} needs a name that ends in .png, .pdf or .svg")
     if args.plot_file:
         outputs.check(Path(args.plot_file), f"--plot_file={args.plot_file}", inputs)
-    if args.plot_x and args.plot_x.partition(".")[0] not in (*PROGRESS, *OF_SUMMARY, *FLAGS):
-        raise Refusal(f"--plot_x={args.plot_x}: expected an option, or one of {', '.join([*PROGRESS, *OF_SUMMARY])}")
+    if args.plot_x and args.plot_x.partition(".")[0] not in (*PROGRESS, *FLAGS):
+        raise Refusal(f"--plot_x={args.plot_x}: expected an option, or one of {', '.join(PROGRESS)}")
 
 
 def draw(runs: list[Run], args: Namespace, folder: Path) -> None:

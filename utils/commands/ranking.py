@@ -117,15 +117,15 @@ def _about_seeds(group: list[Run], differing: Row) -> Row:
 
 def _show(rows: list[Row], options: list[str]) -> None:
     def cell(column: str, value: Any) -> str:
-        is_error = column.startswith("standard ") and value is not None
-        return "± " * is_error + shown(column, value, column in options)
+        text = shown(column, value, column in options)
+        return f"± {text}" if column.startswith("standard ") and value is not None else text
 
     show_table([list(rows[0]), *([cell(*item) for item in row.items()] for row in rows)])
 
 
 def tabulate(runs: list[Run], file: str | None) -> None:
     """Best first, among the runs that have scored the same text. The first of those that is named is the baseline."""
-    differing = {run.folder: each for run, each in zip(runs, what_differs(runs), strict=True)}
+    differing = what_differs(runs)
     options, seeds, texts = list(differing[runs[0].folder]), by_seed(runs), by_validation(runs)
     every_row = []
     for number, alike in enumerate(texts, 1):

@@ -1,5 +1,6 @@
 """Reads runs for --compare and --plot, finds what differs between them, and groups their seeds."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ def read_run(name: str) -> Run:
     return Run(folder, options, steps, evaluations, launches, fork, derived)
 
 
-def read_runs(names: list[str]) -> list[Run]:
+def read_runs(names: Sequence[str | Path]) -> list[Run]:
     """A sweep's folder stands for its cells. A run that is named twice keeps its first place."""
     folders: dict[Path, Path] = {}
     for path in map(Path, names):
@@ -128,11 +129,8 @@ def settings(run: Run) -> dict[str, Any]:
     return found
 
 
-def what_differs(runs: list[Run]) -> list[dict[str, Any]]:
-    """For each run, the settings in which not all agree, and `code` if they have different versions of a file.
-
-    A derived option is left out if it only follows the chosen ones, as --d_inner follows --d_model.
-    """
+def what_differs(runs: list[Run]) -> dict[Path, dict[str, Any]]:
+    """For each run's folder, the settings in which not all agree, and `code` if a file has several versions."""
     found = [settings(run) for run in runs]
     hashes = [run.json("environment.json").get("code", {}) for run in runs]
     files = sorted({name for each in hashes for name in each})
@@ -141,15 +139,16 @@ def what_differs(runs: list[Run]) -> list[dict[str, Any]]:
         versions = "".join(own.get(name, "") for name in edited)
         each["code"] = f"v{short_hash(versions.encode())[:6]}" if versions else None
 
-    def kinds(names: list[str]) -> int:
+    def combinations(names: list[str]) -> int:
         return len({repr([each.get(name) for name in names]) for each in found})
 
-    names = [name for name in dict.fromkeys(name for each in found for name in each) if kinds([name]) > 1]
-    chosen = [
-        n for n in names if any(n in each and n not in run.derived for each, run in zip(found, runs, strict=True))
-    ]
-    names = [name for name in names if name in chosen or kinds([*chosen, name]) > kinds(chosen)]
-    return [{name: relative(each.get(name)) for name in names} for each in found]
+    differing = [name for name in dict.fromkeys(name for each in found for name in each) if combinations([name]) > 1]
+    given = {name for each, run in zip(found, runs, strict=True) for name in each.keys() - run.derived}
+    chosen = [name for name in differing if name in given]
+    # A derived option says nothing new if it follows the chosen ones, as --d_inner follows --d_model.
+    names = [name for name in differing if name in chosen or combinations([*chosen, name]) > combinations(chosen)]
+    rows = [{name: relative(each.get(name)) for name in names} for each in found]
+    return {run.folder: row for run, row in zip(runs, rows, strict=True)}
 
 
 def relative(value: Any) -> Any:

@@ -10,7 +10,7 @@ from ..config.flags import SHAPE, STRETCHED, names
 from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import log
-from ..imports import ROOT
+from ..imports import ROOT, read_source
 from . import code, environment
 
 
@@ -80,5 +80,5 @@ def edited_files(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
         path = Path(was.get("code_paths", {}).get(name, ROOT / name))
         with suppress(OSError):
             if path.is_file():
-                hashes[name] = code.short_hash(path.read_bytes())
+                hashes[name] = code.short_hash(read_source(path))
     return sorted(name for name in was["code"] | hashes if was["code"].get(name) != hashes.get(name))
