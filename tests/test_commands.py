@@ -15,7 +15,8 @@ import torch
 from helpers import ROOT, TINY, flags, records, summary
 
 import train
-from utils.commands import compare, plot
+from utils.commands import plot
+from utils.commands.runs import read_run
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.model import sampling
 from utils.model.config import XLConfig
@@ -118,8 +119,8 @@ def test_plot_marks_skips_resumes_and_restarts(run, tmp_path):
         run("a", resume=True, stop_at_step=stop, edit="scale_loss({3: float('nan')})")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     (tmp_path / "b/config.yaml").write_text("relora_steps: 4\n")
-    assert plot.marks(compare.read_run(tmp_path / "a")) == {"skipped step": [3], "resume": [5], "ReLoRA restart": []}
-    assert plot.marks(compare.read_run(tmp_path / "b"))["ReLoRA restart"] == [4, 8, 12]
+    assert plot.marks(read_run(tmp_path / "a")) == {"skipped step": [3], "resume": [5], "ReLoRA restart": []}
+    assert plot.marks(read_run(tmp_path / "b"))["ReLoRA restart"] == [4, 8, 12]
     legend = """
 from matplotlib.figure import Figure
 before(Figure, "savefig", lambda figure, _: print([text.get_text() for text in figure.legends[0].get_texts()]))

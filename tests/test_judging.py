@@ -50,8 +50,8 @@ def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tm
     assert groups == [["s1", "s3"], ["branch", "branch2"], ["paused"]]
     marks = plot.marks(read_run(str(tmp_path / "branch")))
     assert (marks["fork"], marks["resume"]) == ([4], [])
-    bands = "from utils.commands import plot; before(plot, 'draw_mean', lambda _, seeds, style: print(len(seeds)))"
-    assert run.command("--plot", *names, "branch", edit=bands).out.splitlines()[:-1:4] == list("31111")
+    bands = "from utils.commands import figure; before(figure, '_draw_mean', lambda _, seeds, style: print(len(seeds)))"
+    assert run.command("--plot", *names, "branch", edit=bands).out.splitlines()[:5] == list("31111")
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 

@@ -17,6 +17,7 @@ Legend = list[tuple[str, dict[str, Any]]]  # labels, each with the style of its 
 Points = dict[Any, float]  # x -> y
 
 PROGRESS = "step", "tokens", "flops"
+_MOST_IN_LABEL = 5  # settings. With more, it names the folder.
 TITLES = {
     "loss": "training loss (nats per token)",
     "valid_loss": "validation loss (nats per token)",
@@ -79,6 +80,8 @@ def _labels(groups: list[list[Run]]) -> list[str]:
         for name in differing[runs[0].folder]
         if all(len({repr(differing[run.folder][name]) for run in group}) == 1 for group in groups)
     ]
+    if len(names) > _MOST_IN_LABEL:
+        names = []
     labels = [", ".join(f"{name}={as_typed(differing[group[0].folder][name])}" for name in names) for group in groups]
     if len(set(labels)) < len(labels) or not names:
         folders = [f"{first.folder} and {len(rest)} more" if rest else str(first.folder) for first, *rest in groups]
