@@ -18,7 +18,6 @@ from .common import command, start_run, summary, table, timed
 GPT = "--model=gpt", "--optim=muon"
 LLAMA = "--model=llama", "--optim=adamw"
 ONE_EVALUATION = "--eval_interval=0", "--max_new_tokens=0"
-WIDTHS, RATES = [64, 128, 256, 512], [0.0075, 0.015, 0.03, 0.06, 0.12]
 ADAMW = {"lr": [0.001, 0.002, 0.004, 0.008], "adam_beta2": [0.95, 0.999]}
 ROUNDS = 3
 
@@ -41,14 +40,22 @@ def looped(runs: list[list[str]]) -> tuple[float, list[str]]:
     return sum(seconds for seconds, _ in ended), [printed.split()[-1] for _, printed in ended]
 
 
-def widths(corpora: list[Path]) -> None:
-    flags = *GPT, *ONE_EVALUATION, f"--data={corpora[0]}", "--n_layer=2", "--max_steps=200"
-    _, cells = swept({"d_model": WIDTHS, "lr": RATES}, *flags)
+def best_rates(corpus: Path, steps: int, widths: list[int], rates: list[float]) -> None:
+    flags = *GPT, *ONE_EVALUATION, f"--data={corpus}", "--n_layer=2", f"--max_steps={steps}"
+    _, cells = swept({"d_model": widths, "lr": rates}, *flags)
     rows = []
-    for width in WIDTHS:
-        scores = {lr: cells[f"d_model={width},lr={lr}"]["valid_bits_per_byte"] for lr in RATES}
+    for width in widths:
+        scores = {lr: cells[f"d_model={width},lr={lr}"]["valid_bits_per_byte"] for lr in rates}
         rows.append([width, *(f"{score:.3f}" for score in scores.values()), min(scores, key=scores.__getitem__)])
-    table(f"Bits per byte of {' '.join(flags)}, by --lr.", ["d_model", *map(str, RATES), "best rate"], rows)
+    table(f"Bits per byte of {' '.join(flags)}, by --lr.", ["d_model", *map(str, rates), "best rate"], rows)
+
+
+def widths(corpora: list[Path]) -> None:
+    best_rates(corpora[0], 200, [64, 128, 256, 512], [0.0075, 0.015, 0.03, 0.06, 0.12])
+
+
+def default_length(corpora: list[Path]) -> None:
+    best_rates(corpora[0], 1500, [64, 128, 256], [0.015, 0.03, 0.06])
 
 
 def flops_of_step(*flags: str) -> int:
@@ -108,7 +115,7 @@ def lengths(corpora: list[Path]) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (widths, llama, speed, lengths)}
+    tables = {table.__name__: table for table in (widths, default_length, llama, speed, lengths)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path, help="only the table llama uses more than the first")
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
