@@ -66,7 +66,8 @@ def _draw_mean(ax: Any, seeds: list[Points], style: dict[str, Any]) -> None:
     ax.plot(xs, mean, **style)
     if len(seeds) > 1:
         spread = values.std(axis=0, ddof=1)
-        ax.fill_between(xs, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
+        if style["linestyle"] != "none":
+            ax.fill_between(xs, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
         if "marker" in style:  # a band through one point has no width
             ax.vlines(xs, mean - spread, mean + spread, color=style["color"])
 
@@ -74,6 +75,8 @@ def _draw_mean(ax: Any, seeds: list[Points], style: dict[str, Any]) -> None:
 def _labels(groups: list[list[Run]]) -> list[str]:
     """The settings that a group's runs share, and not all groups. If that is not enough, its first folder too."""
     runs = [run for group in groups for run in group]
+    if len(groups) == 1 and len(runs) > 1:
+        return [f"{len(runs)} runs"]
     differing = what_differs(runs)
     names = [
         name
