@@ -186,8 +186,10 @@ before(train, "train_step", import_later)
 
 
 def test_our_own_files_are_copied_and_hashed_as_they_ran(run, edited, tmp_path):  # noqa: F811
+    (tmp_path / "notes.py").write_text("# beside train.py, and never imported")
     assert "is edited" not in run("a", edit=FROM_THE_COPY + MEANWHILE, max_steps=1).out
     hashes = saved(tmp_path / "a")["environment"]["code"]
+    assert "notes.py" not in hashes and not (tmp_path / "a/code/notes.py").exists()
     for name in ("train.py", "utils/model/loss.py", "utils/run/profiling.py"):
         original = (ROOT / name).read_bytes()
         assert (tmp_path / "a/code" / name).read_bytes() == original != (tmp_path / name).read_bytes()

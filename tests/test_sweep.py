@@ -177,6 +177,18 @@ def test_a_cell_of_other_code_or_data_is_not_compared_with_or_branched_from(run,
     assert len(records(tmp_path / "s/max_steps=20")) == 20
 
 
+def test_data_and_weights_that_change_reach_no_further_cell(run, tmp_path):
+    (tmp_path / "text.txt").write_text("a line of text\n" * 300)
+    run("base", data="text.txt", stop_at_step=2)
+    options = {"data": "text.txt", "init_from": "base", "max_steps": 2}
+    run("s", sweep="{seed: [1]}", **options)
+    run("base", data="text.txt", resume=True)
+    assert "the run of --init_from changed" in run("s", sweep="{seed: [1, 2]}", code=2, **options).err
+    edit = "torch.set_num_threads(1); in_step(1, lambda: open('text.txt', 'w').write('other text' * 300))"
+    out = run("t", sweep="{seed: [1, 2]}", edit=edit, code=1, **options).out
+    assert "seed=1 finished" in out and "the data has changed since the sweep began" in out
+
+
 def test_a_sweep_that_is_killed_while_it_checks_is_resumed_and_names_its_code_again(run, tmp_path):
     (tmp_path / "mine.py").write_text(MODEL)
     kill = "train.setup = lambda: os.kill(os.getppid(), 9) or time.sleep(60)"

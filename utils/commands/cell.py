@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     cost: int = 0
     warmup: int = 0
     branch_point: int = 0  # the step, or 0 if no longer run can go on from this one
+    data: dict[str, str] | None = None  # the hashes of its splits
 
 
 def final_status(folder: Path) -> str | None:
@@ -52,12 +53,16 @@ def _start(train: ModuleType, cell: Cell, **options: Any) -> None:
 
 
 def _changed_since(folder: Path) -> list[str]:
-    """What this run has been trained with, and is no longer so. The data of now is in g.corpus."""
+    """What this run has been trained with, and is no longer so. It needs data_setup()."""
     launches = record.read(folder)
     changed = {name for launch in launches if launch["step"] for name in launch["code"]}
     changed.update(changes.edited_files({"code": {}} | read_json(folder / "environment.json"), {"code": {}}))
     if launches[-1]["data"] != g.corpus.identity()["splits"]:
         changed.add("the data")
+    parent = (record.first_with_parent(launches) or {}).get("parent")
+    has_weights_of_run = parent and parent["weights_only"] and "optimizer" in g.origin.saved
+    if parent and has_weights_of_run and parent["fingerprint"] != checkpoint.fingerprint(g.origin.saved):
+        changed.add("the run of --init_from")
     return sorted(changed)
 
 
@@ -81,7 +86,7 @@ def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
         at_peak = math.floor(total - max(1, o.decay_fraction * total)) + 1
         branch_point = max(0, at_peak - _OVERLAP)
     sources = imports.sources(set(code.named_files().values()) - set(code.own_files()))
-    plan = Plan(total * (about.flops_per_batch or 1), warmup_length(o, total), branch_point)
+    plan = Plan(total * (about.flops_per_batch or 1), warmup_length(o, total), branch_point, about.data["splits"])
     return plan, {str(path): source.decode("latin-1") for path, source in sources.items()}
 
 
@@ -98,6 +103,11 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
         train.train(origin)
         return g.folder.status
 
+    _start(train, cell)
+    with quietly():
+        train.data_setup()
+    if plan.data and plan.data != g.corpus.identity()["splits"]:
+        raise Refusal("the data has changed since the sweep began. Restore it, or give another --logdir.")
     _start(train, cell, **place)
     try:
         with run.claimed():
@@ -117,8 +127,6 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
 def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
     """The latest state of another cell that this one would reach too, as two steps from there must show."""
     last = plan.branch_point if cell.args.stop_at_step is None else min(plan.branch_point, cell.args.stop_at_step)
-    with quietly():
-        train.data_setup()
     points = {
         step: path
         for folder in other_lengths(cell)

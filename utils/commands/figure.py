@@ -1,7 +1,7 @@
 """One logged number of several runs, against their progress or against an option."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -144,9 +144,13 @@ def _final_values(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
     places = _set_x_axis(ax, xs, is_numeric, has_own_ticks=x not in PROGRESS)
 
     along = *(BUDGETS if x in PROGRESS else [x]), *FREE_AMONG_SEEDS, *NO_RESULT
-    differing, lines = what_differs(runs), defaultdict(list)
-    for run in runs:
-        lines[repr([item for item in differing[run.folder].items() if item[0] not in along])].append(run)
+    differing, taken = what_differs(runs), Counter[tuple[str, str]]()
+    lines: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    for group in by_seed(runs):
+        shared = repr([item for item in differing[group[0].folder].items() if item[0] not in along])
+        point = shared, repr(xs[group[0].folder])
+        taken[point] += 1  # runs at one point that are not seeds of each other, as with other data, are not averaged
+        lines[shared, taken[point]] += group
 
     legend, has_gaps = [], False
     for i, (line, label) in enumerate(zip(lines.values(), _labels(list(lines.values())), strict=True)):

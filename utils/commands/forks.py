@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeVar
 
 from .. import run
+from ..errors import Failure
 from ..run import console, signals
 
 Job = TypeVar("Job")
@@ -66,6 +67,8 @@ def _fork(work: Callable[[Job], Any], job: Job, slot: Slot) -> _Fork:
     thread = threading.Thread(target=process.start)
     thread.start()
     thread.join()
+    if process.pid is None:
+        raise Failure("no process could be started, for the reason above. The same command tries again.")
     return _Fork(process, job, slot, files)
 
 

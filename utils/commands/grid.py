@@ -192,15 +192,13 @@ def write_record(logdir: Path, flags: Options, grid: Options, cells: list[Cell])
 
 @contextmanager
 def noted(logdir: Path, flags: Options, grid: Options) -> Iterator[None]:
-    """Record the command at once, so that --resume knows it however early it dies. A refusal undoes that."""
+    """Record a new sweep at once, so that --resume knows it however early it dies. A refusal undoes that."""
     made = [path for path in (logdir / SWEEP, logdir / LOCK, logdir, *logdir.parents) if not path.exists()]
-    earlier = _read(logdir)
-    write_record(logdir, flags, grid, [])
+    if logdir / SWEEP in made:
+        write_record(logdir, flags, grid, [])
     try:
         yield
     except Refusal:
-        if earlier:
-            write_record(logdir, earlier["flags"], earlier["grid"], [])
-        elif not recorded_cells(logdir):
+        if not recorded_cells(logdir):
             ownership.take_back(made)
         raise

@@ -124,6 +124,7 @@ def _read_options(config: Path) -> tuple[dict[str, Any], set[str]]:
 def settings(run: Run) -> dict[str, Any]:
     """Its options, with an entry for each field, such as model_args.width, and with the switches that are off."""
     found: dict[str, Any] = {name: False for name, default in defaults().items() if default is False} | run.options
+    del found["allow_other_bits"]  # what came of it is shown as `exact`
     for name in WITH_FIELDS:
         found |= {f"{name}.{field}": value for field, value in (found.pop(name, None) or {}).items()}
     return found

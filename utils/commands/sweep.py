@@ -41,7 +41,7 @@ def sweep(train: ModuleType) -> None:
             table.check(args, cell.args)
             if has_plot:
                 plot.check(args, cell.args)
-        log.info(f"checking {len(cells)} cells. The same command, or --logdir={logdir} --resume, goes on with them")
+        log.info(f"checking {len(cells)} cells for {logdir}")
         _import_libraries(cells)
         plans = _check_all(train, cells, slots, sources)
     grid.write_record(logdir, flags, axes, cells)
@@ -52,6 +52,7 @@ def sweep(train: ModuleType) -> None:
 
     threads = listed(sorted({f"--threads={cell.args.threads}" for cell in cells}))
     log.info(f"{len(plans)} of them are to be trained, {len(slots)} at a time, with {threads}")
+    log.info(f"if the sweep stops, --logdir={logdir} --resume goes on with it")
     queue, longer = _order([cell for cell in cells if cell.name in plans], plans)
     failed = []
     for number, (cell, ended) in enumerate(side_by_side(queue, work, slots), 1):

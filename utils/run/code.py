@@ -8,7 +8,7 @@ from ..imports import NAMED_FILE, ROOT, sources, user_modules
 
 
 def own_files() -> list[Path]:
-    return sorted([*ROOT.glob("*.py"), *ROOT.glob("utils/**/*.py"), *ROOT.glob("utils/**/*.yaml")])
+    return sorted([ROOT / "train.py", ROOT / "globals.py", *ROOT.glob("utils/**/*.py"), *ROOT.glob("utils/**/*.yaml")])
 
 
 def named_files() -> dict[str, Path]:
