@@ -18,7 +18,7 @@ from .common import command, start_run, summary, table, timed
 GPT = "--model=gpt", "--optim=muon"
 LLAMA = "--model=llama", "--optim=adamw"
 ONE_EVALUATION = "--eval_interval=0", "--max_new_tokens=0"
-ADAMW = {"lr": [0.001, 0.002, 0.004, 0.008], "adam_beta2": [0.95, 0.999]}
+ADAMW = {"lr": [0.0005, 0.001, 0.002, 0.004, 0.008], "adam_beta2": [0.95, 0.999]}
 ROUNDS = 3
 
 
@@ -79,7 +79,7 @@ def llama(corpora: list[Path]) -> None:
         scores = ", ".join(f"{ours[name]['valid_bits_per_byte']:.3f}" for name in sorted(ours))
         rows.append([corpus.name, f"{flops:.3g}", steps, scores, llama_steps, f"{score:.3f}", best])
     header = ["corpus", "FLOPs", "gpt's steps", "its bits per byte", "llama's steps", "its best", "with"]
-    table("The GPT at its default rate, and Llama with the best of eight settings of AdamW.", header, rows)
+    table("The GPT at its default rate, and Llama with the best of ten settings of AdamW.", header, rows)
 
 
 def speed(corpora: list[Path]) -> None:
