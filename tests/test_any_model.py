@@ -186,7 +186,8 @@ def test_generation_sees(model, seen):
 def test_memory_is_carried_and_empties_where_rows_begin(run, tmp_path):
     watch = """
 from utils.model.user import UserModel
-before(UserModel, "losses", lambda model, batch, mems: mems is None and print("empty at", g.state.step))
+show = lambda model, batch, mems: mems is None and print("empty at", g.state.step)
+in_step(1, lambda: before(UserModel, "losses", show))  # after the passes that count FLOPs
 """
     out = run("a", base=LSTM, max_steps=30, shuffle=0, edit=watch).out
     assert re.findall(r"empty at (\d+)", out) == ["0", "14", "28"]
@@ -270,7 +271,7 @@ def test_model_args_keep_their_types_as_a_flag_and_in_a_config(run, tmp_path):
     [
         ("--model=gpt.py", "FILE.py:NAME"),
         ("--model=org/name", "go to --base_model"),
-        ("--model=a.py:A --n_layer=2 --mem_len=8", "--n_layer, --mem_len: .* --model_args"),
+        ("--model=a.py:A --n_layer=2 --mem_len=8", "--mem_len: .* --model_args"),
         ("--model=llama --n_layer=2 --qk_norm", "^--qk_norm: "),
         ("--model=llama --base_model=x", "--model: --base_model brings"),
         ("--model_args={a:1} --model=llama", "a space after each colon"),

@@ -147,6 +147,7 @@ def hooked(*args):
     return state
 
 train.make_state = hooked
+in_step(1, calls.clear)  # of the passes that count FLOPs
 in_step(12, lambda: print("fewest calls", min(calls.values())))
 """
 

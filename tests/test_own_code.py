@@ -149,7 +149,8 @@ def test_all_four_can_be_revisited_scored_and_compared(run, tmp_path, everything
     sgd = {"optim": "torch.optim:SGD", "optim_args": "{momentum: 0.5}"}
     run("other", base=ALL | sgd, data_args="{shift: 1}", eval_rows=4, seed=2)
     *_, header, first, second = run.command("--compare", "a", "other").out.splitlines()
-    assert {"optim", "optim_args"} <= set(header.split()) and "all.py:Lion" in first and "torch.optim:SGD" in second
+    assert {"optim", "optim_args.momentum"} <= set(header.split())
+    assert "all.py:Lion" in first and "torch.optim:SGD" in second
 
 
 def test_no_code_runs_unless_the_launch_names_it(run, tmp_path, everything):

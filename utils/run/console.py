@@ -126,12 +126,12 @@ class Progress:
         if math.isfinite(record["loss"]):
             self.losses.append(record["loss"])
         speed = f"{self.tokens_per_second:,.0f} tokens/s"
-        if self.flops and self.seconds:
-            speed += f" | {self.flops / self.seconds / 1e9:,.1f} GFLOP/s"
         self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
         self.bar.total = total
         self.bar.update(done - self.bar.n)
         if line:
+            if self.flops and self.seconds:
+                speed += f" | {self.flops / self.seconds / 1e9:,.1f} GFLOP/s"
             pace = (time.monotonic() - self.started) / max(1, done - self.first_done)
             n = len(self.losses)
             mean = f"mean loss of {n} steps {sum(self.losses) / n:.4f} | " if n > 1 else ""
