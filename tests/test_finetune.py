@@ -232,7 +232,8 @@ def test_restarts_write_their_files_and_raise_the_rank(job, relora_run):
 
 
 def test_keep_never_removes_the_newest_restarts_checkpoint(run, job, tmp_path):
-    run("a", base=job, keep=2, save_interval=1, max_steps=11, eval_interval=0, **RELORA)
+    # At a high rate the loss may rise, and the last healthy checkpoint is kept too.
+    run("a", base=job, keep=2, save_interval=1, max_steps=11, eval_interval=0, lr=1e-4, **RELORA)
     assert saved_steps(tmp_path / "a") == [8, 10, 11]
 
 
