@@ -40,6 +40,7 @@ class Mine(nn.Module):
         return 1.0 * self.head(self.embedding(tokens))
 """
 MINE = ANY | {"model": "mine.py:Mine", "check_model": False, "max_new_tokens": 0, "max_eval_steps": 1}
+BY_LENGTH = "scale_loss(type('', (), {{'get': lambda *_: g.options.max_steps if {} else 1}})())"
 TWO_CORES = "torch.set_num_threads(2)"
 
 
@@ -305,8 +306,12 @@ def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_run
 
 @pytest.mark.parametrize(
     ("changes", "edit"),
-    [({"warmup_steps": None}, ""), ({}, "scale_loss(type('', (), {'get': lambda *_: g.options.max_steps})())")],
-    ids=["the default warm-up", "an edit"],
+    [
+        ({"warmup_steps": None}, ""),
+        ({}, BY_LENGTH.format("g.state.step > 2")),
+        ({}, BY_LENGTH.format("g.state.step < 2")),
+    ],
+    ids=["the default warm-up", "an edit of later steps", "an edit of early steps"],
 )
 def test_lengths_share_nothing_if_their_first_steps_differ(run, tmp_path, changes, edit):
     run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit, **changes)

@@ -34,7 +34,7 @@ _OVERLAP = 2  # steps
 
 class Plan(NamedTuple):
     cost: int = 0
-    warmup: int = 0
+    beginning: str = ""  # its warm-up and its first step, which another length must share
     branch_point: int = 0  # the step, or 0 if no longer run can go on from this one
     data: dict[str, str] | None = None  # the hashes of its splits
 
@@ -81,12 +81,13 @@ def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
     train.setup()
     o, about = g.options, g.state.about
     _, total = run.progress()
-    branch_point = 0
+    beginning, branch_point = "", 0
     if o.scheduler == "wsd" and not o.increase_batch_on_plateau:  # with which the schedule does not count steps
         at_peak = math.floor(total - max(1, o.decay_fraction * total)) + 1
         branch_point = max(0, at_peak - _OVERLAP)
+        beginning = json.dumps([warmup_length(o, total), train.train_step()])
     sources = imports.sources(set(code.named_files().values()) - set(code.own_files()))
-    plan = Plan(total * (about.flops_per_batch or 1), warmup_length(o, total), branch_point, about.data["splits"])
+    plan = Plan(total * (about.flops_per_batch or 1), beginning, branch_point, about.data["splits"])
     return plan, {str(path): source.decode("latin-1") for path, source in sources.items()}
 
 
@@ -118,7 +119,7 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
                 status = launch(origin, point if stop is None else min(stop, point))
                 if status != "paused" or g.state.step != point:
                     return status
-                write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
+                write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"beginning": plan.beginning}))
             return launch(None, stop)
     except lock.Busy:
         return ELSEWHERE
@@ -127,11 +128,12 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
 def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
     """The latest state of another cell that this one would reach too, as two steps from there must show."""
     last = plan.branch_point if cell.args.stop_at_step is None else min(plan.branch_point, cell.args.stop_at_step)
+    mark = {"beginning": plan.beginning}
     points = {
         step: path
         for folder in other_lengths(cell)
         for step, path in checkpoint.in_folder(folder).items()
-        if step <= last and read_json(path / _BRANCH_POINT) == {"warmup": plan.warmup} and not _changed_since(folder)
+        if step <= last and read_json(path / _BRANCH_POINT) == mark and not _changed_since(folder)
     }
     if not points:
         return None

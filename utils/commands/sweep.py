@@ -128,7 +128,7 @@ def _order(cells: list[Cell], plans: dict[str, Plan]) -> tuple[deque[Cell], dict
     chains = defaultdict(list)
     for cell in sorted(cells, key=lambda cell: plans[cell.name].branch_point):
         plan = plans[cell.name]
-        chain = (grid.all_but_length(cell.identity), plan.warmup) if plan.branch_point else cell.name
+        chain = (grid.all_but_length(cell.identity), plan.beginning) if plan.branch_point else cell.name
         chains[chain].append(cell)
     by_cost = sorted(chains.values(), key=lambda chain: -plans[chain[-1].name].cost)
     longer = {cell.name: after for chain in by_cost for cell, after in zip(chain, chain[1:], strict=False)}
