@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+import types
 
 import pytest
 from helpers import ANY, FROM_THE_COPY, ROOT, flags, saved
@@ -143,6 +144,25 @@ def test_a_models_file_is_recorded_as_it_was_last_run(helper):
     for source in (b"SCALE = 2", b"SCALE = 1"):
         load(source)
         assert recorded(helper) == source.decode()
+
+
+@pytest.mark.parametrize("walk", [imports.user_modules, lambda: imports.forget_named_files(keep=bool)])
+def test_another_thread_may_import_while_the_modules_are_gone_through(walk, monkeypatch):
+    """torch.save() imports two in the saver's thread, while --earlier_options sets up the next stretch."""
+    arrived = []
+
+    def import_one(frame, event, _):  # at each call, where Python may switch threads
+        if event == "c_call" and frame.f_code.co_filename == imports.__file__ and len(arrived) < 100:
+            arrived.append(f"arrived_{len(arrived)}")
+            monkeypatch.setitem(sys.modules, arrived[-1], types.ModuleType(arrived[-1]))
+
+    expected = walk()
+    sys.setprofile(import_one)
+    try:
+        found = walk()
+    finally:
+        sys.setprofile(None)
+    assert found == expected and len(arrived) == 100
 
 
 def test_a_script_that_is_edited_before_it_imports_samebits_is_refused(tmp_path):

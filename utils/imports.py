@@ -64,8 +64,8 @@ def package_of(file: str) -> str:
 
 def forget_named_files(keep: Callable[[str], bool]) -> None:
     """Those packages that are not to be kept, with the neighbours that they have imported."""
-    for name in [name for name in sys.modules if name.startswith(NAMED_FILE)]:
-        if not keep(name.partition(".")[0]):
+    for name in list(sys.modules):  # a copy: another thread may be importing, as the saver's does
+        if name.startswith(NAMED_FILE) and not keep(name.partition(".")[0]):
             del sys.modules[name]
 
 
