@@ -55,7 +55,7 @@ def widths(corpora: list[Path]) -> None:
 
 
 def default_length(corpora: list[Path]) -> None:
-    best_rates(corpora[0], 1500, [64, 128, 256], [0.015, 0.03, 0.06])
+    best_rates(corpora[0], 1500, [64, 128, 256], [0.0075, 0.015, 0.03, 0.06])
 
 
 def flops_of_step(*flags: str) -> int:

@@ -37,6 +37,7 @@ TINY = {
     "warmup_steps": 4,
     "max_steps": 12,
     "max_new_tokens": 4,
+    "eval_rows": 4,  # so short a text would have one, and the last evaluation would take a tenth of a run's time
     "check_model": False,  # a seventh of a run's time. Tests of a feature or an edit of the model turn it on.
 }
 

@@ -144,7 +144,7 @@ def test_auto_options(run, tmp_path, model):
 
 @each_model
 def test_eval_generate_and_export(run, tmp_path, model):
-    run("a", base=model, eval_interval=0)
+    run("a", base=model, eval_interval=0, eval_rows=None)
     run.command("--init_from=a", "--export=out", *again(model))
     texts = []
     scoring = "--eval", f"--data={model['data']}"

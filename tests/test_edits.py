@@ -315,7 +315,7 @@ def test_max_tokens_of_whole_batches_counts_as_the_batches_do():
 
 
 def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_path):
-    settings = {"save_interval": 1, "keep": 0, "eval_interval": 4, "lr": 0.1}
+    settings = {"save_interval": 1, "keep": 0, "eval_interval": 4, "eval_rows": None, "lr": 0.1}
     run("plain", **settings)
     run("a", ema=0.75, **settings)
     assert records(tmp_path / "a") == records(tmp_path / "plain")

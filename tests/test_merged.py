@@ -85,7 +85,7 @@ def test_an_export_has_no_path_and_serves_as_its_run_does(run, job, tmp_path):
     shutil.copy(ROOT / "docs/examples/gpt.py", tmp_path)
     model, data = f"--model={tmp_path}/gpt.py:GPT", f"--data={ROOT / 'data'}"
     own = {"model": f"{tmp_path}/gpt.py:GPT", "tokenizer": job["base_model"] / "tokenizer.json", "max_steps": 2}
-    run("a", base=GPT, cache_dir=tmp_path / "cache", lr=0.0123, **own)
+    run("a", base=GPT, cache_dir=tmp_path / "cache", lr=0.0123, eval_rows=None, **own)
     run.command("--init_from=a", model, "--export=out")
     assert not any(part in (tmp_path / "out/options.json").read_text() for part in ("/", "0.0123"))
 

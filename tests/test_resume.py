@@ -284,4 +284,4 @@ torch._inductor.config.compile_threads = 1
 torch._inductor.config.cpp.vec_isa_ok = True  # spares a trial compilation for each instruction set
 torch._dynamo.config.error_on_recompile = True
 """
-    run.resumes_exactly([1], edit=edit, compile=True, check_model=True, max_steps=16, eval_interval=4)
+    run.resumes_exactly([1], edit=edit, compile=True, n_layer=1, check_model=True, max_steps=16, eval_interval=4)

@@ -35,7 +35,7 @@ def test_the_rows_follow_from_the_text_unless_they_are_given(n, given, rows):
 
 def test_a_score_does_not_depend_on_the_training_batch_or_the_workers(run, tmp_path):
     (tmp_path / "held.txt").write_text(TEXT * 3)
-    frozen = TINY | {"valid_data": "held.txt", "lr": 0, "max_steps": 1, "max_eval_steps": 3, "max_new_tokens": 0}
+    frozen = TINY | {"valid_data": "held.txt", "lr": 0, "max_steps": 1, "max_eval_steps": 3, "eval_rows": None}
     run("a", base=frozen, batch_size=1, init_std=0.3)
     run("b", base=frozen, batch_size=8, micro_batch_size=2, init_std=0.3, workers=2)
     a, b = summary(tmp_path / "a"), summary(tmp_path / "b")
@@ -77,7 +77,8 @@ def test_a_mix_divides_its_mean_loss_by_the_mean_bytes_of_what_was_scored(run, t
         (tmp_path / name).mkdir()
         (tmp_path / name / "train.txt").write_text(TEXT)
         (tmp_path / name / "valid.txt").write_text(start * 20 + TEXT)
-    run("a", data=None, mix="{short: 3, long: 1}", tokenizer="word", max_steps=1, max_eval_steps=1, eval_tgt_len=12)
+    first_words = {"max_eval_steps": 1, "eval_tgt_len": 12, "eval_rows": None}
+    run("a", data=None, mix="{short: 3, long: 1}", tokenizer="word", max_steps=1, **first_words)
     scores = summary(tmp_path / "a")
     (part,) = records(tmp_path / "a", "valid/long")
     assert part["bits_per_byte"] == pytest.approx(part["loss"] / math.log(2) / len(" the"))

@@ -11,6 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from helpers import ANY, TINY, Runner, assert_same_run, flags, records, saved, summary, wait_for
 
 import train
@@ -109,18 +110,37 @@ def test_a_users_text_stays_text_in_a_table(tmp_path):
     assert (header, row) == ("| run | a_b | n |", r"| =cmd() | x\|\*y\* \<z\> \_w\_ | -1.5000 |")
 
 
-def test_figures(swept, monkeypatch, capsys):
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes and the legend's labels of a --plot."""
+
+    def draw(*words):
+        figures = []
+        monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure))
+        assert train.main(["--plot", *map(str, words)]) == 0
+        return figures[0].axes[0], [text.get_text() for text in figures[0].legends[0].get_texts()]
+
+    return draw
+
+
+def test_a_line_has_a_gap_for_a_killed_seed_and_keeps_to_one_text(run, tmp_path, drawn):
+    kill = "in_step(2, lambda: (g.options.lr, g.options.seed) == (0.02, 2) and send(9))"
+    run("s", sweep="{lr: [0.01, 0.02], seed: [1, 2]}", max_steps=2, edit=kill, code=1)
+    ax, _ = drawn(tmp_path / "s", "--plot_x=lr")
+    assert [list(line.get_xdata()) for line in ax.lines[:2]] == [[0.01], [0.02]]  # the line, and its gap
+
+    for name, rates in (("a", [0.01, 0.02]), ("b", [0.02, 0.04])):
+        (tmp_path / "text.txt").write_text(f"{name} line of text\n" * 300)
+        run(name, sweep=f"{{lr: {rates}}}", data="text.txt", max_steps=1)
+    ax, _ = drawn(tmp_path / "a", tmp_path / "b", "--plot_x=lr")
+    assert [list(line.get_xdata()) for line in ax.lines[:4]] == [[0.01, 0.02], [], [0.02, 0.04], []]
+
+
+def test_figures(swept, monkeypatch, capsys, drawn):
     monkeypatch.chdir(swept.folder)
     assert train.main(["--plot", "s", "--plot_x=lr", "--plot_file=f.svg"]) == 0
     assert ElementTree.parse("f.svg").getroot().tag.endswith("svg")
     assert train.main(["--plot", "s", "--plot_y=valid_los"]) == 2 and "valid_loss" in capsys.readouterr().err
-
-    figures = []
-    monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure))
-
-    def drawn(*words):
-        assert train.main(["--plot", *words]) == 0
-        return figures[-1].axes[0], [text.get_text() for text in figures[-1].legends[0].get_texts()]
 
     ax, labels = drawn("s", "--plot_x=lr", "--plot_y=valid_accuracy")
     assert labels == ["model_args.width=8", "model_args.width=16", "diverged or unfinished"]
@@ -178,16 +198,68 @@ def test_a_cell_of_other_code_or_data_is_not_compared_with_or_branched_from(run,
     assert len(records(tmp_path / "s/max_steps=20")) == 20
 
 
-def test_data_and_weights_that_change_reach_no_further_cell(run, tmp_path):
+@pytest.mark.parametrize("start", ["base", "base.pt"])
+def test_other_weights_to_start_from_are_noticed_in_a_sweep_between_two_and_behind_a_branch(run, tmp_path, start):
+    for name, steps in (("base", 2), ("later", 3)):
+        run(name, stop_at_step=steps)
+        torch.save(saved(tmp_path / name)["model"], tmp_path / f"{name}.pt")
+    options = {"init_from": start, "scheduler": "wsd", "max_steps": None}
+    run("s", sweep="{max_steps: [10, 20]}", **options)
+    assert records(tmp_path / "s/max_steps=20")[0]["step"] == 8
+
+    replace = "shutil.copytree('later', 'base', dirs_exist_ok=True), shutil.copy('later.pt', 'base.pt')"
+    edit = f"import shutil; torch.set_num_threads(1); in_step(1, lambda: ({replace}))"
+    out = run("t", sweep="{seed: [1, 2]}", init_from=start, max_steps=2, edit=edit, code=1).out
+    assert "seed=1 finished" in out and "the weights of --init_from changed after the sweep began" in out
+    for steps in (10, 20):
+        refused = run("s", sweep=f"{{max_steps: [{steps}, 30]}}", code=2, **options)
+        assert f"max_steps={steps}: the weights of --init_from changed" in refused.err
+
+
+def test_data_that_changes_reaches_no_further_cell(run, tmp_path):
     (tmp_path / "text.txt").write_text("a line of text\n" * 300)
-    run("base", data="text.txt", stop_at_step=2)
-    options = {"data": "text.txt", "init_from": "base", "max_steps": 2}
-    run("s", sweep="{seed: [1]}", **options)
-    run("base", data="text.txt", resume=True)
-    assert "the run of --init_from changed" in run("s", sweep="{seed: [1, 2]}", code=2, **options).err
     edit = "torch.set_num_threads(1); in_step(1, lambda: open('text.txt', 'w').write('other text' * 300))"
-    out = run("t", sweep="{seed: [1, 2]}", edit=edit, code=1, **options).out
-    assert "seed=1 finished" in out and "the data has changed since the sweep began" in out
+    out = run("t", sweep="{seed: [1, 2]}", data="text.txt", max_steps=2, edit=edit, code=1).out
+    assert "seed=1 finished" in out and "the data changed after the sweep began" in out
+
+
+def test_a_file_that_is_first_imported_in_training_is_kept_and_checked_too(run, tmp_path):
+    late = "        if step == 2:\n            import late\n        return 1.0 *"
+    (tmp_path / "mine.py").write_text(MODEL.replace("        return 1.0 *", late))
+    (tmp_path / "late.py").write_text("")
+    edit = "torch.set_num_threads(1); in_step(4, lambda: open('late.py', 'w').write('EDITED = 1'))"
+    run("s", base=MINE, sweep="{seed: [1, 2]}", edit=edit)
+    assert (tmp_path / "s/seed=2/code/late.py").read_text() == ""
+    assert "late.py changed after it began" in run("s", base=MINE, sweep="{seed: [1, 3]}", code=2).err
+
+
+@pytest.mark.parametrize(
+    "dying",
+    ["before(train.run, 'check_and_report', DIE)", "before(provenance, 'write_launch', DIE)"],
+    ids=["in its check", "between its first files"],
+)
+def test_a_cell_that_dies_at_once_is_reported_and_the_rest_are_compared(run, tmp_path, dying):
+    die = "lambda *_: g.options.seed == 1 and not os.path.exists('died') and (os.mkdir('died'), send(9))"
+    edit = f"from utils.run import provenance\n{dying.replace('DIE', die)}"
+    ended = run("s", sweep="{seed: [1, 2, 3]}", max_steps=1, table="t.csv", edit=edit, code=1)
+    assert "1 cell(s) failed: seed=1" in ended.err and "exit code -9" in ended.out
+    assert (tmp_path / "t.csv").read_text().count("\n") == 3
+    assert "seed=2" in run.command("--compare", "s").out
+
+
+def test_a_fork_gets_a_signal_that_comes_as_it_begins(run):
+    edit = """
+from utils.commands import forks
+from utils.run import signals
+with signals.deferred():
+    for _ in range(30):
+        process = forks._fork(time.sleep, 20, {}).process
+        process.terminate()
+        process.join()
+        assert process.exitcode == 128 + signal.SIGTERM
+os._exit(7)
+"""
+    run.command(edit=edit, code=7)
 
 
 def test_a_sweep_that_is_killed_while_it_checks_is_resumed_and_names_its_code_again(run, tmp_path):
@@ -309,13 +381,20 @@ def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_run
     [
         ({"warmup_steps": None}, ""),
         ({}, BY_LENGTH.format("g.state.step > 2")),
-        ({}, BY_LENGTH.format("g.state.step < 2")),
+        ({}, BY_LENGTH.format("g.state.step == 0")),
+        ({}, BY_LENGTH.format("g.state.step == 1")),
     ],
-    ids=["the default warm-up", "an edit of later steps", "an edit of early steps"],
+    ids=["the default warm-up", "an edit of later steps", "an edit of step 1", "a ramp from zero"],
 )
 def test_lengths_share_nothing_if_their_first_steps_differ(run, tmp_path, changes, edit):
     run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit, **changes)
     assert len(records(tmp_path / "s/max_steps=20")) == 20
+
+
+def test_what_an_edit_logs_does_not_keep_lengths_apart(run, tmp_path):
+    edit = "step = train.train_step; train.train_step = lambda: step() | {'mine': torch.tensor(time.perf_counter())}"
+    run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit)
+    assert records(tmp_path / "s/max_steps=20")[0]["step"] == 8
 
 
 def test_a_config_may_hold_the_grid_or_be_an_axis(run, tmp_path):

@@ -117,6 +117,6 @@ tuning.tune_evaluation = lambda: (tune_evaluation(), stop())
 )
 def test_on_a_gpu_a_tuned_batch_leaves_room_for_the_rest_of_the_run(run, changes, rows):
     settings = {"batch_size": 32, "mem_len": 0, "micro_batch_size": "auto", "eval_batch_size": "auto"}
-    out = run("a", edit=A_GPU, **settings | changes).out
+    out = run("a", edit=A_GPU, eval_rows=None, **settings | changes).out
     assert f"--micro_batch_size={rows} ({2 * rows} rows do not fit" in out
     assert f"--eval_batch_size={rows} ({2 * rows} rows do not fit" in out  # after a try that filled the memory

@@ -21,10 +21,11 @@ from ..optim.guard import SpikeError
 from ..optim.schedules import warmup_length
 from ..run import changes, checkpoint, code, record
 from ..run.console import quietly
-from ..run.logged import changed_fields, read_lines
+from ..run.logged import changed_fields
 from ..run.origin import Origin
 from ..text.sources import listed
 from .grid import Cell, other_lengths
+from .runs import read_runs
 
 ELSEWHERE = "live in another process"
 _FINAL = "finished", "early_stopped", "diverged", "spike", "loss_too_high"
@@ -34,9 +35,9 @@ _OVERLAP = 2  # steps
 
 class Plan(NamedTuple):
     cost: int = 0
-    beginning: str = ""  # its warm-up and its first step, which another length must share
+    warmup: int = 0  # its steps, which another length must share
     branch_point: int = 0  # the step, or 0 if no longer run can go on from this one
-    data: dict[str, str] | None = None  # the hashes of its splits
+    inputs: dict[str, Any] = {}  # as from _inputs()
 
 
 def final_status(folder: Path) -> str | None:
@@ -45,25 +46,35 @@ def final_status(folder: Path) -> str | None:
     return status if status in _FINAL else None
 
 
+def _free_state() -> None:
+    for name in ("state", "reducer"):
+        vars(g).pop(name, None)
+
+
 def _start(train: ModuleType, cell: Cell, **options: Any) -> None:
-    vars(g).pop("state", None)
+    _free_state()
     g.args = Args(**vars(cell.args) | options)
     g.args.adopted = cell.args.adopted
     train.logging_setup()
 
 
-def _changed_since(folder: Path) -> list[str]:
-    """What this run has been trained with, and is no longer so. It needs data_setup()."""
+def _inputs() -> dict[str, Any]:
+    """Hashes of what a new run would read. It needs data_setup()."""
+    return {"the data": g.corpus.identity()["splits"], "the weights of --init_from": g.origin.fingerprint()}
+
+
+def _changed_since(folder: Path, inputs: dict[str, Any]) -> list[str]:
+    """What this run has been trained with, and is no longer so."""
     launches = record.read(folder)
     changed = {name for launch in launches if launch["step"] for name in launch["code"]}
     changed.update(changes.edited_files({"code": {}} | read_json(folder / "environment.json"), {"code": {}}))
-    if launches[-1]["data"] != g.corpus.identity()["splits"]:
-        changed.add("the data")
+    then = {"the data": launches[-1]["data"]}
     parent = (record.first_with_parent(launches) or {}).get("parent")
-    has_weights_of_run = parent and parent["weights_only"] and "optimizer" in g.origin.saved
-    if parent and has_weights_of_run and parent["fingerprint"] != checkpoint.fingerprint(g.origin.saved):
-        changed.add("the run of --init_from")
-    return sorted(changed)
+    if parent and parent["weights_only"]:
+        then["the weights of --init_from"] = parent["fingerprint"]
+    elif parent and record.has_begun(shorter := folder.with_name(Path(parent["path"]).name)):
+        changed.update(_changed_since(shorter, inputs))
+    return sorted(changed.union(name for name in then if then[name] != inputs[name]))
 
 
 def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
@@ -71,7 +82,7 @@ def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
     _start(train, cell)
     if record.has_begun(cell.folder) and not cell.args.allow_other_bits:
         train.data_setup()
-        if changed := _changed_since(cell.folder):
+        if changed := _changed_since(cell.folder, _inputs()):
             raise Refusal(
                 f"{listed(changed)} changed after it began, so its results do not compare with new ones. Give "
                 "another --logdir, or add --allow_other_bits to keep them all the same."
@@ -81,13 +92,13 @@ def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
     train.setup()
     o, about = g.options, g.state.about
     _, total = run.progress()
-    beginning, branch_point = "", 0
+    warmup = branch_point = 0
     if o.scheduler == "wsd" and not o.increase_batch_on_plateau:  # with which the schedule does not count steps
         at_peak = math.floor(total - max(1, o.decay_fraction * total)) + 1
         branch_point = max(0, at_peak - _OVERLAP)
-        beginning = json.dumps([warmup_length(o, total), train.train_step()])
+        warmup = warmup_length(o, total)
     sources = imports.sources(set(code.named_files().values()) - set(code.own_files()))
-    plan = Plan(total * (about.flops_per_batch or 1), beginning, branch_point, about.data["splits"])
+    plan = Plan(total * (about.flops_per_batch or 1), warmup, branch_point, _inputs())
     return plan, {str(path): source.decode("latin-1") for path, source in sources.items()}
 
 
@@ -107,8 +118,8 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
     _start(train, cell)
     with quietly():
         train.data_setup()
-    if plan.data and plan.data != g.corpus.identity()["splits"]:
-        raise Refusal("the data has changed since the sweep began. Restore it, or give another --logdir.")
+    if changed := [name for name, now in _inputs().items() if now != plan.inputs[name]]:
+        raise Refusal(f"{listed(changed)} changed after the sweep began. Undo that, or give another --logdir.")
     _start(train, cell, **place)
     try:
         with run.claimed():
@@ -119,34 +130,39 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
                 status = launch(origin, point if stop is None else min(stop, point))
                 if status != "paused" or g.state.step != point:
                     return status
-                write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"beginning": plan.beginning}))
+                write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
             return launch(None, stop)
     except lock.Busy:
         return ELSEWHERE
 
 
 def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
-    """The latest state of another cell that this one would reach too, as two steps from there must show."""
+    """The latest state of another cell that this one would reach too, as its first steps and two from there show."""
     last = plan.branch_point if cell.args.stop_at_step is None else min(plan.branch_point, cell.args.stop_at_step)
-    mark = {"beginning": plan.beginning}
+    mark = {"warmup": plan.warmup}
     points = {
         step: path
         for folder in other_lengths(cell)
         for step, path in checkpoint.in_folder(folder).items()
-        if step <= last and read_json(path / _BRANCH_POINT) == mark and not _changed_since(folder)
+        if step < last and read_json(path / _BRANCH_POINT) == mark and not _changed_since(folder, plan.inputs)
     }
     if not points:
         return None
     step, path = max(points.items())
-    steps = [line for line in read_lines(path.parent) if line["split"] == "train"]
-    overlap = [line for line in steps if step < line["step"] <= step + _OVERLAP]
+    logged = read_runs([path.parent])[0].steps
+
+    def agrees(origin: Origin | None) -> bool:
+        _free_state()
+        train.setup(origin)
+        lines = [logged.get(g.state.step + 1 + i) for i in range(_OVERLAP)]
+        return all(line and not changed_fields(line, train.train_step()) for line in lines)
+
     with suppress(checkpoint.Damaged, SpikeError), quietly():
         saved = checkpoint.read(path / "state.pt")
         length = {name: recorded(cell.args)[name] for name in BUDGETS}
         as_if_own = {key: saved[key] | length for key in ("options", "resolved")}
         origin = Origin(path.parent, saved, continues=True, run=saved | as_if_own)
         # An edit may make a step depend on the run's length, and another machine may compute other bits.
-        train.setup(origin)
-        if len(overlap) == _OVERLAP and not any(changed_fields(line, train.train_step()) for line in overlap):
+        if agrees(None) and agrees(origin):
             return origin
     return None

@@ -11,7 +11,7 @@ from ..config.flags import BUDGETS, NO_RESULT
 from ..errors import Refusal
 from ..run.advice import as_typed
 from .ranking import by_validation
-from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, by_seed, relative, settings, what_differs
+from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, by_seed, lineage, relative, settings, what_differs
 
 Legend = list[tuple[str, dict[str, Any]]]  # labels, each with the style of its line
 Points = dict[Any, float]  # x -> y
@@ -144,16 +144,13 @@ def _final_values(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
     places = _set_x_axis(ax, xs, is_numeric, has_own_ticks=x not in PROGRESS)
 
     along = *(BUDGETS if x in PROGRESS else [x]), *FREE_AMONG_SEEDS, *NO_RESULT
-    differing, taken = what_differs(runs), Counter[tuple[str, str]]()
-    lines: dict[tuple[str, int], list[Run]] = defaultdict(list)
-    for group in by_seed(runs):
-        shared = repr([item for item in differing[group[0].folder].items() if item[0] not in along])
-        point = shared, repr(xs[group[0].folder])
-        taken[point] += 1  # runs at one point that are not seeds of each other, as with other data, are not averaged
-        lines[shared, taken[point]] += group
+    differing, alike = what_differs(runs), defaultdict(list)
+    for run in runs:
+        alike[repr([item for item in differing[run.folder].items() if item[0] not in along])].append(run)
+    lines = [line for group in alike.values() for line in _comparable(group, xs)]
 
     legend, has_gaps = [], False
-    for i, (line, label) in enumerate(zip(lines.values(), _labels(list(lines.values())), strict=True)):
+    for i, (line, label) in enumerate(zip(lines, _labels(lines), strict=True)):
         scores = defaultdict(list)  # place -> each seed's
         for run in line:
             score = _curve(run, y).get(run.last_step, math.nan) if run.status in ENDED_WELL else math.nan
@@ -170,6 +167,19 @@ def _final_values(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
     if has_gaps:
         legend.append(("diverged or unfinished", {"marker": "x", "linestyle": "none", "color": "black"}))
     return legend
+
+
+def _comparable(runs: list[Run], xs: dict[Path, Any]) -> list[list[Run]]:
+    """Split runs with the same options, so that a line has one validation set, and averages only different seeds."""
+    points = {(repr(xs[run.folder]), repr(lineage(run))) for run in runs}
+    is_mixed = len(points) > len({x for x, _ in points}) or len(by_validation(runs)) > 1
+    lines, repeats = defaultdict(list), Counter[str]()
+    for run in runs:
+        kind = repr(lineage(run)) if is_mixed else ""
+        seed = repr((kind, xs[run.folder], run.options.get("seed")))
+        repeats[seed] += 1
+        lines[kind, repeats[seed]].append(run)
+    return list(lines.values())
 
 
 def _set_x_axis(ax: Any, xs: dict[Path, Any], is_numeric: bool, has_own_ticks: bool) -> dict[Path, float]:

@@ -63,8 +63,15 @@ def side_by_side(queue: deque[Job], work: Callable[[Job], Any], slots: list[Slot
 def _fork(work: Callable[[Job], Any], job: Job, slot: Slot) -> _Fork:
     files: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115 (_content closes them)
     process = multiprocessing.get_context("fork").Process(target=_child, args=(work, job, slot, *files))
+
+    def start() -> None:
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, signals.SIGNALS
+        )  # Python would drop one that comes as the child begins
+        process.start()
+
     # OpenMP hangs in the fork of a thread that has used it, as a script's may have. So a new thread forks.
-    thread = threading.Thread(target=process.start)
+    thread = threading.Thread(target=start)
     thread.start()
     thread.join()
     if process.pid is None:
@@ -94,8 +101,7 @@ def _child(work: Callable[[Any], Any], job: Any, slot: Slot, result: IO[bytes], 
     sys.stdout, sys.stderr = (open(n, "w", 1, "utf-8", "backslashreplace", closefd=False) for n in (1, 2))  # noqa: SIM115
     console.handler().waiting.clear()  # the parent's lines
     with run.exit_code() as outcome:
-        if number := signals.pending():  # it came before this process had its own handler
-            raise signals.Interrupted(number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.SIGNALS)
         result.write(json.dumps(work(job)).encode())
         result.flush()
     sys.exit(outcome.code)

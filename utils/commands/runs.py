@@ -84,11 +84,16 @@ def read_run(name: str) -> Run:
     return Run(folder, options, steps, evaluations, launches, fork, derived)
 
 
+def has_results(cell: Path) -> bool:
+    """Whether read_run() can read it. A run that is starting writes this file after metrics.jsonl."""
+    return (cell / "config.yaml").exists()
+
+
 def read_runs(names: Sequence[str | Path]) -> list[Run]:
     """A sweep's folder stands for its cells. A run that is named twice keeps its first place."""
     folders: dict[Path, Path] = {}
     for path in map(Path, names):
-        cells = [path / name for name in recorded_cells(path) if (path / name / "metrics.jsonl").exists()]
+        cells = [path / name for name in recorded_cells(path) if has_results(path / name)]
         for folder in cells or [path]:
             folders.setdefault(folder.resolve(), folder)
     return [_with_common_steps(read_run(str(folder))) for folder in folders.values()]
@@ -157,18 +162,22 @@ def relative(value: Any) -> Any:
     return value.removeprefix(f"{Path.cwd()}/") if isinstance(value, str) else value
 
 
-def _all_but_seed(run: Run) -> dict[str, Any]:
-    """What two runs must share to count as two seeds of one experiment."""
+def lineage(run: Run) -> dict[str, Any]:
+    """What its results depend on beside its last options."""
     launches = run.launches
     return {
-        "options": {name: value for name, value in run.options.items() if name not in FREE_AMONG_SEEDS},
         "options before a fork": launches[-1]["options"].get("earlier_options") if launches else None,
         "fork": run.fork.get("step"),
         "data": launches[-1]["data"] if launches else None,
         "code": run.json("environment.json").get("code"),
         "edits": [(launch["step"], launch["code"]) for launch in launches if launch["step"] and launch["code"]],
-        "will go on": run.status in ("unfinished", "paused", "interrupted"),
     }
+
+
+def _all_but_seed(run: Run) -> dict[str, Any]:
+    """What two runs must share to count as two seeds of one experiment."""
+    options = {name: value for name, value in run.options.items() if name not in FREE_AMONG_SEEDS}
+    return lineage(run) | {"options": options, "will go on": run.status in ("unfinished", "paused", "interrupted")}
 
 
 def by_seed(runs: list[Run]) -> list[list[Run]]:

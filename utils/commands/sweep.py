@@ -5,6 +5,7 @@ import importlib
 import os
 import time
 from collections import defaultdict, deque
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -19,9 +20,9 @@ from ..run import code, signals
 from ..text.sources import listed
 from . import compare, grid, plot, table
 from .cell import ELSEWHERE, Plan, check, final_status, train_cell
-from .forks import Slot, side_by_side
+from .forks import Ended, Slot, side_by_side
 from .grid import Cell
-from .runs import read_runs
+from .runs import has_results, read_runs
 
 
 def sweep(train: ModuleType) -> None:
@@ -43,8 +44,12 @@ def sweep(train: ModuleType) -> None:
                 plot.check(args, cell.args)
         log.info(f"checking {len(cells)} cells for {logdir}")
         _import_libraries(cells)
-        plans = _check_all(train, cells, slots, sources)
+        plans, failed = _check_all(train, cells, slots, sources)
     grid.write_record(logdir, flags, axes, cells)
+    for folder in {path.parent for path in sources}:  # a cell may import their neighbours while it trains
+        for path in folder.glob("*.py"):
+            with suppress(OSError):
+                sources.setdefault(path.resolve(), path.read_bytes())
 
     def work(cell: Cell) -> str:
         imports.pinned.update(sources)  # so that an edit during the sweep reaches no cell
@@ -54,17 +59,16 @@ def sweep(train: ModuleType) -> None:
     log.info(f"{len(plans)} of them are to be trained, {len(slots)} at a time, with {threads}")
     log.info(f"if the sweep stops, --logdir={logdir} --resume goes on with it")
     queue, longer = _order([cell for cell in cells if cell.name in plans], plans)
-    failed = []
     for number, (cell, ended) in enumerate(side_by_side(queue, work, slots), 1):
         status = ended.result or final_status(cell.folder) or ("interrupted" if signals.pending() else "failed")
         log.info(f"{number} of {len(plans)}: {cell.name} {status}")
         if status == "failed":
             failed.append(cell.name)
-            log.info("\n".join(f"  {line}" for line in [*ended.stderr.splitlines()[-20:], f"exit code {ended.code}"]))
+            _show_error(ended)
         if cell.name in longer and status != ELSEWHERE:  # that process will go on with the longer one
             queue.appendleft(longer[cell.name])
 
-    begun = [cell for cell in cells if (cell.folder / "metrics.jsonl").exists()]
+    begun = [cell for cell in cells if has_results(cell.folder)]
     runs = [run._replace(has_failed=run.folder.name in failed) for run in read_runs([cell.folder for cell in begun])]
     if runs:
         compare.report(runs, args.table)
@@ -101,23 +105,37 @@ def _import_libraries(cells: list[Cell]) -> None:
             importlib.import_module("torch._dynamo")
 
 
-def _check_all(train: ModuleType, cells: list[Cell], slots: list[Slot], sources: dict[Path, bytes]) -> dict[str, Plan]:
-    """A plan for each cell that has not ended. Refuses the sweep if any is refused. Adds users' files to `sources`."""
-    plans, refused, warnings = {}, defaultdict(list), dict[str, None]()
+def _show_error(ended: Ended) -> None:
+    log.info("\n".join(f"  {line}" for line in [*ended.stderr.splitlines()[-20:], f"exit code {ended.code}"]))
+
+
+def _check_all(
+    train: ModuleType, cells: list[Cell], slots: list[Slot], sources: dict[Path, bytes]
+) -> tuple[dict[str, Plan], list[str]]:
+    """A plan for each cell that is to be trained, and the cells whose check has crashed.
+
+    Refuses the sweep if any is refused. Adds the user's files to `sources`.
+    """
+    plans, failed, refused, warnings = {}, [], defaultdict(list), dict[str, None]()
     for cell, ended in side_by_side(deque(cells), functools.partial(check, train), slots):
-        plan, files = ended.result or (Plan(), {})  # one that has crashed will do so again, and be reported then
-        if not final_status(cell.folder):
-            plans[cell.name] = Plan(*plan)
-        for path, text in files.items():
-            sources.setdefault(Path(path), text.encode("latin-1"))
         said, _, error = f"\n{ended.stderr}".partition("\nerror: ")
         warnings |= dict.fromkeys(said.split("\nwarning: ")[1:])
         if ended.code == 2:
             refused[error].append(cell.name)
+        elif ended.result:
+            plan, files = ended.result
+            if not final_status(cell.folder):
+                plans[cell.name] = Plan(*plan)
+            for path, text in files.items():
+                sources.setdefault(Path(path), text.encode("latin-1"))
+        elif not signals.pending():
+            failed.append(cell.name)
+            log.info(f"{cell.name} failed in its check")
+            _show_error(ended)
     refuse([f"{listed(sorted(names), most=2)}: {error}" for error, names in refused.items()])
     for warning in warnings:
         log.warning(warning)
-    return plans
+    return plans, failed
 
 
 def _order(cells: list[Cell], plans: dict[str, Plan]) -> tuple[deque[Cell], dict[str, Cell]]:
@@ -128,7 +146,7 @@ def _order(cells: list[Cell], plans: dict[str, Plan]) -> tuple[deque[Cell], dict
     chains = defaultdict(list)
     for cell in sorted(cells, key=lambda cell: plans[cell.name].branch_point):
         plan = plans[cell.name]
-        chain = (grid.all_but_length(cell.identity), plan.beginning) if plan.branch_point else cell.name
+        chain = (grid.all_but_length(cell.identity), plan.warmup) if plan.branch_point else cell.name
         chains[chain].append(cell)
     by_cost = sorted(chains.values(), key=lambda chain: -plans[chain[-1].name].cost)
     longer = {cell.name: after for chain in by_cost for cell, after in zip(chain, chain[1:], strict=False)}

@@ -157,9 +157,9 @@ class Folder:
     def _track_new_imports(self) -> None:
         """A user's code may import more of their files while it trains."""
         has_imported, self._n_modules = len(sys.modules) != self._n_modules, len(sys.modules)
-        if has_imported and code.note(g.state.about.environment) and g.workers.is_main:
+        if has_imported and (names := code.note(g.state.about.environment)) and g.workers.is_main:
             with suppress(OSError):  # the save that follows reports a full disk
-                code.copy(self.logdir / "code")
+                provenance.add_imports(self.logdir, names)
 
     def log(self, record: Record) -> None:
         if not self.takes_spare_step:

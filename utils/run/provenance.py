@@ -12,7 +12,7 @@ from ..config import stretches, yamlfile
 from ..config.flags import FLAGS
 from ..config.options import Options, recorded
 from ..errors import log
-from ..files import write_text
+from ..files import read_json, write_text
 from ..ownership import SCRATCH, START
 from . import checkpoint, code, environment, record
 from .origin import Origin
@@ -74,7 +74,7 @@ def parent_of(origin: Origin, by_script: bool) -> dict[str, Any]:
     return {
         "path": os.path.abspath(origin.path) if origin.saved and origin.path.exists() else None,
         "step": origin.saved.get("step") if origin.saved else g.state.step,
-        "fingerprint": checkpoint.fingerprint(origin.saved) if "optimizer" in origin.saved else None,
+        "fingerprint": origin.fingerprint(),
         "weights_only": not (origin.continues or by_script) and g.state.step == 0,
     }
 
@@ -119,6 +119,15 @@ def _config_text(options: Options, derived: Options) -> str:
 
 def _write_environment(folder: Path) -> None:
     described = g.state.about.environment | environment.provenance()
+    write_text(folder / "environment.json", json.dumps(described, indent=1) + "\n")
+
+
+def add_imports(folder: Path, names: list[str]) -> None:
+    """Record files that were first imported during training."""
+    code.copy(folder / "code")
+    now, described = g.state.about.environment, read_json(folder / "environment.json")
+    for key in ("code", "code_paths"):
+        described[key] = {name: now[key][name] for name in names if name in now[key]} | described.get(key, {})
     write_text(folder / "environment.json", json.dumps(described, indent=1) + "\n")
 
 
