@@ -129,7 +129,7 @@ def test_each_file_of_the_users_that_a_run_imports_is_hashed_and_copied(run, tmp
     run("a", **mine)
     run("b", stop_at_step=5, **mine)
     hashed = json.loads((tmp_path / "a/environment.json").read_text())["code"]
-    assert {"mine.py", "models/sizes.py", "beside.py", "late.py", "docs/examples/lstm.py"} <= hashed.keys()
+    assert {"mine.py", "models/sizes.py", "beside.py", "docs/examples/lstm.py"} <= hashed.keys()
     assert (tmp_path / "a/code/late.py").exists() and not list(tmp_path.glob("a/code/**/unused.py"))
     assert not [name for name in hashed if "site-packages" in name or "torch" in name]
 

@@ -102,3 +102,16 @@ assert train.main_loop() == whole[2:]
 os._exit(7)
 """
     run.command(edit=edit, code=7)
+
+
+def test_a_script_may_go_on_in_another_folder(run, tmp_path):
+    edit = f"""
+g.args = train.parse_args({flags(**TINY, logdir="a", stop_at_step=3)})
+train.setup()
+train.main_loop(new=False)
+g.args.logdir = "b"
+train.main_loop(new=False)
+os._exit(7)
+"""
+    run.command(edit=edit, code=7)
+    assert (tmp_path / "b/checkpoint-3/state.pt").exists()

@@ -18,6 +18,7 @@ import train
 from utils import lock
 from utils.commands import plot, sweep, table
 from utils.commands.grid import Cell
+from utils.commands.runs import by_seed
 from utils.config.options import Args
 
 MODEL = """
@@ -124,10 +125,13 @@ def drawn(monkeypatch):
 
 
 def test_a_line_has_a_gap_for_a_killed_seed_and_keeps_to_one_text(run, tmp_path, drawn):
-    kill = "in_step(2, lambda: (g.options.lr, g.options.seed) == (0.02, 2) and send(9))"
+    kill = "in_step(2, lambda: (g.options.max_steps, g.options.lr, g.options.seed) == (2, 0.02, 2) and send(9))"
     run("s", sweep="{lr: [0.01, 0.02], seed: [1, 2]}", max_steps=2, edit=kill, code=1)
     ax, _ = drawn(tmp_path / "s", "--plot_x=lr")
     assert [list(line.get_xdata()) for line in ax.lines[:2]] == [[0.01], [0.02]]  # the line, and its gap
+    run("t", sweep="{max_steps: [1, 2], seed: [1, 2]}", lr=0.02, edit=kill, code=1)
+    ax, _ = drawn(tmp_path / "t", "--plot_x=step")
+    assert [list(line.get_xdata()) for line in ax.lines[:2]] == [[1], [2]]
 
     for name, rates in (("a", [0.01, 0.02]), ("b", [0.02, 0.04])):
         (tmp_path / "text.txt").write_text(f"{name} line of text\n" * 300)
@@ -206,6 +210,7 @@ def test_other_weights_to_start_from_are_noticed_in_a_sweep_between_two_and_behi
     options = {"init_from": start, "scheduler": "wsd", "max_steps": None}
     run("s", sweep="{max_steps: [10, 20]}", **options)
     assert records(tmp_path / "s/max_steps=20")[0]["step"] == 8
+    assert {each.options["init_from"] for each in sweep.read_runs([tmp_path / "s"])} == {str(tmp_path / start)}
 
     replace = "shutil.copytree('later', 'base', dirs_exist_ok=True), shutil.copy('later.pt', 'base.pt')"
     edit = f"import shutil; torch.set_num_threads(1); in_step(1, lambda: ({replace}))"
@@ -214,6 +219,7 @@ def test_other_weights_to_start_from_are_noticed_in_a_sweep_between_two_and_behi
     for steps in (10, 20):
         refused = run("s", sweep=f"{{max_steps: [{steps}, 30]}}", code=2, **options)
         assert f"max_steps={steps}: the weights of --init_from changed" in refused.err
+        shutil.rmtree(tmp_path / f"s/max_steps={steps}")
 
 
 def test_data_that_changes_reaches_no_further_cell(run, tmp_path):
@@ -232,6 +238,12 @@ def test_a_file_that_is_first_imported_in_training_is_kept_and_checked_too(run, 
     assert (tmp_path / "s/seed=2/code/late.py").read_text() == ""
     assert "late.py changed after it began" in run("s", base=MINE, sweep="{seed: [1, 3]}", code=2).err
 
+    kill = "in_step(1, lambda: g.options.seed == 4 and send(9))"  # before the import
+    run("s", base=MINE, sweep="{seed: [3, 4]}", edit=kill, code=1)
+    first, second, later, killed = sweep.read_runs([tmp_path / f"s/seed={n}" for n in (1, 2, 3, 4)])
+    assert [len(seeds) for seeds in by_seed([first, second, later])] == [2, 1]
+    assert len(by_seed([later, killed._replace(has_failed=True)])) == 1
+
 
 @pytest.mark.parametrize(
     "dying",
@@ -245,6 +257,12 @@ def test_a_cell_that_dies_at_once_is_reported_and_the_rest_are_compared(run, tmp
     assert "1 cell(s) failed: seed=1" in ended.err and "exit code -9" in ended.out
     assert (tmp_path / "t.csv").read_text().count("\n") == 3
     assert "seed=2" in run.command("--compare", "s").out
+
+
+def test_a_finished_cell_keeps_its_result_if_its_check_dies(run, tmp_path):
+    run("s", sweep="{seed: [1]}", max_steps=1)
+    run("s", sweep="{seed: [1]}", max_steps=1, table="t.csv", edit="train.data_setup = lambda: send(9)", code=1)
+    assert "finished" in (tmp_path / "t.csv").read_text()
 
 
 def test_a_fork_gets_a_signal_that_comes_as_it_begins(run):
@@ -383,12 +401,13 @@ def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_run
         ({}, BY_LENGTH.format("g.state.step > 2")),
         ({}, BY_LENGTH.format("g.state.step == 0")),
         ({}, BY_LENGTH.format("g.state.step == 1")),
+        ({}, BY_LENGTH.format(True) + "; before(watch, 'note_loss', lambda *_: g.folder.log({'step': g.state.step}))"),
     ],
-    ids=["the default warm-up", "an edit of later steps", "an edit of step 1", "a ramp from zero"],
+    ids=["the default warm-up", "an edit of later steps", "an edit of step 1", "a ramp from zero", "two lines a step"],
 )
 def test_lengths_share_nothing_if_their_first_steps_differ(run, tmp_path, changes, edit):
     run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit, **changes)
-    assert len(records(tmp_path / "s/max_steps=20")) == 20
+    assert records(tmp_path / "s/max_steps=20")[0]["step"] == 1
 
 
 def test_what_an_edit_logs_does_not_keep_lengths_apart(run, tmp_path):

@@ -30,6 +30,7 @@ from .runs import read_runs
 ELSEWHERE = "live in another process"
 _FINAL = "finished", "early_stopped", "diverged", "spike", "loss_too_high"
 _BRANCH_POINT = "branch-point.json"  # in a checkpoint's folder. As any file that a run does not write, it keeps that.
+_INPUTS = ".inputs.json"  # in a cell's folder: _inputs() as it began
 _OVERLAP = 2  # steps
 
 
@@ -60,21 +61,18 @@ def _start(train: ModuleType, cell: Cell, **options: Any) -> None:
 
 def _inputs() -> dict[str, Any]:
     """Hashes of what a new run would read. It needs data_setup()."""
-    return {"the data": g.corpus.identity()["splits"], "the weights of --init_from": g.origin.fingerprint()}
+    weights = checkpoint.digest(g.origin.saved.get("model"))
+    return {"the data": g.corpus.identity()["splits"], "the weights of --init_from": weights}
 
 
 def _changed_since(folder: Path, inputs: dict[str, Any]) -> list[str]:
     """What this run has been trained with, and is no longer so."""
-    launches = record.read(folder)
-    changed = {name for launch in launches if launch["step"] for name in launch["code"]}
-    changed.update(changes.edited_files({"code": {}} | read_json(folder / "environment.json"), {"code": {}}))
-    then = {"the data": launches[-1]["data"]}
-    parent = (record.first_with_parent(launches) or {}).get("parent")
-    if parent and parent["weights_only"]:
-        then["the weights of --init_from"] = parent["fingerprint"]
-    elif parent and record.has_begun(shorter := folder.with_name(Path(parent["path"]).name)):
-        changed.update(_changed_since(shorter, inputs))
-    return sorted(changed.union(name for name in then if then[name] != inputs[name]))
+    changed = {name for launch in record.read(folder) if launch["step"] for name in launch["code"]}
+    environment = read_json(folder / "environment.json")
+    for files in (environment, environment.get("imported_later", {})):
+        changed.update(changes.edited_files({"code": {}} | files, {"code": {}}))
+    changed.update(name for name, then in read_json(folder / _INPUTS).items() if then != inputs[name])
+    return sorted(changed)
 
 
 def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
@@ -125,6 +123,8 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
         with run.claimed():
             if status := final_status(folder):  # on another machine, meanwhile
                 return status
+            if not record.has_begun(folder):
+                write_text(folder / _INPUTS, json.dumps(plan.inputs))
             if point and other_lengths(cell) and max(checkpoint.in_folder(folder), default=0) <= point:
                 origin = None if record.has_begun(folder) else _try_to_branch(train, cell, plan)
                 status = launch(origin, point if stop is None else min(stop, point))
@@ -151,18 +151,20 @@ def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
     step, path = max(points.items())
     logged = read_runs([path.parent])[0].steps
 
-    def agrees(origin: Origin | None) -> bool:
-        _free_state()
-        train.setup(origin)
-        lines = [logged.get(g.state.step + 1 + i) for i in range(_OVERLAP)]
-        return all(line and not changed_fields(line, train.train_step()) for line in lines)
-
     with suppress(checkpoint.Damaged, SpikeError), quietly():
         saved = checkpoint.read(path / "state.pt")
         length = {name: recorded(cell.args)[name] for name in BUDGETS}
         as_if_own = {key: saved[key] | length for key in ("options", "resolved")}
         origin = Origin(path.parent, saved, continues=True, run=saved | as_if_own)
         # An edit may make a step depend on the run's length, and another machine may compute other bits.
-        if agrees(None) and agrees(origin):
+        if _repeat_steps(train, None, logged) and _repeat_steps(train, origin, logged):
             return origin
     return None
+
+
+def _repeat_steps(train: ModuleType, origin: Origin | None, logged: dict[int, run.Record]) -> bool:
+    """Set the cell up, and take a few steps. Returns whether they gave the lines of the log."""
+    _free_state()
+    train.setup(origin)
+    lines = [logged.get(g.state.step + 1 + i) for i in range(_OVERLAP)]
+    return all(line and not changed_fields(line, train.train_step()) for line in lines)

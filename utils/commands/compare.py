@@ -62,7 +62,7 @@ def _show_section(title: str, lines: list[str]) -> None:
 def _environment(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     if not (ours and theirs):
         return ["not recorded for both"]
-    ignored = "code", "code_paths", "command", "git_diff"
+    ignored = "code", "code_paths", "imported_later", "command", "git_diff"
     return _sides(in_both({name: value for name, value in ours.items() if name not in ignored}, theirs))
 
 

@@ -11,7 +11,7 @@ from ..config.flags import BUDGETS, NO_RESULT
 from ..errors import Refusal
 from ..run.advice import as_typed
 from .ranking import by_validation
-from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, by_seed, lineage, relative, settings, what_differs
+from .runs import ENDED_WELL, FREE_AMONG_SEEDS, Run, all_but_seed, by_seed, lineage, relative, settings, what_differs
 
 Legend = list[tuple[str, dict[str, Any]]]  # labels, each with the style of its line
 Points = dict[Any, float]  # x -> y
@@ -140,6 +140,11 @@ def _final_values(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
     xs = {run.folder: (run.json("summary.json") if x in PROGRESS else settings(run)).get(x) for run in runs}
     if all(value is None for value in xs.values()):
         raise Refusal(f"--plot_x={x}: no run has a value for that. Name an option in which they differ.")
+    if x in PROGRESS:  # a seed that has stopped early leaves its gap where the others have ended
+        ends = {repr(all_but_seed(run)): xs[run.folder] for run in runs if run.status in ENDED_WELL}
+        for run in runs:
+            if run.status not in ENDED_WELL:
+                xs[run.folder] = ends.get(repr(all_but_seed(run)), xs[run.folder])
     is_numeric = x in PROGRESS or all(type(value) in (int, float) for value in xs.values())
     places = _set_x_axis(ax, xs, is_numeric, has_own_ticks=x not in PROGRESS)
 
@@ -172,7 +177,8 @@ def _final_values(ax: Any, runs: list[Run], x: str, y: str) -> Legend:
 def _comparable(runs: list[Run], xs: dict[Path, Any]) -> list[list[Run]]:
     """Split runs with the same options, so that a line has one validation set, and averages only different seeds."""
     points = {(repr(xs[run.folder]), repr(lineage(run))) for run in runs}
-    is_mixed = len(points) > len({x for x, _ in points}) or len(by_validation(runs)) > 1
+    has_two_kinds_at_one_x = len(points) > len({x for x, _ in points})
+    is_mixed = has_two_kinds_at_one_x or len(by_validation(runs)) > 1
     lines, repeats = defaultdict(list), Counter[str]()
     for run in runs:
         kind = repr(lineage(run)) if is_mixed else ""

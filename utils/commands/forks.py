@@ -65,9 +65,8 @@ def _fork(work: Callable[[Job], Any], job: Job, slot: Slot) -> _Fork:
     process = multiprocessing.get_context("fork").Process(target=_child, args=(work, job, slot, *files))
 
     def start() -> None:
-        signal.pthread_sigmask(
-            signal.SIG_BLOCK, signals.SIGNALS
-        )  # Python would drop one that comes as the child begins
+        # Python would drop a signal that comes as the child begins.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.SIGNALS)
         process.start()
 
     # OpenMP hangs in the fork of a thread that has used it, as a script's may have. So a new thread forks.

@@ -75,7 +75,10 @@ def read_run(name: str) -> Run:
         log.warning(f"{folder / RECORD} cannot be read, so the run's forks and resumes may not be shown in full")
         launches = []
 
-    steps = {line["step"]: line for line in lines if "split" not in line}
+    steps: dict[int, Record] = {}
+    for line in lines:
+        if "split" not in line:  # an edit may log a second line for a step
+            steps[line["step"]] = steps.get(line["step"], {}) | line
     evaluations = {(line["step"], line["split"]): line for line in lines if "split" in line}
     parent = (record.first_with_parent(launches) or {}).get("parent")
     fork = parent if parent and parent["path"] and not parent["weights_only"] else {}
@@ -107,7 +110,8 @@ def _with_common_steps(run: Run) -> Run:
     shorter = _with_common_steps(read_run(str(sweep / parent)))
     steps = {step: line for step, line in shorter.steps.items() if step <= run.fork["step"]}
     evaluations = {key: line for key, line in shorter.evaluations.items() if key[0] <= run.fork["step"]}
-    return run._replace(steps=steps | run.steps, evaluations=evaluations | run.evaluations, fork={})
+    options = run.options | {name: value for name, value in shorter.options.items() if name == "init_from"}
+    return run._replace(options=options, steps=steps | run.steps, evaluations=evaluations | run.evaluations, fork={})
 
 
 def _read_options(config: Path) -> tuple[dict[str, Any], set[str]]:
@@ -138,7 +142,8 @@ def settings(run: Run) -> dict[str, Any]:
 def what_differs(runs: list[Run]) -> dict[Path, dict[str, Any]]:
     """For each run's folder, the settings in which not all agree, and `code` if a file has several versions."""
     found = [settings(run) for run in runs]
-    hashes = [run.json("environment.json").get("code", {}) for run in runs]
+    environments = [run.json("environment.json") for run in runs]
+    hashes = [each.get("imported_later", {}).get("code", {}) | each.get("code", {}) for each in environments]
     files = sorted({name for each in hashes for name in each})
     edited = [name for name in files if len({each[name] for each in hashes if name in each}) > 1]
     for each, own in zip(found, hashes, strict=True):
@@ -174,17 +179,19 @@ def lineage(run: Run) -> dict[str, Any]:
     }
 
 
-def _all_but_seed(run: Run) -> dict[str, Any]:
+def all_but_seed(run: Run) -> dict[str, Any]:
     """What two runs must share to count as two seeds of one experiment."""
     options = {name: value for name, value in run.options.items() if name not in FREE_AMONG_SEEDS}
-    return lineage(run) | {"options": options, "will go on": run.status in ("unfinished", "paused", "interrupted")}
+    return lineage(run) | {"options": options}
 
 
 def by_seed(runs: list[Run]) -> list[list[Run]]:
     """Group the runs that differ only in seed. Each run is in exactly one group, and a group has no seed twice."""
     groups: list[tuple[Any, list[Run]]] = []
+    differing = what_differs(runs)
     for run in runs:
-        own = _all_but_seed(run)
+        will_go_on = run.status in ("unfinished", "paused", "interrupted")
+        own = all_but_seed(run), differing[run.folder].get("code"), will_go_on
         for theirs, group in groups:
             seeds = [other.options.get("seed") for other in group]
             if theirs == own and run.options.get("seed") not in seeds:

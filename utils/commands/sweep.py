@@ -69,7 +69,8 @@ def sweep(train: ModuleType) -> None:
             queue.appendleft(longer[cell.name])
 
     begun = [cell for cell in cells if has_results(cell.folder)]
-    runs = [run._replace(has_failed=run.folder.name in failed) for run in read_runs([cell.folder for cell in begun])]
+    runs = read_runs([cell.folder for cell in begun])
+    runs = [run._replace(has_failed=run.folder.name in failed and not final_status(run.folder)) for run in runs]
     if runs:
         compare.report(runs, args.table)
     if missing := [cell.name for cell in cells if cell not in begun]:

@@ -37,12 +37,6 @@ class Origin(NamedTuple):
         """The options that the launch is tied to, if any: those of the run that goes on, or else of the weights."""
         return self.run or (self.saved if "resolved" in self.saved else None)
 
-    def fingerprint(self) -> str | None:
-        """A checkpoint's, or else a hash of the weights."""
-        if "optimizer" in self.saved:
-            return checkpoint.fingerprint(self.saved)
-        return checkpoint.digest(self.saved["model"])[:16] if self.saved else None
-
     def is_in(self, logdir: Path) -> bool:
         """Whether it is this folder's start-state.pt, or a checkpoint in it that the run goes on from."""
         if not (self.saved and self.path.is_file()):

@@ -74,7 +74,7 @@ def parent_of(origin: Origin, by_script: bool) -> dict[str, Any]:
     return {
         "path": os.path.abspath(origin.path) if origin.saved and origin.path.exists() else None,
         "step": origin.saved.get("step") if origin.saved else g.state.step,
-        "fingerprint": origin.fingerprint(),
+        "fingerprint": checkpoint.fingerprint(origin.saved) if "optimizer" in origin.saved else None,
         "weights_only": not (origin.continues or by_script) and g.state.step == 0,
     }
 
@@ -123,11 +123,12 @@ def _write_environment(folder: Path) -> None:
 
 
 def add_imports(folder: Path, names: list[str]) -> None:
-    """Record files that were first imported during training."""
+    """Record files that were first imported during training. They stand apart, as a run that died early lacks them."""
     code.copy(folder / "code")
     now, described = g.state.about.environment, read_json(folder / "environment.json")
+    later = described.setdefault("imported_later", {})
     for key in ("code", "code_paths"):
-        described[key] = {name: now[key][name] for name in names if name in now[key]} | described.get(key, {})
+        later[key] = {name: now[key][name] for name in names if name in now[key]} | later.get(key, {})
     write_text(folder / "environment.json", json.dumps(described, indent=1) + "\n")
 
 
