@@ -37,7 +37,7 @@ resumed checkpoint, which override the defaults.
 | Preset for `--config` | What it is |
 |---|---|
 | `sprint` | A small model that learns in seconds on a CPU; see [benchmarks](benchmarks.md) |
-| `laptop` | A larger one, with BPE, that learns in under a minute |
+| `laptop` | A larger one, with BPE, that learns in a quarter of a minute |
 | `wt103_base` | The Transformer-XL paper's 151M-parameter WikiText-103 model. Not reproduced here |
 | `wt103_lamb` | NVIDIA's WikiText-103 recipe with LAMB. Not reproduced here |
 | `enwik8_base` | The paper's 41M-parameter enwik8 model. Not reproduced here |

@@ -5,9 +5,12 @@ import os
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # before torch is imported
 
 import pytest
+import torch
 from helpers import ROOT, Runner
 from hypothesis import settings
 from tiny_base import CHATS, make_base, write_jsonl
+
+from utils.run import onednn
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -21,6 +24,13 @@ if os.access("/dev/shm", os.W_OK):
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if mark := item.get_closest_marker("cuda"):
+            gpus = mark.kwargs.get("gpus", 1)
+            item.add_marker(pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} CUDA GPU(s)"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     """No test touches the user's token cache, or any network interface but loopback."""
@@ -29,6 +39,12 @@ def isolated(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
     os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+
+
+@pytest.fixture(autouse=True)
+def torchs_own_matmul():
+    """A run that an earlier test has set up in this process may have left oneDNN on."""
+    onednn.use(False)
 
 
 @pytest.fixture

@@ -19,13 +19,14 @@ SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the reference values and corpora are not in ../shared")
 # A fork cannot use CUDA once its parent has started it, as is_available() does without this.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_cuda = pytest.mark.cuda  # see conftest.py
 
 # Dropout and memory are on, mem_len differs from tgt_len, and with bytes an epoch is 14 steps.
 TINY = {
     "data": ROOT / "data",
     "device": "cpu",
     "threads": 1,
+    "onednn": False,  # at this size it is slower. The tests of resuming and of the defaults turn it on.
     "n_layer": 2,
     "d_model": 16,
     "n_head": 2,
@@ -74,12 +75,12 @@ def flags(**options):
 
 
 def options(**changes):
-    """Resolved options, for testing the parts in this process."""
+    """Resolved options, for testing the parts in this process. No device has settled --bf16, so it is off."""
     from utils.config.options import defaults
     from utils.config.resolve import resolve
 
     given = {name: value for name, value in changes.items() if value is not None}
-    return resolve(Namespace(**defaults() | given), workers=1)
+    return resolve(Namespace(**defaults() | {"bf16": False} | given), workers=1)
 
 
 def launch_options(*words):

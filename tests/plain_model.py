@@ -39,6 +39,22 @@ def attention(w, prefix, c, context, n_queries):
     return torch.stack(rows) @ w[prefix + "out.weight"].T
 
 
+def looked_up(w, c, text):
+    """What --bigram_rows and --copy_len add for the last token of the text, a list."""
+    text = [0] * (c.copy_len + 1) + text
+    added = torch.zeros(c.d_model, dtype=torch.float64)
+    if c.bigram_rows:
+        added = added + 3 * w["ngrams.bigrams"][(text[-2] * 48271 + text[-1]) * 48271 % (2**31 - 1) % c.bigram_rows]
+    if c.copy_len:
+        length, guess = 0, 0
+        for n in (1, 2):
+            for end in range(len(text) - c.copy_len, len(text)):  # the longest match wins, and then the latest
+                if text[end - n : end] == text[-n:]:
+                    length, guess = n, text[end]
+        added = added + 3 * w["ngrams.copy_gates"][length] * w["vocabulary.tables.0"][guess] * math.sqrt(c.d_model)
+    return added
+
+
 def losses(w, c, tokens, tgt_len):
     """Each next-token loss of one row, for a model with a plain softmax and tied weights."""
 
@@ -53,10 +69,13 @@ def losses(w, c, tokens, tgt_len):
         h = h.relu() ** (2 if c.activation == "relu2" else 1)
         return F.linear(h, w[p + "ff.down.weight"], w[p + "ff.down.bias"])
 
-    table, result = w["vocabulary.tables.0"], []
+    table, result, seen = w["vocabulary.tables.0"], [], []
     memory = [torch.zeros(0, c.d_model, dtype=torch.float64)] * c.n_layer
     for inputs, targets in zip(tokens[:-1].split(tgt_len), tokens[1:].split(tgt_len), strict=True):
         x = table[inputs] * math.sqrt(c.d_model)
+        seen = seen if c.mem_len else []
+        x = x + torch.stack([looked_up(w, c, seen + inputs[: i + 1].tolist()) for i in range(len(x))])
+        seen += inputs.tolist()
         if c.attn_type == 2:
             x = x + torch.stack([sinusoid(len(x) - 1 - i, c.d_model) for i in range(len(x))])
         for i in range(c.n_layer):

@@ -8,14 +8,26 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, SHARED, assert_same_training, needs_cuda, needs_shared, records
+import torch.nn.functional as F
+from helpers import (
+    ROOT,
+    SHARED,
+    assert_same_training,
+    needs_cuda,
+    needs_shared,
+    records,
+    skip_without_bfloat16,
+    summary,
+)
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from utils import gpu, gpu_forms
 from utils.model import attention, loss
 from utils.model.config import XLConfig
 from utils.model.edits import relative_attention_is_edited
+from utils.model.positions import attention_mask
 from utils.model.xl import TransformerXL
 from utils.optim.lamb import Lamb
 
@@ -60,6 +72,8 @@ def loss_and_gradients(model, tokens, dtype=None):
         {"same_length": True, "clamp_len": 4},
         {"pre_lnorm": True, "qk_norm": True, "token_shift": 2, "layer_embeddings": True},
         {"attn_type": 4, "d_head": 6},
+        {"attn_type": 4, "d_head": 6, "compile": True},  # whose mask also hides the padding
+        {"bigram_rows": 7, "copy_len": 8},
         {"attn_type": 2, "mem_len": 0},
         {"cutoffs": (5, 12), "div_val": 2, "proj_init_std": 0.3},
         {"cutoffs": (5, 30), "vocab_size": 33},  # no token is in the last cluster
@@ -92,6 +106,39 @@ def test_attention_runs_on_the_memory_efficient_back_end(dtype):
     model, tokens = TransformerXL(replace(BASE, dropatt=0.1)).cuda(), torch.randint(30, (3, 14))
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # which raises where torch would fall back to another
         assert math.isfinite(loss_and_gradients(model, tokens, dtype)[0])
+
+
+@needs_cuda
+def test_rotary_attention_with_memory_runs_on_the_flash_back_end():
+    skip_without_bfloat16({"bf16": True})
+    model, tokens = TransformerXL(replace(BASE, attn_type=4, d_head=8)).cuda(), torch.randint(30, (3, 14))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert math.isfinite(loss_and_gradients(model, tokens, torch.bfloat16)[0])
+
+
+def test_the_relative_shift_holds_if_the_compiler_pads_the_matmul():
+    class Padded(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            y = function(*args, **kwargs or {})
+            return F.pad(y, (0, 3))[..., :-3] if function is torch.Tensor.matmul else y
+
+    H, B, T, K, d = 2, 3, 4, 6, 8
+    q, k, v = torch.randn(H, B, T, d), *torch.randn(2, H, B, K, d)
+    inputs = q, torch.randn(2, H, d), k, v, torch.randn(H, 8, d), attention_mask(T, K, None, q.device), 0.0
+    with Padded():
+        assert not (q @ k.mT).is_contiguous()
+        found = gpu_forms.relative_attention(*inputs)
+    assert torch.equal(found, gpu_forms.relative_attention(*inputs))
+
+
+@pytest.mark.parametrize("as_on_cuda", [False, True])
+def test_float16_does_not_overflow_on_many_rows(monkeypatch, as_on_cuda):
+    monkeypatch.setattr(gpu, "is_used", lambda x: as_on_cuda)
+    rows, weight = 100_000, torch.zeros(8, 2, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        summed = loss.chunked_loss(torch.ones(rows, 2), weight, None, torch.zeros(rows, dtype=torch.long))
+    (summed / rows).backward()
+    torch.testing.assert_close(weight.grad[:, 0], 1 / 8 - torch.eye(8)[0], atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("trained", ["position", "bias", "ff.up"])
@@ -192,11 +239,17 @@ def test_lamb_equals_the_plain_one(on_cuda, monkeypatch, apex):
         {"fp16": True, "tokenizer": "word", "adaptive": True, "micro_batch_size": 4},
         {"bf16": True, "workers": 2},
         {"fused_attention": False},
+        {"bf16": True, "attn_type": 4},
     ],
     ids=str,
 )
 def test_these_forms_resume_exactly(run, feature):
     run.resumes_exactly([5], eval_interval=4, check_model=True, edit=AS_ON_CUDA, **feature)
+
+
+def test_the_flops_of_attention_without_a_mask_are_counted(run, tmp_path):
+    run("a", edit=AS_ON_CUDA, bf16=True, attn_type=4, max_steps=2)
+    assert summary(tmp_path / "a")["flops"]
 
 
 def test_an_edit_of_relative_attention_is_used(run, tmp_path):

@@ -118,8 +118,8 @@ def test_the_last_rate_follows_lr():
     def last_rate(*flags):
         return schedules.learning_rate(launch_options("--config=laptop", *flags), 500, 500)
 
-    assert last_rate() == 0.015
-    assert last_rate("--lr=0.01") == 0.00375
+    assert last_rate() == 0.15 * 0.03
+    assert last_rate("--lr=0.01") == 0.15 * 0.01
     assert last_rate("--eta_min=0.002") == 0.002
 
 
@@ -133,7 +133,7 @@ def test_a_published_recipe_takes_none_of_our_tuning(preset):
 
 def test_each_stretch_of_a_stored_run_gets_the_old_defaults():
     earlier = [{"until_step": 3, "lr": None, "warmup_ratio": None}, {"until_step": 6, "lr": 0.5}]
-    migrated = with_old_defaults(defaults() | {"warmup_ratio": 0.2, "earlier_options": earlier})
+    migrated = with_old_defaults(defaults() | {"warmup_ratio": 0.2, "earlier_options": earlier}, 1)
     found = [in_force(migrated, step) for step in (0, 3, 6)]
     assert [(o["lr"], o["warmup_steps"]) for o in found] == [(0.01, 50), (0.5, None), (0.01, None)]
 

@@ -284,7 +284,7 @@ def test_exported_logits_match(run, job, tmp_path, kind, special, changes):
     ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     assert ids[0].tolist() == state.about.tokenizer.encode_prompt(PAIRS[0][0])
     expected, exported = state.model.eval().net(ids).logits, plain(tmp_path / "out")
-    torch.testing.assert_close(exported(ids).logits, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(exported(ids).logits, expected, atol=5e-4, rtol=0)  # a merge rounds otherwise
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in exported.generation_config.eos_token_id
     assert (tmp_path / "out/adapter").exists() == (not changes)
     if not changes:

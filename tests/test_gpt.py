@@ -113,7 +113,7 @@ def test_what_torch_passes_over_is_counted_and_a_recomputation_is_not():
 
 def test_the_embeddings_and_the_output_layer_are_left_out_of_any_models_size(job):
     for options, outside in (
-        (TINY | {"layer_embeddings": True}, 256 * (16 + 1 + 2 * 64)),
+        (TINY | {"layer_embeddings": True, "bigram_rows": 5, "copy_len": 9}, 256 * (16 + 1 + 2 * 64) + (5 + 3) * 16),
         (LLAMA | {"not_tied": True}, 2 * 256 * 16),
         (GPT, 2 * 256 * 16),  # tied, and with a table of positions
         (LSTM, 256 * (2 * 16 + 1)),

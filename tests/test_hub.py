@@ -43,6 +43,7 @@ except Exception:
 
 
 def test_nor_does_bitsandbytes(run, job, tmp_path):
+    pytest.importorskip("kernels")
     (tmp_path / "bitsandbytes").mkdir()
     (tmp_path / "bitsandbytes/__init__.py").write_text(STAND_IN)
     (tmp_path / "bitsandbytes/functional.py").touch()

@@ -6,6 +6,7 @@ import sys
 
 from helpers import ROOT, TINY, flags, records, saved_steps
 
+from utils import errors
 from utils.config.flags import FLAGS, LAYOUT, ONE_LAUNCH, SHAPE
 from utils.config.inheritance import with_present_flags
 
@@ -115,3 +116,16 @@ os._exit(7)
 """
     run.command(edit=edit, code=7)
     assert (tmp_path / "b/checkpoint-3/state.pt").exists()
+
+
+def test_an_installed_samebits_names_an_extras_own_packages(monkeypatch, tmp_path):
+    monkeypatch.setattr(errors, "__package__", "samebits.utils")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert "'.[hf]'" in errors.how_to_install("hf")  # a checkout that is imported as a package
+
+    required = "torch", 'peft>=0.22; extra == "hf"', 'datasets; extra == "hf"', 'wandb; extra == "wandb"'
+    (tmp_path / "site/samebits-1.dist-info").mkdir(parents=True)
+    lines = ["Name: samebits", *(f"Requires-Dist: {each}" for each in required)]
+    (tmp_path / "site/samebits-1.dist-info/METADATA").write_text("\n".join(lines))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    assert errors.how_to_install("hf") == "Run: pip install 'peft>=0.22' datasets"

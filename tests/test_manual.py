@@ -27,6 +27,7 @@ from helpers import (
 from docs.make_flags import reference
 from utils.config import spellings, yamlfile
 from utils.config.parse import make_parser
+from utils.run.checkpoint import FORMAT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -167,7 +168,7 @@ WAITS_FOR_SIGNAL = """\
 def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, checkout):
     folder = checkout["cwd"]
     job = TINY | {"data": str(ROOT / "data"), "max_steps": 6}
-    (folder / "big.yaml").write_text(yamlfile.dump(job, {}, 3))
+    (folder / "big.yaml").write_text(yamlfile.dump(job, {}, FORMAT))
     source, anchor = (folder / "train.py").read_text(), "    loss, norm, mems = forward_backward(batches)\n"
     (folder / "train.py").write_text(source.replace(anchor, anchor + WAITS_FOR_SIGNAL))
 

@@ -139,7 +139,7 @@ def test_layers_are_chosen_by_a_regular_expression_or_as_a_released_run_chose_th
         job, base_model=base, lora_target_modules=r"model.language_model.layers.[\d]+.mlp.(up|down)_proj"
     )
     assert len(model.adapted) == 4
-    assert migrate({"options": {}, "resolved": {"base_model": "a"}})["resolved"]["legacy_layers"]
+    assert migrate({"format": 1, "options": {}, "resolved": {"base_model": "a"}})["resolved"]["legacy_layers"]
     assert any("vision" in name for name in tuned(job, base_model=base, legacy_layers=True)[0].adapted)
 
 
@@ -239,7 +239,7 @@ def test_the_output_layer_is_trained_if_the_end_is_unlearnt_unless_the_layers_ar
     assert (whole(), whole(base_model=base)) == ([], ["lm_head.weight"])
     assert whole(base_model=tied) == ["model.embed_tokens.weight"]
     assert "leaves out" not in said.text
-    stored = with_old_defaults({"adapter": "lora"})["lora_modules_to_save"]
+    stored = with_old_defaults({"adapter": "lora"}, 1)["lora_modules_to_save"]
     assert whole(base_model=base, lora_modules_to_save=stored) == [] and "leaves out lm_head" in said.text
 
 

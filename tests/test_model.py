@@ -32,7 +32,7 @@ def small_blocks(monkeypatch):
 def make(changes):
     model = TransformerXL(replace(BASE, **changes))
     for name, p in model.named_parameters():
-        if "shares" in name or "layer_tables" in name:  # they start at zero, where they would test nothing
+        if any(part in name for part in ("shares", "layer_tables", "ngrams")):  # at zero, they would test nothing
             p.data.normal_(0, 0.5)
     return model
 
@@ -109,12 +109,15 @@ def test_untied_weights_are_not_tied_silently():
         {"layer_embeddings": True, "pre_lnorm": True, "gradient_checkpointing": True},
         {"token_shift": 3, "pre_lnorm": True, "mem_len": 0},
         {"compile": True},  # the padded memory that compiled layers get
+        {"bigram_rows": 7},
+        {"copy_len": 8, "vocab_size": 4},  # so that tokens and pairs recur
+        {"copy_len": 8, "bigram_rows": 7, "vocab_size": 4, "mem_len": 0},
     ],
     ids=str,
 )
 def test_the_fast_model_equals_the_plain_one(changes):
     model = make(changes)
-    tokens = torch.randint(30, (2, 14))
+    tokens = torch.randint(model.config.vocab_size, (2, 14))
     each, total = segmented(model, tokens, 5)
     total.backward()
     weights = {name: p.detach().double().requires_grad_() for name, p in model.named_parameters()}
@@ -185,7 +188,13 @@ def test_positions_stay_float32_under_autocast():
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"attn_type": 4, "token_shift": 2, "layer_embeddings": True}, {"pre_lnorm": True, "clamp_len": 3}, ADAPTIVE],
+    [
+        {},
+        {"attn_type": 4, "token_shift": 2, "layer_embeddings": True},
+        {"pre_lnorm": True, "clamp_len": 3},
+        ADAPTIVE,
+        ADAPTIVE | {"bigram_rows": 7, "copy_len": 20, "not_tied": True},
+    ],
     ids=str,
 )
 @torch.no_grad()

@@ -48,6 +48,7 @@ FEATURES = [
     {"attn_type": 4, "qk_norm": True, "activation": "relu2", "zero_init": True, "optim": "muon"},
     {"config": "sprint"},
     {"config": "laptop"},
+    {"bigram_rows": 50, "copy_len": 40, "micro_batch_size": 4, "tokenizer": "word", "adaptive": True, "div_val": 2},
     {"layer_embeddings": True, "bf16": True},
     {"tgt_len": 130, "batch_size": 2},  # attention in blocks
     {"pre_lnorm": True, "same_length": True, "clamp_len": 5, "not_tied": True, "d_embed": 10},
@@ -56,6 +57,8 @@ FEATURES = [
     {"gradient_checkpointing": True},
     {"autograd": True},
     {"threads": 2, "d_model": 128},
+    {"threads": 2, "d_model": 128, "onednn": True, "attn_type": 4, "micro_batch_size": 4, "optim": "muon"},
+    {"onednn": True, "tokenizer": "word", "adaptive": True, "d_model": 64},
     {"max_steps": None, "epochs": 0.9, "warmup_steps": None, "warmup_tokens": 300},
     {"wd": 0.1, "param_groups": '[{match: "*norm*", wd: 0}, {match: "*tables*", lr_scale: 3}]'},
     {"optim": "muon", "param_groups": '[{match: "layers.0.*", lr_scale: 0.5}]'},
@@ -196,6 +199,11 @@ def test_config_yaml_repeats_the_run(run, tmp_path):
     assert "logdir" not in text and "stop_at" not in text and "# d_inner: 64" in text
     run.command("--config=a/config.yaml", "--logdir=b")
     assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_laptop_resumes_exactly_on_two_threads(run):
+    at_full_size = dict.fromkeys(TINY) | {"config": "laptop", "data": ROOT / "docs/flags.md", "device": "cpu"}
+    run.resumes_exactly([3], **at_full_size | {"threads": 2, "max_steps": 6, "max_new_tokens": 3})
 
 
 def test_resume_restores_the_thread_count_and_names_a_change(run, tmp_path):

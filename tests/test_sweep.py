@@ -425,7 +425,6 @@ def test_a_config_may_hold_the_grid_or_be_an_axis(run, tmp_path):
 
 
 def test_each_gpu_gets_one_cell_at_a_time(monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")

@@ -179,7 +179,7 @@ def test_a_worker_killed_on_one_of_two_machines_costs_no_bit(run, tmp_path):
     assert saved(tmp_path / "b")["resumes"] == [2] and summary(tmp_path / "b")["status"] == "finished"
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+@pytest.mark.cuda(gpus=2)
 @pytest.mark.parametrize("exact", [False, True])
 def test_two_gpus_resume_exactly(run, exact):
     run.resumes_exactly([5], workers=2, device="cuda", exact_reduce=exact)

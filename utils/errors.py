@@ -2,8 +2,10 @@
 
 import importlib
 import logging
+import shlex
 import sysconfig
 import traceback
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -27,9 +29,13 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def how_to_install(extra: str) -> str:
-    if __package__ == "utils":
+    """The name samebits is not ours on PyPI, so pip is never asked for it."""
+    installed = next(iter(metadata.distributions(name="samebits")), None)
+    if __package__ == "utils" or not installed:
         return f"In the samebits checkout, run: pip install '.[{extra}]'"
-    return f"Run: pip install 'samebits[{extra}]'"  # pip keeps the installed samebits, and adds the extra's packages
+    requirements = (line.partition(";") for line in installed.requires or ())
+    packages = [package.strip() for package, _, marker in requirements if marker.endswith(f'extra == "{extra}"')]
+    return f"Run: pip install {shlex.join(packages)}"
 
 
 def located(error: Exception) -> str:

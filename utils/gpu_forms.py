@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .gpu import aligned, autocast_copy
 
@@ -33,15 +34,23 @@ def relative_attention(q: Tensor, biases: Tensor, k: Tensor, v: Tensor, r: Tenso
         q, biases, k, v, r = (F.pad(x, (0, padding)) for x in (q, biases, k, v, r))
     qk, qr = (q.permute(1, 2, 0, 3) + biases[:, None, None]).unbind()  # [B, T, H, d]
     by_distance = qr.flatten(0, 1).transpose(0, 1) @ (r * d**-0.5).mT  # [H, B * T, R]
-    # The relative shift, as a view: by_key[b, h, i, j] = by_distance[h, b * T + i, first_key - i + j].
-    first_key = R - 1 - (K - T)
-    by_key = by_distance.as_strided((B, H, T, K), (T * R, B * T * R, R - 1, 1), first_key)
-    bias = by_key + mask  # torch pads a copy of this, unless K is aligned
+    # The relative shift. as_strided would do it too, but reads the wrong elements if the compiler pads the matmul.
+    by_key = by_distance.reshape(H, B, T * R)[..., T:].view(H, B, T, R - 1)[..., -K:]
+    bias = by_key.transpose(0, 1) + mask  # torch pads a copy of this, unless K is aligned
     if bias.requires_grad and not qk.requires_grad:  # the kernel would not save what its backward pass reads
         qk = qk.detach().requires_grad_()
     k, v = k.transpose(0, 1), v.transpose(0, 1)
     y = F.scaled_dot_product_attention(qk.transpose(1, 2), k, v, bias, dropout_p=p, scale=d**-0.5)
     return y[..., :d].transpose(0, 1)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    """For queries that are the last of the keys. Flash attention takes no mask, but does take this stand-in for one."""
+    from torch.nn.attention.bias import causal_lower_right  # which imports the compiler
+
+    with _disable_current_modes():  # torch cannot make it while FLOPs are counted
+        causal = causal_lower_right(q.size(2), k.size(2))
+    return F.scaled_dot_product_attention(q, k, v, causal, dropout_p=p)
 
 
 class ChunkedLoss(torch.autograd.Function):

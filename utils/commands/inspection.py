@@ -112,7 +112,8 @@ def _sharpest_rise(history: History) -> int:
 
 def _had_fp16(history: History, step: int) -> bool:
     then = stretches.in_force(history.latest["options"], step - 1)
-    return then["fp16"] or (then["bf16"] and history.launch_after(step - 1)["derived"].get("fp16"))  # by the device
+    by_device = then["bf16"] is not False and history.launch_after(step - 1)["derived"].get("fp16")
+    return then["fp16"] or by_device
 
 
 def _watch(run: Recomputation, step: int, probe: Probe) -> Record:

@@ -16,6 +16,7 @@ from ..run import record
 from ..run.code import short_hash
 from ..run.console import log
 from ..run.metrics import Record, read_records
+from ..stored.migrate import format_of, with_old_defaults
 from .grid import recorded_cells
 
 # The options in which the seeds of one experiment may differ
@@ -120,10 +121,8 @@ def _read_options(config: Path) -> tuple[dict[str, Any], set[str]]:
     chosen = yaml.safe_load(given)
     derived = yaml.safe_load("\n".join(line[2:] for line in comments.splitlines())) or {}
     options = chosen | derived
-    if "\n# Format " not in given:
-        from ..stored.migrate import with_old_defaults
-
-        options = {name: value for name, value in with_old_defaults(options).items() if value is not None}
+    options = with_old_defaults(options, format_of(config.read_bytes()))
+    options = {name: value for name, value in options.items() if value is not None}
     for flag, default in defaults().items():  # a run of an older release lacks the newer flags
         if default is not None and default is not False:
             options.setdefault(flag, default)

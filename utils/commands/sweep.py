@@ -86,7 +86,7 @@ def _slots(cells: list[Cell]) -> list[Slot]:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # a fork cannot use CUDA once its parent has
     if torch.cuda.is_initialized():
         raise Refusal("this process has used CUDA, so its forks cannot. Start the sweep from the command line.")
-    devices = {cell.args.device or ("cuda" if torch.cuda.is_available() else "cpu") for cell in cells}
+    devices = {cell.args.device or ("cuda" if torch.cuda.device_count() else "cpu") for cell in cells}
     if devices == {"cpu"}:
         return [{}] * max(1, torch.get_num_threads() // max(cell.args.threads for cell in cells))
     if devices != {"cuda"} or not (count := torch.cuda.device_count()):

@@ -49,6 +49,8 @@ TOKEN_TYPES = "uint8", "uint16", "uint32", "int32", "int64"
 READER_VERSION = 2
 PORTABLE_VERSION = 1
 
+FORMAT = 4  # of checkpoints, records and exports. If a default changes, raise it, and see stored/migrate.py.
+
 # The keys that say where an entry of --earlier_options ends. --mix needs the batch's number,
 # which runs ahead of the step's once --increase_batch_on_plateau has acted.
 STRETCH_END = "until_step", "until_batch"
@@ -172,6 +174,10 @@ GROUPS = {
              "each layer adds a learnt mix of this many previous positions to its residual stream", Rule.SHAPE),
         Flag("layer_embeddings", switch, False,
              "add a learnt bias per token to each feed-forward layer: vocab_size x d_inner more weights", Rule.SHAPE),
+        Flag("bigram_rows", kinds.size_or_zero, 0,
+             "add to each input a learnt vector for its last two tokens, from a hash table of this many", Rule.SHAPE),
+        Flag("copy_len", Limited(natural, 100_000), 0,
+             "look this far back for the last tokens, and add to each input what followed them there", Rule.SHAPE),
     ],
     "Initialisation": [
         Flag("init", choice("normal", "uniform"), "normal",
@@ -257,9 +263,11 @@ GROUPS = {
         Flag("device", string, None, "cpu, mps, cuda or cuda:N (default: cuda:LOCAL_RANK, else cpu)"),
         Flag("threads", Limited(count, 1024), None, "CPU threads for each worker (default: torch's choice)"),
         Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
-        Flag("bf16", kinds.switch_or_auto, False,
-             "mixed precision in bfloat16; =auto: only on CUDA, and float16 on a GPU without bfloat16"),
+        Flag("bf16", kinds.switch_or_auto, None,
+             "mixed precision in bfloat16; =auto: only on CUDA, and float16 on a GPU without bfloat16 "
+             "(default in training: auto, unless --fp16, --tf32 or --portable)"),
         Flag("tf32", switch, False, "let CUDA use TensorFloat-32 for float32 matmuls"),
+        Flag("onednn", switch, True, "on AMD's CPUs with AVX-512, multiply by oneDNN, which is twice as fast as MKL"),
         Flag("static_loss_scale", kinds.divisor, None, "a fixed loss scale for --fp16"),
         Flag("dynamic_loss_scale", switch, False,
              "let the loss scale adapt, starting from --static_loss_scale; without that flag, it always adapts"),
@@ -270,7 +278,7 @@ GROUPS = {
         Flag("autograd", switch, False,
              "compute the loss with plain_loss() and autograd, not in chunks (default: on if you edit plain_loss)"),
         Flag("fused_attention", switch, True,
-             "on CUDA, use a fused kernel for relative attention, unless you edit relative_attention()"),
+             "on CUDA, use the fastest attention kernels, unless you edit relative_attention()"),
         Flag("exact_reduce", switch, False, "sum gradients as integers: the same bits on any number of workers"),
         Flag("local", switch, False,
              "run as a single process, and ignore torchrun's environment variables", Rule.LAUNCH),

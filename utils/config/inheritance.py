@@ -86,6 +86,7 @@ def inherited(saved: Options, use: Use, given: Options, source: object) -> Optio
     # and sampling. If other data is given, the options that described the training data are dropped too.
     left_out = [*names("Device"), "init_from", "earlier_options", "max_eval_steps", "max_new_tokens"]
     left_out += names("Weights & Biases")
+    left_out.remove("onednn")  # so that --eval gives the run's own score, to the last digit
     has_trained_source = bool(options["mix"]) and not sources_of(given).isdisjoint(options["mix"])
     names_data = any(name in given for name in DATA)
     is_same_task = is_same_code(options["data"], _recorded(given, "data")["data"])
@@ -155,6 +156,8 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
     changed = [name for name in frozen if name in now and now[name] not in (was[name], saved["options"][name])]
     changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
     remedy = "leave it out"
+    if given.get("config"):  # a preset may have changed since
+        remedy += f" (or --config={given['config']}, if it comes from there)"
     if all(name in LAYOUT for name in changed):
         remedy += ", or start a new run in another --logdir"
         if "model" in saved:

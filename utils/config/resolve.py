@@ -9,7 +9,7 @@ from .code import is_code
 from .flags import BUDGETS, FLAGS, LAMBS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION
 from .inheritance import derived_then
 from .limits import beyond_limits
-from .options import Options, convert, defaults, refuse
+from .options import Options, convert, defaults, only_uses_model, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
 TRANSFORMERS_INIT_STD = 0.02
@@ -65,6 +65,8 @@ def resolve(
             o.epochs = 1.0
         else:
             o.max_steps = 1500
+    has_precision = o.fp16 or o.tf32 or o.portable
+    fill(o, bf16=False if has_precision or only_uses_model(o) else "auto")
     if o.portable:
         o.exact_reduce = True
         fill(o, portable_version=PORTABLE_VERSION)

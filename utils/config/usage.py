@@ -8,7 +8,7 @@ from typing import NoReturn
 from .flags import FLAGS, GROUPS, Flag
 
 EXAMPLES = """\
-python train.py --config=laptop  # a small model, in a minute on a CPU
+python train.py --config=laptop  # a small model, in 15 s on a CPU
 python train.py --data=my_text.txt --tokenizer=bpe --logdir=out/mine
 python train.py --logdir=out/mine --resume  # after any interruption
 python train.py --init_from=out/mine --generate "Once upon a time"

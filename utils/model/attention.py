@@ -120,7 +120,12 @@ class Attention(nn.Module):
         else:
             if c.attn_type == ROTARY:
                 q, k = rotate(q, at.table), rotate(k, at.table)
-            square = at.causal and q.size(2) == k.size(2)
-            mask = None if square else at.mask.to(q.dtype)
-            y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=p, is_causal=square)
+            if at.causal and q.size(2) == k.size(2):
+                y = F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True)
+            elif at.causal and c.fused_attention and gpu.is_autocast(x) and not c.compile:
+                from .. import gpu_forms
+
+                y = gpu_forms.causal_attention(q, k, v, p)
+            else:
+                y = F.scaled_dot_product_attention(q, k, v, at.mask.to(q.dtype), dropout_p=p)
         return self.out(y.permute(1, 2, 0, 3).flatten(2))

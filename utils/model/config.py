@@ -39,6 +39,8 @@ class XLConfig:
     gradient_checkpointing: bool = False
     fused_attention: bool = True
     layer_embeddings: bool = False
+    bigram_rows: int = 0
+    copy_len: int = 0
 
     @classmethod
     def from_options(cls, options: Namespace) -> "XLConfig":

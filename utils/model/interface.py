@@ -24,7 +24,7 @@ OF_A_STEP = "step", "tokens", "loss", "lr", "grad_norm", "grad_checksum", "skipp
 
 
 def autocast(o: Namespace, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.float16 if o.fp16 else torch.bfloat16, enabled=o.fp16 or o.bf16)
+    return torch.autocast(device.type, torch.float16 if o.fp16 else torch.bfloat16, enabled=bool(o.fp16 or o.bf16))
 
 
 class Output(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import gpu
 
 LOGITS = {"cpu": 2**24, "gpu": 2**27}  # how many to hold at a time
+FLOAT16_ROWS = 2**14  # in a chunk. A matmul sums their gradients, which no loss scale can keep from overflowing.
 
 
 def plain_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
@@ -22,11 +23,14 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    size = rows_per_chunk(len(weight), h)
+    if torch.is_autocast_enabled(h.device.type) and torch.get_autocast_dtype(h.device.type) == torch.float16:
+        size = min(size, FLOAT16_ROWS)
     if gpu.is_used(h):
         from .. import gpu_forms
 
-        return gpu_forms.ChunkedLoss.apply(h, weight, bias, targets, rows_per_chunk(len(weight), h))
-    return ChunkedLoss.apply(h, weight, bias, targets)
+        return gpu_forms.ChunkedLoss.apply(h, weight, bias, targets, size)
+    return ChunkedLoss.apply(h, weight, bias, targets, size)
 
 
 def rows_per_chunk(vocab_size: int, like: Tensor) -> int:
@@ -37,12 +41,11 @@ class ChunkedLoss(torch.autograd.Function):
     """plain_loss without all the logits in memory at once. Each chunk's gradient is taken while its logits exist."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, size: int) -> Tensor:
         loss = h.new_zeros((), dtype=torch.float32)
         dh = []
         dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         dbias = None if bias is None else torch.zeros_like(bias)
-        size = rows_per_chunk(len(weight), h)
         for x, y in zip(h.split(size), targets[None].split(size, dim=1), strict=True):
             logits = weight @ x.T  # [V, n]: on a CPU, 1.5 times as fast as the transposed product
             dtype = logits.dtype
@@ -68,4 +71,4 @@ class ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads  # scaled in place, so they serve one backward pass
-        return *(None if grad is None else grad.mul_(scale) for grad in grads), None
+        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None

@@ -70,14 +70,15 @@ class Vocabulary(nn.Module):
         where = ((ids >= start) & (ids < stop)).nonzero()[:, 0]
         return send(where, self.tables[0].device), send(ids[where] - start, self.tables[0].device)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """[B, T] -> [B, T, d_model], in float32."""
-        if len(self.tables) == 1:
-            x = F.embedding(send(tokens, self.tables[0].device), self.tables[0])
+    def embed(self, tokens: Tensor, as_output: bool = False) -> Tensor:
+        """[B, T] -> [B, T, d_model], in float32. `as_output` takes the rows of the softmax's weights."""
+        tables = self.out_tables if as_output and self.out_tables else self.tables
+        if len(tables) == 1:
+            x = F.embedding(send(tokens, tables[0].device), tables[0])
             x = F.linear(x, self.projections[0]).float() if self.projections else x
         else:
-            x = self.tables[0].new_zeros(tokens.numel(), self.config.d_model)
-            for i, (table, projection) in enumerate(zip(self.tables, self.projections, strict=True)):
+            x = tables[0].new_zeros(tokens.numel(), self.config.d_model)
+            for i, (table, projection) in enumerate(zip(tables, self.projections, strict=True)):
                 where, ids = self.members(tokens.flatten(), i)
                 x = x.index_copy(0, where, F.linear(F.embedding(ids, table), projection).float())
         return x.view(*tokens.shape, -1) * self.config.d_model**0.5

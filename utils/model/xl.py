@@ -19,6 +19,7 @@ from .dropout import add_dropout, dropout, relu_dropout
 from .edits import relative_attention_is_edited
 from .interface import LanguageModel, Mems
 from .linear import ScaledLinear, is_hooked
+from .ngrams import Ngrams
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 
@@ -111,6 +112,7 @@ class TransformerXL(LanguageModel):
             config = replace(config, fused_attention=False)
         self.config = config
         self.vocabulary = Vocabulary(config)
+        self.ngrams = Ngrams(config) if config.bigram_rows or config.copy_len else None
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         relative = config.attn_type == RELATIVE
         # The paper's u and v, shared by all layers: added to the queries for content and for position.
@@ -136,13 +138,14 @@ class TransformerXL(LanguageModel):
 
     def drawn(self, name: str, x: Tensor) -> Tensor:
         c = self.config
+        is_look_up = "layer_tables" in name or name.startswith("ngrams.")
         is_bias = x.dim() == 1 and "bias" in name
         ends_branch = name.endswith(("out.weight", "down.weight"))
         if name.endswith("norm.weight"):
             return x.normal_(1.0, c.init_std)
         if "projection" in name:
             return x.normal_(0.0, c.proj_init_std)
-        if is_bias or "layer_tables" in name or (c.zero_init and ends_branch):
+        if is_bias or is_look_up or (c.zero_init and ends_branch):
             return x.zero_()
         return x.uniform_(-c.init_range, c.init_range) if c.init == "uniform" else x.normal_(0.0, c.init_std)
 
@@ -167,17 +170,26 @@ class TransformerXL(LanguageModel):
         empty = mem_len - mems.size(2)
         at = self.positions(x, mem_len + x.size(1), window, span=0)
         at.mask[:, :empty] = -torch.inf
-        return F.pad(mems, (0, 0, empty, 0)), at
+        return F.pad(mems, (0, 0, empty, 0)), at._replace(causal=False)
 
     def encode(
-        self, tokens: Tensor, mems: Tensor | None, mem_len: int, window: int | None, caches: list[Cache] | None = None
+        self,
+        tokens: Tensor,
+        mems: Tensor | None,
+        mem_len: int,
+        window: int | None,
+        caches: list[Cache] | None = None,
+        earlier: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """tokens [B, T], mems [L, B, M, D] -> hidden states [B, T, D] and the next mems.
 
         A query sees at most `window` positions. Generation passes caches in the place of mems.
+        `earlier` has the tokens before these, for self.ngrams.
         """
         c = self.config
         x = self.vocabulary.embed(tokens)
+        if self.ngrams:
+            x = self.ngrams(x, self.ngrams.joined(earlier, tokens), self.vocabulary)
         past = caches[0].kv if caches else mems
         K = x.size(1) + (0 if past is None else past.size(-2))
         if c.compile and self.training and mem_len:
@@ -211,21 +223,32 @@ class TransformerXL(LanguageModel):
                 x = layer(*arguments)
         return dropout(x, c.dropout, self.training), remember(mems, inputs, mem_len)
 
-    def forward(self, tokens: Tensor, targets: Tensor, mems: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, tokens: Tensor, targets: Tensor, mems: Mems = None) -> tuple[Tensor, Mems]:
         """tokens and targets [B, T], on the CPU or the device -> the summed loss, and the next mems."""
         h, mems = self.states(tokens, mems, self.config.mem_len)
         return self.vocabulary.loss(h.flatten(0, 1), targets.flatten()), mems
 
-    def states(self, tokens: Tensor, mems: Tensor | None, mem_len: int) -> tuple[Tensor, Tensor | None]:
+    def states(self, tokens: Tensor, mems: Mems, mem_len: int) -> tuple[Tensor, Mems]:
         """The hidden states [B, T, D], which self.vocabulary scores, and the next mems."""
-        return self.encode(tokens, mems, mem_len, window=mem_len if self.config.same_length else None)
+        window = mem_len if self.config.same_length else None
+        if not (self.ngrams and mem_len):
+            return self.encode(tokens, mems, mem_len, window)
+        inputs, earlier = (mems["inputs"], mems["tokens"][0]) if mems else (None, None)
+        h, inputs = self.encode(tokens, inputs, mem_len, window, earlier=earlier)
+        kept = self.ngrams.joined(earlier, tokens)[:, -self.ngrams.n_kept :]
+        return h, {"inputs": inputs, "tokens": kept[None]}  # all mems have their rows on dimension 1
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
 
+    def embeddings(self) -> set[nn.Parameter]:
+        return super().embeddings().union(self.ngrams.parameters() if self.ngrams else ())
+
     def fit_memory(self, mems: Mems) -> Mems:
         mem_len = self.config.mem_len
-        return mems[:, :, -mem_len:] if mem_len else None
+        if not mem_len:
+            return None
+        return mems | {"inputs": mems["inputs"][:, :, -mem_len:]} if self.ngrams else mems[:, :, -mem_len:]
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
         """For generation: a function that reads more of one text, and gives the next token's log-probabilities.
@@ -234,14 +257,17 @@ class TransformerXL(LanguageModel):
         """
         caches = [Cache() for _ in self.layers]
         text: list[int] = []
+        earlier = None
 
         def read(ids: list[int]) -> Tensor:
+            nonlocal earlier
             if self.config.attn_type == ABSOLUTE:  # every new token moves all positions, so nothing can be kept
                 text[:] = (text + ids)[-window:]
                 h, _ = self.encode(torch.tensor([text]), None, 0, None)
                 return self.vocabulary.log_probs(h[:, -1])[0]
             for part in torch.tensor([ids]).split(min(window, _READ_AT_ONCE), dim=1):
-                h, _ = self.encode(part, None, 0, window, caches)
+                h, _ = self.encode(part, None, 0, window, caches, earlier)
+                earlier = self.ngrams.joined(earlier, part) if self.ngrams else None
                 for cache in caches:
                     cache.forget(keep=window - 1)
             return self.vocabulary.log_probs(h[:, -1])[0]

@@ -42,7 +42,8 @@ def adam_rates(model: LanguageModel, o: Namespace) -> dict[Tensor, float]:
     tied = not any("out_tables" in name for name in named)  # as Vocabulary names them
     rates: dict[Tensor, float] = {}
     for name, p in named.items():
-        only_embeds = "vocabulary.layer_tables" in name or ("vocabulary.tables" in name and not tied)
+        is_look_up = "vocabulary.layer_tables" in name or name in ("ngrams.bigrams", "ngrams.copy_gates")
+        only_embeds = is_look_up or ("vocabulary.tables" in name and not tied)
         if p not in hidden:
             rates[p] = 1.0 if p.dim() <= 1 or only_embeds else SOFTMAX_RATE
     return rates

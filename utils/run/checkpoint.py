@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config.flags import FORMAT
 from ..config.inheritance import with_present_flags
 from ..errors import Failure, Refusal, located
 from ..files import atomic
 from ..ownership import CHECKPOINT
 
-FORMAT = 3
 Saved = dict[str, Any]
 
 
@@ -158,7 +158,8 @@ def verify(path: Path, stamp: tuple[int, ...]) -> None:
         saved = load(path)
         version, checksum = saved["format"], saved.pop("checksum", None)
         intact = checksum == digest(saved)
-        only_version_is_damaged = not intact and any(checksum == digest(saved | {"format": n}) for n in (1, 2))
+        as_earlier = (digest(saved | {"format": n}) for n in range(1, FORMAT))
+        only_version_is_damaged = not intact and checksum in as_earlier
     except Exception as error:
         if _is_damage(path, error):
             raise Damaged(f"{path} is damaged, or is no samebits checkpoint ({type(error).__name__})") from None

@@ -93,6 +93,8 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
 
     o = resolve_with({})
     given = recorded(merged) | {"earlier_options": stretches.with_absolute_paths(o.earlier_options)}
+    if o.fp16 and given["bf16"] is None:  # as a stored run has it, whose resume may give --fp16 again
+        given["bf16"] = False
     if only_uses_model(args):
         o.earlier_options = None
     else:

@@ -42,10 +42,11 @@ def _entries(logdir: Path) -> list[Entry]:
             entry["options"]["earlier_options"] = shared + (entry["options"]["earlier_options"] or [])
         history = entry["options"].get("earlier_options") or []
     for entry in entries:
-        if not entry.keys() & {"format", "pending"}:
+        version = entry.get("format", 2)  # formats 1 and 2 did not say
+        if version < checkpoint.FORMAT and "pending" not in entry:
             from ..stored.migrate import with_old_defaults
 
-            entry["options"] = with_old_defaults(entry["options"])
+            entry["options"] = with_old_defaults(entry["options"], version)
     if entries and (entries[0]["step"] == 0 or first_with_parent(entries)):
         return entries
     from ..stored.launches import completed
@@ -56,7 +57,8 @@ def _entries(logdir: Path) -> list[Entry]:
 def _parse(line: bytes, where: str) -> Entry:
     try:
         entry = json.loads(line)
-        if all(isinstance(entry[name], kind) for name, kind in _FIELDS.items()):
+        has_fields = all(isinstance(entry[name], kind) for name, kind in _FIELDS.items())
+        if has_fields and isinstance(entry.get("format", 2), int):
             return entry
     except (ValueError, TypeError, KeyError, RecursionError):
         pass

@@ -23,7 +23,7 @@ from ..model.weights import load_state_dict_file, load_weights
 from ..optim.schedules import warmup_length
 from ..text.interface import Data
 from ..text.tokenizers import Tokenizer
-from . import checkpoint, compute, device, ema, environment, memory, reports
+from . import checkpoint, compute, device, ema, environment, memory, onednn, reports
 from .checkpoint import Saved
 from .metrics import Record
 from .options import options_to_record, progress, refuse_idle
@@ -53,9 +53,9 @@ def _repeated_run(o: Namespace) -> Saved | None:
     config = Path(o.config or "")
     if config.name != "config.yaml" or o.data != g.args.adopted.get("data"):
         return None
-    from ..stored.migrate import has_old_defaults
+    from ..stored.migrate import format_of
 
-    newest = has_old_defaults(config.read_bytes()) and next(checkpoint.all_good(config.parent), None)
+    newest = format_of(config.read_bytes()) < 3 and next(checkpoint.all_good(config.parent), None)
     return {key: newest[key] for key in ("options", "data")} if newest else None
 
 
@@ -183,6 +183,8 @@ def _check_edit_of_loss() -> None:
 def check_and_report(tuned: dict[str, Any]) -> None:
     """Make the last checks that can refuse the run. Then fill in g.state.about, and print what will be trained."""
     o, about, step = g.options, g.state.about, g.state.step
+    if onednn.is_on:  # again, since many a model's file sets torch's precision as it is imported
+        onednn.use(True)
     check_parts()
     if is_code(o.scheduler):
         from ..optim.own import check_schedule

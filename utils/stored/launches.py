@@ -11,7 +11,7 @@ from ..config.flags import FLAGS, STRETCHED
 from ..config.options import OF_PARENT, Options, convert, defaults, refuse
 from ..config.yamlreader import read_config
 from ..errors import Refusal
-from .migrate import as_first_release, has_old_defaults, with_old_defaults
+from .migrate import as_first_release, format_of, with_old_defaults
 
 Entry = dict[str, Any]
 
@@ -78,7 +78,7 @@ def _options_in(config: Path) -> Options:
     problems: list[str] = []
     options = convert({name: value for name, value in read_config(str(config)).items() if name in FLAGS}, problems)
     refuse([f"{config}: {problem}" for problem in problems])
-    return with_old_defaults(options) if has_old_defaults(config.read_bytes()) else options
+    return with_old_defaults(options, format_of(config.read_bytes()))
 
 
 def _agrees(config: Path, options: Options) -> bool:
