@@ -21,16 +21,14 @@ import torch
 from utils.run import environment
 
 from .common import ROOT, command, summary
-from .speed import PEER_PYTHON, has_bfloat16
+from .speed import has_bfloat16
 
 STEPS = 150
+SHORT = [f"--data={ROOT / 'data'}", "--tokenizer=word", "--adaptive", "--d_model=64", "--tgt_len=16"]
+# Attention over several tiles, whose sums could come in any order. The text is Python's standard library.
+LONG = ["--d_model=256", "--tgt_len=512", "--mem_len=512", "--max_eval_steps=2"]
 RUN = [
-    f"--data={ROOT / 'data'}",
-    "--tokenizer=word",
-    "--adaptive",
     "--n_layer=2",
-    "--d_model=64",
-    "--tgt_len=16",
     "--batch_size=4",
     "--micro_batch_size=2",
     "--dropout=0.1",
@@ -101,7 +99,7 @@ def kill_and_resume(flags: list[str], folder: Path, deadline: float) -> str:
 
 
 def install_peer(folder: Path, deadline: float) -> str:
-    run([sys.executable, "-c", "from benchmarks.speed import peer_python; peer_python(None)"], folder, deadline)
+    run([sys.executable, "-c", "from benchmarks.speed import python_for; python_for('transfo_xl')"], folder, deadline)
     return "installed"
 
 
@@ -109,7 +107,7 @@ def speed(device: str, shape: str, folder: Path, deadline: float) -> str:
     argv = [sys.executable, "-m", "benchmarks.speed", f"--device={device}", f"--shapes={shape}", "--rounds=3"]
     argv.append("--variants=no_deterministic")
     try:
-        return run([*argv, f"--peer_python={PEER_PYTHON}"], folder, deadline)
+        return run(argv, folder, deadline)
     except Failed as failure:
         if time.monotonic() > deadline:
             raise
@@ -125,22 +123,23 @@ def tests(selection: list[str], folder: Path, deadline: float) -> str:
 def parts(device: str) -> dict[str, tuple[float, Callable[[Path, float], str]]]:
     """Each with the share of the time by which it must end. What one leaves over goes to the later ones."""
     on_cuda = device == "cuda"
-    precisions = ["float32", "fp16"]
+    resumes = {"float32": ["--no_bf16", *SHORT], "float16": ["--fp16", *SHORT]}
     if not on_cuda or has_bfloat16():
-        precisions.append("bf16")
+        resumes["bfloat16"] = ["--bf16", *SHORT]
     if on_cuda and has_bfloat16():  # the cards that lack one lack the other
-        precisions.append("tf32")
+        resumes["TF32"] = ["--tf32", *SHORT]
+        resumes["bfloat16, T = M = 512"] = ["--bf16", *LONG]
+        resumes["bfloat16, T = M = 512, rotary"] = ["--bf16", *LONG, "--attn_type=4"]
 
     found: dict[str, tuple[float, Callable[[Path, float], str]]] = {}
-    for i, name in enumerate(precisions):
-        flags = [f"--device={device}"] if name == "float32" else [f"--device={device}", f"--{name}"]
-        found[f"kill and resume in {name}"] = 0.15 + 0.05 * i, partial(kill_and_resume, flags)
-    found["tests of CUDA's forms"] = 0.45, partial(tests, ["tests/test_cuda.py", "-k", "not nvidia"])
+    for i, (name, flags) in enumerate(resumes.items()):
+        found[f"kill and resume in {name}"] = 0.15 + 0.05 * i, partial(kill_and_resume, [f"--device={device}", *flags])
+    found["tests of CUDA's forms"] = 0.5, partial(tests, ["tests/test_cuda.py", "-k", "not nvidia"])
     found["transformers 4.35.2, the peer"] = 0.55, install_peer
     if on_cuda:
         found["speed on base"] = 0.7, partial(speed, device, "base")
     found["speed on long"] = 0.8, partial(speed, device, "long")
-    found["tests of each feature on CUDA"] = 1.0, partial(tests, ["-k", "on_cuda or apex"])
+    found["tests of each feature on CUDA"] = 1.0, partial(tests, ["-m", "cuda", "--ignore=tests/test_cuda.py"])
     return found
 
 

@@ -3,7 +3,6 @@
 import argparse
 import math
 import multiprocessing
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
@@ -13,7 +12,7 @@ from utils import g
 from utils.run import evaluation
 from utils.run.metrics import Record
 
-from .common import start_run, table, timed
+from .common import start_run, table
 
 SMALL = "--n_layer=2", "--d_model=64", "--max_steps=500"
 SWEEPS = {"adam": 0.004, "lamb": 0.02}  # the middle of seven rates, each twice the last
@@ -31,12 +30,14 @@ CHANGES = (
 LAPTOP_CHANGES = (
     "--seed=2",
     "--seed=3",
-    "--no_layer_embeddings",
+    "--copy_len=0",
+    "--bigram_rows=0",
+    "--copy_len=0 --bigram_rows=0",
     "--tokenizer=byte --vocab_size=none",
     "--adam_beta1=0.9",
     "--eta_min=0 --ema=none",
-    "--max_steps=2500",
-    "--max_steps=2500 --eta_min=0 --ema=none",
+    "--max_steps=750",
+    "--max_steps=750 --eta_min=0 --ema=none",
 )
 FORMER = "--init_std=0.02 --lr=0.01 --adam_beta1=0.9 --adam_beta2=0.999 --lamb_floor=0 --clip=0.25 --scheduler=cosine"
 FORMER += " --shuffle=0 --no_init_by_name"
@@ -88,17 +89,11 @@ def sprint_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     table("Validation loss of --config=sprint, changed.", ["change", *(corpus.name for corpus in corpora)], rows)
 
 
-def _nanogpt_loss(corpus: Path) -> float:
-    _, printed = timed([sys.executable, "-m", "benchmarks.nanogpt", str(corpus.resolve())])
-    return float(printed.split()[-1])
-
-
 def laptop_table(pool: ProcessPoolExecutor, corpora: list[Path]) -> None:
     rows = []
     for change in ("", *LAPTOP_CHANGES):
         runs = [["--config=laptop", f"--data={corpus}", "--seed=1", *change.split()] for corpus in corpora]
         rows.append([change or "none", *(f"{r['bits_per_byte'] * math.log(2):.3f}" for r in pool.map(trained, runs))])
-    rows.append(["nanoGPT's CPU recipe instead", *(f"{_nanogpt_loss(corpus):.3f}" for corpus in corpora)])
     table("Validation nats per byte of --config=laptop, changed.", ["change", *(c.name for c in corpora)], rows)
 
 

@@ -30,4 +30,4 @@ def test_a_resume_that_changes_bits_fails(monkeypatch, tmp_path):
     launches, command = iter([[], [], ["--lr=0.001"]]), gpu.command
     monkeypatch.setattr(gpu, "command", lambda *flags: command(*flags, *next(launches)))
     with pytest.raises(gpu.Failed, match="fingerprints differ"):
-        gpu.kill_and_resume(["--device=cpu", "--threads=1"], tmp_path, time.monotonic() + 240)
+        gpu.kill_and_resume(["--device=cpu", "--threads=1", *gpu.SHORT], tmp_path, time.monotonic() + 240)
