@@ -39,6 +39,10 @@ def attention(w, prefix, c, context, n_queries):
     return torch.stack(rows) @ w[prefix + "out.weight"].T
 
 
+def softmax_table(w):
+    return w.get("vocabulary.out_tables.0", w["vocabulary.tables.0"])
+
+
 def looked_up(w, c, text):
     """What --bigram_rows and --copy_len add for the last token of the text, a list."""
     text = [0] * (c.copy_len + 1) + text
@@ -51,12 +55,12 @@ def looked_up(w, c, text):
             for end in range(len(text) - c.copy_len, len(text)):  # the longest match wins, and then the latest
                 if text[end - n : end] == text[-n:]:
                     length, guess = n, text[end]
-        added = added + 3 * w["ngrams.copy_gates"][length] * w["vocabulary.tables.0"][guess] * math.sqrt(c.d_model)
+        added = added + 3 * w["ngrams.copy_gates"][length] * softmax_table(w)[guess] * math.sqrt(c.d_model)
     return added
 
 
 def losses(w, c, tokens, tgt_len):
-    """Each next-token loss of one row, for a model with a plain softmax and tied weights."""
+    """Each next-token loss of one row, for a model with a plain softmax."""
 
     def norm(x, name):
         return F.layer_norm(x, (c.d_model,), w[name + ".weight"], w[name + ".bias"])
@@ -90,5 +94,6 @@ def losses(w, c, tokens, tgt_len):
             else:
                 x = norm(x + attention(w, p + "attention.", c, context, len(x)), p + "attention_norm")
                 x = norm(x + feed_forward(x, i, inputs), p + "ff_norm")
-        result.append(F.cross_entropy(x @ table.T + w["vocabulary.out_biases.0"], targets, reduction="none"))
+        logits = x @ softmax_table(w).T + w["vocabulary.out_biases.0"]
+        result.append(F.cross_entropy(logits, targets, reduction="none"))
     return torch.cat(result)

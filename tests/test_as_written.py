@@ -14,6 +14,7 @@ import train
 from benchmarks.common import start_run
 from utils import g
 from utils.build import build_model
+from utils.config.resolve import fit_vocabulary
 from utils.errors import Refusal
 from utils.model import rnn, xl
 from utils.model.blank import blank, blank_parameter
@@ -175,6 +176,14 @@ def orthogonalised(job, **changes):
     model = build_model(o, torch.device("cpu"), Bytes())
     for_adam = adam_rates(model, o)
     return {name.split(".", 3)[-1] for name, p in model.network.named_parameters() if p not in for_adam}
+
+
+def test_look_ups_get_muons_full_rate():
+    o = options(optim="muon", bigram_rows=5, copy_len=9, layer_embeddings=True)
+    fit_vocabulary(o, 256)
+    model = build_model(o, torch.device("cpu"), Bytes())
+    tables = [*model.ngrams.parameters(), *model.vocabulary.layer_tables]
+    assert [adam_rates(model, o)[p] for p in tables] == [1.0] * 4
 
 
 def test_muon_takes_the_matrices_of_linear_maps(tmp_path):

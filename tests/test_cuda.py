@@ -15,6 +15,7 @@ from helpers import (
     assert_same_training,
     needs_cuda,
     needs_shared,
+    options,
     records,
     skip_without_bfloat16,
     summary,
@@ -135,8 +136,9 @@ def test_the_relative_shift_holds_if_the_compiler_pads_the_matmul():
 def test_float16_does_not_overflow_on_many_rows(monkeypatch, as_on_cuda):
     monkeypatch.setattr(gpu, "is_used", lambda x: as_on_cuda)
     rows, weight = 100_000, torch.zeros(8, 2, requires_grad=True)
+    targets = torch.zeros(rows, dtype=torch.long)
     with torch.autocast("cpu", torch.float16):
-        summed = loss.chunked_loss(torch.ones(rows, 2), weight, None, torch.zeros(rows, dtype=torch.long))
+        summed = loss.chunked_loss(torch.ones(rows, 2), weight, None, targets, options().fp16_chunk)
     (summed / rows).backward()
     torch.testing.assert_close(weight.grad[:, 0], 1 / 8 - torch.eye(8)[0], atol=0.01, rtol=0)
 
@@ -157,7 +159,7 @@ def test_frozen_and_unused_weights_get_no_gradient(on_cuda, trained):
 
 def test_a_model_made_in_python_uses_a_replaced_attention_and_loss(on_cuda, monkeypatch):
     monkeypatch.setattr(attention, "relative_attention", lambda qk, *_: qk * torch.nan)
-    monkeypatch.setattr(loss, "chunked_loss", lambda h, *_: h.isnan().sum())
+    monkeypatch.setattr(loss, "chunked_loss", lambda h, *_, **__: h.isnan().sum())
     tokens = torch.randint(30, (3, 5))
     assert TransformerXL(BASE).to(on_cuda())(tokens, tokens)[0] == 3 * 5 * BASE.d_model
 
@@ -183,7 +185,8 @@ def test_the_loss_equals_the_plain_one(on_cuda, vocab_size, has_bias, frozen):
     head = nn.Linear(6, vocab_size, has_bias, device).requires_grad_(not frozen)
     h, targets = torch.randn(11, 6, device=device, requires_grad=True), torch.randint(vocab_size, (11,), device=device)
     inputs = [h] if frozen else [h, *head.parameters()]
-    found, expected = (0.3 * f(h, head.weight, head.bias, targets) for f in (loss.chunked_loss, loss.plain_loss))
+    found = 0.3 * loss.chunked_loss(h, head.weight, head.bias, targets, fp16_chunk=0)
+    expected = 0.3 * loss.plain_loss(h, head.weight, head.bias, targets)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
 

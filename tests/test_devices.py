@@ -8,8 +8,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import GPT, ROOT, assert_same_training, launch_options, options, saved
+from helpers import GPT, ROOT, assert_same_training, launch_options, options, saved, summary
 
+from utils.config.inheritance import Use, inherited
 from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.optim.muon import orthogonalise
@@ -126,8 +127,8 @@ def test_a_gpu_that_torch_cannot_use_is_refused(monkeypatch, name):
         device.choose(options(device=name), 0, 1)
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_cudnns_attention_is_off_and_nvls_too_if_deterministic(monkeypatch, deterministic):
+@pytest.mark.parametrize(("given", "nvls"), [({}, "0"), ({"deterministic": False}, None), ({"nvls": True}, None)])
+def test_cudnns_attention_is_off_and_nvls_too_by_default(monkeypatch, given, nvls):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -135,10 +136,10 @@ def test_cudnns_attention_is_off_and_nvls_too_if_deterministic(monkeypatch, dete
     monkeypatch.setattr(device.randomness, "set_state", lambda *_: None)
     before = torch.backends.cuda.cudnn_sdp_enabled()
     with device.restored():
-        device.configure(options(deterministic=deterministic), torch.device("cuda:0"))
+        device.configure(options(**given), torch.device("cuda:0"))
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.cudnn_sdp_enabled() == before
-    assert os.environ.get("NCCL_NVLS_ENABLE") == ("0" if deterministic else None)
+    assert os.environ.get("NCCL_NVLS_ENABLE") == nvls
 
 
 def test_matmuls_keep_all_of_float32():
@@ -189,7 +190,7 @@ def test_fused_attention_stays_on_mkl_unless_the_caller_chose_onednn():
 AS_FORMAT_3 = """
 from utils.run import checkpoint, start
 checkpoint.FORMAT, to_record = 3, start.options_to_record
-start.options_to_record = lambda until: to_record(until) | {"bf16": None, "onednn": None}
+start.options_to_record = lambda until: to_record(until) | dict.fromkeys(["bf16", "onednn", "fp16_chunk", "nvls"])
 """
 
 
@@ -206,7 +207,20 @@ def test_a_run_of_format_3_keeps_its_arithmetic(run, tmp_path):
     for name in ("old", "repeated", "branched"):
         kept = saved(tmp_path / name)["options"]
         assert kept["bf16"] is kept["onednn"] is kept["fused_attention"] is False and not kept["earlier_options"]
+        assert kept["fp16_chunk"] == 0 and kept["nvls"]
     assert_same_training(tmp_path / "straight", tmp_path / "repeated")
+
+
+def test_float16_chunks_are_an_option_of_the_run(run, tmp_path):
+    run.resumes_exactly([5], fp16=True, fp16_chunk=7)
+    run("whole", fp16=True, fp16_chunk=0)
+    assert summary(tmp_path / "whole")["fingerprint"] != summary(tmp_path / "straight")["fingerprint"]
+
+
+def test_an_evaluation_multiplies_as_its_run_did():
+    stored = dict.fromkeys(["options", "resolved"], vars(options(onednn=False)))
+    kept = inherited(stored, Use.MODEL, {}, "a")
+    assert kept["onednn"] is False and "threads" not in kept
 
 
 @needs_onednn

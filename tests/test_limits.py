@@ -190,6 +190,7 @@ def test_a_stored_run_keeps_what_it_has():
         (TINY | {"batch_size": 5000, "attn_type": 4}, "a training step"),
         (TINY | {"batch_size": 5000, "attn_type": 4, "gradient_checkpointing": True}, None),
         (TINY | {"batch_size": 5000, "attn_type": 4, "micro_batch_size": 10}, None),
+        (TINY | {"batch_size": 100, "copy_len": 100_000}, "a training step"),
         (TINY | {"eval": True, "batch_size": 1e9}, "a batch"),
         (GPT | {"tgt_len": 1e4}, "a training step"),
         (GPT | {"eval_tgt_len": 1e9}, "one row"),

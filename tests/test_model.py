@@ -110,7 +110,7 @@ def test_untied_weights_are_not_tied_silently():
         {"token_shift": 3, "pre_lnorm": True, "mem_len": 0},
         {"compile": True},  # the padded memory that compiled layers get
         {"bigram_rows": 7},
-        {"copy_len": 8, "vocab_size": 4},  # so that tokens and pairs recur
+        {"copy_len": 8, "vocab_size": 4, "not_tied": True},  # so that tokens and pairs recur
         {"copy_len": 8, "bigram_rows": 7, "vocab_size": 4, "mem_len": 0},
     ],
     ids=str,
@@ -167,7 +167,7 @@ def test_a_hit_is_the_likeliest_of_all_tokens(changes):
 
 def test_the_loss_of_a_very_unlikely_target_is_finite():
     inputs = torch.tensor([[300.0]]), torch.tensor([[1.0], [-1.0]]), torch.zeros(2), torch.tensor([1])
-    assert loss.chunked_loss(*inputs) == loss.plain_loss(*inputs) == 600
+    assert loss.chunked_loss(*inputs, 0) == loss.plain_loss(*inputs) == 600
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -3,6 +3,7 @@
 import inspect
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +31,15 @@ from .template import BaseTokenizer
 class Head(Logits):
     """Turns hidden states into losses through the model's output layer, without holding all the logits."""
 
-    def __init__(self, linear: nn.Linear, autograd: bool) -> None:
+    def __init__(self, linear: nn.Linear, o: Namespace) -> None:
         self.linear = linear
-        self.autograd = autograd
+        self.autograd = o.autograd
+        self.fp16_chunk = o.fp16_chunk
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
         if is_hooked(self.linear):  # the losses below read the layer's weights, so no hook would fire
             return super().loss(self.linear(h), targets)
-        summed = losses.plain_loss if self.autograd else losses.chunked_loss
+        summed = losses.plain_loss if self.autograd else partial(losses.chunked_loss, fp16_chunk=self.fp16_chunk)
         return summed(h, self.linear.weight, self.linear.bias, send(targets, h.device))
 
     def log_probs(self, h: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Pretrained(LanguageModel):
 
         self.check_assumptions(o)
         if self.architecture.has_plain_head and not self.architecture.extra_loss:
-            self.vocabulary = Head(net.get_output_embeddings(), o.autograd)
+            self.vocabulary = Head(net.get_output_embeddings(), o)
         self.train()
 
     @property

@@ -35,6 +35,7 @@ class XLConfig:
     zero_init: bool = False
     init_by_name: bool = True
     autograd: bool = False
+    fp16_chunk: int = 2**14
     compile: bool = False
     gradient_checkpointing: bool = False
     fused_attention: bool = True

@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import gpu
 
 LOGITS = {"cpu": 2**24, "gpu": 2**27}  # how many to hold at a time
-FLOAT16_ROWS = 2**14  # in a chunk. A matmul sums their gradients, which no loss scale can keep from overflowing.
 
 
 def plain_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
@@ -22,10 +21,11 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="sum")
 
 
-def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fp16_chunk: int) -> Tensor:
     size = rows_per_chunk(len(weight), h)
-    if torch.is_autocast_enabled(h.device.type) and torch.get_autocast_dtype(h.device.type) == torch.float16:
-        size = min(size, FLOAT16_ROWS)
+    is_fp16 = torch.is_autocast_enabled(h.device.type) and torch.get_autocast_dtype(h.device.type) == torch.float16
+    if is_fp16 and fp16_chunk:  # a matmul sums a chunk's gradients, and no loss scale keeps that from overflowing
+        size = min(size, fp16_chunk)
     if gpu.is_used(h):
         from .. import gpu_forms
 

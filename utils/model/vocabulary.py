@@ -6,6 +6,7 @@ sorted into clusters, so that a GPU is never waited for.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -125,7 +126,8 @@ class Vocabulary(nn.Module):
         if not (self.config.autograd or is_target.all()):  # cross_entropy skips the others by itself
             where = is_target.nonzero()[:, 0]
             h, targets = h.index_select(0, send(where, h.device)), targets[where]
-        summed = losses.plain_loss if self.config.autograd else losses.chunked_loss
+        chunked = partial(losses.chunked_loss, fp16_chunk=self.config.fp16_chunk)
+        summed = losses.plain_loss if self.config.autograd else chunked
         sums = [summed(x, w, bias, ids) for _, x, w, bias, ids in self.softmaxes(h, targets)]
         return torch.stack(sums).sum()
 

@@ -122,7 +122,7 @@ def configure(o: Namespace, device: torch.device) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = o.tf32
         torch.backends.cudnn.benchmark = False
         torch.backends.cuda.enable_cudnn_sdp(False)  # with some masks it gives NaN: pytorch/pytorch#196678
-        if o.deterministic:  # NVLink's switches need not add the workers' gradients in a fixed order
+        if o.deterministic and not o.nvls:  # NVLink's switches need not add the workers' gradients in a fixed order
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     elif device.type == "cpu":
         keep_freed_memory()

@@ -28,6 +28,7 @@ def check_fits(o: Namespace, device: torch.device) -> None:
         parameters, per_token = _count_xl(o) if o.model == "xl" else (_count_gpt(o), per_token)
         weights = 4 * parameters
         remedy = "Lower --n_layer, --vocab_size or the widths (--d_model, --d_inner, --d_embed, --n_head x --d_head)"
+        remedy += ", or --bigram_rows" if o.bigram_rows else ""
         _require(weights * copies, device, f"a model of {parameters:,} parameters", remedy)
     elif o.check_model:  # which tries one row of each length
         _require(
@@ -38,6 +39,7 @@ def check_fits(o: Namespace, device: torch.device) -> None:
     if trains and not o.base_model:
         kept = _training_rows(o) * length * per_token * (2 if o.fp16 or o.bf16 else 4)
         remedy = "Lower --micro_batch_size, --tgt_len, --mem_len or the model's size"
+        remedy += ", or --copy_len" if o.copy_len else ""
         _require(weights + kept, device, "a training step", remedy)
     if (trains or o.eval) and o.batch_size != "auto":  # inputs and targets, as int64
         _require(2 * 8 * o.batch_size * length, torch.device("cpu"), "a batch", "Lower --batch_size or --tgt_len")
@@ -63,7 +65,8 @@ def _count_xl(o: Namespace) -> tuple[int, int]:
     scores = o.n_head * (o.mem_len + o.tgt_len // 2) if o.attn_type == RELATIVE else 0
     layers_kept = 1 if o.gradient_checkpointing else o.n_layer
     mask = o.tgt_len // _training_rows(o)  # which the rows share
-    return sum(p.numel() for p in model.parameters()), layers_kept * (inputs + scores) + mask
+    per_token = max(layers_kept * (inputs + scores) + mask, o.copy_len)  # the look-up's matches are freed first
+    return sum(p.numel() for p in model.parameters()), per_token
 
 
 def _count_gpt(o: Namespace) -> int:

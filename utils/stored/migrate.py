@@ -40,7 +40,8 @@ def _old_defaults(options: Options, version: int) -> Options:
     """CHANGELOG.md lists these for users."""
     old = _before_format_3(options) if version < 3 else {}
     if version < 4:
-        old |= {name: False for name in ("bf16", "onednn") if options.get(name) is None}
+        then = {"bf16": False, "onednn": False, "fp16_chunk": 0, "nvls": True}
+        old |= {name: value for name, value in then.items() if options.get(name) is None}
         if options.get("attn_type") == 4:  # rotary attention did not read this option
             old["fused_attention"] = False
     return old
