@@ -183,7 +183,7 @@ def test_look_ups_get_muons_full_rate():
     fit_vocabulary(o, 256)
     model = build_model(o, torch.device("cpu"), Bytes())
     tables = [*model.ngrams.parameters(), *model.vocabulary.layer_tables]
-    assert [adam_rates(model, o)[p] for p in tables] == [1.0] * 4
+    assert {adam_rates(model, o)[p] for p in tables} == {1.0}
 
 
 def test_muon_takes_the_matrices_of_linear_maps(tmp_path):

@@ -276,7 +276,7 @@ GROUPS = {
         Flag("deterministic", switch, True,
              "use only deterministic kernels; --no_deterministic gives up equal bits on CUDA for speed"),
         Flag("nvls", switch, False,
-             "let NCCL sum on NVLink's switches, whose order may vary; --no_deterministic does so too"),
+             "let NCCL sum on NVLink's switches, whose order may vary; --no_deterministic does so too", Rule.LAYOUT),
         Flag("compile", switch, False, "torch.compile the layers"),
         Flag("gradient_checkpointing", switch, False, "recompute each layer in the backward pass, to save memory"),
         Flag("autograd", switch, False,
