@@ -1,5 +1,12 @@
 # Trains in a quarter of a minute on two CPU cores. On Tiny Shakespeare, it reaches the loss of nanoGPT's GPU recipe.
-# docs/benchmarks.md measures what each main choice gains. On more text than 1 MB, raise --max_steps.
+# On more text than 1 MB, raise --max_steps. It was tuned on WikiText and Python's standard library, but its length and
+# most of its optimizer's settings on Shakespeare.
+#
+# Nats per byte there with seed 1, from `python -m benchmarks.recipes --tables laptop`. Seeds differ by about 0.01.
+#   1.423  as it is                 1.717  --tokenizer=byte --vocab_size=none
+#   1.540  --copy_len=0             1.436  --adam_beta1=0.9
+#   1.480  --bigram_rows=0          1.396  --max_steps=750
+#   1.598  both                     1.418  --max_steps=750 --eta_min=0 --ema=none
 bpe: true  # so that each step reads two or three times as much text
 vocab_size: 1024
 n_layer: 2

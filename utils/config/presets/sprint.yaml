@@ -1,9 +1,15 @@
-# A small model that trains in seconds on a laptop's CPU. docs/benchmarks.md measures what each choice gains.
-# For a longer run, raise --max_steps.
+# A small model that trains in seconds on a laptop's CPU. For a longer run, raise --max_steps.
+#
+# Nats per byte on Tiny Shakespeare, from `python -m benchmarks.recipes --tables sprint`: means of two seeds, which differ
+# by about 0.01, with --no_init_by_name and --eval_rows=0.
+#   1.867  as it is                 1.881  --no_not_tied
+#   1.964  --token_shift=0          1.857  --attn_type=relative
+#   1.870  --no_qk_norm             2.076  --optim=adamw --lr=0.005
+#   1.884  --activation=relu        1.883  --zero_init, which helps only a deeper model
 n_layer: 2
 d_model: 64
 n_head: 2
-attn_type: 4  # rotary
+attn_type: rotary  # no better in a step than relative positions, but it runs on torch's fused attention
 qk_norm: true
 activation: relu2
 token_shift: 2
