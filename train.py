@@ -4,12 +4,14 @@
     python train.py --logdir=out/mine --resume
 
 From top to bottom: the state and its checkpoint, the set-up, one step, the loop. docs/changing.md maps the rest.
-A model, a loss, an optimizer, a schedule or a task can be a file of your own: see docs/own.md. Ours are here:
+A model, a loss, an optimizer, a schedule or a task can be a file of your own: see docs/own.md.
 
-    the loss        plain_loss in utils/model/loss.py, or logits_loss there for a --model
-    the data order  Corpus.train_batch in utils/text/batches.py. --mix and chats each have their own train_batch
-    the optimizer   build_optimizer in utils/optim/optimizers.py; its learning rate is in schedules.py
-    the model       utils/model/xl.py
+A checkpoint is State.state_dict(). main_loop() saves it between steps, as LOGDIR/checkpoint-STEP/state.pt.
+On --resume, options_setup() reads the newest one into g.origin, and make_state() loads it.
+
+A resume is exact because a step depends on nothing but that state, the options and the data: the batch follows from
+the cursor, the learning rate from the progress, and dropout from the seed and the step, and all kernels are
+deterministic. It also checks that: its first steps must equal those that the last launch computed, or it stops.
 """
 
 import math
@@ -101,7 +103,7 @@ def make_state(about: run.About, origin: run.Origin) -> State:
     """New, or as the origin has it. --eval, --generate and --export get their model here too."""
     o, device = about.options, about.device
     with run.keyed(device, o.seed, "initialisation"):
-        model = build.build_model(o, device, about.tokenizer)
+        model = build.build_model(o, device, about.tokenizer)  # utils/model/xl.py, unless --model names another
     optimizer = optim.build_optimizer(model, o)  # LAMB, unless --optim names another
     optim.note_settings(optimizer, o)
     state = State(model, optimizer, optim.LossScale.initial(o), about)  # the loss scale is 1, unless --fp16

@@ -32,16 +32,28 @@ def launches(logdir):
     return [json.loads(line) for line in (logdir / "launches.jsonl").read_text().splitlines()]
 
 
+def config(logdir):
+    return yaml.safe_load((logdir / "config.yaml").read_text())
+
+
+def test_the_config_opens_with_what_the_user_gave_in_any_launch(run, tmp_path):
+    run.command("--config=sprint", f"--data={ROOT / 'data'}", "--seed=1111", "--max_steps=1", "--logdir=b")
+    run.command(*RESUME, "--top_k=3")
+    names = list(config(tmp_path / "b"))
+    assert set(names[:4]) == {"data", "seed", "max_steps", "top_k"}
+    assert names.index("optim") < names.index("dropout")  # the preset's, and then the defaults
+
+
 def test_a_run_killed_before_its_first_checkpoint_is_the_same_run(run, tmp_path):
     settings = {"base": SHORT, "bpe": True, "threads": None, "micro_batch_size": 2}
     run("a", **settings, edit="torch.set_num_threads(3)")
     run("b", **settings, code=-9, edit="torch.set_num_threads(3); in_step(2, lambda: send(9))")
-    config = (tmp_path / "b/config.yaml").read_text()
+    before = (tmp_path / "b/config.yaml").read_text()
     assert "--d_model cannot change" in run.command(*RESUME, "--d_model=32", code=2).err
     assert "the data has changed" in run.command(*RESUME, f"--data={ROOT / 'README.md'}", code=2).err
     assert "has no checkpoint yet" in run.command(*RESUME).out
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    assert (tmp_path / "b/config.yaml").read_text() == config and saved(tmp_path / "b")["environment"]["threads"] == 3
+    assert (tmp_path / "b/config.yaml").read_text() == before and saved(tmp_path / "b")["environment"]["threads"] == 3
 
 
 def test_a_run_killed_while_it_reads_its_data_is_the_same_run_and_names_no_code_to_run(run, tmp_path):
@@ -79,7 +91,7 @@ def test_changed_options_outlive_a_kill_and_a_damaged_checkpoint_and_the_config_
     assert "until step 6, the run has its earlier options" in run.command("--resume", "--logdir=c").out
     assert_same_run(tmp_path / "a", tmp_path / "c")
 
-    assert yaml.safe_load((tmp_path / "b/config.yaml").read_text())["lr"] == 0.001
+    assert config(tmp_path / "b")["lr"] == 0.001
     run.command("--config=b/config.yaml", "--logdir=repeat", **killed_in(5))
     run.command("--resume", "--logdir=repeat")
     assert_same_run(tmp_path / "a", tmp_path / "repeat")
@@ -212,7 +224,7 @@ def test_the_config_repeats_a_change_of_the_micro_batch(run, tmp_path, changes):
     run.command("--resume", "--logdir=a", *changes)
     run.command("--config=a/config.yaml", "--logdir=b")
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    assert (tmp_path / "a/config.yaml").read_text() == (tmp_path / "b/config.yaml").read_text()
+    assert config(tmp_path / "a") == config(tmp_path / "b")
 
 
 def test_the_options_outlive_a_crash_in_the_set_up_and_may_change_until_a_step_is_taken(run, tmp_path):

@@ -23,7 +23,7 @@ _UNRECORDED = "# The record begins at step {}. This repeats the run only if it h
 
 def write_without_record(folder: Path) -> None:
     """For a folder in which nothing is trained."""
-    write_text(folder / "config.yaml", _config_text(g.state.about.given, _derived()))
+    write_text(folder / "config.yaml", _config_text(g.state.about.given, _derived(), _given()))
     _write_environment(folder)
     _keep_code(folder, [], fresh=True)
 
@@ -45,6 +45,7 @@ def write_launch(folder: Path, began: record.Entry, fresh: bool) -> None:
         "command": environment.command(),
         "environment": code.without(state.about.environment),
         "data": state.about.data["splits"],
+        "given": _given(),
         "options": options,
         "derived": {name: value for name, value in recorded(g.options).items() if value != options[name]},
     }
@@ -79,6 +80,12 @@ def parent_of(origin: Origin, by_script: bool) -> dict[str, Any]:
     }
 
 
+def _given() -> list[str]:
+    """The options that the user gave this launch: not those of a preset, or of a run that is repeated."""
+    given = {name: value for name, value in vars(g.args).items() if name in g.state.about.given}
+    return [name for name, value in given.items() if value != g.args.adopted.get(name)]
+
+
 def _derived() -> Options:
     """For config.yaml's comments. A value that differs only because of --earlier_options is not a derived one."""
     options = g.state.about.given
@@ -105,16 +112,17 @@ def _config_of_run(folder: Path, launches: list[record.Entry]) -> str:
         options["gradient_accumulation_steps"] = None  # a resume has derived it anew, and the old value would clash
     first_recorded = next(launch for launch in launches if not launch.get("inferred"))
     header = _UNRECORDED.format(first_recorded["step"]) if first.get("inferred") else _HEADER
-    return header + _config_text(options, derived)
+    return header + _config_text(options, derived, [name for launch in launches for name in launch.get("given", ())])
 
 
-def _config_text(options: Options, derived: Options) -> str:
-    given = {}
-    for name, value in options.items():
-        is_off_by_default = value is False and FLAGS[name].default is False
-        if value is not None and not is_off_by_default:
-            given[name] = value
-    return yamlfile.dump(given, derived, checkpoint.FORMAT)
+def _config_text(options: Options, derived: Options, given: list[str]) -> str:
+    """First the `given` options, then the others that are no defaults, and last the defaults."""
+    written = {}
+    for name in sorted(options, key=lambda name: (name not in given, options[name] == FLAGS[name].default)):
+        is_off_by_default = options[name] is False and FLAGS[name].default is False
+        if options[name] is not None and not is_off_by_default:
+            written[name] = options[name]
+    return yamlfile.dump(written, derived, checkpoint.FORMAT)
 
 
 def _write_environment(folder: Path) -> None:
