@@ -111,7 +111,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("kind", ["words", "records", "one shard", "first reader", "chats", "first chats"])
 def test_any_damage_to_any_file_of_the_cache_changes_nothing(given, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(survey, "_wait_for_clock_tick", lambda *_, **__: None)  # overwrite() waits for less
+    monkeypatch.setattr(survey, "wait_for_clock_tick", lambda _: None)  # overwrite() waits for less
     o = given(kind)
     clean = all_that_is_read(o)
     for path in files_in(tmp_path / "cache"):

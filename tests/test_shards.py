@@ -136,11 +136,8 @@ def test_shards_read_as_the_joined_array(tmp_path):
     files = {f"train_{i}.npy": npy(part) for i, part in enumerate(parts)} | {"val.npy": npy([98])}
     corpus = load(write(tmp_path, files), vocab_size=99)
     tokens = corpus.splits["train"].tokens
-    random = np.random.default_rng(0)
     for start, stop in itertools.combinations(range(21), 2):  # within a shard, or over several
-        at = random.integers(0, stop - start, (2, 3))
-        assert corpus.read("train", start + at).tolist() == whole[start + at].tolist()
-        assert corpus.read_rows("train", [start], stop - start).tolist() == [whole[start:stop].tolist()]
+        assert tokens[start:stop].tolist() == whole[start:stop].tolist()
     assert tokens[:0].tolist() == tokens[5:3].tolist() == [] and tokens[::-2].tolist() == whole[::-2].tolist()
 
 
@@ -151,7 +148,7 @@ def test_more_shards_than_may_be_open(tmp_path, monkeypatch):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
         assert sum(ids_of(tmp_path).values(), []) == list(range(300))
-        rows = load(tmp_path, vocab_size=300).read_rows("train", list(range(280)), 1)
+        rows = load(tmp_path, vocab_size=300).read_rows(list(range(280)), 1)
         assert rows.flatten().tolist() == list(range(280))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

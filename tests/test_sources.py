@@ -66,7 +66,7 @@ def test_a_tree_is_read_in_natural_order_with_separators_between_documents(tmp_p
     (tmp_path / "B" / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe")
     assert whole(tmp_path) == "two\nten\ndeep\ny\nx"
-    assert all(f"1 {what}" in said.text for what in ("hidden", "run or cache", "broken link")) and "x.png" in said.text
+    assert all(name in said.text for name in (".git", "out/run", "pipe", "x.png"))
 
 
 def test_globs_and_paths_that_look_like_globs(tmp_path):
@@ -231,7 +231,7 @@ def test_token_ids_are_used_as_they_are_and_checked(tmp_path):
     np.save(tmp_path / "train.npy", np.arange(50, dtype=">i4"))
     np.save(tmp_path / "valid.npy", [3, 1])
     corpus = load(write(tmp_path, {"train.txt": "no"}), vocab_size=50)
-    assert corpus.read("train", np.arange(50)).tolist() == list(range(50)) and corpus.tokenizer.size == 50
+    assert corpus.splits["train"].tokens[:].tolist() == list(range(50)) and corpus.tokenizer.size == 50
     for changes, message in (({"vocab_size": 49}, r"train\.npy holds the id 49"), ({}, "--vocab_size")):
         with pytest.raises(ValueError, match=message):
             load(tmp_path, **changes)

@@ -82,11 +82,11 @@ def test_numpy_counts_and_finds_the_words_that_python_does(texts, other):
     vocabulary = list({"<unk>": 0, "<eos>": 0, **counts})
     text = f"{texts[0]} {other}"
     expected = [vocabulary.index(word) if word in vocabulary else 0 for word in plain(text)]
-    assert words.Index(vocabulary).look_up(words.split_staged(text.encode(), last=False)).tolist() == expected
+    assert words.Words("\n".join(vocabulary).encode()).encode(text).tolist() == expected
 
 
 def test_every_space_that_python_knows_parts_words():
-    spaces = [chr(i) for i in range(0x3100) if chr(i).isspace()]
+    spaces = [chr(i) for i in range(0x3100) if chr(i).isspace() and chr(i) != "\n"]
     assert len(words.split("a".join(["", *spaces, ""]).encode()).short) == len(spaces) + 1
 
 

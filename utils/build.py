@@ -43,7 +43,12 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
 
         model = Untrained(o)
     else:
-        model = _transformer_xl(o)
+        with empty_as_nan():
+            model = TransformerXL(XLConfig.from_options(o))
+        if any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):  # from an edit
+            from .model.rnn import mend_rnns
+
+            mend_rnns(model, o)
     model.to(device)
     if model.gets_targets:
         from .model.objective import examine
@@ -53,16 +58,6 @@ def build_model(o: Namespace, device: torch.device, tokenizer: Tokenizer) -> Lan
     if o.compile:
         for block in model.blocks():  # those that are alike share one compilation
             block.compile(dynamic=False, options={"deterministic": o.deterministic})  # no kernel is chosen by timing
-    return model
-
-
-def _transformer_xl(o: Namespace) -> TransformerXL:
-    with empty_as_nan():
-        model = TransformerXL(XLConfig.from_options(o))
-    if any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):  # from an edit
-        from .model.rnn import mend_rnns
-
-        mend_rnns(model, o)
     return model
 
 
@@ -118,9 +113,9 @@ def tokenizer_from_state(saved: dict[str, Any]) -> Tokenizer:
         from .finetune.template import BaseTokenizer
 
         return BaseTokenizer(data)
-    from .text.vocabularies import from_state
+    from .text.vocabularies import HubTokenizer, Pieces, Words
 
-    return from_state(saved)
+    return {"word": Words, "sentencepiece": Pieces, "huggingface": HubTokenizer}[kind](data)
 
 
 def base_tokenizer(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
@@ -148,20 +143,19 @@ def load_data(
     if is_code(o.data):
         from .text.task import Task
 
-        task = Task(o, tokenizer_of_ids(o, tokenizer))
+        task = Task(o, tokenizer or tokenizer_of_ids(o))
         if o.eval and run and run.get("data", {}).get("splits") != task.identity()["splits"]:
             log.info("this task, with these --data_args, is not the data that the model was trained on")
         return task
     trained_on = sources_of(run["options"]) if run and o.eval else set()
-    read = functools.partial(_read, o, tokenizer, to_score, trained_on)
+    read = functools.partial(_read, o, tokenizer, trained_on)
     try:
         if run and run.get("data"):
-            from .text import resuming
+            from .text.resuming import to_evaluate, to_resume
 
-            own, trained = functools.partial(_read, o, tokenizer, False, trained_on), run["data"]
-            data = resuming.to_evaluate(read, own, trained) if o.eval else resuming.to_resume(read, trained)
+            data = to_evaluate(read, run["data"], to_score) if o.eval else to_resume(read, run["data"])
         else:
-            data = read(None)
+            data = read(None, to_score)
     except OSError as error:
         remedy = "Check permissions, or give a --cache_dir with room"
         raise Refusal(f"cannot prepare the data: {error}. {remedy}.") from None
@@ -173,7 +167,7 @@ def load_data(
 
 
 def _read(
-    o: Namespace, tokenizer: Tokenizer | None, to_score: bool, trained_on: set[str], listed: dict[str, str] | None
+    o: Namespace, tokenizer: Tokenizer | None, trained_on: set[str], listed: dict[str, str] | None, to_score: bool
 ) -> Data:
     """`listed` is as for files_to_read(). Chats are listed by data set, so their files are chosen again."""
     load_chats = functools.partial(_chats, tokenizer, listed is not None)
@@ -188,7 +182,7 @@ def _read(
     if o.reader_version == 1:
         from .stored import reader1
 
-        return reader1.load_text(o, tokenizer, to_score, listed)
+        return corpus_of(reader1.files_to_read(o, listed), o, tokenizer, to_score)
     return corpus_of(files_to_read(o, listed), o, tokenizer, to_score)
 
 

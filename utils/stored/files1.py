@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ..text.held_out import SPLIT_OF_WORD
-from ..text.sources import LAYOUTS, ORDER, RAW_DATASETS, Skipped, Source, locate, natural, sources_in, standard_library
+from ..text.sources import LAYOUTS, ORDER, RAW_DATASETS, Skipped, Source, covered, locate, natural, sources_in
 
 SPLITS = {word: SPLIT_OF_WORD[word] for word in ("train", "training", "test", "valid", "validation", "val", "dev")}
 SPLIT_NAME = re.compile(
@@ -19,15 +19,14 @@ def find_sources(
 ) -> dict[str, list[Source]]:
     """split -> files, by the names directly in --data. What is left out is added to `skipped`."""
     if data is None:
-        return {"train": standard_library()}
+        return {"train": covered(None, "--data", skipped)}
 
     root, entries = locate(data, "--data", skipped)
     splits = _entries_by_split(data, dataset, root, entries, skipped)
     chosen = len(splits) > 1 or Path(data).is_file() or dataset in RAW_DATASETS
     found = {split: sources_in(root, splits[split], chosen, skipped) for split in ORDER if split in splits}
     if valid_data:
-        root, entries = locate(valid_data, "--valid_data", skipped)
-        found["valid"] = sources_in(root, entries, Path(valid_data).is_file(), skipped)
+        found["valid"] = covered(valid_data, "--valid_data", skipped)
         held = {source.path.resolve() for source in found["valid"]}
         found["train"] = [source for source in found["train"] if source.path.resolve() not in held]
     return found

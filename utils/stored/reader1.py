@@ -9,43 +9,27 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..text import readers
-from ..text.batches import Corpus
-from ..text.cache import Split, cache_folder
-from ..text.corpus import assembled, corpus_of, holds_out, tokenizer_of_ids
-from ..text.decoding import Documents, begins_as_records, decoder_for, head_of, read_bytes, read_text, suffix
+from ..text.decoding import Documents, decoder_for, head_of, read_bytes, read_text, suffix
 from ..text.resuming import listed_sources
-from ..text.selection import Selection
-from ..text.shards import Shards, checked_shards, hold_out_ids
-from ..text.sources import Skipped, Source, flattened
-from ..text.survey import hashes_of, stamps
-from ..text.tokenizers import Tokenizer
+from ..text.selection import Selection, with_hashes
+from ..text.sources import Skipped
 from .files1 import find_sources
 
 
-def load_text(o: Namespace, tokenizer: Tokenizer | None, to_score: bool, listed: dict[str, str] | None) -> Corpus:
-    sources = listed_sources(o, listed) if listed else _choose(o)
-    found, cache = flattened(sources), cache_folder(o.cache_dir)
-    before = stamps(found)
-    files = Selection(sources, dict(zip(found, hashes_of(found, cache), strict=True)), before, read=_read_documents)
-    if not _are_ids(sources):
-        return corpus_of(files, o, tokenizer, to_score)
-
-    tokenizer = tokenizer_of_ids(o, tokenizer)
-    shards, hashes = checked_shards(files, tokenizer.size, o)
-    splits = {split: Split(Shards([shards[found[0]]]), hashes[found[0]]) for split, found in sources.items()}
-    return assembled(files, o, tokenizer, hold_out_ids(splits) if holds_out(files, o, to_score) else splits, to_score)
-
-
-def _choose(o: Namespace) -> dict[str, list[Source]]:
+def files_to_read(o: Namespace, listed: dict[str, str] | None) -> Selection:
     skipped = Skipped()
-    sources = find_sources(o.data, o.valid_data, o.dataset, skipped)
-    if _are_ids(sources):
-        skipped.report()
-        return {split: files for split, files in sources.items() if files}
-    binary = {source for source in flattened(sources) if not source.chosen and _is_binary(source.path, o.encoding)}
-    skipped["binary file(s)"] = sorted(source.path for source in binary)
+    sources = listed_sources(o, listed) if listed else find_sources(o.data, o.valid_data, o.dataset, skipped)
+    found = {split: files for split, files in sources.items() if files}
+    endings = [[source.path.suffix.lower() for source in files] for files in found.values()]
+    are_ids = bool(found) and all(of_split == [".npy"] for of_split in endings)
+
+    if not are_ids:
+        unchosen = [source.path for files in sources.values() for source in files if not source.chosen]
+        binary = {path for path in unchosen if _is_binary(path, o.encoding)}
+        found = {split: [s for s in files if s.chosen or s.path not in binary] for split, files in sources.items()}
+        skipped["binary file(s)"] = sorted(binary)
     skipped.report()
-    return {split: [source for source in files if source not in binary] for split, files in sources.items()}
+    return with_hashes(Selection(found, are_ids, read=_read_documents), o)
 
 
 def _is_binary(path: Path, encoding: str | None) -> bool:
@@ -81,7 +65,7 @@ def _read_documents(path: Path, o: Namespace) -> Documents:
         if readers.is_wiki(path, o.encoding):
             return readers.read_wiki(path, o.encoding)
         may_be_records = suffix(path) == ".json" or path.name.startswith("wiki_")
-        is_records = may_be_records and begins_as_records(head_of(path, o.encoding), field)
+        is_records = may_be_records and readers.begins_as_records(head_of(path, o.encoding), field)
         if not is_records and suffix(path) not in (".jsonl", ".ndjson"):
             return read_text(path, o.encoding)
     return readers.texts_of(read_records(path, o.encoding, field), field)
@@ -89,10 +73,5 @@ def _read_documents(path: Path, o: Namespace) -> Documents:
 
 def read_records(path: Path, encoding: str | None, field: str | None = None) -> readers.Records:
     if suffix(path) == ".parquet":
-        return readers.read_parquet(path, field)
+        return readers.read_records(path, encoding, field)
     return readers.read_json(path, encoding, only_first=True)
-
-
-def _are_ids(sources: dict[str, list[Source]]) -> bool:
-    found = [files for files in sources.values() if files]
-    return bool(found) and all(len(files) == 1 and files[0].path.suffix.lower() == ".npy" for files in found)

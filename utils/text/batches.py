@@ -111,7 +111,7 @@ class Corpus:
         else:
             segments = np.arange(o.batch_size) * per_epoch + index  # [rows]
             first = index == 0
-        ids = self.read_rows("train", (offset + segments * o.tgt_len).tolist(), o.tgt_len + 1)
+        ids = self.read_rows((offset + segments * o.tgt_len).tolist(), o.tgt_len + 1)
         return Batch(ids[:, :-1], ids[:, 1:].clone(), first)  # a copy, so that masking a target leaves the inputs
 
     def can_score(self, split: str) -> bool:
@@ -119,28 +119,24 @@ class Corpus:
 
     def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
         """Every token but the first is a target exactly once. The last rows are padded."""
-        n = len(self.splits[split].tokens) - 1
+        tokens = self.splits[split].tokens
+        n = len(tokens) - 1
         rows = eval_rows(o, most=n // SHORTEST_EVAL_ROW)
         length = math.ceil(n / rows)
+        padding = int(tokens[n:][0])
         for start in range(0, length, o.eval_tgt_len):
-            columns = np.arange(start, min(start + o.eval_tgt_len, length) + 1)
-            at = np.arange(rows)[:, None] * length + columns  # [rows, T + 1]
-            is_whole = at[:, -1] <= n
-            whole_rows = self.read_rows(split, at[is_whole, 0].tolist(), len(columns))
-            last_rows = [self.read(split, np.minimum(at[~is_whole], n))] if not is_whole.all() else []
-            ids = torch.cat([whole_rows, *last_rows])
-            targets = ids[:, 1:].masked_fill(torch.from_numpy(at[:, 1:] > n), IGNORE)
-            yield Batch(ids[:, :-1].contiguous(), targets, first=start == 0)
+            width = min(o.eval_tgt_len, length - start) + 1
+            ids = np.full((rows, width), IGNORE, np.int64)
+            for row in range(rows):
+                found = tokens[row * length + start : row * length + start + width]
+                ids[row, : len(found)] = found
+            inputs = np.where(ids[:, :-1] == IGNORE, padding, ids[:, :-1])
+            yield Batch(torch.from_numpy(inputs), torch.from_numpy(ids[:, 1:].copy()), first=start == 0)
 
-    def read(self, split: str, at: np.ndarray) -> Tensor:
-        runs = np.split(at.ravel(), np.flatnonzero(np.diff(at.ravel()) != 1) + 1)  # of consecutive positions
-        ids = np.concatenate([self.splits[split].tokens[run[0] : run[-1] + 1] for run in runs], dtype=np.int64)
-        return torch.from_numpy(ids.reshape(at.shape))
-
-    def read_rows(self, split: str, starts: list[int], length: int) -> Tensor:
-        """[rows, length]: the tokens from each start on. It is faster than read(), which looks at every position."""
-        rows = [self.splits[split].tokens[start : start + length] for start in starts]
-        return torch.from_numpy(np.array(rows, np.int64).reshape(len(starts), length))
+    def read_rows(self, starts: list[int], length: int) -> Tensor:
+        """[rows, length]: the training tokens from each start on."""
+        tokens = self.splits["train"].tokens
+        return torch.from_numpy(np.array([tokens[start : start + length] for start in starts], np.int64))
 
     def bytes_per_token(self, split: str, n_scored: int, scored: Iterator[Batch]) -> float | None:
         size, n = self.splits[split].text_bytes, len(self.splits[split].tokens)

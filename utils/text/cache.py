@@ -1,6 +1,6 @@
 """Tokenize once. An entry's name is a hash of the content and the code that made it, and cached() makes and opens it.
 
-tokenizer-<key>.json     a learnt vocabulary; the key covers the text, the kind and the size (vocabularies.py)
+tokenizer-<key>          a learnt vocabulary; the key covers the text, the kind and the size (vocabularies.py)
 tokens-<key>/            <split>.bin and splits.json; the key covers the text and the tokenizer
 ids-<key>.bin            the token ids of a file of records (shards.py)
 places-<key>.npy         the position of each source file's first token (places.py)
@@ -28,9 +28,9 @@ from ..errors import Failure, Refusal, log
 from ..files import atomic, write_text
 from ..ownership import RUN_MARK
 from .code_key import code_key
-from .sources import Source
+from .decoding import BLOCK
 from .staging import Span, map_chunks
-from .survey import Hashed, hashes_of, key_of, stamps
+from .survey import Hashed, hashed, key_of, sha256_of, stamp_of, wait_for_clock_tick
 from .tokenizers import Tokenizer
 
 
@@ -51,25 +51,48 @@ class Split(NamedTuple):
     lost_bytes: int = 0  # of the text, which the tokens do not decode back to. text_bytes leaves them out
 
 
-class TokenFile:
-    """The ids in a file. That stays open, so it may be removed or replaced."""
+class Layout(NamedTuple):
+    """Where the ids lie in a file."""
 
-    def __init__(self, file: Hashed, dtype: str, count: int, offset: int = 0) -> None:
-        self._file, self._dtype, self._count, self._offset = file, np.dtype(dtype), count, offset
-        self._descriptor = os.open(file.path, os.O_RDONLY)
+    dtype: str
+    length: int
+    offset: int = 0  # of the first id, in bytes
+
+
+class TokenFile:
+    """The ids in a file, as they were hashed. The file stays open, so it may be removed or replaced."""
+
+    def __init__(self, file: Hashed, layout: Layout) -> None:
+        self._file, self._layout, self._dtype = file, layout, np.dtype(layout.dtype)
+        try:
+            self._descriptor = os.open(file.path, os.O_RDONLY)
+        except OSError as error:
+            raise self._failure(f"cannot be read: {error.strerror}") from None
         weakref.finalize(self, os.close, self._descriptor)
 
     def __len__(self) -> int:
-        return self._count
+        return self._layout.length
 
     def __getitem__(self, at: slice) -> np.ndarray:
+        """A memory map would not do: SIGBUS ends a read past the end of a file that was cut off."""
         if at.step:
             return self[:][at]
-        start, stop = (self._offset + i * self._dtype.itemsize for i in at.indices(self._count)[:2])
+        start, stop = (self._layout.offset + i * self._dtype.itemsize for i in at.indices(len(self))[:2])
         try:
-            return np.frombuffer(self._file.read(self._descriptor, start, stop), self._dtype)
+            while True:
+                data = b"".join(os.pread(self._descriptor, min(BLOCK, stop - i), i) for i in range(start, stop, BLOCK))
+                stamp = stamp_of(self._descriptor)
+                if stamp == self._file.stamp:
+                    return np.frombuffer(data, self._dtype)
+                wait_for_clock_tick(stamp)
+                if sha256_of(self._descriptor) != self._file.sha256:
+                    raise self._failure("has changed during the run")
+                self._file.stamp = stamp  # it was only touched, linked, renamed or the like
         except OSError as error:
-            raise Failure(f"{self._file.path} cannot be read: {error.strerror}. {self._file.remedy}.") from None
+            raise self._failure(f"cannot be read: {error.strerror}") from None
+
+    def _failure(self, problem: str) -> Failure:
+        return Failure(f"{self._file.path} {problem}. Restore it, and resume. A resume rebuilds a file of the cache.")
 
 
 def cache_folder(given: str | None) -> Path:
@@ -128,22 +151,18 @@ def _building(entry: Path) -> Iterator[Path]:
         yield work
 
 
-def _surveyed(entry: Path) -> tuple[dict[str, Hashed], str]:
-    """The entry's files by name, and one hash of them all. They are read only if a stamp has changed."""
-    paths = sorted(entry.glob("[!.]*")) if entry.is_dir() else [entry]
-    sources = [Source(path, path.name, chosen=True) for path in paths]
-    found = zip(paths, stamps(sources).values(), hashes_of(sources, entry.parent), strict=True)
-    files = {path.name: Hashed(path, stamp, sha256, "Resume, which rebuilds it") for path, stamp, sha256 in found}
-    return files, key_of(entry.name, {name: file.sha256 for name, file in files.items()})
-
-
-def cached(entry: Path, write: Callable[[Path], None]) -> dict[str, Hashed]:
-    """The files of an entry, by name. Unless it is whole, write(path) first makes it, as a file or as a folder."""
+def cached(entry: Path, write: Callable[[Path], None]) -> dict[Path, Hashed]:
+    """The files of an entry. Unless it is whole, write(path) first makes it, as a file or as a folder."""
     seal = entry.with_name(f"seal-{entry.stem}")
 
-    def whole() -> dict[str, Hashed] | None:
+    def surveyed() -> tuple[dict[Path, Hashed], str]:
+        """The files, and one hash of them all. They are read only if a stamp has changed."""
+        files = hashed(sorted(entry.glob("[!.]*")) if entry.is_dir() else [entry], entry.parent)
+        return files, key_of(entry.name, {path.name: file.sha256 for path, file in files.items()})
+
+    def whole() -> dict[Path, Hashed] | None:
         with suppress(OSError, Refusal):  # it is absent, or another process is replacing it
-            files, digest = _surveyed(entry)
+            files, digest = surveyed()
             return files if seal.read_bytes() == digest.encode() else None
         return None
 
@@ -157,7 +176,7 @@ def cached(entry: Path, write: Callable[[Path], None]) -> dict[str, Hashed]:
             entry.rename(work / "damaged")
         write(work / entry.name)
         (work / entry.name).rename(entry)
-        files, digest = _surveyed(entry)
+        files, digest = surveyed()
         write_text(seal, digest)
         return files
 
@@ -176,6 +195,6 @@ def tokenized(folder: Path, text: Text, tokenizer: Tokenizer) -> dict[str, Split
     files = cached(entry, write)
     splits = {}
     for name, about in json.loads((entry / "splits.json").read_bytes()).items():
-        file = files[f"{name}.bin"]
-        splits[name] = Split(TokenFile(file, about.pop("dtype"), about.pop("count")), file.sha256, **about)
+        file, layout = files[entry / f"{name}.bin"], Layout(about.pop("dtype"), about.pop("count"))
+        splits[name] = Split(TokenFile(file, layout), file.sha256, **about)
     return splits

@@ -1,4 +1,4 @@
-"""From the data options to a Corpus."""
+"""From the chosen files to a Corpus."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -6,12 +6,12 @@ from pathlib import Path
 from ..config.code import is_code
 from ..errors import Refusal, log
 from .batches import Corpus
-from .cache import Split, Text, cache_folder, tokenized
+from .cache import Text, cache_folder, tokenized
 from .code_key import code_key
 from .decoding import suffix
 from .held_out import only_held_out
 from .selection import Selection, select
-from .sources import RAW_DATASETS, Source
+from .sources import RAW_DATASETS
 from .staging import UNSEPARATED, Span, stage
 from .survey import check_unchanged, key_of
 from .tokenizers import SPECIAL_NAMES_STAY_TEXT, Bytes, Ids, Tokenizer
@@ -27,71 +27,63 @@ def files_to_read(o: Namespace, listed: dict[str, str] | None) -> Selection:
 
 
 def corpus_of(files: Selection, o: Namespace, tokenizer: Tokenizer | None, to_score: bool) -> Corpus:
-    """The chosen files' tokens: token files where they lie, and text through the cache."""
-    is_all_held_out = files.files and not files.sources["train"]
-    if is_all_held_out and not (to_score or o.valid_data):
-        raise only_held_out(o.data)
+    """Token files are read where they lie, and text through the cache."""
+    data = o.data or "the data"
+    if files.paths and not (files.sources.get("train") or to_score or o.valid_data):
+        raise only_held_out(data)
+    hold_out = _holds_out(files, o, to_score)
     if files.are_ids:
-        from . import shards
+        from .shards import load_shards
 
-        tokenizer = tokenizer_of_ids(o, tokenizer)
-        files, splits = shards.load_shards(files, tokenizer.size, o)
-        if holds_out(files, o, to_score):
-            splits = shards.hold_out_ids(splits)
-        return assembled(files, o, tokenizer, splits, to_score)
-    if tokenizer and tokenizer.kind == "ids":
-        raise Refusal(f"this model knows only token ids, and {o.data} is text. Give token files.")
-    text = text_of_files(files, o, to_score)
-    tokenizer = tokenizer or tokenizer_for([text], o)
-    return assembled(files, o, tokenizer, tokenized(cache_folder(o.cache_dir), text, tokenizer), to_score)
+        tokenizer = tokenizer or tokenizer_of_ids(o)
+        files, splits = load_shards(files, tokenizer.size, o, hold_out)
+    elif tokenizer and tokenizer.kind == "ids":
+        raise Refusal(f"this model knows only token ids, and {data} is text. Give token files.")
+    else:
+        text = text_of_files(files, o, to_score)
+        tokenizer = tokenizer or tokenizer_for([text], o)
+        splits = tokenized(cache_folder(o.cache_dir), text, tokenizer)
+
+    if hold_out:
+        held = [f"{len(splits[name].tokens):,} ({name})" for name in splits if name not in files.sources]
+        log.info(f"{data} has no validation split, so its last tokens are held out: {' and '.join(held)}")
+    elif splits.keys() == {"train"}:  # only with to_score
+        log.info(f"{data} has no validation split, so all of it is scored")
+        splits = {"valid": splits["train"]}
+    if n := sum(split.special_names for split in splits.values()):
+        log.info(f"{data}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
+    if n := sum(split.lost_bytes for split in splits.values()):
+        log.info(f"the tokenizer is lossy: it drops or changes {n:,} bytes of {data}, which bits per byte leave out")
+    names = {f"{split}: {s.name}": files.hashed[s.path].sha256 for split, found in files.sources.items() for s in found}
+    return Corpus(tokenizer, splits, names, made_from=(files, o))
 
 
-def holds_out(files: Selection, o: Namespace, to_score: bool) -> bool:
+def _holds_out(files: Selection, o: Namespace, to_score: bool) -> bool:
     """Whether the end of the training data becomes the validation split."""
     return "valid" not in files.sources and (not to_score or o.dataset in RAW_DATASETS)
 
 
-def assembled(files: Selection, o: Namespace, tokenizer: Tokenizer, splits: dict[str, Split], to_score: bool) -> Corpus:
-    """The Corpus of these splits. It logs what was held out."""
-    if holds_out(files, o, to_score):
-        cut_off = [name for name in ("valid", "test") if name in splits and name not in files.sources]
-        held = " and ".join(f"{len(splits[name].tokens):,} ({name})" for name in cut_off)
-        log.info(f"{o.data or 'the data'} has no validation split, so its last tokens are held out: {held}")
-    elif splits.keys() == {"train"}:  # only with to_score
-        log.info(f"{o.data or 'the data'} has no validation split, so all of it is scored")
-        splits = {"valid": splits["train"]}
-    if n := sum(split.special_names for split in splits.values()):
-        log.info(f"{o.data or 'the data'}: {n:,} name(s) {SPECIAL_NAMES_STAY_TEXT}")
-    if n := sum(split.lost_bytes for split in splits.values()):
-        log.info(
-            f"the tokenizer is lossy: it drops or changes {n:,} bytes of {o.data or 'the data'}, such as newlines, "
-            "capitals or characters that it lacks. Bits per byte count only the bytes that the tokens hold"
-        )
-    names = {f"{split}: {s.name}": files.hashes[s] for split, found in files.sources.items() for s in found}
-    return Corpus(tokenizer, splits, names, made_from=(files, o))
-
-
 def text_of_files(files: Selection, o: Namespace, to_score: bool) -> Text:
-    hold_out = holds_out(files, o, to_score)
+    hold_out = _holds_out(files, o, to_score)
 
     def stage_text(path: Path) -> dict[str, Span]:
         spans = stage(path, files.sources, files.read, o, hold_out)
-        check_unchanged(files.files, files.stamps)
+        for file in files.hashed.values():
+            check_unchanged(file.path, file.stamp)
         has_text_to_score = to_score and any(span.size for span in spans.values())
         if not spans["train"].size and not has_text_to_score:
             outside = " outside of --valid_data" if o.valid_data else ""
             raise Refusal(f"the corpus is empty: {o.data} has no training text{outside}. Check the path.")
         return spans
 
-    content = {split: [(files.hashes[s], format_of(s)) for s in found] for split, found in files.sources.items()}
+    def content(path: Path) -> tuple[str, str, bool]:
+        """The name too decides how a file is read."""
+        return files.hashed[path].sha256, suffix(path), path.name.startswith("wiki_")
+
+    splits = {split: [content(source.path) for source in found] for split, found in files.sources.items()}
     conventions = o.dataset in UNSEPARATED, o.dataset in RAW_DATASETS, o.dataset == "plain"
-    key = key_of(content, o.encoding, o.text_field, conventions, hold_out, code_key(__name__, files.read.__module__))
+    key = key_of(splits, o.encoding, o.text_field, conventions, hold_out, code_key(__name__, files.read.__module__))
     return Text(key, stage_text, is_raw=o.dataset in RAW_DATASETS)
-
-
-def format_of(source: Source) -> tuple[str, bool]:
-    """What, beside its content, decides how a file is read."""
-    return suffix(source.path), source.path.name.startswith("wiki_")
 
 
 def tokenizer_for(texts: list[Text], o: Namespace) -> Tokenizer:
@@ -113,15 +105,10 @@ def tokenizer_for(texts: list[Text], o: Namespace) -> Tokenizer:
     return tokenizer.parsing_special_tokens() if o.parse_special_tokens else tokenizer
 
 
-def tokenizer_of_ids(o: Namespace, saved: Tokenizer | None) -> Tokenizer:
-    """For ids: the checkpoint's tokenizer, else the one that is named, else one whose text is numbers."""
-    if saved:
-        return saved
-    if o.tokenizer not in ("byte", "word", "bpe"):  # so that samples are text
+def tokenizer_of_ids(o: Namespace) -> Tokenizer:
+    """The one that is named, so that samples are text, or else one whose text is numbers."""
+    if o.tokenizer not in ("byte", "word", "bpe"):
         return tokenizer_for([], o)
     if o.vocab_size is None or not (o.tokenizer == "byte" or is_code(o.data)):  # a preset's --bpe has nothing to learn
-        raise Refusal(
-            f"{o.data} gives token ids. Give their --vocab_size, or else the --tokenizer that they are from, such as "
-            "--tokenizer=gpt2."
-        )
+        raise Refusal(f"{o.data} gives token ids. Give their --vocab_size, or else their --tokenizer, such as gpt2.")
     return Ids(str(o.vocab_size).encode())

@@ -7,11 +7,9 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +18,7 @@ import webencodings
 from ..errors import Refusal
 
 
-def _open_zstd(path: Path, mode: Literal["rb"]) -> Any:
+def _open_zst(path: Path, mode: Literal["rb"]) -> Any:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -32,17 +30,11 @@ def _open_zstd(path: Path, mode: Literal["rb"]) -> Any:
 BLOCK = 2**20
 END = None  # a document ends here
 Documents = Iterator[str | None]  # text in parts of bounded size, with END between documents
-JSON_LINES = ".jsonl", ".ndjson", ".jsonlines"
 TABLES = ".csv", ".tsv"
 COLUMNAR = ".parquet", ".arrow", ".feather"
-RECORDS = ".json", *JSON_LINES, *TABLES, *COLUMNAR
-OPENERS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-}
+RECORDS = ".json", ".jsonl", ".ndjson", ".jsonlines", *TABLES, *COLUMNAR
+SHARDS = ".bin", ".npy"
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zst, ".zstd": _open_zst}
 
 
 def unpacked(path: Path) -> Path:
@@ -95,10 +87,7 @@ def head_of(path: Path, encoding: str | None) -> str:
     return next(read_text(path, encoding))[:65536].lstrip()
 
 
-def begins_as_records(head: str, field: str) -> bool:
-    """Whether the text begins like a JSON array or JSON lines, of objects that have the field."""
-    opens_object = re.match(r"(\[\s*)?\{", head)
-    names_field = re.search(re.escape(json.dumps(field)) + r"\s*:", head)
-    first_line, newline, _ = head.partition("\n")
-    may_be_json_lines = not newline or first_line.rstrip().endswith("}")
-    return bool(opens_object and names_field) and (head[0] == "[" or may_be_json_lines)
+def has_format(path: Path, encoding: str | None) -> bool:
+    """Whether it may hold records, a notebook or wikiextractor's articles, which readers.py reads."""
+    is_named_so = suffix(path) in (*RECORDS, ".ipynb") or path.name.startswith("wiki_")
+    return is_named_so or head_of(path, encoding).startswith("<doc id=")

@@ -1,5 +1,6 @@
 """Which split each file belongs to, by its path alone."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,24 @@ class _Name(NamedTuple):
         return self[1:]
 
 
+def splits_of(files: list[Source], data: str | None, dataset: str | None) -> dict[Source, str]:
+    """file -> its split, or UNNAMED. Files that are left out of it are to be skipped."""
+    if not data or os.path.isfile(data):
+        return dict.fromkeys(files, "train")
+    layouts = [LAYOUTS[dataset]] if dataset in LAYOUTS else []
+    if dataset in RAW_DATASETS:  # as it is published, or as Transformer-XL's script leaves it
+        layouts = [{"train": dataset}, {split: f"{split}.txt.raw" for split in ORDER}]
+    elif Path(data, "ptb.char.train.txt").exists():  # the same text again
+        layouts = [{split: f"ptb.{split}.txt" for split in ORDER}]
+    for layout in layouts:
+        splits = {path: split for split, pattern in layout.items() for path in Path(data).glob(pattern)}
+        if "train" in splits.values():
+            return {source: splits[source.path] for source in files if source.path in splits}
+    if dataset == "git" and os.path.isdir(data):
+        raise Refusal(f"--dataset=git reads git_*.txt, and {data} has none. Leave out --dataset to read every file.")
+    return _by_name(files)
+
+
 def _names_in(source: Source) -> Iterator[_Name]:
     path, ending = unpacked(Path(source.name)), suffix(source.path)
     names = [(folder.parent, folder.name, "") for folder in reversed(path.parents[:-1])]
@@ -51,8 +70,7 @@ def _names_in(source: Source) -> Iterator[_Name]:
             yield _Name(splits[-1], folder, tuple(word for word in words if word not in SPLIT_OF_WORD), ending)
 
 
-def by_name(files: list[Source]) -> dict[Source, str]:
-    """file -> its split, or UNNAMED. Other kinds of files that lie beside a set of splits are left out."""
+def _by_name(files: list[Source]) -> dict[Source, str]:
     names = {source: list(_names_in(source)) for source in files}
     every = [name for found in names.values() for name in found]
     pairs = {name.family for name in every if name.split == "train"}
@@ -87,22 +105,6 @@ def by_name(files: list[Source]) -> dict[Source, str]:
         elif not has_held_out:
             splits[source] = "train"
     return splits
-
-
-def by_convention(files: list[Source], folder: Path, dataset: str | None) -> dict[Source, str] | None:
-    """file -> its split, if the folder is laid out as this --dataset is published."""
-    layouts = [LAYOUTS[dataset]] if dataset in LAYOUTS else []
-    if dataset in RAW_DATASETS:  # as it is published, or as Transformer-XL's script leaves it
-        layouts = [{"train": dataset}, {split: f"{split}.txt.raw" for split in ORDER}]
-    elif (folder / "ptb.char.train.txt").exists():  # the same text again
-        layouts = [{split: f"ptb.{split}.txt" for split in ORDER}]
-    for layout in layouts:
-        splits = {path: split for split, pattern in layout.items() for path in folder.glob(pattern)}
-        if "train" in splits.values():
-            return {source: splits[source.path] for source in files if source.path in splits}
-    if dataset == "git":
-        raise Refusal(f"--dataset=git reads git_*.txt, and {folder} has none. Leave out --dataset to read every file.")
-    return None
 
 
 def only_held_out(data: str) -> Refusal:

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,19 +24,8 @@ from .interface import Data
 from .shuffle import permuted, random_words
 
 
-class _Source(Protocol):
-    """A _TextSource, or the Chats of finetune/chats.py."""
-
-    @property
-    def targets(self) -> int: ...
-
-    def targets_per_row(self, o: Namespace) -> Fraction: ...
-
-    def rows(self, o: Namespace, blocks: range, segment: int) -> Batch: ...
-
-
 class _TextSource:
-    """Each pass over the text cuts it into blocks, and reads those in a new order."""
+    """Each pass over the text cuts it into blocks, and reads those in a new order. Chats have the same methods."""
 
     def __init__(self, name: str, data: Corpus) -> None:
         self.name, self.data = name, data
@@ -51,10 +40,10 @@ class _TextSource:
         if self.targets < block_length:  # too short for one block, so rows wrap around at its end
             n_tokens = self.targets + 1
             starts = [block * block_length % n_tokens + segment * o.tgt_len for block in blocks]
-            ids = self.data.read("train", np.add.outer(starts, np.arange(o.tgt_len + 1)) % n_tokens)
+            ids = self.data.read_rows([0], n_tokens)[0, np.add.outer(starts, np.arange(o.tgt_len + 1)) % n_tokens]
         else:
             starts = [self._start_of(block, block_length, o.seed) + segment * o.tgt_len for block in blocks]
-            ids = self.data.read_rows("train", starts, o.tgt_len + 1)
+            ids = self.data.read_rows(starts, o.tgt_len + 1)
         layout: tuple[torch.Tensor, ...] = ()
         if o.datasets:  # rows of chats carry their positions, so rows of text beside them must too
             layout = (torch.arange(o.tgt_len).expand(len(blocks), -1),)
@@ -71,13 +60,6 @@ class _TextSource:
 
 
 _Quotas = tuple[tuple[str, int], ...]  # sources and their weights in blocks, as whole numbers, the largest first
-
-
-class _Phase(NamedTuple):
-    """The rounds between two changes of the weights."""
-
-    first_round: int
-    quotas: _Quotas
 
 
 @lru_cache(4096)  # the batches of a round all ask for the same
@@ -101,26 +83,26 @@ class Mix:
     def __init__(self, sources: dict[str, Any], mix: Weights) -> None:
         """`sources` are by name, and `mix` has the weights by path."""
         self._data: dict[str, Data] = sources
-        self._sources: dict[str, _Source] = {
+        self._sources: dict[str, Any] = {
             name: _TextSource(name, data) if isinstance(data, Corpus) else data for name, data in sources.items()
         }
         self._shares = shares(mix)
         self._heaviest = self._data[max(self._shares, key=self._shares.__getitem__)]
-        self._phases: dict[str, list[_Phase]] = {}  # a cache, by the options that they follow from
+        self._phases: dict[str, list[tuple[int, _Quotas]]] = {}  # _plan(), by the options that it follows from
         self.sources = list(sources.values())
         self.tokenizer = self._heaviest.tokenizer
 
-    def _plan(self, o: Namespace) -> list[_Phase]:
-        """--earlier_options has the weights from before each change. They hold until the round in progress ends."""
+    def _plan(self, o: Namespace) -> list[tuple[int, _Quotas]]:
+        """The rounds in which the weights change. --earlier_options has the old ones, which hold to a round's end."""
         changes = [entry for entry in o.earlier_options or () if "mix" in entry]
         ends = [entry.get("until_batch", entry["until_step"]) for entry in changes]
         first_rounds = [0] + [math.ceil(end / o.shuffle) for end in ends]
         mixes = [entry["mix"] for entry in changes] + [o.mix]
-        phases: list[_Phase] = []
+        phases: list[tuple[int, _Quotas]] = []
         for first_round, mix in zip(first_rounds, mixes, strict=True):
             quotas = self._quotas(o, mix)
-            if not phases or quotas != phases[-1].quotas:  # 6:2 after 3:1 is no change, and must move no row
-                phases.append(_Phase(first_round, quotas))
+            if not phases or quotas != phases[-1][1]:  # 6:2 after 3:1 is no change, and must move no row
+                phases.append((first_round, quotas))
         return phases
 
     def _quotas(self, o: Namespace, mix: Weights) -> _Quotas:
@@ -187,10 +169,8 @@ class Mix:
         return {f"{split}/{name}": float(share / total) for name, share in scored.items()}
 
     def can_score(self, split: str) -> bool:
-        if "/" in split:
-            whole, _, _ = split.partition("/")
-            return split in self.parts(whole)
-        return bool(self.parts(split))
+        whole, _, name = split.partition("/")
+        return split in self.parts(whole) if name else bool(self.parts(whole))
 
     def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
         """For valid/books, that source's batches. For valid, those of each source in turn."""

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from ..config.weights import paths_by_name
@@ -11,7 +12,7 @@ from .decoding import RECORDS, suffix
 from .interface import Data
 from .mix import Mix
 from .readers import read_records
-from .selection import Selection, without_copies
+from .selection import with_hashes
 from .sources import all_files
 from .tokenizers import Tokenizer
 
@@ -31,24 +32,26 @@ def load_mix(
     options = {name: _options_for(path, o, lists[name] or {}) for name, path in paths.items()}
     if o.text_field and not scored and not any(own.text_field for own in options.values()):
         raise Refusal(f"--text_field={o.text_field}: no source of --mix has that field. Check its spelling.")
-    score_all = {name: path in scored for name, path in paths.items()}
 
     texts = {name: files_to_read(own, lists[name]) for name, own in options.items() if own.dataset != "chat"}
-    _refuse_shared_files(options, texts)
+    _refuse_shared_files({name: texts[name].paths if name in texts else all_files(paths[name]) for name in paths})
     held_out = tuple(path for files in texts.values() for path in files.held_out)  # by any source
-    for name, files in texts.items():
-        texts[name] = files._replace(held_out=held_out)
-        if not files.are_ids:  # copies among token files are left out later, once those have hashes
-            texts[name] = without_copies(texts[name], o)
+    texts = {name: with_hashes(files._replace(held_out=held_out), o) for name, files in texts.items()}
 
-    if tokenizer is None:
-        tokenizer = _common_tokenizer(o, [(texts[name], options[name], score_all[name]) for name in texts])
+    of_ids = [name for name, files in texts.items() if files.are_ids]
+    of_text = [name for name in texts if name not in of_ids]
+    if of_text and not tokenizer:  # with ids alone, each source takes its tokenizer from the options
+        ids_are_bytes = o.tokenizer == "byte" and o.vocab_size == 256
+        if of_ids and o.tokenizer in ("byte", "word", "bpe") and not ids_are_bytes:
+            raise Refusal(
+                f"--mix: {paths[of_ids[0]]} holds token ids, and the text beside it needs the same tokenizer. "
+                "Name the one that made them, such as --tokenizer=gpt2."
+            )
+        tokenizer = tokenizer_for([text_of_files(texts[n], options[n], paths[n] in scored) for n in of_text], o)
     sources: dict[str, Data] = {}
     for name, own in options.items():
-        if name in texts:
-            sources[name] = corpus_of(texts[name], own, tokenizer, score_all[name])
-        else:
-            sources[name] = load_chats(own, score_all[name])
+        to_score = paths[name] in scored
+        sources[name] = corpus_of(texts[name], own, tokenizer, to_score) if name in texts else load_chats(own, to_score)
     return Mix(sources, o.mix)
 
 
@@ -64,10 +67,14 @@ def _options_for(path: str, o: Namespace, listed: dict[str, str]) -> Namespace:
     names = {Path(key.partition(": ")[2]).name for key in listed}
     files = [file for file in files if file.name in names] or files  # on a resume, a new file has no say
     records = sorted((file for file in files if suffix(file) in RECORDS), key=lambda file: file.stat().st_size)
-    largest = records[-3:]  # more than one, since the very largest may be metadata
 
     def has(field: str) -> bool:
-        return any(_first_record_has(file, field, o.encoding) for file in largest)
+        for file in records[-3:]:  # more than one, since the very largest may be metadata
+            with suppress(Refusal):  # loading the source will say what is wrong with it
+                _, first = next(read_records(file, o.encoding, field), ("", None))
+                if isinstance(first, dict) and field in first:
+                    return True
+        return False
 
     own = Namespace(**vars(o) | {"data": path, "mix": None, "datasets": None})
     if o.dataset == "chat" and any(map(has, _CHAT_FIELDS)):
@@ -81,37 +88,13 @@ def _options_for(path: str, o: Namespace, listed: dict[str, str]) -> Namespace:
     return own
 
 
-def _first_record_has(path: Path, field: str, encoding: str | None) -> bool:
-    try:
-        _, record = next(read_records(path, encoding, field), ("", None))
-    except Refusal:  # loading the source will say what is wrong with it
-        return False
-    return isinstance(record, dict) and field in record
-
-
-def _common_tokenizer(o: Namespace, texts: list[tuple[Selection, Namespace, bool]]) -> Tokenizer | None:
-    """None if all sources are token ids: each of them then takes its tokenizer from the options."""
-    paths_of_ids = [own.data for files, own, _ in texts if files.are_ids]
-    if len(paths_of_ids) == len(texts):
-        return None
-    ids_are_bytes = o.tokenizer == "byte" and o.vocab_size == 256
-    if paths_of_ids and o.tokenizer in ("byte", "word", "bpe") and not ids_are_bytes:
-        raise Refusal(
-            f"--mix: {paths_of_ids[0]} holds token ids, and the text beside it needs the same tokenizer. "
-            "Name the one that made them, such as --tokenizer=gpt2."
-        )
-    of_text = [text_of_files(files, own, to_score) for files, own, to_score in texts if not files.are_ids]
-    return tokenizer_for(of_text, o)
-
-
-def _refuse_shared_files(options: dict[str, Namespace], texts: dict[str, Selection]) -> None:
+def _refuse_shared_files(files: dict[str, list[Path]]) -> None:
     owners: dict[Path, str] = {}
-    for name, own in options.items():
-        files = [source.path for source in texts[name].files] if name in texts else all_files(own.data)
-        for file in files:
-            owner = owners.setdefault(file.resolve(), name)
+    for name, paths in files.items():
+        for path in paths:
+            owner = owners.setdefault(path.resolve(), name)
             if owner != name:
                 raise Refusal(
-                    f"--mix: {file} is a part of both {owner} and {name}, so one could train on what the other "
+                    f"--mix: {path} is a part of both {owner} and {name}, so one could train on what the other "
                     "holds out. Give each file to one source, with globs if need be."
                 )

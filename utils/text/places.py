@@ -7,7 +7,6 @@ So this works for any order of the data, an edited one too.
 import functools
 import itertools
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from ..files import atomic
-from . import shards, staging
 from .batches import Corpus
 from .cache import cache_folder, cached
-from .selection import Selection
-from .sources import Source
-from .staging import Span, map_chunks
+from .staging import Span, map_chunks, write_files
 from .survey import check_unchanged, key_of
 from .tokenizers import Tokenizer
 
@@ -70,14 +66,13 @@ def _numbered_text(corpus: Corpus, places: list[Place]) -> Any:
     """The training split, with numbers of files for tokens. The files are appended to `places`."""
     selection, o = corpus.made_from
     split, sources = corpus.splits["train"], selection.sources["train"]
-    if len(sources) == 1:
+    if selection.are_ids:
+        starts = split.tokens.starts[:-1]
+    elif len(sources) == 1:
         starts = [0]
-    elif selection.are_ids:
-        counts = shards.count_ids(selection, corpus.tokenizer.size, o)
-        starts = list(itertools.accumulate(counts[:-1], initial=0))
     else:
         entry = cache_folder(o.cache_dir) / f"places-{key_of(split.digest, corpus.files)}.npy"
-        cached(entry, functools.partial(_write_first_tokens, selection, corpus.tokenizer, o))
+        cached(entry, functools.partial(_write_first_tokens, corpus))
         starts = np.load(entry).tolist()
     numbers: Any = _FileNumbers(len(split.tokens), starts, first=len(places))
     places += [Place(str(source.path)) for source in sources]
@@ -93,20 +88,14 @@ def _numbered_chats(chats: Any, places: list[Place]) -> list[Any]:
     return numbered
 
 
-def _write_first_tokens(files: Selection, tokenizer: Tokenizer, o: Namespace, out: Path) -> None:
+def _write_first_tokens(corpus: Corpus, out: Path) -> None:
     """Write the position of each file's first token. To find them, the text is read and tokenized once more."""
-    first_bytes: list[int] = []
-    path = out.with_name("text")
-    with open(path, "wb") as staged, staging.progress_bar("reading", None) as bar:
-
-        def noting_first_bytes() -> Iterator[Source]:
-            for source in files.sources["train"]:
-                first_bytes.append(staged.tell())
-                yield source
-
-        staging.write_split(staged, noting_first_bytes(), files.read, o, bar)
+    (files, o), tokenizer, path = corpus.made_from, corpus.tokenizer, out.with_name("text")
+    with open(path, "wb") as staged:
+        first_bytes = write_files(staged, files.sources["train"], files.read, o)
         text = Span(path, 0, staged.tell())
-    check_unchanged(files.files, files.stamps)
+    for source in files.hashed.values():
+        check_unchanged(source.path, source.stamp)
 
     # Tokens can depend on where the text is cut, so cut it where the cache did, and also between the files.
     cache_cuts = [chunk.start for chunk in text.chunks()]

@@ -4,12 +4,12 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal, require
-from .decoding import BLOCK, COLUMNAR, END, RECORDS, TABLES, Documents, begins_as_records, head_of, read_text, suffix
+from .decoding import BLOCK, COLUMNAR, END, RECORDS, TABLES, Documents, head_of, read_text, suffix
 
 MAX_RECORD = 64 * 2**20  # characters in one record
 _MAX_TITLE = 30  # a table's header is among this many first lines
@@ -18,16 +18,32 @@ _ROWS_AT_ONCE = 256  # of Parquet and Arrow, which bounds the memory
 Records = Iterator[tuple[str, Any]]  # (where it is, such as "a.jsonl, line 3"; the record)
 
 
-def documents_in(path: Path, encoding: str | None, field: str) -> Documents | None:
-    """None if the file is plain text."""
+def documents_in(path: Path, encoding: str | None, field: str) -> Documents:
     if suffix(path) == ".ipynb":
         return iter([_read_notebook(path, encoding)])
-    if holds_records(path, encoding, field):
+    if _holds_records(path, encoding, field):
         return texts_of(read_records(path, encoding, field), field)
-    return read_wiki(path, encoding) if is_wiki(path, encoding) else None
+    return read_wiki(path, encoding) if is_wiki(path, encoding) else read_text(path, encoding)
 
 
-def texts_of(records: Records, field: str) -> Documents:
+def content_of(path: Path, encoding: str | None, text_field: str | None, wants_chats: bool) -> str:
+    """What the file holds, as a kind of file_types.py. It is refused if its first record is not what is wanted."""
+    field = text_field or "text"
+    if suffix(path) == ".ipynb":
+        _read_notebook(path, encoding)  # refuses what is no notebook
+        return "text"
+    if not _holds_records(path, encoding, field):
+        return "settings" if suffix(path) == ".json" else "text"
+    if wants_chats:  # its records are checked when the chats are read
+        return "chats"
+    for where, record in itertools.islice(read_records(path, encoding, field), 1):
+        if ids_field(record, text_field):
+            return "ids"
+        list(texts_of([(where, record)], field))  # refuses a record that has no text
+    return "records"
+
+
+def texts_of(records: Iterable[tuple[str, Any]], field: str) -> Documents:
     for where, record in records:
         is_null = record is None or (isinstance(record, dict) and record.get(field, "") is None)
         if not is_null:  # which is how tables export an empty text
@@ -35,13 +51,21 @@ def texts_of(records: Records, field: str) -> Documents:
             yield END
 
 
-def holds_records(path: Path, encoding: str | None, field: str) -> bool:
+def _holds_records(path: Path, encoding: str | None, field: str) -> bool:
     if suffix(path) == ".json":
         return not _is_settings(head_of(path, encoding), field)
     if suffix(path) in RECORDS:
         return True
-    may_be_of_wikiextractor = path.name.startswith("wiki_") and suffix(path) != ".ipynb"  # with --json
-    return may_be_of_wikiextractor and begins_as_records(head_of(path, encoding), field)
+    return path.name.startswith("wiki_") and begins_as_records(head_of(path, encoding), field)  # wikiextractor --json
+
+
+def begins_as_records(head: str, field: str) -> bool:
+    """Whether the text begins like a JSON array or JSON lines, of objects that have the field."""
+    opens_object = re.match(r"(\[\s*)?\{", head)
+    names_field = re.search(re.escape(json.dumps(field)) + r"\s*:", head)
+    first_line, newline, _ = head.partition("\n")
+    may_be_json_lines = not newline or first_line.rstrip().endswith("}")
+    return bool(opens_object and names_field) and (head[0] == "[" or may_be_json_lines)
 
 
 def _is_settings(head: str, field: str) -> bool:
@@ -50,9 +74,8 @@ def _is_settings(head: str, field: str) -> bool:
         settings = json.loads(head)
     except (ValueError, RecursionError):
         return False
-    if not isinstance(settings, dict) or is_chat(settings) or "input_ids" in settings:
-        return False
-    if "error" in settings:  # a server's answer to a failed download
+    telltale_keys = "messages", "conversations", "input_ids", "error"  # the last is left by a failed download
+    if not isinstance(settings, dict) or any(key in settings for key in telltale_keys):
         return False
     has_text = json.dumps(field) in head or "\\n" in head
     has_records = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in settings.values())
@@ -61,10 +84,8 @@ def _is_settings(head: str, field: str) -> bool:
 
 def read_records(path: Path, encoding: str | None, field: str | None = None) -> Records:
     """With a `field`, a record's other fields may be left out. A file with an unknown ending is read as JSON."""
-    if suffix(path) == ".parquet":
-        return read_parquet(path, field)
     if suffix(path) in COLUMNAR:
-        return _read_arrow(path, field)
+        return _read_columnar(path, field)
     if suffix(path) in TABLES:
         return _read_table(path, encoding, field or "text")
     return read_json(path, encoding)
@@ -79,17 +100,12 @@ def text_of(record: Any, field: str, where: str) -> str:
         remedy = "Name the text's with --text_field. To fine-tune on chats or answers, add --dataset=chat"
         raise Refusal(f"{where} has no field {field!r} (it has: {fields[:300]}). {remedy}.")
     text = record[field]
-    if isinstance(text, dict) and "0" in text:
-        raise Refusal(f"{where} holds whole columns, as pandas writes by default. Save it with orient='records'.")
     if not isinstance(text, str):
-        raise Refusal(f"{where}: field {field!r} holds {str(text)[:40]}, not text. Mend or remove the record.")
+        remedy = "Mend or remove the record. With pandas, save it with orient='records'"
+        raise Refusal(f"{where}: field {field!r} holds {str(text)[:40]}, not text. {remedy}.")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise Refusal(f"{where}: field {field!r} holds half of a surrogate pair. Mend or remove the record.")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def is_chat(record: Any) -> bool:
-    return isinstance(record, dict) and ("messages" in record or "conversations" in record)
 
 
 def ids_field(record: Any, text_field: str | None) -> str | None:
@@ -98,31 +114,11 @@ def ids_field(record: Any, text_field: str | None) -> str | None:
         return None
     field = text_field or ("text" if "text" in record else "input_ids")
     value = record.get(field)
-    if isinstance(value, list) and (not value or isinstance(value[0], int)):
-        return field
-    return None
+    return field if isinstance(value, list) and (not value or isinstance(value[0], int)) else None
 
 
-def content_of(path: Path, encoding: str | None, text_field: str | None, wants_chats: bool) -> str:
-    """What the file holds, as a kind of file_types.py. It is refused if its first record is not what is wanted."""
-    field = text_field or "text"
-    if suffix(path) == ".ipynb":
-        _read_notebook(path, encoding)  # refuses what is no notebook
-        return "text"
-    if not holds_records(path, encoding, field):
-        return "settings" if suffix(path) == ".json" else "text"
-    if wants_chats:  # its records are checked when the chats are read
-        return "chats"
-
-    for where, record in itertools.islice(read_records(path, encoding, field), 1):
-        if ids_field(record, text_field):
-            return "ids"
-        next(texts_of(iter([(where, record)]), field), None)  # refuses a record that has no text
-    return "records"
-
-
-def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:
-    """Lines with their newlines. One longer than `limit` characters comes in parts, each longer than that."""
+def _read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """With their newlines."""
     rest = ""
     for text in read_text(path, encoding):
         *lines, last = text.split("\n")
@@ -130,14 +126,10 @@ def read_lines(path: Path, encoding: str | None, limit: int) -> Iterator[str]:
             yield rest + line + "\n"
             rest = ""
         rest += last
-        if len(rest) > limit:
-            yield rest
-            rest = ""
+        if len(rest) > MAX_RECORD:
+            raise Refusal(f"{path}: a line may have {MAX_RECORD:,} characters. Split it, or give --dataset=plain.")
     if rest:
         yield rest
-
-
-# wikiextractor's output
 
 
 def is_wiki(path: Path, encoding: str | None) -> bool:
@@ -146,13 +138,11 @@ def is_wiki(path: Path, encoding: str | None) -> bool:
 
 
 def read_wiki(path: Path, encoding: str | None) -> Documents:
-    for line in read_lines(path, encoding, BLOCK):
+    """wikiextractor's articles, without their tags."""
+    for line in _read_lines(path, encoding):
         opens = line.startswith("<doc ") and line.rstrip().endswith(">")
         closes = line.strip() == "</doc>"
         yield END if opens or closes else line
-
-
-# JSON
 
 
 def read_json(path: Path, encoding: str | None, only_first: bool = False) -> Records:
@@ -179,16 +169,12 @@ def read_json(path: Path, encoding: str | None, only_first: bool = False) -> Rec
             record, at = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):  # the item goes on in the next block, or is malformed
             text, at = text[start:], 0
-            if len(text) > MAX_RECORD:
-                problem = f"the record is not JSON, or exceeds {MAX_RECORD:,} characters"
-                raise Refusal(f"{path}, line {line}: {problem}. Mend it.") from None
             # Each try parses the item from its start. Doubling the text keeps the total time linear.
-            more = list(itertools.islice(blocks, 1 + len(text) // BLOCK))
-            if more:
+            if len(text) <= MAX_RECORD and (more := list(itertools.islice(blocks, 1 + len(text) // BLOCK))):
                 text += "".join(more)
                 continue
             if text or in_array:
-                problem = "the record is not JSON, or the file is cut off there"
+                problem = f"the record is not JSON, is cut off, or exceeds {MAX_RECORD:,} characters"
                 raise Refusal(f"{path}, line {line}: {problem}. Mend it, or download it again.") from None
             return
         yield f"{path}, line {line}", record
@@ -208,45 +194,29 @@ def _read_notebook(path: Path, encoding: str | None) -> str:
     return "\n".join(cell.removesuffix("\n") + "\n" for cell in cells if cell)
 
 
-# Tables
-
-
 def _read_table(path: Path, encoding: str | None, field: str) -> Records:
     """CSV or TSV, with the columns' names in the first row, or under a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     quote_it = 'Put each text in "quotes", and double the quotes inside it, as spreadsheets and pandas do'
-    lines = _whole_lines(path, encoding)
+    lines = _read_lines(path, encoding)
     header_line, dialect, names = _header(path, lines, field)
     rows = csv.reader(lines, **dialect, strict=True)
     try:
         for row in rows:
             where = f"{path}, line {header_line + rows.line_num}"
-            if dialect["delimiter"] == "\t" and _has_swallowed_rows(row):
+            # Many TSV files do not quote. If a text there begins with ", csv takes the rows up to the next " for one
+            # field, which then holds one row's worth of tabs for each newline.
+            text = "".join(row)
+            if dialect["delimiter"] == "\t" and 0 < text.count("\t") == text.count("\n") * (len(row) - 1):
                 raise Refusal(f"{where}: a quote seems to have joined several rows into one. {quote_it}.")
             if len(row) == len(names):
                 yield where, dict(zip(names, row, strict=True))
-            elif "".join(row).strip():
+            elif text.strip():
                 remedy = quote_it if len(row) > len(names) else "Complete it. If it is the last, the file is cut off"
                 raise Refusal(f"{where} has {len(row)} field(s), and the header has {len(names)}. {remedy}.")
     except csv.Error as error:
         where = f"{path}, line {header_line + rows.line_num}"
         raise Refusal(f"{where} is cut off or wrongly quoted ({error}). {quote_it}.") from None
-
-
-def _has_swallowed_rows(row: list[str]) -> bool:
-    """Many TSV files do not quote. If a text there begins with ", csv takes the rows up to the next " for one field.
-
-    Such a field shows by holding exactly one row's worth of tabs for each newline.
-    """
-    text = "".join(row)
-    return "\t" in text and text.count("\t") == text.count("\n") * (len(row) - 1)
-
-
-def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    for line in read_lines(path, encoding, MAX_RECORD):
-        if len(line) > MAX_RECORD:
-            raise Refusal(f"{path}: a row may have {MAX_RECORD:,} characters. Split it, or use plain text.")
-        yield line
 
 
 def _header(path: Path, lines: Iterator[str], field: str) -> tuple[int, dict[str, Any], list[str]]:
@@ -272,44 +242,34 @@ def _header(path: Path, lines: Iterator[str], field: str) -> tuple[int, dict[str
     return 0, {}, []  # it is empty
 
 
-def read_parquet(path: Path, field: str | None = None) -> Records:
+def _read_columnar(path: Path, field: str | None) -> Records:
     parquet = require("pyarrow.parquet", "parquet", f"Reading {path}")
-
-    def batches() -> Iterator[Any]:
-        with parquet.ParquetFile(path, buffer_size=BLOCK) as file:
-            columns = [field] if field in file.schema_arrow.names else None
-            yield from file.iter_batches(_ROWS_AT_ONCE, columns=columns)
-
-    return _rows(path, batches(), "Parquet")
-
-
-def _read_arrow(path: Path, field: str | None) -> Records:
-    """Arrow's file format, or its stream format, which `datasets` saves."""
     arrow = require("pyarrow", "parquet", f"Reading {path}")
-
-    def batches() -> Iterator[Any]:
-        with arrow.OSFile(str(path)) as file:
-            head, tail = file.read_at(6, 0), file.read_at(8, max(0, file.size() - 8))
-            file.seek(0)
-            if head == b"ARROW1":
-                reader = arrow.ipc.open_file(file)
-                stored = map(reader.get_batch, range(reader.num_record_batches))
-            elif tail == b"\xff\xff\xff\xff\0\0\0\0":
-                stored = arrow.ipc.open_stream(file)
-            else:  # pyarrow would take a stream that is cut off between two batches for whole
-                raise ValueError("it lacks the mark that ends a stream")
-            for batch in stored:
-                batch = batch.select([field]) if field in batch.schema.names else batch
-                yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
-
-    return _rows(path, batches(), "Arrow")
-
-
-def _rows(path: Path, batches: Iterator[Any], format_name: str) -> Records:
     try:
-        records = (record for batch in batches for record in batch.to_pylist())
-        for number, record in enumerate(records, 1):
-            yield f"{path}, row {number}", record
+        with arrow.OSFile(str(path)) as file:
+            if suffix(path) == ".parquet":
+                reader = parquet.ParquetFile(file, buffer_size=BLOCK)
+                columns = [field] if field in reader.schema_arrow.names else None
+                batches = reader.iter_batches(_ROWS_AT_ONCE, columns=columns)
+            else:
+                batches = _arrow_batches(arrow.ipc, file, field)
+            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", record
     except (OSError, ValueError, NotImplementedError) as error:
-        problem = f"{path} cannot be read as {format_name}, so it is cut off or damaged ({error})"
-        raise Refusal(f"{problem}. Download or write it again.") from None
+        raise Refusal(f"{path} is cut off or damaged ({error}). Download or write it again.") from None
+
+
+def _arrow_batches(ipc: Any, file: Any, field: str | None) -> Iterator[Any]:
+    """Of Arrow's file format, or its stream format, which `datasets` saves."""
+    head, tail = file.read_at(6, 0), file.read_at(8, max(0, file.size() - 8))
+    file.seek(0)
+    if head == b"ARROW1":
+        reader = ipc.open_file(file)
+        stored = map(reader.get_batch, range(reader.num_record_batches))
+    elif tail == b"\xff\xff\xff\xff\0\0\0\0":
+        stored = ipc.open_stream(file)
+    else:  # pyarrow would take a stream that is cut off between two batches for whole
+        raise ValueError("it lacks the mark that ends a stream")
+    for batch in stored:
+        batch = batch.select([field]) if field in batch.schema.names else batch
+        yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))

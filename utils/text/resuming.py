@@ -13,34 +13,34 @@ from typing import Any
 
 from ..errors import Refusal, log
 from .cache import cache_folder
-from .decoding import RECORDS, suffix
-from .file_types import SHARDS
+from .decoding import RECORDS, SHARDS, suffix
+from .file_types import types_of
 from .interface import Data
-from .selection import Selection, types_of
-from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, flattened, listed, locate
-from .survey import hashes_of, stamps
+from .selection import Selection, with_hashes
+from .sources import ORDER, STANDARD_LIBRARY, Skipped, Source, all_files, listed, locate
+from .survey import hashed
 
-_Read = Callable[[dict[str, str] | None], Data]  # takes the `listed` of corpus.files_to_read()
+_Read = Callable[[dict[str, str] | None, bool], Data]  # takes the `listed` of files_to_read(), and to_score
 
 
 def to_resume(read: _Read, trained: dict[str, Any]) -> Data:
     """Read the files of the identity `trained`. check_same_data() comes later, as an edit may alter the data."""
     # Else choose again: a listed file may have been compressed, and an older list has one name for several.
-    return _as_trained(read, trained) or read({})
+    return _as_trained(read, trained) or read({}, False)
 
 
 def _as_trained(read: _Read, trained: dict[str, Any]) -> Data | None:
     with suppress(Refusal):
-        data = read(trained.get("files", {}))
+        data = read(trained.get("files", {}), False)
         if data.identity()["splits"] == trained["splits"]:
             return data
     return None
 
 
-def to_evaluate(read: _Read, read_as_own: _Read, trained: dict[str, Any]) -> Data:
+def to_evaluate(read: _Read, trained: dict[str, Any], to_score: bool) -> Data:
     """The files are chosen again, so that a new split is scored. But the run's own files keep the run's splits."""
     try:
-        data = read(None)
+        data = read(None, to_score)
     except Refusal:
         if own := _as_trained(read, trained):
             return own
@@ -49,7 +49,7 @@ def to_evaluate(read: _Read, read_as_own: _Read, trained: dict[str, Any]) -> Dat
     is_same_files = set(scored["files"].values()) == set(known.values())
     is_split_otherwise = scored["splits"] != trained["splits"]  # they have moved, or an earlier rule has split them
     had_validation = any(split.startswith("valid") for split in trained["splits"])
-    if is_same_files and is_split_otherwise and had_validation and (own := _as_trained(read_as_own, trained)):
+    if is_same_files and is_split_otherwise and had_validation and (own := _as_trained(read, trained)):
         return own
     trained_on = {sha256 for file, sha256 in known.items() if "train: " in file}
     for file, sha256 in scored["files"].items():
@@ -63,12 +63,9 @@ def to_evaluate(read: _Read, read_as_own: _Read, trained: dict[str, Any]) -> Dat
 
 def listed_files(o: Namespace, known: dict[str, str]) -> Selection:
     sources = listed_sources(o, known)
-    files = flattened(sources)
-    before = stamps(files)
-    first = files[0]
-    if suffix(first.path) in (*SHARDS, *RECORDS) and types_of([first], o)[first].kind == "ids":
-        return Selection(sources, {}, before, are_ids=True)
-    return Selection(sources, dict(zip(files, hashes_of(files, cache_folder(o.cache_dir)), strict=True)), before)
+    first = next(source for of_split in sources.values() for source in of_split)
+    are_ids = suffix(first.path) in (*SHARDS, *RECORDS) and types_of([first], o)[first].kind == "ids"
+    return with_hashes(Selection(sources, are_ids), o)
 
 
 def listed_sources(o: Namespace, known: dict[str, str]) -> dict[str, list[Source]]:
@@ -79,7 +76,7 @@ def listed_sources(o: Namespace, known: dict[str, str]) -> dict[str, list[Source
         hashes = {key.partition(": ")[2]: sha256 for key, sha256 in known.items() if key.startswith(f"{split}: ")}
         if hashes or flag == "--valid_data":
             sources[split] = _found(hashes, flag, data, cache_folder(o.cache_dir))
-    if len(flattened(sources)) != len(known):
+    if sum(map(len, sources.values())) != len(known):
         raise Refusal("a file that the checkpoint lists is gone")
     log.info(f"{o.data or 'the data'}: reading the {len(known):,} file(s) that the checkpoint lists, and no others")
     return sources
@@ -91,10 +88,10 @@ def _found(hashes: dict[str, str], flag: str, data: str | None, cache: Path) -> 
     paths = {name: root / name for name in hashes if (root / name).is_file()}
     is_folder = not data or os.path.isdir(data)
     if data and not (is_folder and paths.keys() == hashes.keys()):
-        covered = {path: Source(path, path.name, chosen=False) for path in all_files(data)}
+        covered = dict.fromkeys(all_files(data))
         paths = {name: path for name, path in paths.items() if path in covered}
         if paths.keys() != hashes.keys():  # it was renamed, or a new match has moved the root of a glob
-            by_hash = dict(zip(hashes_of(list(covered.values()), cache), covered, strict=True))
+            by_hash = {file.sha256: path for path, file in hashed(list(covered), cache).items()}
             paths |= {name: by_hash[sha256] for name, sha256 in hashes.items() if sha256 in by_hash}
     return [Source(paths[name], name, chosen=True) for name in hashes if name in paths]
 
@@ -110,16 +107,14 @@ def check_same_data(old: dict[str, Any], new: dict[str, Any]) -> None:
             f"the run's sources have changed since the checkpoint, in {', '.join(splits)}. A resume may give --mix "
             "other weights, and other paths that end in the same names. Start a new run on these with --init_from."
         )
-    changes = ["its files are not those of the first launch"]  # launches.jsonl does not list them
-    if "files" in old:
-        changes = _changes(old["files"], new["files"]) or ["the files are read differently"]
+    before, now = old.get("files", {}), new["files"]
+    changes = [f"{name} was edited" for name in before if name in now and now[name] != before[name]]
+    changes += [f"{name} was removed" for name in before if name not in now]
+    changes += [f"{name} was added" for name in now if name not in before]
+    cause = listed(changes, most=5) or "the files are read differently"
+    if "files" not in old:  # launches.jsonl does not list them
+        cause = "its files are not those of the first launch"
     raise Refusal(
-        f"the data has changed since the checkpoint, in {', '.join(splits)} ({listed(changes, most=5)}). "
+        f"the data has changed since the checkpoint, in {', '.join(splits)} ({cause}). "
         "Restore it, or start a new run on it with --init_from."
     )
-
-
-def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    edited = [f"{name} was edited" for name in old if name in new and new[name] != old[name]]
-    removed = [f"{name} was removed" for name in old if name not in new]
-    return edited + removed + [f"{name} was added" for name in new if name not in old]

@@ -11,31 +11,30 @@ from typing import NamedTuple
 
 from ..errors import Refusal, log
 from .cache import cache_folder
-from .code_key import code_key
 from .decoding import read_bytes, suffix, unpacked
-from .file_types import CODE, DATA, UNFINISHED, FileType, is_metadata, is_source_tree, type_of
-from .held_out import UNNAMED, by_convention, by_name
-from .sources import BROKEN, ORDER, Skipped, Source, flattened, listed, locate, sources_in, standard_library
+from .file_types import CODE, DATA, UNFINISHED, FileType, is_metadata, is_source_tree, types_of
+from .held_out import UNNAMED, splits_of
+from .sources import BROKEN, ORDER, Skipped, Source, covered, listed
 from .staging import Reader, read_documents
-from .survey import hashes_of, remembered, stamps
+from .survey import Hashed, hashed, remembered
 
 _OR_GLOB = "Or name the files that you mean, with a glob in quotes."
 
 _Splits = dict[Source, str]  # file -> its split
+_Types = dict[Source, FileType]
 
 
 class Selection(NamedTuple):
     sources: dict[str, list[Source]]  # split -> the files to read
-    hashes: dict[Source, str]  # empty for token files, which are hashed later, when their ids are checked
-    stamps: dict[Source, tuple[int, ...]]  # from before the files were opened, to notice a write while they are read
-    are_ids: bool = False
+    are_ids: bool
+    hashed: dict[Path, Hashed] = {}  # see with_hashes()
     held_out: tuple[Path, ...] = ()  # files of which no copy may be trained on
     read: Reader = read_documents
     is_resume: bool = False
 
     @property
-    def files(self) -> list[Source]:
-        return flattened(self.sources)
+    def paths(self) -> list[Path]:
+        return [source.path for sources in self.sources.values() for source in sources]
 
 
 def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = False) -> Selection:
@@ -43,25 +42,23 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = 
 
     A resume is refused nothing here, since it compares the hashes of what is read.
     """
-    cache, skipped = cache_folder(o.cache_dir), Skipped()
+    skipped = Skipped()
     found, held_out = _by_split(o, list(held_elsewhere), skipped)
-    before = stamps(list(found))
-    types = types_of(list(found), o)
     is_tree = is_source_tree(found) and o.dataset != "chat"
+    types = types_of(list(found), o, is_tree)
     files = _of_one_kind(types, is_tree, o, skipped)
-    data = {source for source in files if not is_metadata(source)}
 
-    problems = [*_unread(found, types, data, is_tree), *_gaps(found, files, o)]
+    problems = [*_unread(found, types, files, is_tree), *_gaps(found, files, o), *_not_as_asked(found, types, files, o)]
     if not is_tree:
         broken = [path for path in skipped[BROKEN] if suffix(path) in DATA]
         problems += [f"{path} is a broken link or a special file. Fetch the data again. {_OR_GLOB}" for path in broken]
-    for first, *others in _versions(files, held_out, is_tree):
-        if len(set(remembered([first, *others], cache, "unpacked", _unpacked_hash))) > 1:
-            problems.append(f"{first.path} and {others[0].path} differ, but may overlap. Remove one. {_OR_GLOB}")
+    for versions in _versions(files, held_out, is_tree):
+        paths = [source.path for source in versions]
+        if len({sha256 for _, sha256 in remembered(paths, cache_folder(o.cache_dir), "unpacked", _unpacked_hash)}) > 1:
+            problems.append(f"{paths[0]} and {paths[1]} differ, but may overlap. Remove one. {_OR_GLOB}")
         else:
-            skipped["copies in another compression"] += [source.path for source in others]
-            files = [source for source in files if source not in others]
-    problems += _not_as_asked(found, types, files, o)
+            skipped["copies in another compression"] += paths[1:]
+            files = [source for source in files if source not in versions[1:]]
     skipped.report()
     if problems and not is_resume:
         raise Refusal(problems[0])
@@ -69,36 +66,18 @@ def select(o: Namespace, held_elsewhere: Iterable[Path] = (), is_resume: bool = 
     splits = {split: [source for source in files if found[source] == split] for split in ORDER}
     splits = {split: sources for split, sources in splits.items() if sources or split == "train"}
     are_ids = any(types[source].kind == "ids" for source in files)
-    chosen = Selection(splits, {}, before, are_ids, tuple(held_out), is_resume=is_resume)
-    if are_ids:
-        return chosen
-    hashes = dict(zip(chosen.files, hashes_of(chosen.files, cache), strict=True))
-    return without_copies(chosen._replace(hashes=hashes), o)
-
-
-def types_of(files: list[Source], o: Namespace) -> dict[Source, FileType]:
-    how = o.encoding, o.text_field, o.dataset
-    key = how, code_key(type_of.__module__)
-    types = remembered(files, cache_folder(o.cache_dir), key, lambda source: type_of(source, *how))
-    return {source: FileType(*fields) for source, fields in zip(files, types, strict=True)}
-
-
-def _covered(data: str, flag: str, skipped: Skipped) -> list[Source]:
-    return sources_in(*locate(data, flag, skipped), os.path.isfile(data), skipped)
+    return with_hashes(Selection(splits, are_ids, held_out=tuple(held_out), is_resume=is_resume), o)
 
 
 def _by_split(o: Namespace, held_elsewhere: list[Path], skipped: Skipped) -> tuple[_Splits, list[Path]]:
     """The files that their names do not rule out, and all that are held out."""
-    files = _covered(o.data, "--data", skipped) if o.data else standard_library()
-    if not o.data or os.path.isfile(o.data):
-        named = dict.fromkeys(files, "train")
-    else:
-        named = (os.path.isdir(o.data) and by_convention(files, Path(o.data), o.dataset)) or by_name(files)
+    files = covered(o.data, "--data", skipped)
+    named = splits_of(files, o.data, o.dataset)
     held = [source for source, split in named.items() if split in ("valid", "test")]
     if held:
         log.info(f"held out by name: {listed([f'{source.name} ({named[source]})' for source in held])}")
 
-    valid = _covered(o.valid_data, "--valid_data", skipped) if o.valid_data else []
+    valid = covered(o.valid_data, "--valid_data", skipped) if o.valid_data else []
     given = {source.path.resolve() for source in valid}
     splits = {}
     for source in files:
@@ -114,16 +93,15 @@ def _by_split(o: Namespace, held_elsewhere: list[Path], skipped: Skipped) -> tup
     return splits | dict.fromkeys(valid, "valid"), held_elsewhere + [source.path for source in held + valid]
 
 
-def _of_one_kind(types: dict[Source, FileType], is_tree: bool, o: Namespace, skipped: Skipped) -> list[Source]:
+def _of_one_kind(types: _Types, is_tree: bool, o: Namespace, skipped: Skipped) -> list[Source]:
     """The files to read: all chats, all token ids or all text."""
     kinds = {found.kind for source, found in types.items() if not is_metadata(source)}
+    wanted = {"text", "records"}
     if o.dataset == "chat":
         wanted = {"chats"}
-    elif is_tree:
-        wanted = {"text", "records", "markup", "settings"}
-    else:
-        wanted = {"ids"} if "ids" in kinds else {"text", "records", "markup"}  # text is what the ids were made from
-    is_plain_text = is_tree or kinds & wanted <= {"text", "markup"}  # among which a README is text like any other
+    elif "ids" in kinds and not is_tree:  # the text beside them is what they were made from
+        wanted = {"ids"}
+    is_plain_text = is_tree or kinds & wanted <= {"text"}  # among which a README is text like any other
 
     files = []
     for source, found in types.items():
@@ -137,39 +115,38 @@ def _of_one_kind(types: dict[Source, FileType], is_tree: bool, o: Namespace, ski
     return files
 
 
-def _unread(found: _Splits, types: dict[Source, FileType], data: set[Source], is_tree: bool) -> Iterator[str]:
-    """What is wrong with each file that is like the `data`, and cannot be read."""
+def _unread(found: _Splits, types: _Types, files: list[Source], is_tree: bool) -> Iterator[str]:
+    """What is wrong with each file that is like the data, and cannot be read."""
+    data = {source for source in files if not is_metadata(source)}
     endings = {suffix(source.path) for source in data}
-    like_data = endings.intersection(CODE) if is_tree else endings.union(DATA)
+    like_data = endings.intersection(CODE) if is_tree else endings.union(DATA, UNFINISHED)
     splits_read = {UNNAMED, *(found[source] for source in data)}
     for source, (kind, problem) in types.items():
-        path = source.path
-        is_like_data = suffix(path.with_suffix("") if path.suffix.lower() in UNFINISHED else path) in like_data
-        is_report = kind == "settings" and bool(data)  # as eval_results.json is
-        is_all_of_its_split = found[source] not in splits_read and is_like_data and not is_report
-        if is_metadata(source) or (is_tree and kind == "markup"):
+        if is_metadata(source):
             continue
-        if problem and (source in data or (kind == "no data" and (is_like_data or source.chosen or not data))):
+        is_needed = source.chosen or suffix(source.path) in like_data
+        is_report = kind == "settings" and bool(data)  # as eval_results.json is
+        is_all_of_its_split = is_needed and found[source] not in splits_read and not is_report
+        if problem and (source in data or (kind == "no data" and (is_needed or not data))):
             yield problem if source.chosen else f"{problem} {_OR_GLOB}"
         elif source not in data and (source.chosen or is_all_of_its_split):
             yield (
-                f"{path} holds {kind}, so there is nothing to read for the {found[source]} split. A corpus is all "
-                "text, all token ids, or all chats in JSON, Parquet or Arrow. --dataset=plain reads any file as text."
+                f"{source.path} holds {kind}, so there is nothing to read for the {found[source]} split. A corpus is "
+                "all text, all token ids, or all chats (not in CSV). --dataset=plain reads any file as text."
             )
 
 
-def _not_as_asked(found: _Splits, types: dict[Source, FileType], files: list[Source], o: Namespace) -> Iterator[str]:
+def _not_as_asked(found: _Splits, types: _Types, files: list[Source], o: Namespace) -> Iterator[str]:
     data = [source for source in files if not is_metadata(source)]
+    kinds, splits = {types[source].kind for source in data}, {found[source] for source in data}
     if files and not data:
         yield f"{o.data} has nothing to read but {files[0].name}. Is the download complete? To train on that, name it."
-    if o.valid_data and "valid" not in map(found.get, data):
+    if o.valid_data and "valid" not in splits:
         yield f"--valid_data={o.valid_data} has no file of data. Name the file that you mean."
-    has_fields = any(types[source].kind in ("records", "ids") for source in data)
-    if o.text_field and data and not has_fields:
+    if o.text_field and data and kinds.isdisjoint({"records", "ids"}):
         yield f"--text_field={o.text_field}, but no file of {o.data} is read as records. Leave it out."
-    is_unsplit_ids = bool(data) and all(types[source].kind == "ids" and found[source] == "train" for source in data)
     texts = [s for s in found if types[s].kind in ("text", "records") and suffix(s.path) in DATA and not is_metadata(s)]
-    if is_unsplit_ids and texts:
+    if kinds == {"ids"} and splits == {"train"} and texts:
         yield f"{o.data} has both text ({texts[0].name}) and token ids ({data[0].name}). Remove either. {_OR_GLOB}"
     if unnamed := [source.name for source in data if found[source] == UNNAMED]:
         yield (
@@ -199,30 +176,31 @@ def _versions(files: list[Source], held_out: list[Path], is_tree: bool) -> list[
     groups = defaultdict(list)
     held = set(map(os.path.abspath, held_out))
     for source in sorted(files, key=lambda source: os.path.abspath(source.path) not in held):
-        path = unpacked(source.path)
-        while path.suffix.lower() in DATA and not is_tree:
-            path = path.with_suffix("")
-        groups[os.path.abspath(path)].append(source)
+        stem = unpacked(source.path)
+        while stem.suffix.lower() in DATA and not is_tree:
+            stem = stem.with_suffix("")
+        groups[os.path.abspath(stem)].append(source)
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _unpacked_hash(source: Source) -> str:
+def _unpacked_hash(path: Path) -> str:
     digest = hashlib.sha256()
-    for block in read_bytes(source.path):
+    for block in read_bytes(path):
         digest.update(block)
     return digest.hexdigest()
 
 
-def without_copies(files: Selection, o: Namespace) -> Selection:
-    """Leave out each training file that has the hash of a held-out file. `files.hashes` must be filled in."""
-    known = {source.path: sha256 for source, sha256 in files.hashes.items()}
-    unknown = [Source(path, path.name, chosen=False) for path in files.held_out if path not in known]
-    held_hashes = {known[path] for path in files.held_out if path in known}
-    held_hashes.update(hashes_of(unknown, cache_folder(o.cache_dir)))
-
-    train = files.sources["train"]
-    copies = [str(source.path) for source in train if files.hashes[source] in held_hashes]
-    others = [source for source in train if files.hashes[source] not in held_hashes]
+def with_hashes(files: Selection, o: Namespace) -> Selection:
+    """Hash the files, and leave out each training file that is a copy of a held-out one."""
+    if files.are_ids and not files.hashed:  # token files are hashed later, as their ids are checked
+        return files
+    cache = cache_folder(o.cache_dir)
+    files = files._replace(hashed=files.hashed or hashed(files.paths, cache))
+    known = files.hashed | hashed([path for path in files.held_out if path not in files.hashed], cache)
+    held_hashes = {known[path].sha256 for path in files.held_out}
+    train = files.sources.get("train", [])
+    copies = [str(source.path) for source in train if known[source.path].sha256 in held_hashes]
+    others = [source for source in train if known[source.path].sha256 not in held_hashes]
     if not copies or (not others and (files.is_resume or o.eval)):
         return files
     if not others:

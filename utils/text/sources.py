@@ -6,11 +6,12 @@ import os
 import re
 import sysconfig
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Refusal, log
-from ..ownership import RUN_MARK, is_marked, written_by_run
+from ..ownership import is_marked, written_by_run
 
 # Where a --dataset keeps its files inside --data.
 LAYOUTS = {
@@ -46,10 +47,6 @@ class Skipped(defaultdict[str, list[Path]]):
                 log.info(f"skipped {len(paths):,} {reason}: {listed([str(path) for path in paths])}")
 
 
-def flattened(splits: dict[str, list[Source]]) -> list[Source]:
-    return [source for files in splits.values() for source in files]
-
-
 def listed(names: list[str], most: int = 10) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
@@ -57,35 +54,32 @@ def listed(names: list[str], most: int = 10) -> str:
 
 def natural(path: Path) -> list[tuple[list[int | str], str]]:
     """A sort key that puts 2 before 10."""
-
-    def pieces(name: str) -> list[int | str]:
+    key = []
+    for name in path.parts:
         texts_and_numbers = re.split(r"([0-9]+)", name)
-        return [int(piece) if i % 2 else piece.lower() for i, piece in enumerate(texts_and_numbers)]
-
-    return [(pieces(name), name) for name in path.parts]
-
-
-def _why_unusable(entry: Path) -> str | None:
-    if entry.name.startswith("."):
-        return "hidden file(s) or folder(s)"
-    if entry.is_dir() and (entry / RUN_MARK).exists():
-        return "run or cache folder(s)"
-    if written_by_run(entry) and is_marked(entry.parent):
-        return "file(s) or folder(s) of a run"
-    return None if entry.is_dir() or entry.is_file() else BROKEN
+        key.append(([int(piece) if i % 2 else piece.lower() for i, piece in enumerate(texts_and_numbers)], name))
+    return key
 
 
-def usable(entries: list[Path], skipped: Skipped) -> list[Path]:
+def _usable(entries: Iterable[Path], skipped: Skipped) -> list[Path]:
     kept = []
     for entry in sorted(entries, key=natural):
-        if reason := _why_unusable(entry):
-            skipped[reason].append(entry)
-        else:
+        if entry.name.startswith("."):
+            skipped["hidden file(s) or folder(s)"].append(entry)
+        elif _is_ours(entry):
+            skipped["file(s) or folder(s) of a run or cache"].append(entry)
+        elif entry.is_dir() or entry.is_file():
             kept.append(entry)
+        else:
+            skipped[BROKEN].append(entry)
     return kept
 
 
-def walk(entries: list[Path], skipped: Skipped, seen: set[Path]) -> list[Path]:
+def _is_ours(entry: Path) -> bool:
+    return (entry.is_dir() and is_marked(entry)) or (written_by_run(entry) and is_marked(entry.parent))
+
+
+def _walk(entries: list[Path], skipped: Skipped, seen: set[Path]) -> list[Path]:
     """The files in and below the entries. A folder that links reach twice is read once."""
     files = []
     for entry in entries:
@@ -93,7 +87,7 @@ def walk(entries: list[Path], skipped: Skipped, seen: set[Path]) -> list[Path]:
             files.append(entry)
         elif entry.resolve() not in seen:
             seen.add(entry.resolve())
-            files += walk(usable(list(entry.iterdir()), skipped), skipped, seen)
+            files += _walk(_usable(entry.iterdir(), skipped), skipped, seen)
     return files
 
 
@@ -108,30 +102,39 @@ def _folders_between(top: Path, path: Path) -> list[Path]:
     return [folder for folder in path.parents if top in folder.parents]
 
 
-def _is_of_a_run(folder: Path) -> bool:
-    return is_marked(folder) or (is_marked(folder.parent) and written_by_run(folder))
-
-
 def locate(data: str, flag: str, skipped: Skipped) -> tuple[Path, list[Path]]:
     """A path or a glob -> the folder that names are relative to, and the top-level entries."""
     path = Path(data)
+    if not path.exists() and os.path.isfile(f"{data}.idx") and os.path.isfile(f"{data}.bin"):  # as Megatron names it
+        path = Path(f"{data}.bin")
     if path.is_file():
         return path.parent, [path]
-    is_megatron_prefix = os.path.isfile(f"{data}.idx") and os.path.isfile(f"{data}.bin")
-    if is_megatron_prefix and not path.exists():
-        return path.parent, [Path(f"{data}.bin")]
     if path.is_dir():
-        return path, usable(list(path.iterdir()), skipped)
+        return path, _usable(path.iterdir(), skipped)
     if path.exists():
         raise Refusal(f"{flag}={data} is not a regular file, and must be read more than once. Save it to a file.")
     matches = {Path(match) for match in glob.glob(data, recursive=True)}
     if not matches:
         raise Refusal(f"{flag}={data} does not exist, and matches nothing as a glob. Check the path.")
     top = _top(data)  # a wildcard must not lead into a run's folder, but the user may name one
-    matches = {match for match in matches if not any(map(_is_of_a_run, _folders_between(top, match)))}
+    matches = {match for match in matches if not any(map(_is_ours, _folders_between(top, match)))}
     matches = {match for match in matches if matches.isdisjoint(match.parents)}  # a folder brings its files
     root = Path(os.path.commonpath([match.parent for match in matches])) if matches else Path()
-    return root, usable(list(matches), skipped)
+    return root, _usable(matches, skipped)
+
+
+def sources_in(root: Path, entries: list[Path], chosen: bool, skipped: Skipped) -> list[Source]:
+    """The files in and below the entries. One is `chosen` only if it is the sole entry itself."""
+    files = _walk(entries, skipped, {root.resolve()})
+    return [Source(path, path.relative_to(root).as_posix(), chosen and entries == [path]) for path in files]
+
+
+def covered(data: str | None, flag: str, skipped: Skipped) -> list[Source]:
+    """The files of a path or a glob, whatever they hold."""
+    if data:
+        return sources_in(*locate(data, flag, skipped), os.path.isfile(data), skipped)
+    log.info(f"no --data: using the source of Python's standard library, {STANDARD_LIBRARY}{os.sep}*.py")
+    return [Source(path, path.name, False) for path in sorted(STANDARD_LIBRARY.glob("*.py"), key=natural)]
 
 
 def _entries(data: str) -> list[Path]:
@@ -142,19 +145,7 @@ def _entries(data: str) -> list[Path]:
 
 
 def all_files(data: str) -> list[Path]:
-    """All that a path or a glob covers, read or not."""
-    return walk(_entries(data), Skipped(), set())
-
-
-def standard_library() -> list[Source]:
-    log.info(f"no --data: using the source of Python's standard library, {STANDARD_LIBRARY}{os.sep}*.py")
-    return [Source(path, path.name, False) for path in sorted(STANDARD_LIBRARY.glob("*.py"), key=natural)]
-
-
-def sources_in(root: Path, entries: list[Path], chosen: bool, skipped: Skipped) -> list[Source]:
-    """The files in and below the entries. One is `chosen` only if it is the sole entry itself."""
-    files = walk(entries, skipped, {root.resolve()})
-    return [Source(path, path.relative_to(root).as_posix(), chosen and entries == [path]) for path in files]
+    return _walk(_entries(data), Skipped(), set())
 
 
 def mark_would_hide(data: str, folder: Path) -> bool:

@@ -8,15 +8,14 @@ import functools
 import os
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from . import readers
-from .decoding import END, Documents, read_bytes, read_text
+from .decoding import END, Documents, has_format, read_bytes, read_text
 from .sources import RAW_DATASETS, Source
 
 SEPARATOR = b"\xff"
@@ -70,54 +69,55 @@ Reader = Callable[[Path, Namespace], Documents]
 
 
 def read_documents(path: Path, o: Namespace) -> Documents:
-    documents = None if o.dataset == "plain" else readers.documents_in(path, o.encoding, o.text_field or "text")
-    return documents or read_text(path, o.encoding)
+    if o.dataset == "plain" or not has_format(path, o.encoding):
+        return read_text(path, o.encoding)
+    from .readers import documents_in
+
+    return documents_in(path, o.encoding, o.text_field or "text")
 
 
-def write_split(out: BinaryIO, sources: Iterable[Source], read: Reader, o: Namespace, bar: tqdm) -> None:
+def write_files(out: BinaryIO, sources: list[Source], read: Reader, o: Namespace) -> list[int]:
+    """Append one split's text. Returns where each file's part begins."""
     separator = b"" if o.dataset in UNSEPARATED else SEPARATOR
-    start = out.tell()
-    for source in sources:
-        if o.dataset in RAW_DATASETS:
-            out.writelines(read_bytes(source.path))
-            continue
-        is_new_document = True
-        for text in read(source.path, o):
-            if text is END:
-                is_new_document = True
-            elif text:
-                if is_new_document and out.tell() > start:
-                    out.write(separator)
-                bar.update(out.write(text.encode()))
-                is_new_document = False
+    starts = []
+    with progress_bar("reading", None) as bar:
+        for source in sources:
+            starts.append(out.tell())
+            if o.dataset in RAW_DATASETS:
+                out.writelines(read_bytes(source.path))
+                continue
+            is_new_document = True
+            for text in read(source.path, o):
+                if text is END:
+                    is_new_document = True
+                elif text:
+                    if is_new_document and out.tell() > starts[0]:
+                        out.write(separator)
+                    bar.update(out.write(text.encode()))
+                    is_new_document = False
+    return starts
 
 
 def stage(path: Path, sources: dict[str, list[Source]], read: Reader, o: Namespace, hold_out: bool) -> dict[str, Span]:
     """Write the splits one after another. With hold_out, the end of "train" becomes the missing splits."""
     spans = {}
-    with open(path, "wb") as out, progress_bar("reading", None) as bar:
+    with open(path, "wb") as out:
         for split, files in sources.items():
             start = out.tell()
-            write_split(out, files, read, o, bar)
+            write_files(out, files, read, o)
             spans[split] = Span(path, start, out.tell())
-    if hold_out:
-        spans |= _cut_into_splits(spans["train"], as_published=o.dataset in RAW_DATASETS and "test" not in spans)
-    return spans
-
-
-def _cut_into_splits(text: Span, as_published: bool) -> dict[str, Span]:
-    """`as_published` is the 90/5/5 split of enwik8 and text8. Otherwise only a validation split is cut off."""
-    splits = {}
-    if as_published:
+    if not hold_out:
+        return spans
+    text = spans["train"]
+    if o.dataset in RAW_DATASETS and "test" not in spans:  # the published 90/5/5 split of enwik8 and text8
         size = text.size // 20
-        splits["test"] = text._replace(start=text.stop - size)
-        text = text._replace(stop=text.stop - size)
-        at = text.stop - size
+        spans["test"] = text._replace(start=text.stop - size)
+        at, stop = text.stop - 2 * size, text.stop - size
     else:
-        wanted = max(int(text.size * HELD_OUT), 16)
-        size = min(wanted, text.size // 4, MAX_HELD_OUT)
+        size = min(max(int(text.size * HELD_OUT), 16), text.size // 4, MAX_HELD_OUT)
         at = text.cut(text.stop - size, window=size // 4 + 4, lines=True) if size else text.stop
-    return splits | {"train": text._replace(stop=at), "valid": text._replace(start=at)}
+        stop = text.stop
+    return spans | {"train": text._replace(stop=at), "valid": Span(path, at, stop)}
 
 
 def progress_bar(title: str, total: int | None) -> tqdm:

@@ -1,4 +1,4 @@
-"""Tokenizers with a vocabulary: from a checkpoint, or learnt from the training text. See also supplied.py."""
+"""Hugging Face's tokenizers, and the learning of a vocabulary from the training text. See also supplied.py."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import require
-from ..files import write_text
+from ..files import atomic
 from .cache import Text, cached, tokenized
 from .code_key import code_key
 from .pieces import Pieces, learn_bpe
@@ -92,34 +92,30 @@ def repeatable(definition: dict[str, Any]) -> dict[str, Any]:
     return definition | {"truncation": None, "padding": None, "model": definition["model"] | {"dropout": None}}
 
 
-def from_state(state: dict[str, Any]) -> Tokenizer:
-    kinds = {kind.kind: kind for kind in (Words, Pieces, HubTokenizer)}
-    return kinds[state["kind"]](state["data"].encode("latin-1"))
-
-
 def learnt(folder: Path, texts: list[Text], o: Namespace) -> Tokenizer:
     """One vocabulary for the training splits of all these texts, from the cache in `folder` or learnt now."""
-    learn = {"word": learn_words, "bpe": learn_bpe}[o.tokenizer]
-    key = key_of(code_key(__name__), [text.key for text in texts], o.tokenizer, o.vocab_size)
-    entry = folder / f"tokenizer-{key}.json"
+    learn, kind = (learn_words, Words) if o.tokenizer == "word" else (learn_bpe, Pieces)
+    entry = folder / f"tokenizer-{key_of(code_key(__name__), [text.key for text in texts], o.tokenizer, o.vocab_size)}"
 
     def write(path: Path) -> None:
-        is_mix = len(texts) > 1
-        spans = _joined(texts, path.parent) if is_mix else texts[0].stage(path.with_name("text"))
-        tokenizer = learn(spans["train"], o.vocab_size)
-        write_text(path, json.dumps(tokenizer.state_dict()))
-        if not is_mix:  # tokenize it while it is staged
+        if len(texts) > 1:
+            tokenizer = learn(_joined(texts, path.parent), o.vocab_size)
+        else:  # tokenize it while it is staged
+            spans = texts[0].stage(path.with_name("text"))
+            tokenizer = learn(spans["train"], o.vocab_size)
             tokenized(folder, texts[0]._replace(stage=lambda _: spans), tokenizer)
+        with atomic(path) as file:
+            file.write(tokenizer.data)
 
     cached(entry, write)
-    return from_state(json.loads(entry.read_bytes()))
+    return kind(entry.read_bytes())
 
 
-def _joined(texts: list[Text], work: Path) -> dict[str, Span]:
+def _joined(texts: list[Text], work: Path) -> Span:
     with open(work / "all", "wb") as joined:
         for text in texts:
             if joined.tell() > 0:
                 joined.write(SEPARATOR)
             train = text.stage(work / "text")["train"]
             joined.writelines(chunk.read() for chunk in train.chunks())
-        return {"train": Span(work / "all", 0, joined.tell())}
+        return Span(work / "all", 0, joined.tell())

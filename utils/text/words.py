@@ -29,6 +29,7 @@ class Split(NamedTuple):
 
 
 def split(text: bytes) -> Split:
+    text = text.replace(b"\n", f" {EOS} ".encode())
     if not text.isascii():
         text = re.sub(OTHER_SPACES, " ", text.decode(errors="replace")).encode()
     text = b" " + text + b" " * 8
@@ -47,17 +48,15 @@ def split(text: bytes) -> Split:
     return Split(is_short, short, np.frombuffer(text, np.uint8)[at].tobytes().decode())
 
 
-def split_staged(text: bytes, last: bool) -> Split:
-    """Every line ends in <eos>, an unfinished last one too. A newline separates documents."""
-    text = text.replace(SEPARATOR, b"\n")
-    if last and not text.endswith(b"\n"):
-        text += b"\n"
-    return split(text.replace(b"\n", f" {EOS} ".encode()))
+def _in_lines(staged: bytes, last: bool) -> bytes:
+    """A newline separates documents, and ends an unfinished last line."""
+    text = staged.replace(SEPARATOR, b"\n")
+    return text + b"\n" if last and not text.endswith(b"\n") else text
 
 
 def count(text: bytes, last: bool) -> tuple[np.ndarray, np.ndarray, str]:
     """The distinct short words in sorted order, how often each occurs, and all the long words."""
-    words = split_staged(text, last)
+    words = split(_in_lines(text, last))
     distinct, counts = np.unique(words.short, return_counts=True)
     return distinct, counts, words.long
 
@@ -84,29 +83,11 @@ def add_up(chunks: Iterable[tuple[np.ndarray, np.ndarray, str]]) -> Counter[str]
     return Counter(dict(zip(spelt, counts.tolist(), strict=True)) | total)
 
 
-class Index:
-    """A vocabulary's ids, for many words at once."""
-
-    def __init__(self, words: list[str]) -> None:
-        known = split(" ".join(words).encode())
-        order = known.short.argsort()
-        self.short, self.short_ids = known.short[order], np.flatnonzero(known.is_short)[order]
-        self.long = dict(zip(known.long.split(), np.flatnonzero(~known.is_short).tolist(), strict=True))
-        self.unknown = words.index(UNK)
-
-    def look_up(self, words: Split) -> np.ndarray:
-        distinct, inverse = np.unique(words.short, return_inverse=True)  # sorted, they are found sooner
-        at = self.short.searchsorted(distinct).clip(max=len(self.short) - 1)
-        ids = np.empty(len(words.is_short), np.int32)
-        ids[words.is_short] = np.where(self.short[at] == distinct, self.short_ids[at], self.unknown)[inverse]
-        ids[~words.is_short] = list(map(self.long.get, words.long.split(), repeat(self.unknown)))
-        return ids
-
-
 class Words(Tokenizer):
-    """Words between white space. The data is the vocabulary, one word on each line."""
+    """Words between white space, and <eos> for each newline. The data is the vocabulary, one word on each line."""
 
     kind = "word"
+    unknown: int
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
@@ -116,11 +97,22 @@ class Words(Tokenizer):
         self.unknown = self.words.index(UNK)
 
     @cached_property
-    def index(self) -> Index:
-        return Index(self.words)
+    def _index(self) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
+        """The short words in sorted order, their ids, and the ids of the long words."""
+        known = split(" ".join(self.words).encode())
+        order = known.short.argsort()
+        long_ids = dict(zip(known.long.split(), np.flatnonzero(~known.is_short).tolist(), strict=True))
+        return known.short[order], np.flatnonzero(known.is_short)[order], long_ids
 
     def encode(self, text: str) -> np.ndarray:
-        return self.index.look_up(split_staged(text.encode(errors="replace"), last=False))
+        words = split(text.encode(errors="replace"))
+        short, short_ids, long_ids = self._index
+        distinct, inverse = np.unique(words.short, return_inverse=True)  # sorted, they are found sooner
+        at = short.searchsorted(distinct).clip(max=len(short) - 1)
+        ids = np.empty(len(words.is_short), np.int32)
+        ids[words.is_short] = np.where(short[at] == distinct, short_ids[at], self.unknown)[inverse]
+        ids[~words.is_short] = list(map(long_ids.get, words.long.split(), repeat(self.unknown)))
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         text = "".join("\n" if i == self.separator else " " + self.words[i] for i in ids)
@@ -128,10 +120,7 @@ class Words(Tokenizer):
 
     def encode_staged(self, text: bytes, last: bool) -> tuple[np.ndarray, int]:
         """What words lose is reported as the share of <unk>."""
-        text = text.replace(SEPARATOR, b"\n")
-        if last and not text.endswith(b"\n"):  # an unfinished last line ends in <eos> too
-            text += b"\n"
-        return np.asarray(self.encode(text.decode(errors="replace"))), 0
+        return np.asarray(self.encode(_in_lines(text, last).decode(errors="replace"))), 0
 
 
 def learn_words(text: Span, size: int | None) -> Words:
