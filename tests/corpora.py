@@ -1,12 +1,20 @@
 """Writing a corpus, and reading it in this process."""
 
 import numpy as np
+import pytest
 from helpers import options
 
 from utils.build import load_data
+from utils.text import survey
 from utils.text.batches import Corpus
 from utils.text.cache import Split
 from utils.text.tokenizers import Bytes
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    """For modules that import it. Their tests must not rewrite a file with as many bytes, which could go unnoticed."""
+    monkeypatch.setattr(survey, "wait_for_clock_tick", lambda stamp: None)
 
 
 def write(root, files):

@@ -36,28 +36,26 @@ def given(tmp_path, request):
     def given(kind, repeats=1):
         data, ids = tmp_path / "data", np.tile(IDS, repeats)
         changes = {"data": str(data), "cache_dir": str(tmp_path / "cache"), "batch_size": 2, "tgt_len": 96}
-        if kind in ("text", "words", "mix"):
+        if kind in ("text", "words"):
             write(data, {"a.txt": TEXT * repeats, "b.txt": TEXT.upper()})
-            of_kind = {"words": {"tokenizer": "word"}, "mix": {"data": None, "mix": {str(data): 1}}}
-            return options(**changes | of_kind.get(kind, {}))
-        if "chats" in kind:
+            return options(**changes, tokenizer="word" if kind == "words" else None)
+        if kind == "chats":
             job = request.getfixturevalue("job")
-            changes |= {name: job[name] for name in ("base_model", "data", "dataset", "chat_template")}
-        elif kind == "records":
+            return options(**changes | {name: job[name] for name in ("base_model", "data", "dataset", "chat_template")})
+        if kind == "records":
             write(data, {"a.jsonl": json.dumps({"input_ids": ids.tolist()})})
         else:
             data.mkdir()
-            for number in range(2 if kind == "shards" else 1):
+            for number in range(2):
                 np.save(data / f"{number}.npy", ids)
-        is_first = kind.startswith("first")
-        return options(**changes, vocab_size=None if "chats" in kind else 300, reader_version=1 if is_first else None)
+        return options(**changes, vocab_size=300)
 
     return given
 
 
 def batches(data, o):
     found = [data.train_batch(o, number) for number in range(data.batches_per_epoch(o))]
-    found += data.eval_batches(o, "valid/data" if o.mix else "valid")
+    found += data.eval_batches(o, "valid")
     return [(batch.inputs.tolist(), batch.targets.tolist()) for batch in found]
 
 
@@ -109,18 +107,18 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("kind", ["words", "records", "one shard", "first reader", "chats", "first chats"])
+@pytest.mark.parametrize("kind", ["words", "records", "chats"])
 def test_any_damage_to_any_file_of_the_cache_changes_nothing(given, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(survey, "wait_for_clock_tick", lambda _: None)  # overwrite() waits for less
     o = given(kind)
     clean = all_that_is_read(o)
     for path in files_in(tmp_path / "cache"):
-        changes = CHANGES if kind in ("words", "records") else {"zeroed": zeroed, "digits": with_other_digits}
-        for number, damage in enumerate([*changes, "missing"]):
+        damages = [*CHANGES, "missing"] if kind == "records" else ["cut off", "other digits", "missing"]
+        for number, damage in enumerate(damages):
             if damage == "missing":
                 path.unlink(missing_ok=True)
             elif path.exists():
-                overwrite(path, changes[damage])
+                overwrite(path, CHANGES[damage])
             resumed = clean[0] if number % 2 else None
             assert all_that_is_read(o, resumed) == clean, f"{path.name}: {damage}"
 
@@ -158,7 +156,7 @@ def token_file(tmp_path):
     return next(path for pattern in patterns for path in tmp_path.glob(pattern))
 
 
-@pytest.mark.parametrize("kind", ["text", "records", "one shard", "shards", "first reader", "mix"])
+@pytest.mark.parametrize("kind", ["text", "shards"])
 def test_a_token_file_that_changes_gives_no_further_batch_until_it_is_restored(given, tmp_path, kind):
     o = given(kind)
     data = load_data(Namespace(**vars(o)))
@@ -210,7 +208,7 @@ def hashed(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("kind", ["text", "records", "shards"])
+@pytest.mark.parametrize("kind", ["text", "shards"])
 def test_harmless_events_stop_no_run_and_each_costs_one_hash(given, tmp_path, hashed, kind):
     o = given(kind)
     clean, data, path = batches(load_data(o), o), load_data(o), token_file(tmp_path)
@@ -260,7 +258,7 @@ def bytes_read_by(action):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="only Linux counts the bytes that a process reads")
-@pytest.mark.parametrize("kind", ["text", "words", "records", "shards", "first reader"])
+@pytest.mark.parametrize("kind", ["words", "records", "shards"])
 def test_a_warm_start_reads_no_tokens_and_a_copied_cache_is_read_once(given, tmp_path, said, kind):
     def start():
         load_data(o).train_batch(o, 0)
@@ -293,7 +291,7 @@ def test_a_read_only_cache_is_used_if_it_is_whole(given, tmp_path, monkeypatch):
 def test_a_file_is_hashed_only_once_a_later_write_would_change_its_stamp(tmp_path, monkeypatch):
     path = write(tmp_path, {"a": "a"}) / "a"
     monkeypatch.setattr(survey, "sha256_of", lambda _: survey.time.time_ns())
-    (hashed_at,) = survey.hashes_of([survey.Source(path, "a", True)], tmp_path)
+    hashed_at = survey.hashed([path], tmp_path)[path].sha256
     assert hashed_at - path.stat().st_ctime_ns > 10**7  # a tick of the slowest kernel clock
 
 

@@ -11,7 +11,7 @@ import tarfile
 import zipfile
 
 import pytest
-from corpora import load, texts, whole, write
+from corpora import load, no_waiting, texts, whole, write  # noqa: F401
 from helpers import SHARED, needs_shared
 from hypothesis import given
 from hypothesis import strategies as st

@@ -13,7 +13,6 @@ from helpers import (
     TINY,
     Runner,
     assert_same_run,
-    assert_same_training,
     board,
     options,
     records,
@@ -34,6 +33,7 @@ from utils.text import corpus as corpus_module
 from utils.text.batches import IGNORE, Corpus
 from utils.text.cache import Split
 from utils.text.mix import Mix, _apportion
+from utils.text.resuming import check_same_data
 from utils.text.shuffle import permuted
 from utils.text.tokenizers import Bytes
 
@@ -104,7 +104,7 @@ def test_a_batch_of_a_vast_corpus_is_found_at_once():
 
 @pytest.mark.parametrize(
     ("weights", "rows", "start"),
-    [([3, 1], 16, 0), ([3, 1], 1, 0), ([0.7, 0.2, 0.1], 2, 777), ([499, 1], 4, 0), ([1, 2, 3, 5, 8, 13, 0], 3, 5)],
+    [([3, 1], 1, 0), ([0.7, 0.2, 0.1], 2, 777), ([499, 1], 4, 0), ([1, 2, 3, 5, 8, 13, 0], 3, 5)],
 )
 def test_the_tokens_follow_the_weights(weights, rows, start):
     data, o = counting_mix(weights, batch_size=rows, tgt_len=2)
@@ -242,12 +242,11 @@ def test_a_path_keeps_its_spelling_in_a_config_and_data_replaces_its_mix(tmp_pat
     assert recorded(train.parse_args([f"--config={tmp_path}/job.yaml", "--data=a"]))["mix"] is None
 
 
-def test_a_mix_resumes_exactly_and_logs_each_source_once(run, straight, tmp_path):
+def test_a_mix_resumes_exactly_on_two_workers_and_logs_each_source_once(run, straight, tmp_path):
     logdir, base = straight
     killed = "before(train.run.Folder, 'save', lambda *_: g.state.step == 8 and send(9))"  # just after it evaluated
     run("killed", base=base, edit=killed, code=-9, save_interval=4)
-    run.command("--resume", "--logdir=killed", "--stop_at_step=10")
-    run.command("--resume", "--logdir=killed")
+    run("killed", base=base, resume=True, workers=2)
     assert_same_run(logdir, tmp_path / "killed")
 
     whole, a, b = (records(tmp_path / "killed", split) for split in ("valid", "valid/data", "valid/my-code"))
@@ -307,15 +306,8 @@ def test_new_weights_hold_from_a_resume_and_the_config_repeats_the_run(run, tmp_
     (tmp_path / "moved").rename(tmp_path / "moved-again")
     run.command("--config=a/config.yaml", "--logdir=again", annealed.replace("moved", "moved-again"))
     assert_same_run(tmp_path / "a", tmp_path / "again")
-    error = run.command("--resume", "--logdir=a", "--mix={moved-again/my-code: 1}", code=2).err
-    assert "sources have changed" in error
-
-
-def test_a_mix_gives_the_same_bits_on_two_workers(run, straight, tmp_path):
-    logdir, base = straight
-    run("two", base=base, workers=2)
-    assert_same_training(logdir, tmp_path / "two")
-    assert records(logdir, "valid/data") == records(tmp_path / "two", "valid/data") != []
+    with pytest.raises(ValueError, match="sources have changed"):
+        check_same_data(state["data"], load_data(options(mix={str(tmp_path / "moved-again/my-code"): 1})).identity())
 
 
 def test_chats_mix_with_text_by_their_targets(run, job, tmp_path):

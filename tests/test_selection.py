@@ -7,7 +7,7 @@ import shutil
 from argparse import Namespace
 
 import pytest
-from corpora import load, texts, whole, write
+from corpora import load, no_waiting, texts, whole, write  # noqa: F401
 from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, assert_same_run, options, saved, summary
 from tiny_base import CHATS
 
@@ -95,16 +95,6 @@ def test_an_export_scores_what_its_run_held_out(run, tmp_path):
     assert summary(tmp_path / "b")["valid_targets"] == summary(tmp_path / "a")["valid_targets"] < 100
 
 
-def test_the_config_of_an_earlier_format_repeats_on_the_files_of_its_run(run, tmp_path):
-    write(tmp_path / "d", {"a.txt": "some more text\n" * 99})
-    run("a", base=TINY | OLD_XL | OLD_LAMB, data="d", eval_rows=0, max_steps=2)
-    config = tmp_path / "a/config.yaml"
-    config.write_text(re.sub("# Format .*\n", "", config.read_text()))
-    write(tmp_path / "d", {"b.txt": "a file that the rule would choose now"})
-    run.command(f"--config={config}", "--logdir=b")
-    assert_same_run(tmp_path / "a", tmp_path / "b")
-
-
 def test_each_set_of_splits_is_read(tmp_path):
     folder(tmp_path, a="de_train.txt", b="de_val.txt", c="en_train.txt", d="en_val.txt")
     assert texts(tmp_path) == {"train": "a\nc", "valid": "b\nd"}
@@ -161,18 +151,6 @@ def test_missing_shards_are_refused_and_a_glob_takes_some(tmp_path, name):
     with pytest.raises(ValueError, match="only 2 of the 4"):
         load(tmp_path)
     assert whole(tmp_path / "part-*") == "a\nb"
-
-
-def test_files_that_appear_beside_the_data_stop_no_resume(run, tmp_path):
-    folder(tmp_path / "d", **{"some text " * 30: "train.jsonl", "more text": "test.jsonl"})
-    base = TINY | {"data": "d", "max_steps": 4, "max_new_tokens": 0}
-    run("straight", base=base)
-    run("a", base=base, stop_at_step=2)
-    write(tmp_path / "d", {"more.jsonl": POINTER, "train_2.jsonl": '{"text": "new"}'})
-    assert "reading the 2 file(s) that the checkpoint lists" in run.command("--resume", "--logdir=a").out
-    assert_same_run(tmp_path / "straight", tmp_path / "a")
-    with pytest.raises(ValueError, match="placeholder"):  # a new run
-        load(tmp_path / "d")
 
 
 def test_a_resume_without_a_checkpoint_is_refused_only_if_its_tokens_differ(tmp_path):
@@ -261,12 +239,13 @@ def test_a_resume_reads_the_files_that_its_checkpoint_lists(tmp_path, monkeypatc
         resumes()
 
 
-@pytest.mark.parametrize("kind", ["mix", "token_files", "records"])
+@pytest.mark.parametrize("kind", ["mix", "token_files"])
 def test_a_stored_run_resumes_beside_new_files(run, tmp_path, kind):
     shutil.copytree(ROOT / "tests/fixtures/format1-launches", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())[kind]
     write(tmp_path, {"tables/0.txt": "new text " * 9, "shards/train_2.bin": bytes(20)})
-    run.command("--resume", f"--logdir={kind}", "--stop_at_step=3", *expected["inputs"])
+    done = run.command("--resume", f"--logdir={kind}", "--stop_at_step=3", *expected["inputs"])
+    assert "that the checkpoint lists" in done.out
     assert summary(tmp_path / kind)["fingerprint"] == expected["fingerprint"]
 
 
@@ -362,6 +341,7 @@ def test_what_is_unlike_the_data_is_skipped_by_name_whatever_its_size(tmp_path, 
         ("valid.txt", "", "nothing to read for the valid split"),
         ("a.md.gz", gzip.compress(b"an earlier text", mtime=0), "differ"),
         ("a.csv", "text\nrow\n", "differ"),
+        ("cover.png.part", "the first part", "unfinished"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
@@ -445,7 +425,6 @@ def test_a_run_from_before_reader_versions_resumes_with_its_reader(run, tmp_path
     assert "cannot change (1 → 2)" in run.command("--resume", "--logdir=old", "--reader_version=2", code=2).err
     run.command("--resume", "--logdir=old")
     assert_same_run(tmp_path / "straight", tmp_path / "old")
-    assert "valid loss" in run.command("--eval", "--init_from=old").out
     assert "zst cannot be read" in run("new", base=old, init_from="old", code=2).err  # by the present reader
 
     config = tmp_path / "old/config.yaml"

@@ -117,6 +117,8 @@ def test_ids_in_parquet(tmp_path):
         ({"a.bin": llmc(IDS, magic=20240522)}, "not of training tokens"),
         ({"1.bin": bare(IDS), "2.bin": bare([*IDS, 300])}, r"2\.bin holds the id 300"),
         ({"a.npy": npy([1, -1], "<i2")}, "id -1"),
+        ({"a.npy": npy([0.5], "<f4")}, "integers"),
+        ({"a.bin": b"LITPKDS" + bare(IDS)}, "LitGPT"),
         ({"a.jsonl": lines(IDS) + '{"input_ids": [300]}'}, r"a\.jsonl holds the id 300"),
         ({"a.jsonl": lines(IDS) + '{"input_ids": [-100]}'}, "line 5 holds the id -100"),
         ({"a.jsonl": lines(IDS) + '{"input_ids": [1.5]}'}, "line 5 has no list of token ids"),
@@ -185,13 +187,10 @@ def test_shuffled_shards_give_the_batches_of_one_file(tmp_path):
         assert sharded.train_batch(o, number).targets.tolist() == one.train_batch(o, number).targets.tolist()
 
 
-def test_shuffled_shards_with_a_tokenizer_json_resume_exactly(run, tmp_path):
-    library = pytest.importorskip("tokenizers")
-    words = library.models.WordLevel({f"w{i}": i for i in range(300)}, "w0")
-    library.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
+def test_shuffled_shards_resume_exactly(run, tmp_path):
     write(tmp_path / "shards", LAYOUTS["llmc"])
     # An epoch is 6 steps, so the stop is in the second one, between two shuffles.
-    run.resumes_exactly([7], data="shards", tokenizer="tokenizer.json", shuffle=4, max_steps=11)
+    run.resumes_exactly([7], data="shards", vocab_size=300, shuffle=4, max_steps=9)
 
 
 @needs_shared

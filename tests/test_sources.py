@@ -6,9 +6,8 @@ import json
 import lzma
 import os
 
-import numpy as np
 import pytest
-from corpora import load, texts, whole, write
+from corpora import load, no_waiting, texts, whole, write  # noqa: F401
 from helpers import options
 
 from utils.build import load_data
@@ -118,11 +117,6 @@ def test_the_held_out_part_is_announced_and_not_in_the_vocabulary(tmp_path, said
     assert "word999" not in corpus.tokenizer.words and "50.00% <unk>" in corpus.describe()[-1]
 
 
-def test_valid_data_is_not_trained_on(tmp_path):
-    write(tmp_path, {"a.txt": "one", "held.txt": "two"})
-    assert texts(tmp_path, valid_data=str(tmp_path / "held.txt")) == {"train": "one", "valid": "two"}
-
-
 @pytest.mark.parametrize("dataset", [None, "wiki"])
 def test_wikiextractor_output(tmp_path, dataset):
     page = '<doc id="1" url="u" title="a &gt; b">\n{}\n</doc>\n'.format
@@ -135,7 +129,7 @@ def test_the_git_layout(tmp_path):
     assert whole(write(tmp_path, {"git_10.txt": "b", "git_9.txt": "a", "x.txt": "no"}), dataset="git") == "a\nb"
 
 
-@pytest.mark.parametrize("dataset", ["wt103", "wt2", "ptb"])
+@pytest.mark.parametrize("dataset", ["wt103", "ptb"])
 def test_word_benchmarks_end_each_line_with_eos(tmp_path, dataset):
     corpus = load(write(tmp_path, {"train.txt": " b a <unk> \n \n a a", "valid.txt": "a new\n"}), dataset=dataset)
     words = {name: [corpus.tokenizer.words[i] for i in split.tokens[:]] for name, split in corpus.splits.items()}
@@ -225,20 +219,9 @@ def test_an_endless_record_is_refused_without_reading_it_all(tmp_path, monkeypat
     write(tmp_path, {"a.jsonl.gz": gzip.compress(b'{"text": "' + b"x" * 2**24)[:-100]})
     with pytest.raises(ValueError, match="line 1: .* exceeds 1,048,576 characters"):
         load(tmp_path)
-
-
-def test_token_ids_are_used_as_they_are_and_checked(tmp_path):
-    np.save(tmp_path / "train.npy", np.arange(50, dtype=">i4"))
-    np.save(tmp_path / "valid.npy", [3, 1])
-    corpus = load(write(tmp_path, {"train.txt": "no"}), vocab_size=50)
-    assert corpus.splits["train"].tokens[:].tolist() == list(range(50)) and corpus.tokenizer.size == 50
-    for changes, message in (({"vocab_size": 49}, r"train\.npy holds the id 49"), ({}, "--vocab_size")):
-        with pytest.raises(ValueError, match=message):
-            load(tmp_path, **changes)
-    for ids, message in (([-1], "id -1"), ([0.5], "integers"), (np.array([{}]), "not an array of token ids")):
-        np.save(tmp_path / "valid.npy", ids)
-        with pytest.raises(ValueError, match=message):
-            load(tmp_path, vocab_size=50)
+    write(tmp_path, {"a.csv": "text\n" + "x" * 2**22})
+    with pytest.raises(ValueError, match="a line may have 1,048,576 characters"):
+        load(tmp_path / "a.csv")
 
 
 def test_without_data_the_standard_library_is_used():

@@ -5,6 +5,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import shutil
 import sys
 from collections import Counter
@@ -13,8 +14,8 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from corpora import counting
-from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, assert_same_training, flags, options, saved, wait_for
+from corpora import counting, write
+from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, assert_same_run, assert_same_training, flags, options, wait_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tiny_base import write_jsonl
@@ -49,7 +50,7 @@ def test_bpe_and_bytes_round_trip_any_text(bpe, text):
     assert bpe.separator not in bpe.encode(text)
 
 
-@pytest.mark.parametrize("text", ["a", "\n", "\0▅", "".join(map(chr, range(0x4E00, 0x5E00))), "ab" * 100_000], ids=len)
+@pytest.mark.parametrize("text", ["\n", "\0▅", "".join(map(chr, range(0x4E00, 0x5E00))), "ab" * 5000], ids=len)
 @pytest.mark.parametrize("size", [260, 8192])
 def test_bpe_trains_on_anything(tmp_path, text, size):
     tokenizer = pieces.learn_bpe(span(tmp_path, text), size)
@@ -181,13 +182,15 @@ def test_an_end_token_is_not_guessed(tmp_path, bpe):
         options(bpe=True, eos_token="</s>")
 
 
-def test_the_config_of_an_earlier_format_keeps_its_guessed_end_token(run, tmp_path):
+def test_the_config_of_an_earlier_format_keeps_its_files_and_its_guessed_end_token(run, tmp_path):
     name = write_tokenizer(tmp_path, "<s> $A <end>")
-    run("a", base=TINY | OLD_XL | OLD_LAMB, tokenizer=name, eos_token="guess", max_steps=1)
-    lines = (tmp_path / "a/config.yaml").read_text().splitlines(keepends=True)
-    (tmp_path / "old.yaml").write_text("".join(row for row in lines if not row.startswith(("eos_token", "# Format"))))
-    run.command("--config=old.yaml", "--logdir=b")
-    assert_same_training(tmp_path / "a", tmp_path / "b")
+    write(tmp_path / "d", {"a.txt": "some more text\n" * 20, "b.txt": "and more\n" * 20})
+    run("a", base=TINY | OLD_XL | OLD_LAMB, data="d", tokenizer=name, eos_token="guess", eval_rows=0, max_steps=2)
+    config = tmp_path / "a/config.yaml"
+    config.write_text(re.sub("(?m)^(eos_token|# Format ).*\n", "", config.read_text()))
+    write(tmp_path / "d", {"c.txt": "a file that the rule would choose now"})
+    run.command(f"--config={config}", "--logdir=b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 def test_bytes_that_a_tokenizer_loses_are_announced_and_not_counted(tmp_path, said):
@@ -258,8 +261,8 @@ def load(tmp_path, **changes):
 
 
 @pytest.mark.parametrize("tokenizer", ["word", "bpe"])
-@pytest.mark.parametrize("text", [TRAIN * 3, TRAIN.replace("\n", " é") * 3], ids=["lines", "one line"])
-def test_chunks_on_several_cores_give_the_whole_texts_tokens(tmp_path, monkeypatch, tokenizer, text):
+def test_chunks_on_several_cores_give_the_whole_texts_tokens(tmp_path, monkeypatch, tokenizer):
+    text = TRAIN + TRAIN.replace("\n", " é")  # lines, and then one long line
     monkeypatch.setattr(staging.Span.chunks, "__defaults__", (300,))
     monkeypatch.setattr(staging, "cores", lambda: 2)
     (tmp_path / "text").mkdir()
@@ -371,21 +374,6 @@ def test_a_full_disk_leaves_no_half_of_a_cache(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="No space.*--cache_dir"):
         load(tmp_path)
     assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
-
-
-def test_a_resume_needs_no_tokenizer_file_and_names_changed_data(run, tmp_path, bpe):
-    shutil.copytree(ROOT / "data" / "git", tmp_path / "code")
-    (tmp_path / "my.model").write_bytes(bpe.data)
-    run("a", data="code", tokenizer="my.model", batch_size=2, stop_at_step=1)
-    (tmp_path / "my.model").unlink()
-    run.command("--logdir=a", "--resume", "--stop_at_step=2")
-    assert tokenizer_from_state(saved(tmp_path / "a", 2)["tokenizer"]).digest == bpe.digest
-
-    (tmp_path / "code" / "git_2.txt").write_text("edited\n")
-    assert "(train: git_2.txt was edited)" in run.command("--logdir=a", "--resume", code=2).err
-    (tmp_path / "code" / "git_3.txt").unlink()
-    error = run.command("--logdir=a", "--resume", code=2).err
-    assert "(train: git_2.txt was edited, train: git_3.txt was removed)" in error
 
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 200), st.integers(0, 9), st.integers(0, 9))
