@@ -1,7 +1,6 @@
 """A model's size, and the floating-point operations that its training takes."""
 
 import math
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from .. import g
 from ..errors import located, log
 from ..model import contract
-from ..model.interface import LanguageModel, autocast
+from ..model.interface import autocast
 from ..text.batches import Batch
 from .undo import remember
 
@@ -26,6 +25,7 @@ _ALIKE = {
     _aten.baddbmm_: _aten.baddbmm,
 }
 _MOST_SEGMENTS = 64  # with which a memory is filled
+_FEW_TOKENS = 256  # a micro-batch of so many is counted sooner whole than from one row and two
 
 
 class Size(NamedTuple):
@@ -39,30 +39,21 @@ def size() -> Size:
     about, model = g.state.about, g.state.model
     if not about.size:
         trained = {p for p in model.parameters() if p.requires_grad}
-        with _rest_of_state_kept():
+        with _trial():
             inner = trained - model.embeddings()
         about.size = Size(sum(p.numel() for p in trained), sum(p.numel() for p in inner))
     return about.size
 
 
 @contextmanager
-def _rest_of_state_kept() -> Iterator[None]:
-    """Around trial passes, which undo only what they do to the model. An edit of it may also write to g.state."""
-    state = g.state
+def _trial() -> Iterator[None]:
+    """Around trial passes. They undo what they do to the model, but an edit of that may also write to g.state."""
+    state, mkldnn = g.state, torch.backends.mkldnn
     with ExitStack() as undo:
         remember(vars(state), undo, seen=set(map(id, [state.about, state.model, state.optimizer, state.mems])))
+        undo.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
+        mkldnn.enabled = False  # type: ignore[assignment]  # it runs a whole LSTM as one operation, without a formula
         yield
-
-
-@contextmanager
-def _without_onednn() -> Iterator[None]:
-    """It would run a whole LSTM as one operation, which has no formula."""
-    was = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = was
 
 
 class _Counter(TorchDispatchMode):
@@ -85,26 +76,26 @@ class _Counter(TorchDispatchMode):
 
 def flops_per_batch(n_steps: int) -> int | None:
     """Of its forward and backward passes, with a full memory. Counted on the first batch, and it leaves no trace."""
-    state, o = g.state, g.options
+    o = g.options
+    rows, passes = o.micro_batch_size, math.ceil(o.batch_size / o.micro_batch_size)
+    is_small = rows == 1 or rows * o.tgt_len <= _FEW_TOKENS
+    segments = min(math.ceil((o.mem_len or 0) / o.tgt_len), n_steps, _MOST_SEGMENTS)
     try:
-        with _rest_of_state_kept(), contract.on_trial(state.model), _without_onednn():
-            state.model.train()
+        with _trial(), contract.on_trial(g.state.model):
             batch = g.corpus.train_batch(o, 0)
-            segments = min(math.ceil((o.mem_len or 0) / o.tgt_len), n_steps, _MOST_SEGMENTS)
-            first = _count(state.model, batch.rows(slice(1)), segments, o)
-            if o.micro_batch_size == 1:
-                return first * o.batch_size
+            if is_small and passes * rows == o.batch_size:
+                return passes * _count(batch.rows(slice(rows)), segments)
             # Some work, such as on relative positions, is done once for all rows of a micro-batch.
-            each_more = _count(state.model, batch.rows(slice(2)), segments, o) - first
+            one, two = _count(batch.rows(slice(1)), segments), _count(batch.rows(slice(2)), segments)
+            return passes * one + (o.batch_size - passes) * (two - one)
     except Exception as error:  # a measure is no reason to stop a run
         log.info(f"FLOPs are not counted, since a trial pass fails: {located(error)}")
         return None
-    passes = math.ceil(o.batch_size / o.micro_batch_size)
-    return passes * first + (o.batch_size - passes) * each_more
 
 
-def _count(model: LanguageModel, batch: Batch, segments: int, o: Namespace) -> int:
-    mems = None
+def _count(batch: Batch, segments: int) -> int:
+    model, o, mems = g.state.model, g.options, None
+    model.train()
     with torch.no_grad(), autocast(o, g.device):
         for _ in range(segments):
             mems = model.losses(batch, mems).mems
