@@ -33,16 +33,23 @@ def peak_rate(o: Namespace) -> float:
 def split(network: nn.Module, o: Namespace) -> list[Group]:
     """Groups for each entry of --param_groups, and for the rest. A tied parameter answers to all its names."""
     left = {name: p for name, p in network.named_parameters(remove_duplicate=False) if p.requires_grad}
-    all_names = list(left)
     names = {p: name for name, p in network.named_parameters()}
     groups = []
-    usual_wd = _weight_decay(o)
+    # A group's own decay overrides an optimizer's argument. So `weight_decay` in --optim_args acts as --wd.
+    usual_wd = (o.optim_args or {}).get("weight_decay", o.wd) if is_code(o.optim) else o.wd
+    if o.wd and usual_wd != o.wd:
+        raise Refusal(f"--wd={o.wd} and --optim_args both set the weight decay. Give --wd alone.")
+
     entries: list[Group] = [*(o.param_groups or ()), {}]  # {} is for the parameters that match no glob
     for entry in entries:
         glob, scale = entry.get("match", "*"), entry.get("lr_scale", 1.0)
         params = dict.fromkeys(p for name, p in left.items() if fnmatchcase(name, glob))
         if entry and not params:
-            raise Refusal(_matches_nothing(glob, all_names))
+            patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in left))
+            raise Refusal(
+                f"--param_groups: {glob!r} matches no trained parameter that earlier globs have left. The first "
+                f"match holds, and these are left: {', '.join(patterns[:40]) or 'none'}."
+            )
         left = {name: p for name, p in left.items() if p not in params}
         settings = {"match": glob, "lr": scale * peak_rate(o), "lr_scale": scale} if entry else {}
 
@@ -56,40 +63,21 @@ def split(network: nn.Module, o: Namespace) -> list[Group]:
     return groups
 
 
-def _weight_decay(o: Namespace) -> Any:
-    """A group's own decay overrides an optimizer's argument. So `weight_decay` in --optim_args acts as --wd."""
-    arguments = o.optim_args if o.optim_args and is_code(o.optim) else {}
-    if o.wd and "weight_decay" in arguments and arguments["weight_decay"] != o.wd:
-        raise Refusal(f"--wd={o.wd} and --optim_args both set the weight decay. Give --wd alone.")
-    return arguments.get("weight_decay", o.wd)
-
-
 def _is_gain_or_bias(name: str, p: torch.Tensor) -> bool:
     return p.squeeze().dim() < 2 or name.endswith("bias")
 
 
-def _matches_nothing(glob: str, names: list[str]) -> str:
-    if any(fnmatchcase(name, glob) for name in names):
-        return f"--param_groups: earlier groups take all that {glob!r} matches. The first match holds, so move it up."
-    patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
-    return f"--param_groups: {glob!r} matches no trained parameter. Match some of: {', '.join(patterns[:40])}."
-
-
 def set_rate(optimizer: AnyOptimizer, lr: float, o: Namespace) -> None:
     """`lr` is the schedule's rate. A group that was given a rate of its own keeps its ratio to --lr."""
-    _warn_once_of_edited_rates(optimizer)
-    for group in optimizer.param_groups:
-        group["lr_scale"] = _scale(group, o)
-        group["lr"] = lr * group["lr_scale"]
-    vars(optimizer)["_last_rates"] = [group["lr"] for group in optimizer.param_groups]
-
-
-def _warn_once_of_edited_rates(optimizer: AnyOptimizer) -> None:
     last_rates = getattr(optimizer, "_last_rates", [])
     is_edited = any(group["lr"] != rate for group, rate in zip(optimizer.param_groups, last_rates, strict=False))
     if is_edited and not hasattr(optimizer, "_has_warned"):
         log.warning('an edit has changed a group\'s "lr", which each step sets anew. A change of "lr_scale" would last')
         vars(optimizer)["_has_warned"] = True
+    for group in optimizer.param_groups:
+        group["lr_scale"] = _scale(group, o)
+        group["lr"] = lr * group["lr_scale"]
+    vars(optimizer)["_last_rates"] = [group["lr"] for group in optimizer.param_groups]
 
 
 def _scale(group: Group, o: Namespace) -> float:
@@ -105,19 +93,19 @@ def note_settings(optimizer: AnyOptimizer, o: Namespace) -> None:
 
 
 def _settings(group: Group) -> dict[str, Any]:
-    def is_plain(value: Any) -> bool:
-        return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
+    return {key: value for key, value in group.items() if _is_plain(value)}
 
-    return {key: value for key, value in group.items() if is_plain(value)}
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
 
 
 def changed_settings(groups: list[Group], saved_groups: list[Group]) -> list[dict[str, Any]]:
     """For each group, what must not be taken from the saved one: the settings that options or code have changed."""
-    now, then = _globs_and_sizes(groups), _globs_and_sizes(saved_groups)
-    if now != then:
+    if _layout(groups) != _layout(saved_groups):
         raise Refusal(
-            f"the optimizer's groups have changed, from {_listed(then)} to {_listed(now)}. A resume may change only "
-            "their settings: restore --param_groups and the code, or start a new run with --init_from."
+            f"the optimizer's groups have changed, from {_layout(saved_groups)} to {_layout(groups)}. A resume may "
+            "change only their settings: restore --param_groups and the code, or start a new run with --init_from."
         )
     changed = []
     for group, saved in zip(groups, saved_groups, strict=True):
@@ -130,22 +118,9 @@ def changed_settings(groups: list[Group], saved_groups: list[Group]) -> list[dic
     return changed
 
 
-def _globs_and_sizes(groups: list[Group]) -> list[tuple[str | None, int]]:
-    return [(group.get("match"), len(group["params"])) for group in groups]
-
-
-def _listed(groups: list[tuple[str | None, int]]) -> str:
-    return " + ".join(f"{n} tensors" + (f" ({glob})" if glob else "") for glob, n in groups)
+def _layout(groups: list[Group]) -> str:
+    return " + ".join(f"{len(group['params'])} tensors ({group.get('match', 'no glob')})" for group in groups)
 
 
 def describe(optimizer: AnyOptimizer, o: Namespace) -> list[str]:
-    """What the optimizer says of itself, and a line for each group, unless all follow the flags."""
-    groups = optimizer.param_groups
-    lines = [optimizer.describe()] if hasattr(optimizer, "describe") else []
-    if all("names" in group and "match" not in group and _scale(group, o) == 1 for group in groups):
-        return lines
-    return lines + [
-        f"parameter group {group.get('match', i)}: {len(group['params'])} tensors, "
-        f"peak lr {_scale(group, o) * peak_rate(o):.3g}, wd {group.get('weight_decay', 0):g}"
-        for i, group in enumerate(groups)
-    ]
+    return [optimizer.describe()] if hasattr(optimizer, "describe") else []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import user_code
-from ..errors import Refusal, log
+from ..errors import Refusal
 from ..randomness import keyed
 from .base import Group, has_modes
 from .groups import peak_rate
@@ -49,8 +49,4 @@ def check_schedule(o: Namespace, total: int) -> None:
         forwards = {done: factor(o, done, total) for done in steps}
         backwards = {done: factor(o, done, total) for done in reversed(steps)}
     if forwards != backwards:
-        raise Refusal(
-            "--scheduler gives other factors when it is called again, so a resume would differ. Compute the factor "
-            "from `done` and `total` alone."
-        )
-    log.info(f"--scheduler takes the rate up to {o.lr * max(forwards.values()):.3g}, from --lr={o.lr:g}")
+        raise Refusal("--scheduler gives other factors when it is called again. Use `done` and `total` alone.")

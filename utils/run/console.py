@@ -1,5 +1,6 @@
 """What a run says: lines on the screen and in train.log, and a progress bar on a terminal."""
 
+import functools
 import logging
 import math
 import os
@@ -65,16 +66,16 @@ class Handler(logging.Handler):
             self.waiting.clear()
 
 
+@functools.cache
 def handler() -> Handler:
-    if not any(isinstance(known, Handler) for known in log.handlers):
-        log.addHandler(Handler())
-    return next(known for known in log.handlers if isinstance(known, Handler))
+    return Handler()
 
 
 def make_logger(speaks: bool, to_stderr: bool = False) -> logging.Logger:
     """A worker that does not speak, which is any but the first, prints only errors."""
     log.setLevel(logging.INFO if speaks else logging.ERROR)
     log.propagate = False
+    log.addHandler(handler())
     handler().file, handler().to_stderr = None, to_stderr
     return log
 

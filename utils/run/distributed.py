@@ -36,41 +36,35 @@ class Distributed(Workers):
 
     def gradient_group(self, device: torch.device) -> Any:
         """The process group for gradients. None is the default one, on gloo."""
-        if device.type != "cuda":
-            return None
-        if self.nccl is None:
+        if device.type == "cuda" and self.nccl is None:
             self.nccl = dist.new_group(backend="nccl")
-        return self.nccl
+        return self.nccl if device.type == "cuda" else None
 
     def reduce(self, values: list[float], operation: str) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
-        self.talk(lambda: dist.all_reduce(tensor, getattr(dist.ReduceOp, operation)))
+        self.talk(dist.all_reduce, tensor, getattr(dist.ReduceOp, operation))
         return tensor.tolist()
 
     def gather(self, value: T, everywhere: bool = False) -> list[T]:
         buffer = io.BytesIO()
         torch.save(value, buffer)  # not gather_object, which would unpickle whatever arrives
         data = buffer.getvalue()
-        only_my_size = [0.0] * self.size
-        only_my_size[self.rank] = len(data)
-        sizes = [int(size) for size in self.sum(only_my_size)]
+        sizes = [int(size) for size in self.sum([len(data) if rank == self.rank else 0 for rank in range(self.size)])]
         mine = torch.frombuffer(bytearray(data.ljust(max(sizes), b"\0")), dtype=torch.uint8)
-        if not (everywhere or self.is_main):
-            self.talk(lambda: dist.gather(mine, dst=0))
-            return [value]
-
-        parts = [torch.empty_like(mine) for _ in sizes]
+        parts = [torch.empty_like(mine) for _ in sizes] if everywhere or self.is_main else None
         if everywhere:
-            self.talk(lambda: dist.all_gather(parts, mine))
+            self.talk(dist.all_gather, parts, mine)
         else:
-            self.talk(lambda: dist.gather(mine, parts, dst=0))
+            self.talk(dist.gather, mine, parts, dst=0)
+        if parts is None:
+            return [value]
         files = (io.BytesIO(part[:size].numpy().tobytes()) for part, size in zip(parts, sizes, strict=True))
         return [torch.load(file, map_location="cpu", weights_only=True) for file in files]
 
-    def talk(self, collective: Callable[[], Any]) -> None:
+    def talk(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Run a collective operation. If another worker has died, say so without a traceback."""
         try:
-            collective()
+            collective(*args, **kwargs)
         except RuntimeError as error:
             raise self.lost_another(error) from None
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -85,8 +84,7 @@ def evaluate(split: str, top5: bool = False, details: list[Any] | None = None) -
     weights = g.corpus.parts(split) if hasattr(g.corpus, "parts") else {}
     parts, records = {}, []
     for part in weights or [split]:
-        scores = _score_split(part, top5, details)
-        if scores is None:
+        if (scores := _score_split(part, top5, details)) is None:
             return None
         parts[part] = scores
         records.append(_report(part, scores))
@@ -102,7 +100,7 @@ def _batches(split: str) -> Iterator[Batch]:
 def _score_split(split: str, top5: bool, details: list[Any] | None) -> _Scores | None:
     workers, model = g.workers, g.state.model
     totals = torch.zeros(3, 1, dtype=torch.float64)  # becomes [3, rows], so that no sum depends on the workers
-    own: list[tuple[str, int, int, float, int]] = []  # the model's means: name, batch, place, mean, its targets
+    own: list[tuple[Any, str, float, int]] = []  # the model's own means, as workers.pool() takes them
     n_targets = 0
     mems: dict[int, Mems] = {}
     with observing():
@@ -118,7 +116,8 @@ def _score_split(split: str, top5: bool, details: list[Any] | None) -> _Scores |
                 part = batch.rows(rows)
                 scores, mems[i], means = score(part, None if batch.first else mems.get(i), top5)
                 sums[:, rows] = scores.double().sum(-1)
-                own += [(name, number, i, float(mean), n) for name, mean in means.items() if (n := part.n_targets)]
+                if n := part.n_targets:
+                    own += [((number, i), name, float(mean) * n, n) for name, mean in means.items()]
                 if details is not None:
                     details.append((split, rows.start, part.targets, scores[0]))
             totals = totals + sums
@@ -128,16 +127,8 @@ def _score_split(split: str, top5: bool, details: list[Any] | None) -> _Scores |
         all_means |= {"top1": in_top1, "top5": in_top5}
     if model.has_own_loss and model.predicts_targets:
         all_means["cross_entropy"] = loss
-    return _Scores(all_means | _pooled(own), n_targets, g.corpus.bytes_per_token(split, n_targets, _batches(split)))
-
-
-def _pooled(own: list[tuple[str, int, int, float, int]]) -> dict[str, float]:
-    """Each name's mean over all workers' targets."""
-    sums, counts = defaultdict(list), Counter[str]()
-    for name, _, _, mean, n in sorted(entry for entries in g.workers.gather(own, everywhere=True) for entry in entries):
-        sums[name].append(mean * n)
-        counts[name] += n
-    return {name: arithmetic.total(sums[name]) / n for name, n in counts.items()}
+    all_means |= {name: total / n for name, (total, n) in workers.pool(own).items()}
+    return _Scores(all_means, n_targets, g.corpus.bytes_per_token(split, n_targets, _batches(split)))
 
 
 def _weighted_mean(parts: dict[str, _Scores], weights: dict[str, float]) -> _Scores:

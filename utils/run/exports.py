@@ -58,14 +58,10 @@ def write(state: "State", folder: Path, data: Options | None = None) -> None:
         given["tokenizer"], resolved["tokenizer"] = None, TOKENIZER_FILES.get(kind, kind)
     about = {"format": FORMAT, "tokenizer": kind, "options": given, "resolved": resolved}
     if data and not state.about.options.mix:  # whose splits are named after its sources
-        about["data"] = _without_names(data)
+        # Only hashes. With them, --eval knows the run's own text, and scores the part of it that was held out.
+        files = enumerate(data["files"].items())
+        about["data"] = data | {"files": {f"{name.partition(':')[0]}: {i}": sha256 for i, (name, sha256) in files}}
     (folder / "options.json").write_text(json.dumps(about, indent=1) + "\n")
-
-
-def _without_names(data: Options) -> Options:
-    """Only hashes. With them, --eval knows the run's own text, and scores the part of it that was held out."""
-    files = enumerate(data["files"].items())
-    return data | {"files": {f"{name.partition(':')[0]}: {number}": sha256 for number, (name, sha256) in files}}
 
 
 def _exported(options: Options) -> Options:

@@ -1,7 +1,6 @@
 """Dividing a step into micro-batches, and summing their gradients and losses over all workers."""
 
 import math
-from collections import Counter, defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,6 +27,10 @@ def checksum(tensors: list[Tensor]) -> Tensor:
     else:
         sums = [x.sum(dtype=torch.int32) for x in flat]
     return torch.stack(sums).sum(dtype=torch.int32) & 0x7FFFFFFF
+
+
+def _float32(x: float) -> float:
+    return float(torch.tensor(x, dtype=torch.float32))
 
 
 class Micro(NamedTuple):
@@ -96,18 +99,11 @@ class Reducer:
         self.checksum = f"{int(high):04x}{int(low) & 0xFFFF:04x}" if math.isfinite(norm) else None
         *losses, norm, any_extra = workers.sum([*losses, norm if workers.is_main else 0.0, len(my_extra)])
 
-        extra, measured = defaultdict(list), Counter[str]()  # a metric is a mean over the micro-batches that have it
-        if any_extra:  # a worker may lack a name that another has, so the names travel too
-            by_worker = workers.gather(list(zip(self._extra, my_extra, strict=True)), everywhere=True)
-            for (_, name, count), value in sorted(entry for entries in by_worker for entry in entries):
-                extra[name].append(value)
-                measured[name] += count
-
-        def mean(sums: list[float], count: int) -> float:
-            return float(torch.tensor(arithmetic.total(sums) / count, dtype=torch.float32))
-
-        self.extra_losses = {name: mean(sums, measured[name] or n_targets) for name, sums in extra.items()}
-        loss = mean(losses, n_targets)
+        # A worker may lack a name that another has. A metric is a mean over the micro-batches that have it.
+        mine = [(number, name, value, n) for (number, name, n), value in zip(self._extra, my_extra, strict=True)]
+        extra = workers.pool(mine) if any_extra else {}
+        self.extra_losses = {name: _float32(total / (n or n_targets)) for name, (total, n) in extra.items()}
+        loss = _float32(arithmetic.total(losses) / n_targets)
         return loss, norm if math.isfinite(loss) else math.nan  # so that the guard skips the step
 
     def reduce(self) -> Tensor:

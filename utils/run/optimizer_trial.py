@@ -18,11 +18,11 @@ _STEPS = 8  # RAdam takes its first real step as the sixth
 
 
 def check(network: nn.Module, optimizer: Any, o: Namespace) -> None:
-    if problem := _unused_setting(network, optimizer, o) or _failed_trial(network, o):
+    if problem := _problem(network, optimizer, o):
         raise Refusal(f"--optim: {o.optim} {problem}.")
 
 
-def _unused_setting(network: nn.Module, optimizer: Any, o: Namespace) -> str | None:
+def _problem(network: nn.Module, optimizer: Any, o: Namespace) -> str | None:
     held = {p for group in optimizer.param_groups for p in group["params"]}
     if left_out := [name for name, p in network.named_parameters() if p.requires_grad and p not in held]:
         return f"has no group with {left_out[0]}, which would never train. Add it, or freeze it in the model"
@@ -31,10 +31,7 @@ def _unused_setting(network: nn.Module, optimizer: Any, o: Namespace) -> str | N
     is_chosen = decay and parameter and decay != parameter.default
     if is_chosen and all(group["weight_decay"] != decay for group in optimizer.param_groups):
         return f"is made with weight_decay={decay}, which that of the groups overrides. Give it as --wd"
-    return None
 
-
-def _failed_trial(network: nn.Module, o: Namespace) -> str | None:
     o = Namespace(**vars(o) | {"lr": groups.peak_rate(o) or 1e-3})  # --lr=auto is not tuned yet
     straight, resumed = _outcome(network, o), _outcome(network, o, resumes=True)
     if lost := [name for name in straight if straight[name] != resumed.get(name)]:
@@ -42,58 +39,51 @@ def _failed_trial(network: nn.Module, o: Namespace) -> str | None:
             f"differs after a resume, in {lost[0]}. Keep all state in self.state or in the groups, and draw from "
             "torch's global generator. A wrapper must list its optimizers' param_groups anew after loading"
         )
+
+    def ignores(setting: str) -> bool:
+        with suppress(Refusal):
+            return _outcome(network, o, spoilt=setting) == straight
+        return False
+
+    def first_rates(lr: float) -> list[float]:
+        built, _ = _on_copies(network, Namespace(**vars(o) | {"lr": lr}))
+        return [float(group["lr"]) for group in built.param_groups]
+
     has_schedule = o.scheduler != "constant" or o.warmup_steps != 0
-    if has_schedule and _is_ignored("lr", straight, network, o):
-        return (
-            'never reads group["lr"], so the schedule would have no effect. Change that in step() or by --optim_args, '
-            "or give --scheduler=constant --warmup_steps=0"
-        )
-    if has_schedule and _rates(network, o) == _rates(network, Namespace(**vars(o) | {"lr": 2 * o.lr})):
+    if has_schedule and ignores("lr"):
+        return 'never reads group["lr"], which the schedule sets. Use it, or give --scheduler=constant --warmup_steps=0'
+    if has_schedule and first_rates(o.lr) == first_rates(2 * o.lr):
         return "takes no notice of its argument `lr`, so --lr would have no effect. Pass that on"
     has_decay = o.wd or any(entry.get("wd") for entry in o.param_groups or ())
-    if has_decay and _is_ignored("weight_decay", straight, network, o):
+    if has_decay and ignores("weight_decay"):
         return 'never reads the "weight_decay" of the groups that it is given. Use that, or give --wd=0'
     return None
 
 
-def _rates(network: nn.Module, o: Namespace) -> list[float]:
-    return [float(group["lr"]) for group in _build(network, _copies(network), o).param_groups]
-
-
-def _is_ignored(setting: str, usual: dict[str, str], network: nn.Module, o: Namespace) -> bool:
-    try:
-        return _outcome(network, o, spoilt=setting) == usual
-    except Refusal:
-        return False
-
-
-def _copies(network: nn.Module) -> dict[Tensor, Tensor]:
-    copies: dict[Tensor, Tensor] = {
-        p: nn.Parameter(p.detach().clone()) for p in network.parameters() if p.requires_grad
-    }
-    for p, copy in copies.items():
-        vars(copy).update(vars(p) | vars(copy))  # a model may mark its parameters for its optimizer
-    return copies
-
-
-def _build(network: nn.Module, copies: dict[Tensor, Tensor], o: Namespace, **settings: float) -> Any:
-    split = [group | {"params": [copies[p] for p in group["params"]], **settings} for group in groups.split(network, o)]
-    with keyed(next(iter(copies)).device, "trial"):
+def _on_copies(network: nn.Module, o: Namespace, **settings: float) -> tuple[Any, list[Tensor]]:
+    """A new optimizer, and its copies of the weights."""
+    split, copies = [], list[Tensor]()
+    for group in groups.split(network, o):
+        params = [nn.Parameter(p.detach().clone()) for p in group["params"]]
+        for copy, p in zip(params, group["params"], strict=True):
+            vars(copy).update(vars(p) | vars(copy))  # a model may mark its parameters for its optimizer
+        split.append(group | settings | {"params": params})
+        copies += params
+    with keyed(copies[0].device, "trial"):
         optimizer = own.optimizer(split, o)
     groups.note_settings(optimizer, o)
-    return optimizer
+    return optimizer, copies
 
 
 def _outcome(network: nn.Module, o: Namespace, resumes: bool = False, spoilt: str = "") -> dict[str, str]:
     """Hashes of what some steps with random gradients leave. A `spoilt` setting is nan."""
-    copies = _copies(network)
-    params = list(copies.values())
-    optimizer = _build(network, copies, o, **{spoilt: math.nan} if spoilt == "weight_decay" else {})
+    optimizer, params = _on_copies(network, o, **{spoilt: math.nan} if spoilt == "weight_decay" else {})
     try:
         for step in range(_STEPS):
             if resumes and step == _STEPS - 2:
-                saved, weights = _state(optimizer), checkpoint.snapshot(params)
-                optimizer = _build(network, copies, o)
+                saved, weights = checkpoint.snapshot((optimizer.state_dict(), params), "--optim: its state_dict()")
+                del optimizer, params  # to free their memory
+                optimizer, params = _on_copies(network, o)
                 for p, weight in zip(params, weights, strict=True):
                     p.data.copy_(weight)
                 load_optimizer(optimizer, saved)
@@ -105,29 +95,18 @@ def _outcome(network: nn.Module, o: Namespace, resumes: bool = False, spoilt: st
                 optimizer.step()
         if has_modes(optimizer):
             optimizer.eval()
-        parts = _attributes(optimizer) | {"its state": _state(optimizer)["state"], "the weights": params}
+        state = checkpoint.snapshot(optimizer.state_dict(), "--optim: its state_dict()")["state"]
     except Refusal:
         raise
     except Exception as error:
         raise Refusal(
-            f"--optim: {o.optim} fails in a trial of steps, which get no closure, and of a resume: {located(error)}. "
-            "Mend it, or check --optim_args. --no_check_model skips the trial."
+            f"--optim: {o.optim} fails in a trial of steps without a closure, and of a resume from a state_dict() like "
+            f"torch.optim's: {located(error)}. Mend it, or check --optim_args. --no_check_model skips the trial."
         ) from error
-    return {name: checkpoint.digest(part) for name, part in parts.items()}
-
-
-def _attributes(optimizer: Any) -> dict[str, Any]:
-    """A counter that a resume loses may change a step only long after the trial."""
-    found = {}
-    for name, value in vars(optimizer).items():
+    parts = {}
+    for name, value in vars(optimizer).items():  # a counter that a resume loses may change a step only much later
         if isinstance(value, int | float | Tensor | list) and name != "param_groups":
             with suppress(Refusal):
-                found[f"self.{name}"] = checkpoint.snapshot(value)
-    return found
-
-
-def _state(optimizer: Any) -> dict[str, Any]:
-    saved = checkpoint.snapshot(optimizer.state_dict(), "--optim: its state_dict()")
-    if not {"state", "param_groups"} <= saved.keys():
-        raise Refusal("--optim: its state_dict() lacks `state` or `param_groups`. Lay it out as torch.optim does.")
-    return saved
+                parts[f"self.{name}"] = checkpoint.snapshot(value)
+    parts |= {"its state": state, "the weights": params}
+    return {name: checkpoint.digest(part) for name, part in parts.items()}

@@ -39,19 +39,15 @@ class _AcrossWorkers(Reducer):
         """A checkpoint has the first worker's buffers, so all must go on with those."""
         for name in self.buffer_names if self.workers.size > 1 else ():
             buffer = self.state.model.network.get_buffer(name)
-            self.workers.talk(functools.partial(dist.broadcast, buffer, 0, self.workers.gradient_group(self.device)))
+            self.workers.talk(dist.broadcast, buffer, 0, self.workers.gradient_group(self.device))
         return super().finish(n_targets)
 
 
 class DDPReducer(_AcrossWorkers):
     """DDP sums while the last backward pass runs."""
 
-    def start(self, batches: list[Batch]) -> list[Micro]:
-        if not hasattr(self, "model"):  # only now, after a script's changes
-            self.model = self._wrapped()
-        return super().start(batches)
-
-    def _wrapped(self) -> DistributedDataParallel:
+    @functools.cached_property  # made in the first step, after a script's changes
+    def model(self) -> DistributedDataParallel:
         return DistributedDataParallel(
             WithSpareParameter(self.state.model, self.device),
             process_group=self.workers.gradient_group(self.device),
@@ -109,7 +105,7 @@ class ExactReducer(_AcrossWorkers):
         is_used = [p in self.used or self.state.about.options.decay_all for p in self.params]
         self.users += 1 if all(is_used) else torch.tensor(is_used, device=self.device)
         if workers.size > 1:
-            workers.talk(lambda: dist.all_reduce(self.total, group=workers.gradient_group(self.device)))
+            workers.talk(dist.all_reduce, self.total, group=workers.gradient_group(self.device))
         if not all(is_used):  # only then is a GPU waited for
             is_used = self.users.tolist()
         for p, total, has_gradient in zip(self.params, self.sums, is_used, strict=True):

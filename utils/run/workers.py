@@ -2,10 +2,13 @@
 
 import math
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
+from .. import arithmetic
 from ..errors import Refusal
 
 T = TypeVar("T")
@@ -48,6 +51,14 @@ class Workers:
     def gather(self, value: T, everywhere: bool = False) -> list[T]:
         """Every worker's plain data and tensors, in rank order. Unless `everywhere`, only the first worker gets all."""
         return [value]
+
+    def pool(self, entries: list[tuple[Any, str, float, int]]) -> dict[str, tuple[float, int]]:
+        """All workers' (place, name, sum, count) -> each name's sum and count, added in the order of the places."""
+        sums, counts = defaultdict(list), Counter[str]()
+        for _, name, value, count in sorted(chain(*self.gather(entries, everywhere=True))):
+            sums[name].append(value)
+            counts[name] += count
+        return {name: (arithmetic.total(sums[name]), counts[name]) for name in sums}
 
     def check_agree(self, **values: Any) -> None:
         for rank, theirs in enumerate(by_rank := self.gather(values, everywhere=True)):
