@@ -32,10 +32,14 @@ device.configure = configure
 """
 
 
-def test_mps_is_by_request_and_with_a_warning(run):
-    by_default, by_request = (run(str(name), device=name, edit=ON_A_MAC) for name in (None, "mps"))
-    assert "chose cpu" in by_default.out and "MPS" not in by_default.out
-    assert "chose mps" in by_request.out and "MPS is not deterministic" in by_request.out
+def test_mps_is_by_request_and_with_a_warning_or_for_a_run_that_took_it_by_default(monkeypatch, said):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    cases = (None, None), ("mps", None), (None, "mps"), ("cpu", "mps")
+    chosen = [device.choose(options(device=name), 0, 1, was_on).type for name, was_on in cases]
+    assert chosen == ["cpu", "mps", "mps", "cpu"]
+    device.report(options(), torch.device("mps"))
+    assert "MPS is not deterministic" in said.text
 
 
 def test_a_run_that_took_mps_by_default_stays_there_if_it_can(run):
@@ -45,7 +49,6 @@ def test_a_run_that_took_mps_by_default_stays_there_if_it_can(run):
 
     resume = "--resume", "--logdir=a"
     assert "chose mps" in run.command(*resume, edit=ON_A_MAC).out
-    assert "chose cpu" in run.command(*resume, "--device=cpu", edit=ON_A_MAC).out
     (run.folder / "a/checkpoint-2/next-step.json").unlink()  # which a CPU has computed
     assert "device mps → cpu" in run.command(*resume, edit=no_gpu, code=2).err
 
@@ -195,8 +198,8 @@ start.options_to_record = lambda until: to_record(until) | dict.fromkeys(["bf16"
 
 
 def test_a_run_of_format_3_keeps_its_arithmetic(run, tmp_path):
-    run("straight", attn_type=4)
-    run("old", attn_type=4, stop_at_step=5, edit=AS_FORMAT_3)
+    run("straight", attn_type=4, max_steps=5)
+    run("old", attn_type=4, max_steps=5, stop_at_step=4, edit=AS_FORMAT_3)
     config = tmp_path / "old/config.yaml"
     assert "\nonednn" not in config.read_text()
     (tmp_path / "resaved.yaml").write_bytes(config.read_bytes().replace(b"\n", b"\r"))
@@ -211,9 +214,14 @@ def test_a_run_of_format_3_keeps_its_arithmetic(run, tmp_path):
     assert_same_training(tmp_path / "straight", tmp_path / "repeated")
 
 
-def test_float16_chunks_are_an_option_of_the_run(run, tmp_path):
-    run.resumes_exactly([5], fp16=True, fp16_chunk=7)
-    run("whole", fp16=True, fp16_chunk=0)
+def test_float16_chunks_are_an_option_of_the_run_and_giving_fp16_again_changes_none(run, tmp_path):
+    chunked = {"fp16": True, "fp16_chunk": 7, "max_steps": 4}
+    run("straight", **chunked)
+    run("broken", bf16=False, stop_at_step=2, **chunked)
+    assert "changed" not in run("broken", resume=True, **chunked).out
+    assert not saved(tmp_path / "broken")["options"]["earlier_options"]
+    assert_same_training(tmp_path / "straight", tmp_path / "broken")
+    run("whole", **chunked | {"fp16_chunk": 0})
     assert summary(tmp_path / "whole")["fingerprint"] != summary(tmp_path / "straight")["fingerprint"]
 
 
@@ -235,10 +243,4 @@ def test_a_models_file_that_asks_for_tf32_changes_no_bit_on_a_cpu(run, tmp_path)
 def test_a_resume_says_if_an_option_changes_the_precision(run):
     as_on_cuda = "from utils.run import device\ndevice.settings = lambda o, _: {'threads': 1, 'bf16': bool(o.bf16)}"
     run("a", stop_at_step=2, edit=as_on_cuda)
-    assert "bf16 True → False" in run("a", resume=True, tf32=True, edit=as_on_cuda).out
-
-
-def test_giving_fp16_again_changes_no_option(run, tmp_path):
-    run("a", fp16=True, bf16=False, stop_at_step=2)
-    assert "changed" not in run("a", resume=True, fp16=True, stop_at_step=3).out
-    assert not saved(tmp_path / "a")["options"]["earlier_options"]
+    assert "bf16 True → False" in run("a", resume=True, tf32=True, stop_at_step=3, edit=as_on_cuda).out

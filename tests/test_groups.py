@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import GPT, LLAMA, LSTM, assert_equal, options, records, saved, summary
+from helpers import GPT, LLAMA, LSTM, options, records, saved
 from torch import nn
 
 import train
@@ -74,14 +74,8 @@ def test_the_first_match_holds_and_a_tied_weight_has_both_names():
     model["head"].weight = model["table"].weight
     found = groups.split(model, options(param_groups='[{match: head.weight, wd: 1}, {match: "*", wd: 2}]'))
     assert [(group["weight_decay"], group["params"][0].shape) for group in found] == [(1, (3, 2)), (2, (3,))]
-    with pytest.raises(Refusal, match="earlier groups take all that 'head.*' matches"):
-        groups.split(model, options(param_groups='[{match: "*"}, {match: "head*"}]'))
-
-
-def test_a_glob_that_matches_nothing_is_refused_with_the_names(run, tmp_path):
-    error = run("a", code=2, param_groups='[{match: "*embed*", wd: 0}]').err
-    assert "matches no trained parameter" in error and "layers.*.attention.qkv.weight" in error
-    assert not (tmp_path / "a").exists()
+    with pytest.raises(Refusal, match="'head.*' matches no trained parameter .* are left: table.weight"):
+        groups.split(model, options(param_groups='[{match: "*bias"}, {match: "head.b*"}]'))
 
 
 @pytest.mark.parametrize(
@@ -99,27 +93,14 @@ def test_bad_groups(text, message):
 
 
 def test_a_resume_may_change_a_groups_settings_but_not_its_members(run, tmp_path):
-    assert "parameter group *tables*: 1 tensors, peak lr 0.06" in run("a", param_groups=GROUPS, stop_at_step=5).out
+    run("a", param_groups=GROUPS, max_steps=6, stop_at_step=5)
     resume = "--resume", "--logdir=a"
-    for other in ("none", '[{match: "*ff*"}, {match: "*tables*"}]'):
-        assert "groups have changed" in run.command(*resume, f"--param_groups={other}", code=2).err
+    other = '[{match: "*ff*"}, {match: "*tables*"}]'
+    assert "groups have changed" in run.command(*resume, f"--param_groups={other}", code=2).err
     run.command(*resume, "--wd=0.1", f"--param_groups={GROUPS.replace('3', '5')}")
     lr = records(tmp_path / "a")[-1]["lr"]
     found = [(group["lr"], group["weight_decay"]) for group in saved(tmp_path / "a")["optimizer"]["param_groups"]]
     assert found == [(lr, 0), (5 * lr, 0.1), (lr, 0.1), (lr, 0)]
-
-
-def test_a_rate_that_an_edit_gives_a_group_follows_the_schedule(run, tmp_path):
-    edit = """
-from utils.optim.lamb import Lamb
-def two_groups(model, o):
-    first, *rest = model.parameters()
-    return Lamb([{"params": [first], "lr": 4 * o.lr}, {"params": rest}], o.lr)
-train.optim.build_optimizer = two_groups
-"""
-    run.resumes_exactly([5], edit=edit)
-    lr = records(tmp_path / "broken")[-1]["lr"]
-    assert [group["lr"] for group in saved(tmp_path / "broken")["optimizer"]["param_groups"]] == [4 * lr, lr]
 
 
 SCHEDULE_FREE = """
@@ -133,18 +114,27 @@ class ScheduleFree(torch.optim.Optimizer):
             group["k"] += 1
             group["lr_max"] = max(group["lr_max"], group["lr"])
             group["weight_sum"] += group["lr_max"] ** 2
-            group["norms"] += group["params"][0].grad.norm()
+            group["norms"] = group["norms"] + group["params"][0].grad.norm()
             for p in group["params"]:
                 z = self.state[p].setdefault("z", p.clone())
                 z -= group["lr"] * p.grad * (1 + group["norms"] / group["k"])
                 p.lerp_(z, group["lr_max"] ** 2 / group["weight_sum"])
-train.optim.build_optimizer = lambda model, o: ScheduleFree(model.parameters(), o.lr)
+
+def three_groups(model, o):
+    first, second, *rest = model.parameters()
+    return ScheduleFree([{"params": [first], "lr": 4 * o.lr}, {"params": [second]}, {"params": rest}], o.lr)
+
+train.optim.build_optimizer = three_groups
+in_step(3, lambda: g.state.optimizer.param_groups[1].update(lr=0))
+in_step(4, lambda: g.state.optimizer.param_groups[1].update(lr=0, lr_scale=0.5))
 """
 
 
-def test_an_optimizer_with_state_in_its_groups_resumes_exactly(run, tmp_path):
-    run.resumes_exactly([0, 7], edit=SCHEDULE_FREE)
-    assert saved(tmp_path / "broken")["optimizer"]["param_groups"][0]["k"] == 12
+def test_groups_of_an_edit_keep_their_state_and_follow_the_schedule_at_their_own_rates(run, tmp_path):
+    run.resumes_exactly([5], edit=SCHEDULE_FREE, max_steps=7)
+    lr, found = records(tmp_path / "broken")[-1]["lr"], saved(tmp_path / "broken")["optimizer"]["param_groups"]
+    assert [(group["k"], group["lr"]) for group in found] == [(7, 4 * lr), (7, 0.5 * lr), (7, lr)]
+    assert [process.out.count("each step sets anew") for process in run.processes] == [1, 1, 0]
 
 
 @pytest.mark.parametrize("noted", [True, False], ids=["today's checkpoint", "one without built_with"])
@@ -209,21 +199,8 @@ def test_muon_leaves_out_an_output_matrix_with_a_padded_vocabulary():
     assert orthogonalised(UserModel(net, options(vocab_size=7))) == ["1.weight"]
 
 
-def test_muon_prints_its_split_and_groups_do_not_change_it(run, tmp_path):
-    assert "Muon orthogonalises 8 of 28 tensors" in run("a", base=GPT, optim="muon", wd=0.1).out
-    assert (
-        "Muon orthogonalises 8 of 28" in run("b", base=GPT, optim="muon", wd=0.1, param_groups="{match: '*norm*'}").out
-    )
-    assert_equal(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"])
-    assert summary(tmp_path / "a")["valid_loss"] == summary(tmp_path / "b")["valid_loss"]
-
-
-def test_a_late_change_of_a_groups_rate_is_said_not_to_last_and_one_of_its_scale_does(run, tmp_path):
-    edit = """
-group = lambda: g.state.optimizer.param_groups[0]
-in_step(3, lambda: group().update(lr=0))
-in_step(4, lambda: group().update(lr=0, lr_scale=0.5))
-"""
-    run.resumes_exactly([7], edit=edit)
-    assert [process.out.count("each step sets anew") for process in run.processes] == [1, 1, 0]
-    assert saved(tmp_path / "broken")["optimizer"]["param_groups"][0]["lr_scale"] == 0.5
+def test_muon_prints_its_split_and_groups_do_not_change_it():
+    for given in (None, "{match: '*norm*'}"):
+        o = options(**GPT, vocab_size=256, optim="muon", param_groups=given)
+        optimizer = build_optimizer(build_model(o, torch.device("cpu"), Bytes()), o)
+        assert "Muon orthogonalises 8 of 28 tensors" in optimizer.describe()

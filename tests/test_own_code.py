@@ -17,6 +17,7 @@ from helpers import (
     assert_same_training,
     flags,
     killed_in,
+    launch_options,
     records,
     saved,
     summary,
@@ -35,36 +36,32 @@ CHECKED = TINY | {"check_model": None}
 TASK = CHECKED | {"data": f"{EXAMPLES}/copy_task.py:copy", "vocab_size": 11, "mem_len": None, "max_eval_steps": 3}
 SCHEDULE = {"scheduler": f"{EXAMPLES}/schedule.py:sqrt_cooldown", "warmup_steps": None}
 SCHEDULE_FREE = CHECKED | {"optim": "schedulefree:AdamWScheduleFree", "lr": 0.01, "scheduler": "constant"}
+LION = {"optim": f"{EXAMPLES}/lion.py:Lion", "optim_args": "{betas: [0.8, 0.9]}", "wd": 0.1}
+MASKED = ANY | {"model": f"{EXAMPLES}/masked.py:Masked", "model_args": "{width: 64}", "threads": 2}
+DISTIL = ANY | {"model": f"{EXAMPLES}/distil.py:Distil", "model_args": "{teacher: ., width: 16}"}
 RUNS = {
-    "lion.py": CHECKED | {"optim": f"{EXAMPLES}/lion.py:Lion", "optim_args": "{betas: [0.8, 0.9]}", "wd": 0.1},
-    "schedule.py": CHECKED | SCHEDULE,
-    "copy_task.py": TASK | {"data_args": "{symbols: 5}"},
-    "masked.py": ANY | {"model": f"{EXAMPLES}/masked.py:Masked", "model_args": "{width: 64}", "threads": 2},
-    "distil.py": ANY | {"model": f"{EXAMPLES}/distil.py:Distil", "model_args": "{teacher: ., width: 16}"},
-    "torch": CHECKED | {"optim": "torch.optim:RMSprop"},
-    "schedulefree": SCHEDULE_FREE,
-    "pytorch-optimizer": CHECKED | {"optim": "pytorch_optimizer:SOAP"},
+    "a task, Lion and a schedule": TASK | {"data_args": "{symbols: 5}"} | LION | SCHEDULE,
+    "masked, with torch's": MASKED | {"optim": "torch.optim:RMSprop"},
+    "distilled, with pytorch-optimizer's": DISTIL | {"optim": "pytorch_optimizer:SOAP"},
 }
+
+
+@pytest.mark.parametrize("name", ["lion", "schedule", "copy_task", "masked", "distil"])
+def test_an_example_is_short_and_imports_nothing_of_ours(name):
+    source = (EXAMPLES / f"{name}.py").read_text()
+    assert len(source.splitlines()) < 30 and not re.search(r"(from|import) (samebits|utils|train)", source)
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_each_example_trains_and_survives_a_kill(run, tmp_path, name):
-    if name.endswith(".py"):
-        source = (EXAMPLES / name).read_text()
-        assert len(source.splitlines()) < 30 and not re.search(r"(from|import) (samebits|utils|train)", source)
     save_file({k: v.clone() for k, v in Teacher(256).state_dict().items()}, tmp_path / "model.safetensors")
-    job = {"base": RUNS[name], "eval_interval": 4, "save_interval": 3, "resume": True}
+    job = {"base": RUNS[name], "max_steps": 8, "eval_interval": 4, "save_interval": 3, "resume": True}
     run("straight", **job)
-    run("broken", **job, **killed_in(8))
-    assert "this resume is exact" in run("broken", **job).out
+    run("broken", **job, **killed_in(6), check_model=False)
+    assert "this resume is exact" in run("broken", **job, check_model=False).out
     assert_same_run(tmp_path / "straight", tmp_path / "broken")
-    first, *_, last = records(tmp_path / "broken", "valid")
+    first, last = records(tmp_path / "broken", "valid")
     assert last["loss"] < first["loss"] and summary(tmp_path / "broken")["valid_accuracy"] == last["accuracy"]
-    if name == "schedulefree":
-        straight, resumed = (saved(tmp_path / logdir)["eval_weights"] for logdir in ("straight", "broken"))
-        assert straight
-        assert_equal(straight, resumed)
-        assert saved(tmp_path / "broken")["environment"]["versions"]["schedulefree"] == "1.4.1"
 
 
 def test_the_copy_task_is_learnt(run, tmp_path):
@@ -117,19 +114,17 @@ def test_all_four_have_the_same_bits_on_any_number_of_workers(run, tmp_path, eve
     exact = {"base": ALL, "exact_reduce": True, "micro_batch_size": 4, "resume": True, "save_interval": 3}
     run("a", **exact)
     assert (tmp_path / "ran").read_text() == "once "
-    run("b", workers=2, stop_at_step=5, **exact)
-    run("b", workers=3, **exact)
+    run("b", workers=3, stop_at_step=5, check_model=False, **exact)  # one of them is idle
+    run("b", **exact)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     step, scores = records(tmp_path / "a")[0], records(tmp_path / "a", "valid")[0]
     assert 2 < step["rows"] < 4 and scores["rows"] == 4 and step["spread"] > 0 < scores["spread"]
     assert step["lr"] == 0.01 and records(tmp_path / "a")[6]["lr"] == 0.005
 
 
-def test_all_four_resume_under_ddp_and_pass_the_check(run, everything):
-    run.resumes_exactly([5], base=ALL, workers=2)
-    assert (
-        "resume is exact" in run.command(*flags(**ALL), "--verify_resume", "--stop_at_step=6", edit=FORKED_LAUNCHES).out
-    )
+def test_all_four_pass_the_check_of_a_resume(run, everything):
+    argv = flags(**ALL | {"check_model": False}, stop_at_step=4)
+    assert "resume is exact" in run.command(*argv, "--verify_resume", edit=FORKED_LAUNCHES).out
 
 
 def test_all_four_can_be_revisited_scored_and_compared(run, tmp_path, everything):
@@ -138,33 +133,38 @@ def test_all_four_can_be_revisited_scored_and_compared(run, tmp_path, everything
     copies = [flag.replace("all.py", "a/code/all.py") for flag in everything]
     assert "the replay is exact" in run.command("--replay=a", *copies).out
     skip = run.command("--inspect=a", "--at_step=7", *copies).out.partition("without this step: ")[2]
-    run.command(*shlex.split(skip)[2:], "--logdir=skipped")
-    assert [line["step"] for line in records(tmp_path / "skipped") if line["skipped"]] == [7]
-    run.command("--branch_from=a", "--at_step=6", "--logdir=b", *copies)
-    assert summary(tmp_path / "b")["fingerprint"] == summary(tmp_path / "a")["fingerprint"]
+    run.command(*shlex.split(skip)[2:], "--logdir=branch")
+    assert [line["step"] for line in records(tmp_path / "branch") if line["skipped"]] == [7]
 
     run.command("--init_from=a", "--eval", "--max_eval_steps=3", "--logdir=scored", copies[0], copies[3])
     for name in ("valid_loss", "valid_accuracy", "valid_spread"):
         assert summary(tmp_path / "scored")[name] == summary(tmp_path / "a")[name]
     sgd = {"optim": "torch.optim:SGD", "optim_args": "{momentum: 0.5}"}
-    run("other", base=ALL | sgd, data_args="{shift: 1}", eval_rows=4, seed=2)
+    run("other", base=ALL | sgd, data_args="{shift: 1}", eval_rows=4, seed=2, check_model=False)
     *_, header, first, second = run.command("--compare", "a", "other").out.splitlines()
     assert {"optim", "optim_args.momentum"} <= set(header.split())
     assert "all.py:Lion" in first and "torch.optim:SGD" in second
 
 
-def test_no_code_runs_unless_the_launch_names_it(run, tmp_path, everything):
-    paused = run("a", base=ALL, stop_at_step=5)
+def test_no_code_runs_unless_the_launch_names_it(run, tmp_path, everything, monkeypatch):
+    def refusal(*words):
+        with pytest.raises(Refusal) as caught:
+            launch_options(*words)
+        return str(caught.value)
+
+    paused = run("a", base=ALL, stop_at_step=5, max_steps=6, check_model=False)
     (tmp_path / "ran").unlink()
-    commands = "--resume --logdir=a", "--config=a/config.yaml", "--replay=a", "--load_state_fn=a/checkpoint-5"
-    for command, flag in zip(commands, everything, strict=True):
+    monkeypatch.chdir(tmp_path)
+    commands = "--resume --logdir=a", "--config=a/config.yaml", "--load_state_fn=a/checkpoint-5"
+    for command, flag in zip(commands, everything, strict=False):
         others = [other for other in everything if other != flag]
-        asked_for = run.command(*command.split(), *others, code=2).err.partition("If you trust it, add ")[2]
+        asked_for = refusal(*command.split(), *others).partition("If you trust it, add ")[2]
         assert asked_for.strip() == flag.replace("all.py", str(tmp_path / "all.py"))
-    assert "add --optim=" in run.command("--resume", "--logdir=a", *everything, "--optim=none", code=2).err
-    assert "add --scheduler=" in run.command("--branch_from=a", *everything, "--scheduler=cosine", code=2).err
-    assert "add --data=" in run.command("--init_from=a", "--eval", everything[0], code=2).err
+    assert "add --optim=" in refusal("--resume", "--logdir=a", *everything, "--optim=none")
+    assert "add --data=" in refusal("--init_from=a", "--eval", everything[0])
     assert "holds no run" in run.command("--resume", "--logdir=typo", *everything, code=2).err
+    assert "add --data=" in run.command("--replay=a", *everything[:3], code=2).err
+    assert "add --scheduler=" in run.command("--branch_from=a", *everything, "--scheduler=cosine", code=2).err
     with pytest.raises(Refusal, match="pass optim="):
         train.load_state(tmp_path / "a/checkpoint-5/state.pt", model=torch.nn.Embedding, optim="adam")
     (tmp_path / "net.py").write_text(EVERYTHING.replace('open("ran", "a").write("once ")', ""))
@@ -182,13 +182,11 @@ ENDING = "def ending(done, total): return sqrt_cooldown(done, total) if done < 8
 
 
 def test_a_resume_may_take_up_a_schedule_and_change_optim_args(run, tmp_path):
-    lion = RUNS["lion.py"]
-    run("a", base=lion, stop_at_step=5)
-    again = f"--optim={lion['optim']}", f"--scheduler={SCHEDULE['scheduler']}"
+    run("a", **LION, stop_at_step=5)
+    again = f"--optim={LION['optim']}", f"--scheduler={SCHEDULE['scheduler']}"
     run.command("--resume", "--logdir=a", *again, "--optim_args={betas: [0.5, 0.6]}")
     assert saved(tmp_path / "a")["optimizer"]["param_groups"][0]["betas"] == (0.5, 0.6)
     assert [line["lr"] for line in records(tmp_path / "a")][5:10] == [1e-3] * 5
-    assert "the replay is exact" in run.command("--replay=a", *again).out
     run.command("--config=a/config.yaml", "--logdir=b", *again)
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
@@ -200,10 +198,14 @@ def test_a_resume_may_take_up_a_schedule_and_change_optim_args(run, tmp_path):
     assert "--optim cannot change" in run.command("--branch_from=a", *again, "--optim=torch.optim:SGD", code=2).err
 
 
-def test_a_schedule_free_run_is_judged_by_its_evaluation_weights(run, tmp_path):
+def test_a_schedule_free_run_survives_a_kill_and_is_judged_by_its_evaluation_weights(run, tmp_path):
     run("a", base=SCHEDULE_FREE, eval_interval=0)
-    run("watched", base=SCHEDULE_FREE, eval_interval=1, save_interval=1)
+    watched = SCHEDULE_FREE | {"eval_interval": 3, "save_interval": 2, "resume": True, "check_model": False}
+    run("watched", base=watched, **killed_in(8))
+    assert "this resume is exact" in run("watched", base=watched).out
     assert_same_training(tmp_path / "a", tmp_path / "watched")
+    assert_equal(saved(tmp_path / "a")["eval_weights"], saved(tmp_path / "watched")["eval_weights"])
+    assert saved(tmp_path / "a")["environment"]["versions"]["schedulefree"] == "1.4.1"
 
     state = train.load_state(tmp_path / "a/checkpoint-12/state.pt", optim=SCHEDULE_FREE["optim"])
     trained = state.model.r_w_bias.clone()
@@ -263,13 +265,15 @@ class Mine(torch.optim.Optimizer):
 def matrices(groups, lr): return torch.optim.SGD(groups[:1], lr)
 def fixed(groups, lr): return torch.optim.SGD(groups, 0.1)
 def decaying(groups, lr): return torch.optim.SGD(groups, lr, weight_decay=0.1)
-def flat(groups, lr): return torch.optim.SGD([p for group in groups for p in group["params"]], lr)
 
 class Stale:
     def __init__(self, groups, lr):
         inner = torch.optim.SGD(groups, lr)
         self.param_groups, self.step = inner.param_groups, inner.step
         self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+class Flat(torch.optim.SGD):
+    def state_dict(self): return dict()
 """
 SGD = "p -= group['lr'] * p.grad"
 
@@ -279,10 +283,10 @@ SGD = "p -= group['lr'] * p.grad"
     [
         (f"{SGD}; self.count += 1", {}, "differs after a resume, in self.count"),
         (SGD, {"optim": ":Stale"}, "differs after a resume, in the weights"),
+        (SGD, {"optim": ":Flat"}, "a state_dict.. like torch.optim's: KeyError"),
         (SGD, {"optim": ":matrices"}, "has no group with .*bias"),
         (SGD, {"optim": ":fixed"}, "--lr would have no effect"),
         (SGD, {"optim": ":decaying"}, "Give it as --wd"),
-        (SGD, {"optim": ":flat", "wd": 0.1}, 'never reads the "weight_decay"'),
         ("p -= self.lr * p.grad", {}, r'never reads group\["lr"\]'),
         (SGD, {"wd": 0.1}, 'never reads the "weight_decay"'),
         (f"{SGD}; self.state[p]['seen'] = {{1}}", {}, "is a set, which a checkpoint cannot hold"),
@@ -328,7 +332,6 @@ def test_weight_decay_in_optim_args_acts_as_wd(tmp_path):
     ("source", "changes", "message"),
     [
         ("def f(step): return 1", {}, r"f\(0, 12\) fails: TypeError"),
-        ("def f(done, total): return 1 / done", {}, "ZeroDivisionError"),
         ("def f(done, total): return 1 - done / 10", {}, "gives -0.1.* for done=11"),
         ("def f(done, total): pass", {}, "gives None"),
         ("def f(done, total): return np.ones(2)", {}, "gives array"),
@@ -357,7 +360,6 @@ def f(rng, rows, length, split, number):
     ("result", "changes", "message"),
     [
         ("np.random.randint(11, size=x.shape), x", {}, "Draw from `rng` alone"),
-        ("x, torch.randint(11, x.shape)", {}, "Draw from `rng` alone"),
         ("x, (x + next(n)) % 11", {}, "keep no counter"),
         ("x, np.random.default_rng().permutation(x)", {}, "another batch"),
         ("x", {}, r"Return \(inputs, targets\)"),

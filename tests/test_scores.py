@@ -120,11 +120,14 @@ Corpus.train_batch = train_batch
 
 @pytest.mark.parametrize("base", [TINY, TINY | {"portable": True}, GPT], ids=["xl", "portable", "a user's model"])
 def test_a_step_without_targets_is_skipped_and_alarms_nothing(run, tmp_path, base):
+    resumes = base is TINY
     watched = {"loss_watchdog_threshold": 9, "loss_watchdog_patience": 1, "spike_limit": 1, "wd": 0.1}
     base = base | watched | {"micro_batch_size": 3, "max_steps": 4, "max_eval_steps": 1, "max_new_tokens": 0}
     argv = flags(**base, save_interval=1, logdir="a", resume=True)
-    assert "step 3 skipped: it has no target" in run.command(*argv, "--stop_at_step=3", edit=MASKED).out
-    assert "this resume is exact" in run.command(*argv, edit=MASKED).out
+    out = run.command(*argv, f"--stop_at_step={3 if resumes else 4}", edit=MASKED).out
+    assert "step 3 skipped: it has no target" in out
+    if resumes:
+        assert "this resume is exact" in run.command(*argv, edit=MASKED).out
     lines = [(line["tokens"], line["skipped"], line["loss"] is None) for line in records(tmp_path / "a")]
     assert lines == [(24, False, False), (48, False, False), (48, True, True), (72, False, False)]
     for part in ("model", "guard"):

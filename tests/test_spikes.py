@@ -75,29 +75,26 @@ def test_auto_saves_a_run_from_bad_batches_that_ruin_it_unguarded(run, tmp_path)
     assert unguarded is None or unguarded > 2 * clean
 
 
-def test_two_workers_resume_inside_a_streak(run, tmp_path):
-    bad = "scale_loss(dict.fromkeys([7, 8, 9], 1e3))"
-    run.resumes_exactly([8], workers=2, edit=bad, spike_threshold="auto", max_steps=10)
-    assert skipped(tmp_path / "broken") == [7, 8, 9]
-    assert "streak 3 of 10" in (tmp_path / "broken/train.log").read_text()
-
-
 # Every evaluation is made worse than the one before.
 WORSENING = """
 from utils.run import evaluation
 evaluate = evaluation.evaluate
 evaluation.evaluate = lambda split: (r := evaluate(split)) | {"loss": r["loss"] + g.state.step}
 """
-PLATEAUS = {"edit": WORSENING, "eval_interval": 2, "patience": 0, "scheduler": "constant", "warmup_steps": 0}
+PLATEAUS = {"eval_interval": 2, "patience": 0, "scheduler": "constant", "warmup_steps": 0, "max_eval_steps": 1}
+REMEDIES = {"increase_batch_on_plateau": 1, "reduce_lr_on_plateau": 2, "early_stop": True}
 
 
-def test_two_workers_resume_between_two_plateaus(run, tmp_path):
-    remedies = {"increase_batch_on_plateau": 1, "reduce_lr_on_plateau": 2, "early_stop": True}
-    run.resumes_exactly([5, 6], workers=2, **remedies, **PLATEAUS)
+def test_two_workers_resume_inside_a_streak_and_between_two_plateaus(run, tmp_path):
+    edit = WORSENING + "scale_loss(dict.fromkeys([7, 8, 9], 1e3))"
+    settings = PLATEAUS | REMEDIES | {"workers": 2, "edit": edit, "spike_threshold": "auto", "max_new_tokens": 0}
+    run.resumes_exactly([7], **settings)
+    assert skipped(tmp_path / "broken") == [7, 8, 9]
+    assert "streak 3 of 10" in (tmp_path / "broken/train.log").read_text()
     steps = records(tmp_path / "broken")
     assert [r["tokens"] // 96 for r in steps] == [1, 2, 3, 4, 6, 8, 10, 12, 14, 16]
     assert [r["lr"] for r in steps] == [0.02] * 6 + [0.01] * 2 + [0.005] * 2
     assert summary(tmp_path / "broken")["status"] == "early_stopped"
 
-    run("broken", resume=True, workers=2, **remedies, **PLATEAUS)  # it stays stopped
+    run("broken", resume=True, **settings)  # it stays stopped
     assert_same_run(tmp_path / "straight", tmp_path / "broken")

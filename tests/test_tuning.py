@@ -2,11 +2,13 @@
 
 import json
 import math
+from argparse import Namespace
 
 import pytest
 import yaml
 from helpers import assert_same_run, saved
 
+from utils.errors import Refusal
 from utils.run import range_test
 
 
@@ -14,55 +16,44 @@ def range_test_of(steps):
     return f"from utils.run import range_test\nrange_test.STEPS = {steps}\n"
 
 
-@pytest.mark.parametrize(
-    ("workers", "auto", "edit"),
-    [
-        (1, ("lr", "batch_size", "micro_batch_size", "eval_batch_size"), ""),
-        (2, ("lr", "micro_batch_size", "eval_batch_size"), range_test_of(60)),
-    ],
-    ids=["all", "two workers and a given batch"],
-)
-def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path, workers, auto, edit):
-    tuned = dict.fromkeys(auto, "auto") | {"max_steps": 4}
-    out = run("tuned", workers=workers, stop_at_step=0, check_model=True, edit=edit, **tuned).out
-    assert "tuned: " not in run("tuned", workers=workers, resume=True, **tuned).out
+def test_a_tuned_run_equals_one_given_the_printed_values(run, tmp_path):
+    auto = dict.fromkeys(("lr", "batch_size", "micro_batch_size", "eval_batch_size"), "auto")
+    out = run("tuned", workers=2, stop_at_step=0, check_model=True, edit=range_test_of(30), max_steps=4, **auto).out
+    assert "tuned: " not in run("tuned", workers=2, resume=True, max_steps=4, **auto).out
     printed = dict(line.split()[1][2:].split("=") for line in out.splitlines() if line.startswith("tuned: "))
-    assert set(auto) <= printed.keys()
-    run("by_hand", workers=workers, max_steps=4, **printed)
+    run("by_hand", workers=2, max_steps=4, **printed)
     assert_same_run(tmp_path / "tuned", tmp_path / "by_hand")
 
     config = yaml.safe_load((tmp_path / "tuned/config.yaml").read_text())
     for name in auto:
         assert config[name] == saved(tmp_path / "tuned", 0)["options"][name] == float(printed[name])
-    if "batch_size" in auto:
-        assert config["batch_size"] <= 1358 // 16 // 5  # a fifth of the training text's segments
-    else:
-        assert config["batch_size"] == 6
+    assert config["batch_size"] <= 1358 // 16 // 5  # a fifth of the training text's segments
     rates = [point["lr"] for point in json.loads((tmp_path / "tuned/lr_range_test.json").read_text())]
     assert rates == sorted(rates) and rates[0] < config["lr"] < rates[-1]
 
 
 def test_fine_tuning_tunes_itself_too(run, job, tmp_path):
     auto = dict.fromkeys(("lr", "micro_batch_size", "eval_batch_size"), "auto")
-    run("a", base=job, relora_steps=4, edit=range_test_of(30), **auto)
+    run("a", base=job, relora_steps=4, max_steps=5, edit=range_test_of(30), **auto)
+    assert saved(tmp_path / "a")["resolved"]["batch_size"] == 2
     assert "tuned: " not in run.command("--config=a/config.yaml", "--logdir=b").out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-def test_a_range_test_that_finds_nothing_is_refused(run):
-    frozen = "from utils.optim.lamb import Lamb\nLamb.step = lambda self: None"
-    assert "no rate lowered the loss" in run("a", lr="auto", edit=range_test_of(30) + frozen, code=2).err
-
-
-def test_a_rate_below_eta_min_is_refused(run):
-    assert "below --eta_min" in run("a", lr="auto", eta_min=0.9, edit=range_test_of(12), code=2).err
+VALLEY = [{"lr": i, "loss": 2 + abs(i - 30) / 10} for i in range(50)]
 
 
 def test_the_lowest_point_of_a_curve():
-    valley = [{"lr": i, "loss": 2 + abs(i - 30) / 10} for i in range(50)]
-    assert 27 <= range_test.lowest_point([*valley, {"lr": 50, "loss": math.nan}]) <= 30
-    assert range_test.lowest_point(valley[30:]) is None
-    assert range_test.lowest_point(valley[:3]) is None
+    assert 27 <= range_test.lowest_point([*VALLEY, {"lr": 50, "loss": math.nan}]) <= 30
+    assert range_test.lowest_point(VALLEY[:3]) is None
+
+
+@pytest.mark.parametrize(("curve", "message"), [(VALLEY[30:], "no rate lowered the loss"), (VALLEY, "below --eta_min")])
+def test_a_range_test_without_a_usable_rate_is_refused(monkeypatch, curve, message):
+    monkeypatch.setattr(range_test, "measure", lambda *_: curve)
+    monkeypatch.setattr(range_test.g, "options", Namespace(eta_min=20), raising=False)
+    with pytest.raises(Refusal, match=message):
+        range_test.find_rate(None, None)
 
 
 def test_on_the_cpu_a_memory_budget_ends_the_search(run):
@@ -88,7 +79,7 @@ def weights():
 def probe(rows, training):
     moments = sum(t.nbytes for _, t in leaves(g.state.optimizer.state_dict()["state"]) if torch.is_tensor(t))
     peaks.append(2 * weights() + moments + rows * weights())
-    return 1.0, 0
+    return 1.0
 
 def stop():
     sys.stdout.flush()

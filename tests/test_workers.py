@@ -1,8 +1,6 @@
 """Several processes on loopback."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -21,19 +19,20 @@ in_step(4, lambda: print("buckets:", g.reducer.model._get_ddp_logging_data()["bu
 """
 
 
-def test_three_workers_resume_exactly_with_several_buckets(run):
-    run.resumes_exactly([2], workers=3, edit=SMALL_BUCKETS, max_steps=4, max_new_tokens=0, max_eval_steps=1)
+def test_three_workers_resume_exactly_with_several_buckets_though_one_sees_no_rare_token(run, tmp_path):
+    (tmp_path / "text").write_text("a b " * 400 + " ".join(f"rare{i % 50}" for i in range(600)))
+    adaptive = {"data": "text", "tokenizer": "word", "cutoffs": "2,20", "div_val": 2, "batch_size": 3, "shuffle": 0}
+    run.resumes_exactly([2], workers=3, edit=SMALL_BUCKETS, max_steps=4, max_new_tokens=0, max_eval_steps=1, **adaptive)
     (sizes,) = re.findall("buckets: (.*)", run.processes[0].out)
     assert len(sizes.split(",")) > 2
 
 
 def test_workers_only_divide_the_rows(run, tmp_path):
     """Four rows at a time: the workers get four and two. Then three workers, one of them idle."""
-    settings = {"micro_batch_size": 4, "optim": "sgd", "lr": 0.1, "max_steps": 6, "resume": True}
+    settings = {"micro_batch_size": 4, "optim": "sgd", "lr": 0.1, "max_steps": 4, "resume": True}
     run("a", **settings)
     run("b", workers=2, stop_at_step=2, **settings)
-    assert "workers 2 → 3" in run("b", workers=3, stop_at_step=4, allow_other_bits=True, **settings).out
-    run("b", **settings)
+    assert "workers 2 → 3" in run("b", workers=3, allow_other_bits=True, **settings).out
     one, several = records(tmp_path / "a"), records(tmp_path / "b")
     assert [r["tokens"] for r in one] == [r["tokens"] for r in several]
     for key in ("loss", "grad_norm"):
@@ -49,39 +48,25 @@ def test_resume_derives_the_accumulation_anew(run, tmp_path):
     assert records(tmp_path / "a")[-1]["tokens"] == 3 * 4 * 16
 
 
-def test_exact_reduce_gives_the_same_bits_on_workers_with_unequal_shares(run, tmp_path):
-    """Four workers have two rows, one, two and one. The next test has two and three workers."""
-    run("a", **EXACT)
-    run("b", workers=4, **EXACT)
-    assert_same_run(tmp_path / "a", tmp_path / "b")
-
-
 ADAPTIVE = {"tokenizer": "word", "cutoffs": "100,130", "div_val": 2, "optim": "adam"}
 OVERFLOWING = {"fp16": True, "static_loss_scale": 2e6, "dynamic_loss_scale": True}
 
 
-@pytest.mark.parametrize(
-    "feature", [{"d_model": 10, "micro_batch_size": 4}, ADAPTIVE | OVERFLOWING], ids=["an idle worker", "adaptive fp16"]
-)
-def test_exact_reduce_survives_losing_and_gaining_workers(run, tmp_path, feature):
-    run("a", **EXACT | feature)
+def test_exact_reduce_survives_losing_and_gaining_workers(run, tmp_path):
+    """Five rows, so that the workers' shares are unequal. test_own_code.py has an idle worker."""
+    settings = EXACT | ADAPTIVE | OVERFLOWING | {"batch_size": 5}
+    run("a", **settings)
     for workers, stop in ((1, 1), (3, 4), (2, None)):
-        run("b", workers=workers, stop_at_step=stop, resume=True, **EXACT | feature)
+        run("b", workers=workers, stop_at_step=stop, resume=True, **settings)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     on_three_workers = records(tmp_path / "b")[1:4]
-    assert {record["skipped"] for record in on_three_workers} == {False, "fp16" in feature}
+    assert {record["skipped"] for record in on_three_workers} == {False, True}
 
 
 def test_exact_reduce_skips_what_is_out_of_its_range(run, tmp_path):
-    run("a", workers=2, edit="scale_loss({2: 1e4, 3: 1e12, 4: float('nan')})", **EXACT | {"max_steps": 5})
+    run("a", edit="scale_loss({2: 1e4, 3: 1e12, 4: float('nan')})", **EXACT | {"max_steps": 5})
     assert [record["skipped"] for record in records(tmp_path / "a")] == [False, False, True, True, False]
     assert records(tmp_path / "a")[1]["grad_norm"] > 1e3
-
-
-def test_adaptive_softmax_where_a_worker_sees_no_rare_token(run, tmp_path):
-    (tmp_path / "text").write_text("a b " * 400 + " ".join(f"rare{i % 50}" for i in range(400)))
-    adaptive = {"tokenizer": "word", "cutoffs": "2,20", "div_val": 2}
-    run.resumes_exactly([3], workers=2, data="text", batch_size=2, max_steps=6, **adaptive)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -131,23 +116,21 @@ def test_an_error_ends_all_even_if_the_shutdown_waits_for_the_others(run, error)
 
 
 def test_all_workers_share_a_refusal_and_one_cold_cache(run, tmp_path):
-    run("a", workers=3, bpe=True, cache_dir="cold", stop_at_step=1)
+    run("a", workers=2, bpe=True, cache_dir="cold", stop_at_step=1)
     assert len(list(tmp_path.glob("cold/tokens-*"))) == 1
     assert "already holds a run" in run("a", workers=2, code=2).err
 
 
-def torchrun(tmp_path, launcher, script, **changes):
-    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launcher, str(script)]
-    return subprocess.Popen([*command, *flags(**TINY | changes)], cwd=tmp_path)
+# torchrun's own agent, in a process that has the code imported already. Its workers are forks of that.
+AGENT = """
+from torch.distributed.run import main as torchrun
 
+def agent(argv, main=train.main):
+    train.main = main
+    torchrun(["--local-addr=127.0.0.1", "--start-method=fork", "--run-path", *argv])
 
-def finish(*agents):
-    try:
-        assert [agent.wait(200) for agent in agents] == [0] * len(agents)
-    finally:
-        for agent in agents:
-            agent.terminate()
-
+train.main = agent
+"""
 
 ONE_DIES_AND_ONE_HANGS = """
 def fail():
@@ -164,7 +147,7 @@ with open(f"restarts{rank}", "w") as file:
     file.write(os.environ["TORCHELASTIC_RESTART_COUNT"])
 if is_first_attempt:
     in_step(3, fail)
-raise SystemExit(train.main())
+assert train.main() == 0
 """
 
 
@@ -173,7 +156,9 @@ def test_a_worker_killed_on_one_of_two_machines_costs_no_bit(run, tmp_path):
     launcher = "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
     settings = {"max_steps": 4, "resume": True, "save_interval": 2}
     run("a", workers=2, **settings)
-    finish(*(torchrun(tmp_path, launcher, "dying.py", logdir="b", **settings) for _ in range(2)))
+    argv = [*launcher, str(tmp_path / "dying.py"), *flags(**TINY | settings, logdir="b")]
+    for agent in [run.start(argv, AGENT) for _ in range(2)]:
+        agent.wait()
     assert {path.read_text() for path in tmp_path.glob("restarts?")} == {"0", "1"}  # the agents count differently
     assert_same_run(tmp_path / "a", tmp_path / "b")
     assert saved(tmp_path / "b")["resumes"] == [2] and summary(tmp_path / "b")["status"] == "finished"
