@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import Refusal
-from . import activations, adam, basic, composites, draws, functions, indexing, layers, matmul, sums  # noqa: F401
+from . import adam, basic, composites, draws, functions, indexing, layers, matmul, sums  # noqa: F401
 from .exact import CHOOSING, EXACT
 from .rules import RULES, Rule, refuse
 
@@ -112,7 +112,7 @@ def _integers_only(op: _Kernel, *args: Any, **kwargs: Any) -> Any:
 
 
 def _from_rule(op: _Kernel, rule: Rule, in_place: bool, outputs: list[str]) -> _Kernel:
-    function = _in_place(rule.function) if in_place else _with_outputs(rule.function, outputs)
+    function = _writing(rule.function, in_place, outputs) if in_place or outputs else rule.function
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         x: Any = args[0]
@@ -129,32 +129,20 @@ def _from_rule(op: _Kernel, rule: Rule, in_place: bool, outputs: list[str]) -> _
     return kernel
 
 
-def _store(target: Tensor, result: Tensor) -> Tensor:
-    if not torch.can_cast(result.dtype, target.dtype):
-        raise RuntimeError(f"a result in {result.dtype} cannot be written into a tensor of {target.dtype}")
-    return target.copy_(result)
-
-
-def _in_place(function: _Kernel) -> _Kernel:
-    if "out" in signature(function).parameters:
+def _writing(function: _Kernel, in_place: bool, outputs: list[str]) -> _Kernel:
+    """The form of a rule that writes into its first argument, or else into those named."""
+    if in_place and "out" in signature(function).parameters:
         return lambda x, *args, **kwargs: function(x, *args, **kwargs, out=x)
 
-    def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        result = function(x, *args, **kwargs)
-        return None if result is None else _store(x, result)  # None: it has changed its arguments itself
-
-    return kernel
-
-
-def _with_outputs(function: _Kernel, outputs: list[str]) -> _Kernel:
-    if not outputs:
-        return function
-
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        targets = tuple(kwargs.pop(name) for name in outputs)
+        targets = args[:1] if in_place else tuple(kwargs.pop(name) for name in outputs)
         results = function(*args, **kwargs)
+        if results is None:  # it has changed its arguments itself
+            return None
         for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
-            _store(target.resize_(result.shape), result)
+            if not torch.can_cast(result.dtype, target.dtype):
+                raise RuntimeError(f"a result in {result.dtype} cannot be written into a tensor of {target.dtype}")
+            (target if in_place else target.resize_(result.shape)).copy_(result)
         return targets if len(targets) > 1 else targets[0]
 
     return kernel
