@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,20 +13,22 @@ from torch.overrides import TorchFunctionMode
 from .. import arithmetic
 from ..errors import Refusal, located
 from ..randomness import keyed
-from ..text.batches import Batch
-from .interface import LanguageModel, Mems, autocast, map_mems
+from ..text.batches import IGNORE, Batch
+from .interface import LanguageModel, Mems, Scored, autocast, map_mems
 
 _LENGTH = 16  # of the rows on which causality is checked
 _LONG_ENOUGH = 4096  # to try a model that is meant to take any length
-_HOW_TO_SKIP = (
-    "Experts with a capacity limit, or that choose their tokens, do this too. If it is intended, add --no_check_model."
-)
 
 
 def check(model: LanguageModel, o: Namespace, device: torch.device) -> None:
     check_lengths(model, o, device)
-    if model.predicts_targets and (problem := leak(model, o, device)):
-        raise Refusal(problem)
+    if model.predicts_targets and (mode := mode_that_looks_ahead(model, o, device)):
+        raise Refusal(
+            f"in {mode}, the model's logits depend on later tokens, or on other rows, so it would learn to copy its "
+            "targets. Give attention a causal mask (is_causal=True), pad convolutions on the left only, and look for "
+            "BatchNorm, or a layer that lacks batch_first=True. Experts with a capacity limit, or that choose their "
+            "tokens, do this too. If it is intended, add --no_check_model."
+        )
 
 
 def check_types(model: LanguageModel) -> None:
@@ -38,13 +40,27 @@ def check_types(model: LanguageModel) -> None:
             )
 
 
-def leak(model: LanguageModel, o: Namespace, device: torch.device) -> str | None:
-    """How the model's logits can see later tokens, with the remedy. None if it is causal."""
+def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> None:
+    if model.context is not None:  # it has already refused longer inputs
+        return
+    train_length, eval_length = o.tgt_len, o.eval_tgt_len
+    if model.takes_any_length:  # an option may far exceed the text, and what fits in memory
+        train_length = min(train_length, _LONG_ENOUGH)
+        eval_length = min(eval_length, 2 * train_length)
+    with on_trial(model), torch.no_grad(), autocast(o, device):
+        mems = None
+        for length in (train_length, eval_length, 1):  # an evaluation's last segment and a prompt can be short
+            mems = try_states(model, o, torch.randint(o.vocab_size, (1, length)), mems).mems
+
+
+def mode_that_looks_ahead(model: LanguageModel, o: Namespace, device: torch.device) -> str | None:
+    """In which the logits can see later tokens. None if the model is causal."""
     with on_trial(model), torch.no_grad():
-        in_evaluation = _leak_in_this_mode(model, o, device)
+        if _looks_ahead(model, o, device):
+            return "evaluation"
         model.train()  # BatchNorm, for one, sees the future in training only
         with _NoDropout():
-            return in_evaluation or _leak_in_this_mode(model, o, device)
+            return "training" if _looks_ahead(model, o, device) else None
 
 
 class _NoDropout(TorchFunctionMode):
@@ -54,16 +70,43 @@ class _NoDropout(TorchFunctionMode):
         return args[0] if func is nn.functional.dropout else func(*args, **kwargs or {})
 
 
-def check_lengths(model: LanguageModel, o: Namespace, device: torch.device) -> None:
-    if model.context is None:  # a model that knows its context has already refused longer inputs
-        train_length, eval_length = o.tgt_len, o.eval_tgt_len
-        if model.takes_any_length:  # an option may far exceed the text, and what fits in memory
-            train_length = min(train_length, _LONG_ENOUGH)
-            eval_length = min(eval_length, 2 * train_length)
-        with on_trial(model), torch.no_grad():
-            mems = None
-            for length in (train_length, eval_length, 1):  # an evaluation's last segment and a prompt can be short
-                _, mems = try_states(model, o, autocast(o, device), torch.randint(o.vocab_size, (1, length)), mems)
+def _looks_ahead(model: LanguageModel, o: Namespace, device: torch.device) -> bool:
+    # A mixture of experts rounds differently when other tokens are routed differently. That does not break causality.
+    # Nor does --portable, where a large value at a masked position coarsens the rounding of the others.
+    tolerance = 1e-2 if o.tf32 or arithmetic.is_portable() else 1e-4
+    with autocast(o, device):
+        influence = _influence(model, o)
+    if influence > tolerance and (o.fp16 or o.bf16):
+        try:
+            influence = _influence(model, o)  # in float32
+        except Refusal:  # it runs in half precision only
+            tolerance = 0.1
+    return influence > tolerance
+
+
+def _influence(model: LanguageModel, o: Namespace) -> float:
+    """Change the ends of some rows. How far do the other positions move, relative to those ends?"""
+    T = min(o.tgt_len, _LENGTH)
+    first_changed = [1, T // 2 + 1, T, T - 1]  # for each row: nearly all of it, half, nothing, its last token
+    is_changed = torch.arange(T) >= torch.tensor(first_changed)[:, None]
+    tokens = torch.randint(o.vocab_size, is_changed.shape)
+    changed = (tokens + is_changed) % o.vocab_size
+    targets = tokens if model.gets_targets else None  # with them, the model may take another path
+
+    influence, mems = 0.0, None
+    for _ in range(2):  # the second time with memory, which shifts the mask
+        first, second = (try_states(model, o, each, mems, targets) for each in (tokens, changed))
+        direction = torch.randn(first.states.size(-1)).to(first.states.device)
+        moved = (_projected(second.states, direction) - _projected(first.states, direction)).abs()
+        influence = max(influence, float(moved[~is_changed].max() / moved.max().clamp(min=1e-30)))
+        if (mems := first.mems) is None:
+            break
+    return influence
+
+
+def _projected(h: Tensor, direction: Tensor) -> Tensor:
+    """[rows, T, width] -> one number for each position, on the CPU. Masked logits, such as -inf, are left out."""
+    return torch.tensor((torch.where(h.abs() < 1e4, h, 0) * direction).sum(-1).tolist())
 
 
 @contextmanager
@@ -73,7 +116,8 @@ def on_trial(model: LanguageModel) -> Iterator[None]:
     Weights of zero are random meanwhile, because a branch whose output starts at zero would hide what it sees.
     """
     weights = {p: p.data for p in model.parameters() if p.requires_grad}
-    with _undone(model):
+    is_compiled = any(module._compiled_call_impl for module in model.modules())
+    with _undone(model), torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
         try:
             for p in weights:  # even a forward pass may change them, as nn.Embedding(max_norm=1) does
                 p.data = torch.where(p.any(), p.data, 0.02 * torch.randn_like(p))
@@ -86,33 +130,22 @@ def on_trial(model: LanguageModel) -> Iterator[None]:
 
 @contextmanager
 def _undone(model: LanguageModel) -> Iterator[None]:
-    """Inside, the model runs uncompiled. Afterwards it is as before, and so are the generators."""
-    with ExitStack() as stack:
-        stack.enter_context(keyed(next(model.parameters()).device, "trial"))
-        if any(module._compiled_call_impl for module in model.modules()):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(model.snapshot().visited())
+    """Afterwards, the model's buffers and attributes are as before, and so are the generators."""
+    with keyed(next(model.parameters()).device, "trial"), model.snapshot().visited():
         yield
 
 
-def try_states(
-    model: LanguageModel, o: Namespace, precision: torch.autocast, tokens: Tensor, mems: Mems, targets: Any = None
-) -> tuple[Tensor, Mems]:
-    given = f"tokens {list(tokens.shape)}"
-    if mems is not None:
-        given += " and its own mems, in plain tuples, lists and dicts"
-    if model.gets_targets and targets is None:
-        given += ", without targets, as in sampling"
-    remedy = "Mend it: it must take any number of rows, of --tgt_len and of --eval_tgt_len tokens"
-    with attempt(model, given, remedy), precision:
+def try_states(model: LanguageModel, o: Namespace, tokens: Tensor, mems: Mems = None, targets: Any = None) -> Scored:
+    mems = map_mems(torch.clone, mems)
+    with attempt(model, tokens):
         if targets is None:
-            return model.states(tokens, map_mems(torch.clone, mems), o.mem_len)
-        return model.states_to_score(Batch(tokens, targets, mems is None), map_mems(torch.clone, mems), o.mem_len)[:2]
+            return Scored(*model.states(tokens, mems, o.mem_len), {})
+        return model.states_to_score(Batch(tokens, targets, mems is None), mems, o.mem_len)
 
 
 @contextmanager
-def attempt(model: LanguageModel, given: str, remedy: str) -> Iterator[None]:
-    """Around a forward pass. Each has the same random draws and buffers, so that only its input makes a difference."""
+def attempt(model: LanguageModel, tokens: Tensor) -> Iterator[None]:
+    """Around a forward pass on trial. All have the same draws and buffers, so only their inputs make a difference."""
     shapes = _saved_shapes(model)
     try:
         with _undone(model):
@@ -121,7 +154,11 @@ def attempt(model: LanguageModel, given: str, remedy: str) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:
-        raise Refusal(f"the model fails on {given}: {located(error)}. {remedy}.") from error
+        raise Refusal(
+            f"the model fails on tokens {list(tokens.shape)}: {located(error)}. Mend it: it must take any number of "
+            "rows, of --tgt_len and of --eval_tgt_len tokens, and its own mems in plain tuples, lists and dicts. It "
+            f"must leave out the targets that are {IGNORE}, and run without targets, as in sampling."
+        ) from error
     if changed:
         name, shape = min(changed)
         raise Refusal(
@@ -130,11 +167,14 @@ def attempt(model: LanguageModel, given: str, remedy: str) -> Iterator[None]:
         )
 
 
+def _saved_shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
+    return {(name, value.shape) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+
+
 def graph(model: LanguageModel, o: Namespace) -> Iterator[Any]:
     """The nodes of autograd's graph for one token, those nearest to the output first."""
-    precision = autocast(o, next(model.parameters()).device)
-    with on_trial(model), torch.enable_grad():
-        output, _ = try_states(model, o, precision, torch.zeros(1, 1, dtype=torch.long), None)
+    with on_trial(model), torch.enable_grad(), autocast(o, next(model.parameters()).device):
+        output = try_states(model, o, torch.zeros(1, 1, dtype=torch.long)).states
     nodes, seen = deque([output.grad_fn]), set()
     while nodes:
         node = nodes.popleft()
@@ -142,61 +182,3 @@ def graph(model: LanguageModel, o: Namespace) -> Iterator[Any]:
             seen.add(node)
             yield node
             nodes.extend(child for child, _ in node.next_functions)
-
-
-def _saved_shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
-    return {(name, value.shape) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
-
-
-def _leak_in_this_mode(model: LanguageModel, o: Namespace, device: torch.device) -> str | None:
-    # A mixture of experts rounds differently when other tokens are routed differently. That does not break causality.
-    # Nor does --portable, where a large value at a masked position coarsens the rounding of the others.
-    tolerance = 1e-2 if o.tf32 or arithmetic.is_portable() else 1e-4
-    of_later_tokens, of_other_rows = _influences(model, o, autocast(o, device))
-    if max(of_later_tokens, of_other_rows) > tolerance and (o.fp16 or o.bf16):
-        try:
-            of_later_tokens, of_other_rows = _influences(model, o, torch.autocast(device.type, enabled=False))
-        except Refusal:  # it runs in half precision only
-            tolerance = 0.1
-
-    mode = "training" if model.training else "evaluation"
-    if of_other_rows > tolerance:
-        return (
-            f"in {mode}, the model's logits for one row depend on other rows, which hold later tokens of the text. "
-            f"Look for a layer that takes [tokens, rows] and lacks batch_first=True, or for BatchNorm. {_HOW_TO_SKIP}"
-        )
-    if of_later_tokens > tolerance:
-        return (
-            f"in {mode}, the model's logits depend on later tokens, so it would learn to copy its targets. Give "
-            f"attention a causal mask (is_causal=True), and pad convolutions on the left only. {_HOW_TO_SKIP}"
-        )
-    return None
-
-
-def _influences(model: LanguageModel, o: Namespace, precision: torch.autocast) -> tuple[float, float]:
-    """Change the ends of some rows. How far do earlier positions move, and an untouched row, relative to those ends?"""
-    T = min(o.tgt_len, _LENGTH)
-    first_changed = [1, T // 2 + 1, T, T - 1]  # for each row: nearly all of it, half, nothing, its last token
-    untouched_row = first_changed.index(T)
-    is_changed = torch.arange(T) >= torch.tensor(first_changed)[:, None]
-    tokens = torch.randint(o.vocab_size, is_changed.shape)
-    changed = (tokens + is_changed) % o.vocab_size
-    targets = tokens if model.gets_targets else None  # with them, the model may take another path
-
-    of_later_tokens, of_other_rows, mems = 0.0, 0.0, None
-    for _ in range(2):  # the second time with memory, which shifts the mask
-        h, next_mems = try_states(model, o, precision, tokens, mems, targets)
-        h_changed, _ = try_states(model, o, precision, changed, mems, targets)
-        direction = torch.randn(h.size(-1)).to(h.device)
-        moved = (_projected(h_changed, direction) - _projected(h, direction)).abs()
-        moved /= moved.max().clamp(min=1e-30)
-        of_later_tokens = max(of_later_tokens, float(moved[~is_changed].max()))
-        of_other_rows = max(of_other_rows, float(moved[untouched_row].max()))
-        if (mems := next_mems) is None:
-            break
-    return of_later_tokens, of_other_rows
-
-
-def _projected(h: Tensor, direction: Tensor) -> Tensor:
-    """[rows, T, width] -> one number for each position, on the CPU. Masked logits, such as -inf, are left out."""
-    return torch.tensor((torch.where(h.abs() < 1e4, h, 0) * direction).sum(-1).tolist())

@@ -2,9 +2,6 @@
 
 import ast
 import hashlib
-import inspect
-import textwrap
-from tokenize import TokenError
 from typing import Any
 
 from ..imports import SOURCE
@@ -31,13 +28,9 @@ def relative_attention_is_edited() -> bool:
 
 def _digest(function: Any) -> str | None:
     """Of the function's body, without comments and docstring. None if it is no `def` in a file."""
-    try:
-        source = function.__globals__[SOURCE]  # the file may have been edited since
-        lines = [line.decode() for line in source.splitlines(keepends=True)[function.__code__.co_firstlineno - 1 :]]
-        (definition,) = ast.parse(textwrap.dedent("".join(inspect.getblock(lines)))).body
-    except (AttributeError, KeyError, SyntaxError, TokenError, ValueError):
-        return None
-    if not isinstance(definition, ast.FunctionDef):
-        return None
-    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
-    return hashlib.sha256("\n".join(map(ast.unparse, body)).encode()).hexdigest()[:16]
+    source = getattr(function, "__globals__", {}).get(SOURCE, "")  # the file may have been edited since
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef) and node.lineno == function.__code__.co_firstlineno:
+            body = node.body[1:] if ast.get_docstring(node) else node.body
+            return hashlib.sha256("\n".join(map(ast.unparse, body)).encode()).hexdigest()[:16]
+    return None

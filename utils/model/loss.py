@@ -21,6 +21,12 @@ def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="sum")
 
 
+def chosen_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: Any) -> Tensor:
+    if options.autograd:  # which an edit of plain_loss turns on
+        return plain_loss(h, weight, bias, targets)
+    return chunked_loss(h, weight, bias, targets, options.fp16_chunk)
+
+
 def chunked_loss(h: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fp16_chunk: int) -> Tensor:
     size = rows_per_chunk(len(weight), h)
     is_fp16 = torch.is_autocast_enabled(h.device.type) and torch.get_autocast_dtype(h.device.type) == torch.float16

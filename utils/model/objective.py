@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..config.code import is_code
 from ..errors import Refusal
-from ..text.batches import IGNORE, Batch
+from ..text.batches import IGNORE
 from . import contract
 from .interface import autocast
 from .user import UserModel
@@ -17,28 +17,22 @@ _ROWS, _LENGTH = 4, 64
 
 def examine(model: UserModel, o: Namespace, device: torch.device) -> None:
     """Set the model's gets_targets, has_own_loss and predicts_targets."""
-    precision = autocast(o, device)
-    with contract.on_trial(model):
+    with contract.on_trial(model), torch.no_grad(), autocast(o, device):
         tokens, *targets = torch.randint(o.vocab_size, (3, _ROWS, min(o.tgt_len, _LENGTH)))
-    if _gives_only_cross_entropy(model, o, tokens, targets[0]):
+        is_plain = _gives_only_cross_entropy(model.train(), o, tokens, targets[0])
+    if is_plain:
         model.gets_targets = False  # as in nanochat: without them it gives logits, which evaluations need too
         return
 
-    results = []
-    for each in targets:
+    def logits_and_loss(targets: Tensor) -> tuple[Tensor, Tensor | None]:
         if not is_code(o.data):  # the last rows of a text's evaluation are padded
-            each[-1, -1] = IGNORE
-        remedy = f"It must leave out the targets that are {IGNORE}, as F.cross_entropy does by default"
-        with (
-            contract.on_trial(model),
-            contract.attempt(model, "padded targets", remedy),
-            torch.enable_grad(),
-            precision,
-        ):
-            logits, _, means = model.train().states_to_score(Batch(tokens, each, True), None, None)
-            results.append((logits.detach(), means.get("loss")))
-    (logits, loss), (other_logits, other_loss) = results
-    logits_read_targets = not torch.equal(logits.nan_to_num(), other_logits.nan_to_num())
+            targets[-1, -1] = IGNORE
+        with contract.on_trial(model), torch.enable_grad(), autocast(o, device):
+            logits, _, means = contract.try_states(model.train(), o, tokens, None, targets)
+        return logits.detach().nan_to_num(), means.get("loss")
+
+    (logits, loss), (other_logits, other_loss) = map(logits_and_loss, targets)
+    logits_read_targets = not torch.equal(logits, other_logits)
     if loss is None or other_loss is None:
         if logits_read_targets:
             raise Refusal("the model's logits depend on its targets, so it would copy them. Use those only in a loss.")
@@ -49,21 +43,18 @@ def examine(model: UserModel, o: Namespace, device: torch.device) -> None:
     if logits_read_targets:  # it denoises them
         model.predicts_targets = False
     elif torch.equal(loss.nan_to_num(), other_loss.nan_to_num()):  # it has targets of its own, and may look ahead
-        model.predicts_targets = not contract.leak(model, o, device)
+        model.predicts_targets = not contract.mode_that_looks_ahead(model, o, device)
 
 
 def _gives_only_cross_entropy(model: UserModel, o: Namespace, tokens: Tensor, targets: Tensor) -> bool:
     """Whether the targets make it return a loss, or (logits, loss), and no dict. Any other such loss is refused."""
-    precision = autocast(o, next(model.parameters()).device)
-    with contract.on_trial(model), torch.no_grad():
-        model.train()
-        with contract.attempt(model, f"tokens {list(tokens.shape)} and their targets", "Mend it"), precision:
-            bare = model.run(tokens, targets, None)
-        bare = bare[-1] if isinstance(bare, tuple) else bare
-        if not (isinstance(bare, Tensor) and bare.numel() == 1):
-            return False
-        logits, _ = contract.try_states(model, o, precision, tokens, None)
-        cross_entropy, _ = model.vocabulary.scores(logits.flatten(0, 1), targets.flatten())
+    with contract.attempt(model, tokens):
+        bare = model.run(tokens, targets, None)
+    bare = bare[-1] if isinstance(bare, tuple) else bare
+    if not (isinstance(bare, Tensor) and bare.numel() == 1):
+        return False
+    logits = contract.try_states(model, o, tokens).states
+    cross_entropy, _ = model.vocabulary.scores(logits.flatten(0, 1), targets.flatten())
     if not torch.isclose(bare.float(), cross_entropy.mean(), rtol=1e-2 if o.fp16 or o.bf16 else 1e-5):
         raise Refusal("given targets, the model returns a loss and no dict. Return {'logits': logits, 'loss': loss}.")
     return True

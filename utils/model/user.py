@@ -3,10 +3,12 @@
 import functools
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,14 +17,15 @@ from ..config.code import is_code
 from ..config.flags import FLAGS, SIZES
 from ..errors import Refusal, log
 from ..text.batches import IGNORE, Batch
-from . import contract, returned
-from .interface import LanguageModel, Mems, Scored, map_mems
+from . import contract
+from .interface import OF_A_STEP, LanguageModel, Mems, Scored, map_mems
 from .recompute import mend_transformers, recomputed
 from .rnn import mend_rnns
 from .vocabulary import send
 
 _LISTS = nn.ModuleList | nn.ModuleDict
 _LAYERS = nn.Linear | nn.Conv1d | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase
+_OF_AN_EVALUATION = "targets", "perplexity", "bits_per_byte", "cross_entropy", "top1", "top5", "parts"  # in the log
 
 
 def build_network(o: Namespace) -> nn.Module:
@@ -35,23 +38,23 @@ def build_network(o: Namespace) -> nn.Module:
 
         o.objects["model"] = GPT
     make = user_code.find(o, "model")
-    # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
-    not_taken = _not_taken(make, arguments)
-    arguments = {key: value for key, value in arguments.items() if value is not None or key not in not_taken}
-    remedy = "Check it. If it takes a config, name a function of vocab_size that makes both"
-    if arguments:
-        remedy = "Check it and --model_args, where `{name: null}` takes back an inherited argument"
-    if sizes := _sizes(make, arguments, o):
-        remedy = "Check the flags of these names, and any --model_args"
-    net = user_code.call(o, "model", remedy, vocab_size=o.vocab_size, **sizes, **arguments)
+    parameters = inspect.signature(make).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        # --init_from passes on an earlier run's arguments, so `null` removes one that the code no longer takes.
+        arguments = {key: value for key, value in arguments.items() if value is not None or key in parameters}
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    remedy = (
+        "Check it, its flags and --model_args, where `{name: null}` takes back an inherited argument. "
+        "If it takes a config, name a function of vocab_size that makes both"
+    )
+    net = user_code.call(o, "model", remedy, vocab_size=o.vocab_size, **_sizes(required, arguments, o), **arguments)
     if not isinstance(net, nn.Module):
         raise Refusal(f"--model: {o.model} returns a {type(net).__name__}. Return a torch.nn.Module.")
     return net
 
 
-def _sizes(make: Callable[..., Any], arguments: dict[str, Any], o: Namespace) -> dict[str, Any]:
+def _sizes(required: list[str], arguments: dict[str, Any], o: Namespace) -> dict[str, Any]:
     """A flag goes to the parameter of its name, if nothing else gives that a value."""
-    required = [name for name, each in inspect.signature(make).parameters.items() if each.default is each.empty]
     taken = [name for name in SIZES if name in required and name not in arguments]
     if idle := [f"--{name}" for name in SIZES if name not in taken and getattr(o, name) != FLAGS[name].default]:
         raise Refusal(
@@ -63,13 +66,6 @@ def _sizes(make: Callable[..., Any], arguments: dict[str, Any], o: Namespace) ->
     sizes["d_head"] = sizes["d_head"] or max(1, sizes["d_model"] // sizes["n_head"])
     sizes["d_inner"] = sizes["d_inner"] or 4 * sizes["d_model"]
     return {name: sizes[name] for name in taken}
-
-
-def _not_taken(make: Callable[..., Any], arguments: dict[str, Any]) -> list[str]:
-    parameters = inspect.signature(make).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return []
-    return [key for key in arguments if key not in parameters]
 
 
 class UserModel(LanguageModel):
@@ -109,8 +105,7 @@ class UserModel(LanguageModel):
         return self.vocabulary.loss(logits.flatten(0, 1), targets.flatten()), mems
 
     def states(self, tokens: Tensor, mems: Mems, mem_len: int | None) -> tuple[Tensor, Mems]:
-        logits, mems, _ = self._scored(tokens, None, mems, mem_len)
-        return logits, mems
+        return self._scored(tokens, None, mems, mem_len)[:2]
 
     def states_to_score(self, batch: Batch, mems: Mems, mem_len: int | None) -> Scored:
         return self._scored(batch.inputs, batch.targets, mems, mem_len)
@@ -129,23 +124,35 @@ class UserModel(LanguageModel):
             return Scored(logits[:, :T], None, means)
 
         output = dict(output) if isinstance(output, Mapping) else {"logits": output}
-        logits = returned.logits(output.pop("logits", None), [*tokens.shape, o.vocab_size])
+        logits, shape = output.pop("logits", None), [*tokens.shape, o.vocab_size]
+        if not (isinstance(logits, Tensor) and list(logits.shape) == shape and logits.is_floating_point()):
+            raise _wrong("logits are", logits, f"[rows, tokens, vocab_size] = {shape}, or a dict with that as `logits`")
         if self.gets_targets and targets is not None and (targets == IGNORE).all():  # a mean over none is nan
             output |= dict.fromkeys(("loss", "losses", "metrics"))
-        if o.pass_targets and not self.gets_targets and output.get("loss") is not None:
-            raise Refusal("the model returns a `loss`. To train on that, write forward(self, tokens, targets=None).")
-        losses = returned.losses(output.pop("losses", None))
-        for name, value in losses.items():
-            self.add_loss(name, value)
-        means = returned.metrics(output.pop("metrics", None), losses, logits.device)
-        if (loss := output.pop("loss", None)) is not None and self.gets_targets:
-            means["loss"] = returned.loss(loss)
+        means = self._take_means(output, logits.device)
         mems = output.pop("mems", None) if "mems" in self._takes else None
-        mems = map_mems(lambda mem: returned.carried(mem, len(tokens)), mems)
+        mems = map_mems(lambda mem: _carried(mem, len(tokens)), mems)
         for name in output:
             self._warn_once(f"the model's `{name}` is not used: only logits, loss, losses, metrics and mems are")
         keeps_memory = self._has_memory and mem_len != 0
         return Scored(logits, mems if keeps_memory else None, means)
+
+    def _take_means(self, output: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+        """Its extra losses go to add_loss(). Returns its metrics, and its own "loss"."""
+        losses, means = _pop_dict(output, "losses"), {}
+        for name, value in losses.items():
+            self.add_loss(name, _mean(value, f"loss {name!r}"))
+        for name, value in _pop_dict(output, "metrics").items():
+            if name in (*OF_A_STEP, *_OF_AN_EVALUATION, *losses):
+                raise Refusal(f"a metric cannot be called {name!r}, because the log uses that name. Choose another.")
+            value = torch.tensor(value) if isinstance(value, Real) else value
+            means[name] = _mean(value, f"metric {name!r}").to(device)
+        loss = output.pop("loss", None)
+        if loss is not None and self.gets_targets:
+            means["loss"] = _mean(loss, "loss")
+        elif loss is not None and self._options.pass_targets:
+            raise Refusal("the model returns a `loss`. To train on that, write forward(self, tokens, targets=None).")
+        return means
 
     def run(self, tokens: Tensor, targets: Tensor | None, mems: Mems) -> Any:
         arguments = {"mems": mems} if "mems" in self._takes else {}
@@ -161,9 +168,7 @@ class UserModel(LanguageModel):
             unscored = "" if self.predicts_targets else ". Its logits can see the targets, so it has no perplexity"
             log.info(f"the model's own `loss` takes the place of cross-entropy{unscored}")
         elif is_code(self._options.model) and len(self._takes - {"mems"}) > 1:
-            log.info(
-                "the loss is the logits' cross-entropy. Another needs a parameter `targets`, and a dict with `loss`"
-            )
+            log.info("the loss is cross-entropy. Another needs a parameter `targets`, and a dict with `loss`")
 
     def fit_memory(self, mems: Mems) -> Mems:
         return mems if self._has_memory else None
@@ -201,6 +206,34 @@ class UserModel(LanguageModel):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.net.load_state_dict(*args, **kwargs)
+
+
+def _wrong(subject: str, value: Any, wanted: str) -> Refusal:
+    found = "missing" if value is None else f"a {type(value).__name__}"
+    if isinstance(value, Tensor):
+        found = f"{list(value.shape)} of {value.dtype}"
+    return Refusal(f"the model's {subject} {found}. Return {wanted}.")
+
+
+def _mean(value: Any, name: str) -> Tensor:
+    if not (isinstance(value, Tensor) and value.numel() == 1):
+        raise _wrong(f"{name} is", value, "the mean, as a tensor with one number")
+    return value.float().reshape(())
+
+
+def _pop_dict(output: dict[str, Any], key: str) -> Mapping[str, Any]:
+    value = output.pop(key, None)
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
+        raise _wrong(f"{key} are", value, "them as a dict of name -> mean")
+    return value or {}
+
+
+def _carried(mem: Any, rows: int) -> Tensor:
+    """A copy laid out as a checkpoint will return it, because rounding can depend on the layout."""
+    if not (isinstance(mem, Tensor) and mem.dim() > 1 and mem.size(1) == rows):
+        wanted = "tensors with the rows on dimension 1, as an LSTM does: mem[None] makes one of [rows, ...]"
+        raise _wrong(f"mems for {rows} row(s) hold", mem, wanted)
+    return mem.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _check_parameters(net: nn.Module) -> None:

@@ -6,7 +6,6 @@ sorted into clusters, so that a GPU is never waited for.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -91,17 +90,14 @@ class Vocabulary(nn.Module):
 
     def output_layers(self) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
         """Projection, weight and bias of the head's softmax, then of each tail cluster's."""
-        weights = list(self.out_tables or self.tables)
-        biases = list(self.out_biases)
+        weights, biases = list(self.out_tables or self.tables), list(self.out_biases)
         if len(weights) < len(self.clusters):
             sizes = [stop - start for start, stop in self.clusters]
-            weights, biases = weights[0].split(sizes), biases[0].split(sizes)
+            weights, biases = list(weights[0].split(sizes)), list(biases[0].split(sizes))
         if self.config.cutoffs:
-            weight = torch.cat([weights[0], self.cluster_weight])
-            bias = torch.cat([biases[0], self.cluster_bias])
-            yield self.head_projection, weight, bias
-        else:
-            yield self.head_projection, weights[0], biases[0]
+            weights[0] = torch.cat([weights[0], self.cluster_weight])
+            biases[0] = torch.cat([biases[0], self.cluster_bias])
+        yield self.head_projection, weights[0], biases[0]
         for i in range(1, len(self.clusters)):
             projection = self.projections[min(i, len(self.projections) - 1)] if self.projections else None
             yield projection, weights[i], biases[i]
@@ -126,9 +122,7 @@ class Vocabulary(nn.Module):
         if not (self.config.autograd or is_target.all()):  # cross_entropy skips the others by itself
             where = is_target.nonzero()[:, 0]
             h, targets = h.index_select(0, send(where, h.device)), targets[where]
-        chunked = partial(losses.chunked_loss, fp16_chunk=self.config.fp16_chunk)
-        summed = losses.plain_loss if self.config.autograd else chunked
-        sums = [summed(x, w, bias, ids) for _, x, w, bias, ids in self.softmaxes(h, targets)]
+        sums = [losses.chosen_loss(x, w, bias, ids, self.config) for _, x, w, bias, ids in self.softmaxes(h, targets)]
         return torch.stack(sums).sum()
 
     def _all_logits(self, h: Tensor) -> Iterator[Tensor]:

@@ -19,7 +19,6 @@ from .dropout import add_dropout, dropout, relu_dropout
 from .edits import relative_attention_is_edited
 from .interface import LanguageModel, Mems
 from .linear import ScaledLinear, is_hooked
-from .ngrams import Ngrams
 from .positions import Positions, attention_mask, countdown, sinusoids
 from .vocabulary import Vocabulary
 
@@ -112,7 +111,11 @@ class TransformerXL(LanguageModel):
             config = replace(config, fused_attention=False)
         self.config = config
         self.vocabulary = Vocabulary(config)
-        self.ngrams = Ngrams(config) if config.bigram_rows or config.copy_len else None
+        self.ngrams = None
+        if config.bigram_rows or config.copy_len:
+            from .ngrams import Ngrams
+
+            self.ngrams = Ngrams(config)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         relative = config.attn_type == RELATIVE
         # The paper's u and v, shared by all layers: added to the queries for content and for position.
@@ -179,17 +182,17 @@ class TransformerXL(LanguageModel):
         mem_len: int,
         window: int | None,
         caches: list[Cache] | None = None,
-        earlier: Tensor | None = None,
+        text: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """tokens [B, T], mems [L, B, M, D] -> hidden states [B, T, D] and the next mems.
 
         A query sees at most `window` positions. Generation passes caches in the place of mems.
-        `earlier` has the tokens before these, for self.ngrams.
+        `text` is for self.ngrams: the tokens, joined to those before them.
         """
         c = self.config
         x = self.vocabulary.embed(tokens)
         if self.ngrams:
-            x = self.ngrams(x, self.ngrams.joined(earlier, tokens), self.vocabulary)
+            x = self.ngrams(x, text, self.vocabulary)
         past = caches[0].kv if caches else mems
         K = x.size(1) + (0 if past is None else past.size(-2))
         if c.compile and self.training and mem_len:
@@ -228,15 +231,17 @@ class TransformerXL(LanguageModel):
         h, mems = self.states(tokens, mems, self.config.mem_len)
         return self.vocabulary.loss(h.flatten(0, 1), targets.flatten()), mems
 
-    def states(self, tokens: Tensor, mems: Mems, mem_len: int) -> tuple[Tensor, Mems]:
+    def states(self, tokens: Tensor, mems: Mems, mem_len: int | None) -> tuple[Tensor, Mems]:
         """The hidden states [B, T, D], which self.vocabulary scores, and the next mems."""
+        mem_len = self.config.mem_len if mem_len is None else mem_len
         window = mem_len if self.config.same_length else None
-        if not (self.ngrams and mem_len):
+        if not self.ngrams:
             return self.encode(tokens, mems, mem_len, window)
         inputs, earlier = (mems["inputs"], mems["tokens"][0]) if mems else (None, None)
-        h, inputs = self.encode(tokens, inputs, mem_len, window, earlier=earlier)
-        kept = self.ngrams.joined(earlier, tokens)[:, -self.ngrams.n_kept :]
-        return h, {"inputs": inputs, "tokens": kept[None]}  # all mems have their rows on dimension 1
+        text = self.ngrams.joined(earlier, tokens)
+        h, inputs = self.encode(tokens, inputs, mem_len, window, text=text)
+        kept = text[None, :, -self.ngrams.n_kept :]  # all mems have their rows on dimension 1
+        return h, {"inputs": inputs, "tokens": kept} if mem_len else None
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
@@ -251,23 +256,17 @@ class TransformerXL(LanguageModel):
         return mems | {"inputs": mems["inputs"][:, :, -mem_len:]} if self.ngrams else mems[:, :, -mem_len:]
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
-        """For generation: a function that reads more of one text, and gives the next token's log-probabilities.
-
-        Each position sees the last `window` ones, through the keys and values that each layer keeps.
-        """
+        """Each position sees the last `window` ones, through the keys and values that each layer keeps."""
+        if self.config.attn_type == ABSOLUTE:  # every new token moves all positions, so nothing can be kept
+            return super().reader(window)
         caches = [Cache() for _ in self.layers]
-        text: list[int] = []
-        earlier = None
+        text = None
 
         def read(ids: list[int]) -> Tensor:
-            nonlocal earlier
-            if self.config.attn_type == ABSOLUTE:  # every new token moves all positions, so nothing can be kept
-                text[:] = (text + ids)[-window:]
-                h, _ = self.encode(torch.tensor([text]), None, 0, None)
-                return self.vocabulary.log_probs(h[:, -1])[0]
+            nonlocal text
             for part in torch.tensor([ids]).split(min(window, _READ_AT_ONCE), dim=1):
-                h, _ = self.encode(part, None, 0, window, caches, earlier)
-                earlier = self.ngrams.joined(earlier, part) if self.ngrams else None
+                text = self.ngrams.joined(text, part) if self.ngrams else None
+                h, _ = self.encode(part, None, 0, window, caches, text)
                 for cache in caches:
                     cache.forget(keep=window - 1)
             return self.vocabulary.log_probs(h[:, -1])[0]
