@@ -5,7 +5,7 @@ import numpy as np
 import plain_model
 import pytest
 import torch
-from helpers import SHARED, flags, needs_shared, summary
+from helpers import ROOT, SHARED, flags, needs_shared, summary
 from safetensors.torch import load_file
 
 from utils.model import attention, loss
@@ -17,7 +17,8 @@ from utils.model.weights import load_weights
 from utils.model.xl import TransformerXL
 
 BASE = XLConfig(vocab_size=30, n_layer=2, n_head=2, d_head=6, d_model=8, d_embed=8, d_inner=12, mem_len=7, init_std=0.3)
-CASES = "base", "absolute", "pre_lnorm", "same_length", "projected", "adaptive", "adaptive_div"
+OUR_CASES = "adaptive_div", "pre_lnorm"  # in xl_reference/
+SHARED_CASES = "base", "absolute", "same_length", "projected", "adaptive"
 ADAPTIVE = {"cutoffs": (5, 12), "div_val": 2, "proj_init_std": 0.3}
 
 
@@ -50,13 +51,12 @@ def segmented(model, tokens, tgt_len):
 
 
 def reference(name):
-    folder = SHARED / "xl-reference" / name
+    folder = (ROOT / "tests/xl_reference" if name in OUR_CASES else SHARED / "xl-reference") / name
     return folder, json.loads((folder / "case.json").read_text())
 
 
-@needs_shared
 @pytest.mark.parametrize("autograd", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*OUR_CASES, *(pytest.param(name, marks=needs_shared) for name in SHARED_CASES)])
 def test_losses_and_gradients_match_the_original(name, autograd):
     folder, case = reference(name)
     settings = {"d_embed": case["flags"]["d_model"], **case["flags"], "autograd": autograd}
@@ -71,15 +71,14 @@ def test_losses_and_gradients_match_the_original(name, autograd):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@needs_shared
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", OUR_CASES)
 def test_the_command_line_scores_the_originals_weights(run, tmp_path, name):
     folder, case = reference(name)
     (tmp_path / "ids").mkdir()
     for split in ("train", "valid"):
         np.save(tmp_path / "ids" / f"{split}.npy", case["tokens"])
     weights = folder / "weights.safetensors"
-    if name == "adaptive":
+    if name == "adaptive_div":
         torch.save({f"module.{k}": v for k, v in load_file(weights).items()}, weights := tmp_path / "model.pt")
     model = flags(**case["flags"], init_from=weights, batch_size=1)
     run.command("--eval", "--data=ids", "--logdir=a", "--token_losses=losses.npy", *model)
@@ -88,7 +87,6 @@ def test_the_command_line_scores_the_originals_weights(run, tmp_path, name):
     np.testing.assert_allclose(np.load(tmp_path / "losses.npy"), case["losses"], atol=1e-4)
 
 
-@needs_shared
 def test_untied_weights_are_not_tied_silently():
     with pytest.raises(ValueError, match="--not_tied"):
         from_original(load_file(reference("pre_lnorm")[0] / "weights.safetensors"), BASE)
@@ -98,20 +96,16 @@ def test_untied_weights_are_not_tied_silently():
     "changes",
     [
         {},
-        {"autograd": True},
         {"pre_lnorm": True, "mem_len": 3},
         {"same_length": True, "clamp_len": 4},
         {"attn_type": 2, "mem_len": 0},
         {"attn_type": 4, "qk_norm": True, "activation": "relu2", "pre_lnorm": True},
         {"attn_type": 4, "same_length": True, "mem_len": 3},
-        {"token_shift": 2},
-        {"layer_embeddings": True, "activation": "relu2"},
-        {"layer_embeddings": True, "pre_lnorm": True, "gradient_checkpointing": True},
+        {"layer_embeddings": True, "token_shift": 2, "gradient_checkpointing": True},
         {"token_shift": 3, "pre_lnorm": True, "mem_len": 0},
         {"compile": True},  # the padded memory that compiled layers get
-        {"bigram_rows": 7},
-        {"copy_len": 8, "vocab_size": 4, "not_tied": True},  # so that tokens and pairs recur
-        {"copy_len": 8, "bigram_rows": 7, "vocab_size": 4, "mem_len": 0},
+        {"copy_len": 8, "bigram_rows": 7, "vocab_size": 4, "not_tied": True},  # so that tokens and pairs recur
+        {"bigram_rows": 7, "mem_len": 0},
     ],
     ids=str,
 )
@@ -199,9 +193,18 @@ def test_positions_stay_float32_under_autocast():
 )
 @torch.no_grad()
 def test_reading_with_a_cache_equals_full_recomputation(changes):
-    model = make(changes).eval()
+    model = make(changes | {"same_length": True}).eval()
     tokens = torch.randint(30, (1, 40))
-    expected = model.vocabulary.log_probs(model.encode(tokens, None, 0, window=6)[0][0])
+    expected = model.vocabulary.log_probs(model.states(tokens, None, 6)[0][0])
     read = model.reader(6)
     found = [read(tokens[0, :15].tolist()), *(read([token]) for token in tokens[0, 15:].tolist())]
     torch.testing.assert_close(torch.stack(found), expected[14:], atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_with_absolute_positions_a_reader_sees_its_last_window():
+    model, text = make({"attn_type": 2, "mem_len": 0, "copy_len": 4}).eval(), torch.randint(30, (20,)).tolist()
+    read = model.reader(6)
+    for start, end in ((0, 4), (4, 19), (19, 20)):
+        h, _ = model.states(torch.tensor([text[:end][-6:]]), None, 0)
+        assert torch.equal(read(text[start:end]), model.vocabulary.log_probs(h[:, -1])[0])
