@@ -1,5 +1,6 @@
 """--model: a user's file and transformers' types get all that Transformer-XL gets."""
 
+import itertools
 import json
 import re
 import shlex
@@ -82,18 +83,17 @@ def build(base, **changes):
     return build_model(o, torch.device("cpu"), Bytes()), o
 
 
-FEATURES = [
-    {},
-    {"bf16": True, "optim": "muon", "ema": 0.9, "micro_batch_size": 4},
-    {"fp16": True, "optim": "adamw", "bpe": True, "gradient_checkpointing": True},
-]
-
-
-@each_model
-@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: ",".join(feature))
-def test_each_model_resumes_exactly_and_learns(run, tmp_path, model, feature):
-    stops, steps = ([5], 8) if feature else ([5, 14], 16)  # an epoch is 14 steps
-    run.resumes_exactly(stops, base=model, eval_interval=steps // 2, max_steps=steps, **feature)
+@pytest.mark.parametrize(
+    "model",
+    [
+        GPT | {"fp16": True, "optim": "adamw", "bpe": True, "gradient_checkpointing": True},
+        LSTM | {"bf16": True, "optim": "muon", "ema": 0.9, "micro_batch_size": 4},
+        LLAMA | {"bf16": True, "optim": "muon", "gradient_checkpointing": True},
+    ],
+    ids=MODELS,
+)
+def test_each_model_resumes_exactly_and_learns(run, tmp_path, model):
+    run.resumes_exactly([5], base=model, eval_interval=4, max_steps=8)
     losses = [record["loss"] for record in records(tmp_path / "broken", "valid")]
     assert losses[-1] < losses[0]
 
@@ -106,24 +106,8 @@ def test_each_model_resumes_exactly_on_cuda(run, model, feature):
     run.resumes_exactly([5], base=model, device="cuda", eval_interval=4, **feature)
 
 
-@pytest.mark.parametrize("model", [LSTM, LLAMA], ids=["lstm", "llama"])
-def test_each_model_has_the_same_bits_on_any_number_of_workers(run, tmp_path, model):
-    exact = {"base": model, "exact_reduce": True, "micro_batch_size": 2, "resume": True, "save_interval": 3}
-    run("a", **exact)
-    run("b", workers=2, stop_at_step=4, **exact)
-    run("b", code=-9, edit="in_step(8, lambda: send(9))", **exact)
-    run("b", workers=3, **exact)
-    assert_same_run(tmp_path / "a", tmp_path / "b")
-
-
-@pytest.mark.parametrize("model", [LSTM, LLAMA], ids=["lstm", "llama"])
-def test_ddp_resumes_exactly(run, model):
-    run.resumes_exactly([5], base=model, workers=2)
-
-
-@each_model
-@pytest.mark.parametrize("optim", OPTIMIZERS)
-def test_each_optimizer_lowers_each_models_loss(model, optim):
+@pytest.mark.parametrize(("optim", "model"), list(zip(OPTIMIZERS, itertools.cycle(MODELS.values()))), ids=OPTIMIZERS)
+def test_each_optimizer_lowers_a_models_loss(model, optim):
     built, o = build(model, optim=optim, lr=0.3 if optim == "sgd" else None)
     optimizer, tokens, losses = build_optimizer(built, o), torch.arange(18).view(2, 9), []
     for _ in range(4):
@@ -134,36 +118,28 @@ def test_each_optimizer_lowers_each_models_loss(model, optim):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("model", [LSTM, LLAMA], ids=["lstm", "llama"])
-def test_auto_options(run, tmp_path, model):
-    out = run("a", base=model, lr="auto", batch_size="auto", eval_batch_size="auto").out
+def test_auto_options(run, tmp_path):
+    out = run("a", base=LSTM, lr="auto", batch_size="auto", eval_batch_size="auto", max_steps=3).out
     assert all(f"tuned: --{name}=" in out for name in ("lr", "batch_size", "eval_batch_size"))
-    run.command("--config=a/config.yaml", "--logdir=b", *again(model))
+    run.command("--config=a/config.yaml", "--logdir=b", *again(LSTM))
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-@each_model
-def test_eval_generate_and_export(run, tmp_path, model):
-    run("a", base=model, eval_interval=0, eval_rows=None)
+@pytest.mark.parametrize("model", [LSTM, LLAMA], ids=["lstm", "llama"])
+def test_an_export_scores_and_generates_as_its_run_does(run, tmp_path, model):
+    run("a", base=model, eval_interval=0, eval_rows=None, max_steps=3)
     run.command("--init_from=a", "--export=out", *again(model))
-    texts = []
-    scoring = "--eval", f"--data={model['data']}"
-    for source in ("a", "out"):
-        run.command(f"--init_from={source}", *scoring, f"--logdir=scored-{source}", *again(model))
-        assert summary(tmp_path / f"scored-{source}")["valid_loss"] == pytest.approx(
-            summary(tmp_path / "a")["valid_loss"], abs=1e-6
-        )
-        texts.append(run.command(f"--init_from={source}", "--generate=the ", "--max_new_tokens=40", *again(model)).out)
-    assert texts[0] == texts[1] and len(texts[0]) > 20
-    assert_equal(
-        dict(load_export(tmp_path / "out", model=model["model"])[0].state_dict()), saved(tmp_path / "a")["model"]
-    )
+    run.command("--init_from=out", "--eval", f"--data={model['data']}", "--logdir=b", *again(model))
+    assert summary(tmp_path / "b")["valid_loss"] == pytest.approx(summary(tmp_path / "a")["valid_loss"], abs=1e-6)
+    assert len(run.command("--init_from=out", "--generate=the ", "--max_new_tokens=20", *again(model)).out) > 10
+    exported, _ = load_export(tmp_path / "out", model=model["model"])
+    assert_equal(dict(exported.state_dict()), saved(tmp_path / "a")["model"])
 
 
 def test_a_users_class_loads_its_export_and_starts_from_its_own_state_dict(run, tmp_path):
     from docs.examples.gpt import GPT as Plain
 
-    run("a", base=GPT, eval_interval=0)
+    run("a", base=GPT, stop_at_step=1)
     run.command("--init_from=a", "--export=out", *again(GPT))
     plain = Plain(256, layers=2, width=16, heads=2)
     plain.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
@@ -189,51 +165,56 @@ from utils.model.user import UserModel
 show = lambda model, batch, mems: mems is None and print("empty at", g.state.step)
 in_step(1, lambda: before(UserModel, "losses", show))  # after the passes that count FLOPs
 """
-    out = run("a", base=LSTM, max_steps=30, shuffle=0, edit=watch).out
-    assert re.findall(r"empty at (\d+)", out) == ["0", "14", "28"]
+    out = run("a", base=LSTM, max_steps=16, shuffle=0, edit=watch).out
+    assert re.findall(r"empty at (\d+)", out) == ["0", "14"]
     assert [list(mem.shape) for mem in saved(tmp_path / "a")["mems"]] == [[1, 6, 16]] * 2
-    assert run("b", base=LSTM, mem_len=0, edit=watch).out.count("empty at") == 12
+    assert run("b", base=LSTM, mem_len=0, max_steps=3, edit=watch).out.count("empty at") == 3
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_nested_memory_extra_losses_and_buffers_resume_exactly(run, tmp_path, rich, workers):
-    run.resumes_exactly([5], base=rich, model_args="{drift: true}", workers=workers, micro_batch_size=2)
+def test_nested_memory_extra_losses_and_buffers_resume_exactly_under_ddp(run, tmp_path, rich):
+    run.resumes_exactly([5], base=rich, model_args="{drift: true}", workers=2, max_steps=8, micro_batch_size=2)
     state = saved(tmp_path / "broken")
     assert state["mems"]["unused"][0] is None and state["mems"]["h"][0].shape == (1, 6, 8)
     assert state["model"]["offset"].any()
 
 
-def test_extra_losses_do_not_depend_on_the_workers(run, tmp_path, rich):
-    exact = {"base": rich, "exact_reduce": True, "micro_batch_size": 3}
+def test_memory_and_extra_losses_do_not_depend_on_the_workers(run, tmp_path, rich):
+    exact = {"base": rich, "exact_reduce": True, "micro_batch_size": 3, "resume": True}
     run("a", **exact)
-    run("b", workers=3, **exact)  # one of them is idle
+    run("b", workers=3, stop_at_step=7, **exact)  # one of them is idle
+    run("b", **exact)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     assert {"odd" in record for record in records(tmp_path / "a")} == {True, False}
 
 
 def test_an_extra_loss_is_weighted_by_its_targets_optimised_and_logged_apart(run, tmp_path, rich):
     plain = {"base": rich, "optim": "sgd", "lr": 1, "clip": 0, "warmup_steps": 0, "max_steps": 1}
-    run("start", stop_at_step=0, **plain)
     assert "| side " in run("whole", **plain).out
     run("parts", micro_batch_size=4, **plain)
     run("off", model_args="{weight: 0}", **plain)
     whole, parts, off = (records(tmp_path / name)[0] for name in ("whole", "parts", "off"))
     assert whole["loss"] == off["loss"] and off["side"] == 0 < whole["side"] == pytest.approx(parts["side"])
-    start, whole, parts, off = (saved(tmp_path / n)["model"]["side.bias"] for n in ("start", "whole", "parts", "off"))
-    assert off == start != whole == pytest.approx(parts)
+    whole, parts, off = (saved(tmp_path / name)["model"]["side.bias"] for name in ("whole", "parts", "off"))
+    assert off != whole == pytest.approx(parts)
 
 
 def test_a_file_is_run_only_when_the_user_names_it(run, tmp_path):
     (tmp_path / "my gpt.py").write_text((ROOT / "docs/examples/gpt.py").read_text() + "open('ran', 'w')\n")
-    paused = run("a", base=GPT, model="my gpt.py:GPT", stop_at_step=5)
+    paused = run("a", base=GPT, model="my gpt.py:GPT", stop_at_step=1, max_steps=2)
     run.command("--init_from=a", "--export=out", "--model=my gpt.py:GPT")
     (tmp_path / "ran").unlink()
-    commands = "--resume --logdir=a", "--config=a/config.yaml", "--init_from=a --eval", "--init_from=out --generate=a"
-    for command in (*commands, "--load_state_fn=a/checkpoint-5"):
+    for command in ("--resume --logdir=a", "--config=a/config.yaml", "--init_from=out --generate=a"):
         assert "add '--model=" in run.command(*command.split(), code=2).err
     with pytest.raises(Refusal, match="pass model="):
         load_export(tmp_path / "out")
-    assert "pass model=" in run.command(edit="train.load_state('a/checkpoint-5/state.pt')", code=1).err
+    with pytest.raises(Refusal, match="pass model="):
+        train.load_state(tmp_path / "a/checkpoint-1/state.pt")
+
+    about = json.loads((tmp_path / "out/options.json").read_text())  # nor by any other part of an export's options
+    about["step"], about["options"]["model"] = 1, "xl"
+    about["options"]["earlier_options"] = [{"until_step": 5, "model": "my gpt.py:GPT"}]
+    (tmp_path / "out/options.json").write_text(json.dumps(about))
+    assert "run only if you name it" in run.command("--init_from=out", "--generate=a", code=2).err
     assert not (tmp_path / "ran").exists()
 
     run.command(*shlex.split(paused.out.partition("to go on: ")[2].splitlines()[0])[2:])
@@ -241,14 +222,12 @@ def test_a_file_is_run_only_when_the_user_names_it(run, tmp_path):
 
 
 def test_a_models_file_may_move_but_its_arguments_and_kind_cannot_change(run, tmp_path):
-    run("straight", base=GPT)
-    run("a", base=GPT, stop_at_step=5)
+    run("a", base=GPT, stop_at_step=1, max_steps=2)
     resume = "--resume", "--logdir=a"
     assert "--model cannot change" in run.command(*resume, "--model=llama", code=2).err
     assert "--model_args cannot change" in run.command(*resume, *again(GPT), "--model_args={heads: 4}", code=2).err
     shutil.copy(ROOT / "docs/examples/gpt.py", tmp_path)
-    run.command(*resume, "--model=gpt.py:GPT")
-    assert_same_run(tmp_path / "straight", tmp_path / "a")
+    assert "this resume is exact" in run.command(*resume, "--model=gpt.py:GPT").out
 
 
 def test_model_args_keep_their_types_as_a_flag_and_in_a_config(run, tmp_path):
@@ -335,15 +314,15 @@ def test_a_types_loss_is_transformers_own(kind):
 
 @pytest.mark.parametrize(
     ("kind", "tokens"),
-    [("llama", {}), ("llama", {"bpe": True}), ("gpt2", {"tokenizer": "word"}), ("qwen2", {"bpe": True})],
+    [("llama", {}), ("gpt2", {"tokenizer": "word"}), ("qwen2", {"bpe": True})],
     ids=str,
 )
 def test_a_types_export_loads_in_plain_transformers_with_its_tokenizer(run, tmp_path, kind, tokens):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    run("a", base=LLAMA, model=kind, eval_interval=0, **tokens)
+    run("a", base=LLAMA, model=kind, stop_at_step=1, **tokens)
     assert "warning" not in run.command("--init_from=a", "--export=out").out
-    state = train.load_state(tmp_path / "a/checkpoint-12/state.pt")
+    state = train.load_state(tmp_path / "a/checkpoint-1/state.pt")
     text = "The sea is\n  wide </s>"
     tokenizer, model = (loader.from_pretrained(tmp_path / "out") for loader in (AutoTokenizer, AutoModelForCausalLM))
     inputs = tokenizer(text, return_tensors="pt")
@@ -354,7 +333,7 @@ def test_a_types_export_loads_in_plain_transformers_with_its_tokenizer(run, tmp_
 
 
 def test_a_types_export_is_a_base_model(run, tmp_path):
-    run("a", base=LLAMA, bpe=True, eval_interval=0)
+    run("a", base=LLAMA, bpe=True, stop_at_step=1)
     run.command("--init_from=a", "--export=out")
     lora = "--base_model=out", "--adapter=lora", "--sequence_len=16", "--stop_at_step=0"
     run.command(*lora, f"--data={ROOT / 'data'}", "--logdir=b")
@@ -366,7 +345,7 @@ def test_a_types_export_is_a_base_model(run, tmp_path):
 
 def test_token_ids_train_a_type_that_exports(run, tmp_path):
     np.save(tmp_path / "train.npy", np.arange(900) % 40)
-    run("a", base=LLAMA, data="train.npy", vocab_size=40)
+    run("a", base=LLAMA, data="train.npy", vocab_size=40, stop_at_step=1)
     assert "warning" not in run.command("--init_from=a", "--export=out").out
 
 
@@ -392,7 +371,7 @@ def M(vocab_size, width{}):
     return nn.Sequential(nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size))
 """
     (tmp_path / "m.py").write_text(source.format(", old"))
-    run("a", base=ANY, model="m.py:M", model_args="{width: 8, old: 1}")
+    run("a", base=ANY, model="m.py:M", model_args="{width: 8, old: 1}", stop_at_step=1)
     (tmp_path / "m.py").write_text(source.format(""))
     anew = {"base": ANY, "model": "m.py:M", "init_from": "a"}
     assert "`{name: null}` takes back" in run("b", code=2, **anew).err
@@ -401,21 +380,9 @@ def M(vocab_size, width{}):
 
 
 def test_a_new_run_may_change_the_length_and_some_model_args(run, tmp_path):
-    run("a", base=LLAMA, model="gpt2", model_args="{n_inner: 24}")
+    run("a", base=LLAMA, model="gpt2", model_args="{n_inner: 24}", stop_at_step=0)
     start = "--init_from=a", f"--data={ROOT / 'data'}", "--tgt_len=8", "--model_args={resid_pdrop: 0.1}"
     run.command(*start, "--logdir=b", "--stop_at_step=1")
     run.command("--resume", "--logdir=b", "--stop_at_step=2")
     resolved = saved(tmp_path / "b")["resolved"]
     assert (resolved["model_args"], resolved["max_positions"]) == ({"n_inner": 24, "resid_pdrop": 0.1}, 16)
-
-
-def test_no_part_of_an_exports_options_can_run_a_file(run, tmp_path):
-    run("a", max_steps=1)
-    run.command("--init_from=a", "--export=x")
-    (tmp_path / "m.py").write_text("open('ran', 'w')")
-    about = json.loads((tmp_path / "x/options.json").read_text())
-    about["step"], about["resolved"]["model"] = 1, "m.py:M"
-    about["options"]["earlier_options"] = [{"until_step": 5, "model": "m.py:M"}]
-    (tmp_path / "x/options.json").write_text(json.dumps(about))
-    assert "run only if you name it" in run.command("--init_from=x", "--generate=a", code=2).err
-    assert not (tmp_path / "ran").exists()

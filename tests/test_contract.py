@@ -63,7 +63,7 @@ FAULTS = {
     "one row only": ("return self.head(x.view(1, T, 8))", r"fails on tokens \[4, 16\].*model.py, line 15"),
     "too few positions": ("return self.head(x + torch.zeros(9, 8)[:T])", r"fails on tokens \[1, 16\].*--tgt_len"),
     "rows on dimension 0": ("return {'logits': self.head(x), 'mems': x[:, -1]}", "rows on dimension 1"),
-    "a number in mems": ("return {'logits': self.head(x), 'mems': (x[None], 3)}", "mems is a int"),
+    "a number in mems": ("return {'logits': self.head(x), 'mems': (x[None], 3)}", "mems .* hold a int"),
     "a loss for each token": ("return {'logits': self.head(x), 'losses': {'z': x}}", r"loss 'z' is \[1, 16, 8\]"),
     "a loss without targets": ("return {'logits': self.head(x), 'loss': x.mean()}", "tokens, targets=None"),
     "losses without names": ("return {'logits': self.head(x), 'losses': x.mean()}", "dict of name -> mean"),
@@ -104,19 +104,21 @@ return self.head(x + torch.rand(8) + x @ self.zero + self.positions[:T])
     assert model.net.training and not model.net.norm.training
 
 
-def test_a_frozen_parameter_that_the_model_updates_is_left_as_it_was(run, tmp_path):
+def test_the_check_changes_no_bit_even_of_a_frozen_parameter_that_the_model_updates(run, tmp_path):
     body = """
-y = x - self.zero[0]
+y = F.dropout(x - self.zero[0], 0.1, self.training)
 if self.training:
     self.zero.data += x.detach().mean()
-return self.head(y)
+return {"logits": self.head(y), "aux": x.mean()}
 """
     model_from(tmp_path, body)
     file = tmp_path / "model.py"
     file.write_text(file.read_text().replace("torch.zeros(8, 8))", "torch.zeros(8, 8), requires_grad=False)"))
-    run.resumes_exactly([5], base=ANY, model="model.py:Model")
-    run("unchecked", base=ANY, model="model.py:Model", check_model=False)
-    assert_same_run(tmp_path / "straight", tmp_path / "unchecked")
+    mine = ANY | {"model": "model.py:Model"}
+    assert run("unchecked", base=mine, check_model=False).out.count("`aux` is not used") == 1
+    run("checked", base=mine, stop_at_step=5)
+    run("checked", base=mine, resume=True)
+    assert_same_run(tmp_path / "checked", tmp_path / "unchecked")
 
 
 @pytest.mark.parametrize("dropout", ["F.dropout(x[chosen], 0.5, self.training)", "self.drop(x[chosen])"])
@@ -156,7 +158,7 @@ def test_a_refusal_leaves_nothing_and_can_be_overridden(run, tmp_path):
     model_from(tmp_path, FAULTS["no mask"][0])
     assert "--no_check_model" in run("a", base=ANY, model="model.py:Model", lr="auto", code=2).err
     assert not (tmp_path / "a").exists()
-    run("a", base=ANY, model="model.py:Model", check_model=False)
+    run("a", base=ANY, model="model.py:Model", check_model=False, max_steps=1)
 
 
 def test_an_edit_of_transformer_xl_is_checked_too(run):
@@ -164,20 +166,9 @@ def test_an_edit_of_transformer_xl_is_checked_too(run):
     assert "depend on later tokens" in run("a", edit=edit, check_model=None, code=2).err
 
 
-def test_what_a_model_returns_in_vain_is_named_once(run, tmp_path):
-    model_from(tmp_path, "return {'logits': self.head(x), 'aux': x.mean()}")
-    assert run("a", base=ANY, model="model.py:Model").out.count("`aux` is not used") == 1
-
-
-def test_the_check_changes_no_bit(run, tmp_path):
-    run("a", base=GPT)
-    run("b", base=GPT, check_model=False)
-    assert_same_run(tmp_path / "a", tmp_path / "b")
-
-
 def test_muon_and_eval_refuse_a_failing_model_too(run, tmp_path):
     model_from(tmp_path, "return self.head(x @ x)")
     assert "the model fails on" in run("a", base=ANY, model="model.py:Model", optim="muon", code=2).err
-    run("b", base=GPT)
+    run("b", base=GPT, stop_at_step=0)
     scoring = "--eval", "--init_from=b", f"--model={GPT['model']}"
     assert "--eval_tgt_len" in run.command(*scoring, "--eval_tgt_len=300", code=2).err

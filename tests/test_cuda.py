@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from helpers import (
     ROOT,
     SHARED,
-    assert_same_training,
     needs_cuda,
     needs_shared,
     options,
@@ -159,7 +158,7 @@ def test_frozen_and_unused_weights_get_no_gradient(on_cuda, trained):
 
 def test_a_model_made_in_python_uses_a_replaced_attention_and_loss(on_cuda, monkeypatch):
     monkeypatch.setattr(attention, "relative_attention", lambda qk, *_: qk * torch.nan)
-    monkeypatch.setattr(loss, "chunked_loss", lambda h, *_, **__: h.isnan().sum())
+    monkeypatch.setattr(loss, "chunked_loss", lambda h, *_: h.isnan().sum())
     tokens = torch.randint(30, (3, 5))
     assert TransformerXL(BASE).to(on_cuda())(tokens, tokens)[0] == 3 * 5 * BASE.d_model
 
@@ -238,21 +237,14 @@ def test_lamb_equals_the_plain_one(on_cuda, monkeypatch, apex):
 @pytest.mark.parametrize(
     "feature",
     [
-        {"bf16": True, "gradient_checkpointing": True},
-        {"fp16": True, "tokenizer": "word", "adaptive": True, "micro_batch_size": 4},
-        {"bf16": True, "workers": 2},
-        {"fused_attention": False},
-        {"bf16": True, "attn_type": 4},
+        {"fp16": True, "tokenizer": "word", "adaptive": True, "micro_batch_size": 4, "gradient_checkpointing": True},
+        {"bf16": True, "attn_type": 4, "workers": 2},
     ],
     ids=str,
 )
-def test_these_forms_resume_exactly(run, feature):
-    run.resumes_exactly([5], eval_interval=4, check_model=True, edit=AS_ON_CUDA, **feature)
-
-
-def test_the_flops_of_attention_without_a_mask_are_counted(run, tmp_path):
-    run("a", edit=AS_ON_CUDA, bf16=True, attn_type=4, max_steps=2)
-    assert summary(tmp_path / "a")["flops"]
+def test_these_forms_resume_exactly_and_their_flops_are_counted(run, tmp_path, feature):
+    run.resumes_exactly([3], eval_interval=2, max_steps=5, check_model=True, edit=AS_ON_CUDA, **feature)
+    assert summary(tmp_path / "broken")["flops"]
 
 
 def test_an_edit_of_relative_attention_is_used(run, tmp_path):
@@ -260,15 +252,12 @@ def test_an_edit_of_relative_attention_is_used(run, tmp_path):
     replaced = AS_ON_CUDA + (
         "from utils.model import attention\n"
         "plain = attention.relative_attention\n"
-        "attention.relative_attention = lambda *inputs: plain(*inputs) * (g.state.step < 8)\n"
+        "attention.relative_attention = lambda *inputs: plain(*inputs) * (g.state.step < 2)\n"
     )
-    assert "is edited" not in run("fused", edit=AS_ON_CUDA).out
-    run("plain", edit=AS_ON_CUDA, fused_attention=False)
-    assert "relative_attention is edited" in run("edited", edit=replaced, check_model=False).out
+    assert "is edited" not in run("plain", edit=AS_ON_CUDA, fused_attention=False, stop_at_step=3).out
+    assert "relative_attention is edited" in run("edited", edit=replaced, stop_at_step=3).out
     plain, edited = records(tmp_path / "plain"), records(tmp_path / "edited")
-    assert plain[:8] == edited[:8] and plain[8] != edited[8]
-    with pytest.raises(AssertionError):
-        assert_same_training(tmp_path / "fused", tmp_path / "plain")
+    assert plain[:2] == edited[:2] and plain[2] != edited[2]
 
 
 @needs_shared

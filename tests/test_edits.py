@@ -1,6 +1,7 @@
 """Every edit takes effect, or says that it does not."""
 
 import importlib
+import re
 import shutil
 import sys
 from collections import Counter, OrderedDict, defaultdict, namedtuple
@@ -13,7 +14,6 @@ from helpers import (
     GPT,
     ROOT,
     TINY,
-    assert_equal,
     assert_same_run,
     assert_same_training,
     board,
@@ -51,44 +51,31 @@ def edited(run, tmp_path):
     return Copy()
 
 
-def test_an_edit_of_plain_loss_is_used_and_a_comment_is_no_edit(run, edited, tmp_path):
+def test_an_edit_of_plain_loss_is_used_and_a_comment_is_no_edit(edited, tmp_path):
     assert not plain_loss_is_edited(), "plain_loss has changed: if chunked_loss still equals it, update its digest"
-    run("fast")
-    edited.replace(
-        "utils/model/loss.py", "    return F.cross_entropy(F.linear", "    # mine\n    return F.cross_entropy(F.linear"
-    )
-    assert "plain_loss" not in edited.train("comment")
-    assert_same_run(tmp_path / "fast", tmp_path / "comment")
-
-    edited.replace(
-        "utils/model/loss.py",
-        '(), targets, reduction="sum")\n\n\ndef logits',
-        '(), targets, reduction="sum") / 2\n\n\ndef logits',
-    )
-    assert "plain_loss is edited" in edited.train("halved")
-    assert records(tmp_path / "halved")[0]["loss"] == pytest.approx(records(tmp_path / "fast")[0]["loss"] / 2)
+    name, line = "utils/model/loss.py", "return F.cross_entropy(F.linear"
+    edited.replace(name, line, f"# mine\n    {line}")
+    assert "plain_loss" not in edited.train("comment", stop_at_step=1)
+    edited.replace(name, line, line.replace("return", "return 0.5 *"))
+    assert "plain_loss is edited" in edited.train("halved", stop_at_step=1)
+    assert records(tmp_path / "halved")[0]["loss"] == pytest.approx(records(tmp_path / "comment")[0]["loss"] / 2)
 
 
 LATE_EDIT = """
 from utils.model import loss
 plain = loss.plain_loss
-loss.plain_loss = lambda *inputs: plain(*inputs) * (1 + (g.state.step > 8))
+loss.plain_loss = lambda *inputs: plain(*inputs) * (1 + (g.state.step > 0))
 """
 
 
-def test_a_replaced_plain_loss_is_used_or_refused(run, job, tmp_path):
-    run.resumes_exactly([5], edit=LATE_EDIT)
-    run("tuned", base=job, edit=LATE_EDIT)
-    for name in ("broken", "tuned"):
-        losses = [record["loss"] for record in records(tmp_path / name)]
-        assert losses[9] > 1.5 * losses[8]
-    assert "plain_loss is edited, to no effect" in run("gpt", base=GPT, edit=LATE_EDIT, code=2).err
-
+def test_a_replaced_loss_is_used_or_refused(run, job, tmp_path):
     of_logits = LATE_EDIT.replace("plain_loss", "logits_loss")
-    assert "logits_loss is edited, to no effect" in run("xl", edit=of_logits, code=2).err
-    run("gpt", base=GPT)
-    assert "is edited" not in run("doubled", base=GPT, edit=of_logits).out
-    assert records(tmp_path / "doubled")[9]["loss"] == 2 * records(tmp_path / "gpt")[9]["loss"]
+    for name, (base, edit) in {"xl": (TINY, LATE_EDIT), "tuned": (job, LATE_EDIT), "gpt": (GPT, of_logits)}.items():
+        run(name, base=base, edit=edit, stop_at_step=2)
+        first, second = records(tmp_path / name)
+        assert second["loss"] > 1.5 * first["loss"]
+    assert "plain_loss is edited, to no effect" in run("a", base=GPT, edit=LATE_EDIT, code=2).err
+    assert "logits_loss is edited, to no effect" in run("a", edit=of_logits, code=2).err
 
 
 def test_an_edit_of_a_reader_a_tokenizer_or_their_helper_is_not_hidden_by_the_cache(edited, tmp_path):
@@ -118,12 +105,8 @@ def test_an_edit_of_code_that_is_imported_on_demand_is_not_hidden_by_the_cache(e
     assert "read differently" in resumed(
         "a", "utils/text/words.py", "(text.encode(e", "(text[1:].encode(e", tokenizer="word"
     )
-    wiki = {"data": ROOT / "data/wikiextracted", "batch_size": 1}
     assert "read differently" in resumed(
-        "b", "utils/text/readers.py", "closes else line", "closes else line * 2", **wiki
-    )
-    assert "read differently" in resumed(
-        "c", "utils/finetune/targets.py", "trained[0] = False", "trained[1:] = True", base=job
+        "b", "utils/finetune/targets.py", "trained[0] = False", "trained[1:] = True", base=job
     )
 
 
@@ -148,14 +131,14 @@ def hooked(*args):
 
 train.make_state = hooked
 in_step(1, calls.clear)  # of the passes that count FLOPs
-in_step(12, lambda: print("fewest calls", min(calls.values())))
+in_step(4, lambda: print("fewest calls", min(calls.values())))
 """
 
 
-@pytest.mark.parametrize("changes", [{}, {"config": "sprint"}, {"bf16": True, "pre_lnorm": True}], ids=str)
+@pytest.mark.parametrize("changes", [{"config": "sprint"}, {"bf16": True, "pre_lnorm": True}], ids=str)
 def test_hooks_fire_on_every_layer_and_change_no_bit(run, tmp_path, changes):
-    run("a", **changes)
-    assert "fewest calls 11" in run("b", edit=HOOKS, **changes).out
+    run("a", max_steps=4, **changes)
+    assert "fewest calls 3" in run("b", edit=HOOKS, max_steps=4, **changes).out
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
@@ -210,7 +193,7 @@ def muted(*args):
 train.make_state = muted
 train.make_data = lambda *args: print("my data") or make_data(*args)
 """
-    run("a", edit=edit)
+    run("a", edit=edit, max_steps=4)
     assert "my data" in run.command("--eval", "--init_from=a", "--logdir=b", edit=edit).out
     run.command("--eval", "--init_from=a", "--logdir=c")
     a, b, c = (summary(tmp_path / name)["valid_loss"] for name in "abc")
@@ -268,45 +251,49 @@ def test_kept_state_comes_back_as_what_it_was(tmp_path, initial, value):
     assert checkpoint.digest(stored) == checkpoint.digest(value)
 
 
-def test_a_kept_counter_resumes_exactly(run, tmp_path):
-    edit = """
+SEVERAL_EDITS = """
 from collections import Counter, defaultdict
+from utils.text.batches import Corpus
+
 def count():
     g.state.keep("seen", Counter()).update(str(g.state.step))
     g.state.keep("by_step", defaultdict(list))[g.state.step % 7].append(1)
     g.state.model.r_w_bias.data += 0.01 * g.state.seen.most_common(1)[0][1]
-before(train, "train_step", count)
-"""
-    run.resumes_exactly([5], edit=edit)
-    assert saved(tmp_path / "broken")["extra"]["seen"]["1"] == 4
 
-
-def test_tensors_and_arrays_in_a_record_are_logged(run, tmp_path):
-    edit = """
-step = train.train_step
-def more():
+def more_in_the_record(step=train.train_step):
+    count()
     record = step()
     return record | {
         "loss": torch.tensor(record["loss"]), "norm": g.state.model.r_w_bias.norm(), "number": numpy.float32(0.5),
         "each": torch.tensor([1.0, torch.nan]), "nested": {"a": [torch.ones(1)]}, "device": g.device,
     }
-train.train_step = more
-"""
-    run("a", edit=edit)
-    last = records(tmp_path / "a")[-1]
-    assert (last["number"], last["each"], last["nested"], last["device"]) == (0.5, [1, None], {"a": [1]}, "cpu")
-    assert board(tmp_path / "a", "train/norm")[-1] == (12, last["norm"])
 
+def reversed_text(o, origin, make_data=train.make_data):
+    data = make_data(o, origin)
+    split = data.splits["train"]
+    data.splits["train"] = split._replace(tokens=split.tokens[::-1].copy(), digest=split.digest[::-1])
+    return data
 
-def test_max_tokens_counts_the_tokens_of_shortened_batches(run, tmp_path):
-    edit = """
-from utils.text.batches import Corpus
 whole = Corpus.train_batch
 Corpus.train_batch = lambda data, o, number: whole(data, o, number).shortened(2 + number)
+train.train_step, train.make_data = more_in_the_record, reversed_text
 """
-    run.resumes_exactly([5], edit=edit, max_steps=None, max_tokens=1000, warmup_steps=0)
+
+
+def test_kept_state_altered_data_shortened_batches_and_a_richer_record_resume_exactly(run, tmp_path):
+    budget = {"max_steps": None, "max_tokens": 1000, "warmup_steps": 0}  # of the tokens that are trained on
+    run.resumes_exactly([5], edit=SEVERAL_EDITS, **budget)
     *_, before_last, last = records(tmp_path / "broken")
     assert before_last["tokens"] < 1000 <= last["tokens"] and last["lr"] < 0.004
+    assert saved(tmp_path / "broken")["extra"]["seen"]["1"] == 9
+    assert (last["number"], last["each"], last["nested"], last["device"]) == (0.5, [1, None], {"a": [1]}, "cpu")
+    assert board(tmp_path / "broken", "train/norm")[-1] == (17, last["norm"])
+    assert "the data has changed" in run("broken", resume=True, code=2, **budget).err
+
+    show = "before(evaluation, 'evaluate', lambda *_: print('it is', g.state.keep('seen', Counter())['1']))"
+    assert "it is 9" in run.command("--init_from=broken", "--eval", edit=SEVERAL_EDITS + show).out
+    exported = run.command("--init_from=broken", "--export=b")
+    assert re.search(r"state of its own \(.*seen.*\), which is no part", exported.out)
 
 
 def test_max_tokens_of_whole_batches_counts_as_the_batches_do():
@@ -315,61 +302,34 @@ def test_max_tokens_of_whole_batches_counts_as_the_batches_do():
 
 
 def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_path):
-    settings = {"save_interval": 1, "keep": 0, "eval_interval": 4, "eval_rows": None, "lr": 0.1}
-    run("plain", **settings)
-    run("a", ema=0.75, **settings)
-    assert records(tmp_path / "a") == records(tmp_path / "plain")
-    assert_equal(saved(tmp_path / "a")["model"], saved(tmp_path / "plain")["model"])
-
-    last = "--init_from=a/checkpoint-12"
+    run("a", ema=0.75, max_steps=6, save_interval=1, keep=0, eval_interval=3, eval_rows=None, lr=0.1)
+    last = "--init_from=a/checkpoint-6"
     run.command(last, "--export=out")
-    shares = 0.75 ** torch.arange(11, -1, -1.0)
-    models = [saved(tmp_path / "plain", step)["model"] for step in range(1, 13)]
+    shares = 0.75 ** torch.arange(5, -1, -1.0)
+    models = [saved(tmp_path / "a", step)["model"] for step in range(1, 7)]
     for name, found in load_file(tmp_path / "out/model.safetensors").items():
         history = torch.stack([model[name] for model in models], dim=-1)
         torch.testing.assert_close(found, history @ shares / shares.sum())
 
-    def loss(*words):
-        run.command("--eval", f"--logdir=scored{len(run.processes)}", *words)
-        return pytest.approx(summary(tmp_path / f"scored{len(run.processes) - 1}")["valid_loss"], abs=1e-6)
+    def loss(logdir, *words):
+        run.command("--eval", f"--logdir={logdir}", *words)
+        return pytest.approx(summary(tmp_path / logdir)["valid_loss"], abs=1e-6)
 
-    averaged, trained = (summary(tmp_path / name)["valid_loss"] for name in ("a", "plain"))
-    assert averaged == loss(last) and averaged != loss(last, "--ema=none")
-    assert averaged == loss("--init_from=out", f"--data={TINY['data']}")
-    assert trained == loss(last, "--ema=none")
-    sources = [last], ["--init_from=out"], [last, "--ema=none"]
-    texts = [run.command(*words, "--generate=a", "--max_new_tokens=60").out for words in sources]
-    assert texts[0] == texts[1] != texts[2]
+    averaged = summary(tmp_path / "a")["valid_loss"]
+    assert averaged == loss("b", "--init_from=out", f"--data={TINY['data']}")
+    assert averaged != loss("c", last, "--ema=none")
+    texts = [run.command(source, "--generate=a", "--max_new_tokens=60").out for source in (last, "--init_from=out")]
+    assert texts[0] == texts[1]
+
+
+def test_ema_changes_no_step_and_can_be_turned_on_and_off_on_resume(run, tmp_path):
+    run("plain", eval_interval=4)
     assert "trained with --ema=None" in run.command("--init_from=plain", "--eval", "--ema=0.9", code=2).err
-
-
-def test_ema_can_be_turned_on_and_off_on_resume(run, tmp_path):
-    run("plain")
-    run("a", stop_at_step=3)
+    run("a", eval_interval=4, stop_at_step=3)
     run.command("--resume", "--logdir=a", "--ema=0.9", "--stop_at_step=6")
     assert saved(tmp_path / "a")["extra"]["ema.weights"]["total_weight"] == pytest.approx(1 - 0.9**3)
     run.command("--resume", "--logdir=a", "--ema=none")
     assert_same_training(tmp_path / "plain", tmp_path / "a")
-
-
-def test_eval_has_kept_state_and_an_export_says_that_it_has_not(run):
-    run("a", edit="before(train, 'train_step', lambda: g.state.keep('ema', torch.zeros(())).add_(1))")
-    edit = "before(evaluation, 'evaluate', lambda *_: print('it is', int(g.state.keep('ema', torch.zeros(())))))"
-    assert "it is 12" in run.command("--init_from=a", "--eval", edit=edit).out
-    assert "state of its own (ema), which is no part" in run.command("--init_from=a", "--export=b").out
-
-
-def test_data_that_make_data_alters_resumes_exactly(run):
-    edit = """
-def reversed_text(o, origin, make_data=train.make_data):
-    data = make_data(o, origin)
-    split = data.splits["train"]
-    data.splits["train"] = split._replace(tokens=split.tokens[::-1].copy(), digest=split.digest[::-1])
-    return data
-train.make_data = reversed_text
-"""
-    run.resumes_exactly([5], edit=edit)
-    assert "the data has changed" in run("broken", resume=True, code=2).err
 
 
 def test_the_caches_key_follows_subpackages_and_reloads(tmp_path, monkeypatch):

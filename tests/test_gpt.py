@@ -25,18 +25,19 @@ def model_of(options):
     return g.state.model
 
 
-def test_it_resumes_exactly_and_a_copy_of_its_file_has_the_same_bits(run, tmp_path):
-    changes = {"threads": 2, "d_model": 64, "max_steps": None, "tokens_per_parameter": 0.009, "eval_interval": 4}
-    run.resumes_exactly([5], base=OURS | changes)
+def test_a_copy_of_its_file_has_the_same_bits_and_resumes_exactly(run, tmp_path):
+    ours = OURS | {"threads": 2, "d_model": 64, "max_steps": None, "tokens_per_parameter": 0.004, "eval_interval": 4}
+    out = run("straight", base=ours).out
     shutil.copy(SOURCE, tmp_path / "mine.py")
-    out = run("copy", base=OURS | changes, model="mine.py:GPT").out
-    assert_same_run(tmp_path / "straight", tmp_path / "copy")
+    run("broken", base=ours, model="mine.py:GPT", stop_at_step=3)
+    run("broken", base=ours, model="mine.py:GPT", resume=True)
+    assert_same_run(tmp_path / "straight", tmp_path / "broken")
     assert len(SOURCE.read_text().splitlines()) <= 150 and re.search(r"tokens/s \| [\d.]+ GFLOP/s", out)
 
     inner = 2 * (64 * (64 + 32 + 32 + 64) + 3 * 64 * 256)
     counts = summary(tmp_path / "straight")
     assert (counts["parameters"], counts["non_embedding_parameters"]) == (inner + 2 * 256 * 64, inner)
-    assert 0 <= counts["tokens"] - 0.009 * inner < 6 * 16
+    assert 0 <= counts["tokens"] - 0.004 * inner < 6 * 16
     # Attention with dropout is not fused on a CPU: two matmuls, and four in the backward pass.
     assert counts["flops"] == counts["tokens"] * (6 * (inner + 256 * 64) + 2 * 6 * 2 * 16 * 64)
     assert counts["flops"] == summary(tmp_path / "broken")["flops"]

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from portable_cases import CALLS, DRAWS, all_results, inputs, with_gradients
+from test_portable import EXPECTED
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +20,7 @@ from utils.optim.lamb import Lamb
 from utils.optim.muon import Muon
 from utils.portable import exact, matmul, mode
 from utils.portable.rules import RULES
+from utils.run.checkpoint import digest
 
 INF, NAN = math.inf, math.nan
 
@@ -286,7 +288,8 @@ def test_every_rule_is_tested_and_uses_only_what_is_exact(monkeypatch):
         monkeypatch.setitem(RULES, name, rule._replace(function=noting))
     monkeypatch.setattr(mode, "_kernel", mode._kernel.__wrapped__)
     with Beneath() as beneath:
-        portably(all_results)
+        results = portably(all_results)
+    assert digest(results)[:16] == EXPECTED["rules"]
     assert beneath.doubtful == set()
     assert RULES.keys() - used <= {"_index_put_impl"}  # index_put's rule, under the name that some versions use
 
