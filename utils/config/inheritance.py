@@ -5,6 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import Refusal
+from .checks import OF_FILES
 from .code import CODE, flags_for_code, give_again, is_code, is_same_code, objects_in
 from .flags import DATA, FLAGS, LAYOUT, ONE_LAUNCH, SHAPE, STRETCH_END, STRETCHED, TUNABLE, Rule, names, ruled_by
 from .options import Args, Options, defaults, only_uses_model, recorded, refuse
@@ -91,8 +92,7 @@ def inherited(saved: Options, use: Use, given: Options, source: object) -> Optio
     names_data = any(name in given for name in DATA)
     is_same_task = is_same_code(options["data"], _recorded(given, "data")["data"])
     if names_data and not (names_same_data(given, options) or has_trained_source or is_same_task):
-        left_out += ["valid_data", "dataset", "encoding", "text_field", "token_dtype", "reader_version"]
-        left_out += ["val_set_size", "shuffle", "max_epoch_batches", "eval_rows"]
+        left_out += [*OF_FILES, "reader_version", "val_set_size", "shuffle", "max_epoch_batches", "eval_rows"]
     if is_code(options["data"]):  # a task is never inherited, and its arguments only by one of its name
         left_out += ["data"] if is_same_task else ["data", "data_args"]
     if options["eval_rows"] == 0:  # a score must not depend on the batch that the model was trained with
@@ -155,16 +155,13 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
 
     changed = [name for name in frozen if name in now and now[name] not in (was[name], saved["options"][name])]
     changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
-    remedy = "leave it out"
-    if given.get("config"):  # a preset may have changed since
-        remedy += f" (or --config={given['config']}, if it comes from there)"
-    if all(name in LAYOUT for name in changed):
-        remedy += ", or start a new run in another --logdir"
-        if "model" in saved:
-            remedy += ", which may take these weights with --init_from"
+    remedy = "leave it out of the flags and --config, or start a new run in another --logdir"
+    if "model" in saved and set(changed) <= set(LAYOUT):
+        remedy += ", which may take these weights with --init_from"
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
-    refuse([f"--{n} cannot change ({was[n]} → {now[n]}): {source} is tied to it; {remedy}" for n in changed])
+    changes = {n: f"{FLAGS[n].spelt(was[n])} → {FLAGS[n].spelt(now[n])}" for n in changed}
+    refuse([f"--{n} cannot change ({change}): {source} is tied to it; {remedy}" for n, change in changes.items()])
 
 
 def sources_of(options: Options) -> set[str]:

@@ -1,14 +1,15 @@
 """The kinds of value that a flag can take.
 
 A kind is a function from what was typed (or set from Python) to the value. It raises ValueError with
-a description of what it expected. The limits here are far above real use, and docs/flags.md lists them.
+a description of what it expected. The limits here are far above real use.
 """
 
 import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -18,7 +19,8 @@ MAX_TEXT = 1000  # characters of a text, and bytes of a path: macOS opens none a
 MAX_FILE_NAME = 255  # bytes
 MAX_ITEMS = 5000  # of a list
 
-CHAT_TEMPLATES = "tokenizer_default", "chatml", "alpaca"
+ON, OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+POSITIONS = {0: "relative", 2: "absolute", 4: "rotary"}  # --attn_type. 0 and 2 are the original's numbers.
 
 
 def reworded(kind: Kind, value: Any, before: str = "", after: str = "") -> Any:
@@ -29,100 +31,78 @@ def reworded(kind: Kind, value: Any, before: str = "", after: str = "") -> Any:
         raise ValueError(f"{before}{expected}{after}") from None
 
 
-# Numbers
-
-
 @dataclass(frozen=True)
 class Limited:
-    """A kind of number with a limit. Calling it does not apply the limit, or an old run beyond it could not be read.
-
-    limits.beyond_limits() applies it, to new values only.
-    """
+    """A kind of number with a limit. Only checks.beyond_limits() applies it, so an old run beyond it can be read."""
 
     kind: Kind
     most: float
-    least: float | None = None
+    least: float = -math.inf
 
     def __call__(self, value: Any) -> Any:
-        return reworded(self.kind, value, after=f" ({self.described})")
+        return self.kind(value)
 
     def allows(self, value: Any) -> bool:
-        if value in (None, "auto"):
-            return True
-        return value <= self.most and (self.least is None or value >= self.least)
+        return value in (None, "auto") or self.least <= value <= self.most
 
     @property
     def described(self) -> str:
-        most = short_number(self.most)
-        return f"at most {most}" if self.least is None else f"from {short_number(self.least)} to {most}"
-
-
-def short_number(x: float) -> str:
-    """As one would type it: 1e9 for 1000000000."""
-    text = f"{x:g}" if float(f"{x:g}") == x else str(x)
-    return re.sub(r"e\+0?", "e", text)
+        return f"from {self.least:g} to {self.most:g}" if self.least > 0 else f"at most {self.most:g}"
 
 
 def whole(least: int = 1) -> Kind:
     def convert(value: Any) -> int:
-        try:
+        with suppress(InvalidOperation):
             n = Decimal(str(value))  # reads 1.8e9 and 1_000 exactly
-            if n >= 2**63:  # before int(), which would write out all the digits of 1e999999999
-                raise ValueError("a whole number below 2^63")
-            if least <= n and n == int(n):
+            if least <= n < 2**63 and n == int(n):  # in this order, or int() would write out all of 1e999999999
                 return int(n)
-        except InvalidOperation:
-            pass
-        raise ValueError(f"a whole number, {least} or more")
+        raise ValueError(f"a whole number, {least} or more, and below 2^63")
 
     return convert
 
 
 def number(expected: str, allowed: Callable[[float], bool]) -> Kind:
     def convert(value: Any) -> float:
-        try:
-            x = float(str(value))
-        except ValueError:
-            x = math.nan
-        if x == math.inf and allowed(x):
-            raise ValueError("a number below 1e308")
-        if not (math.isfinite(x) and allowed(x)):
-            raise ValueError(expected)
-        return x
+        with suppress(ValueError):
+            if math.isfinite(x := float(str(value))) and allowed(x):
+                return x
+        raise ValueError(expected)
 
     return convert
 
 
+def or_auto(kind: Kind) -> Kind:
+    return lambda value: "auto" if str(value).lower() == "auto" else reworded(kind, value, after=", or auto")
+
+
 count = whole(1)
 natural = whole(0)
-positive = number("a number above 0", lambda x: x > 0)
-amount = number("a number, 0 or more", lambda x: x >= 0)
+positive = number("a number above 0, and finite", lambda x: x > 0)
+amount = number("a number, 0 or more, and finite", lambda x: x >= 0)
 fraction = number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
 share = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
+probability = number("a number above 0, and 1 at most", lambda x: 0 < x <= 1)
 
 # One dimension of a tensor. run/memory.py checks whether the tensors fit in memory.
 size = Limited(count, 10**9)
 size_or_zero = Limited(natural, 10**9)
+size_or_auto = Limited(or_auto(count), 10**9)
 # What tensors are multiplied or divided by. float32 spans 1e-38 to 3e38, and optimizers need some headroom.
 multiplier = Limited(amount, 1e30)
 divisor = Limited(positive, 1e30, least=1e-38)
 
 
-# Switches, texts and choices
-
-
 def switch(value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if str(value).lower() not in ON + OFF:
         raise ValueError("true or false")
-    return word in ("true", "yes", "on", "1")
+    return str(value).lower() in ON
+
+
+switch_or_auto = or_auto(switch)
 
 
 def switch_or_count(value: Any) -> bool | int:
-    try:
-        return natural(value) if str(value)[:1].isdigit() else switch(value)
-    except ValueError:
-        raise ValueError("true or false, or a whole number below 2^63") from None
+    return natural(value) if str(value)[:1].isdigit() else reworded(switch, value, after=", or a whole number")
 
 
 def long_string(value: Any) -> str:
@@ -145,10 +125,8 @@ def path(value: Any) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"a path that this locale's {error.encoding} can spell; rename it, or set LC_ALL") from None
     longest_name = max(map(len, encoded.split(b"/")))
-    if len(encoded) > MAX_TEXT or longest_name > MAX_FILE_NAME or b"\0" in encoded:
-        raise ValueError(f"a valid path of at most {MAX_TEXT:,} bytes, and {MAX_FILE_NAME} for each name in it")
-    if not text:
-        raise ValueError("a path, and not an empty text")
+    if not text or len(encoded) > MAX_TEXT or longest_name > MAX_FILE_NAME or b"\0" in encoded:
+        raise ValueError(f"a valid path of 1 to {MAX_TEXT:,} bytes, and at most {MAX_FILE_NAME} for each name in it")
     expanded = os.path.expanduser(text)
     if expanded.startswith("~"):
         raise ValueError("~/ or ~USER/ of a user who exists; if a name begins with ~, give the absolute path")
@@ -165,19 +143,20 @@ def choice(*names: Any) -> Kind:
     return convert
 
 
-def or_auto(kind: Kind) -> Kind:
-    plain = kind.kind if isinstance(kind, Limited) else kind
-
-    def convert(value: Any) -> Any:
-        return "auto" if str(value).lower() == "auto" else reworded(plain, value, after=", or auto")
-
-    return replace(kind, kind=convert) if isinstance(kind, Limited) else convert
+def positions(value: Any) -> int:
+    for stored, word in POSITIONS.items():
+        if str(value).lower() in (word, str(stored)):
+            return stored
+    raise ValueError("relative, absolute or rotary, or their numbers 0, 2 or 4; learnt positions are not offered")
 
 
-switch_or_auto = or_auto(switch)
-
-
-# Lists and mappings
+def encoding(value: Any) -> str:
+    name = string(value)
+    try:
+        "".encode(name or "utf-8")  # unlike codecs.lookup(), this refuses codecs that are not for text
+    except (LookupError, UnicodeError):
+        raise ValueError("an encoding such as latin-1 or cp1252, and this one is unknown") from None
+    return name
 
 
 def list_of(kind: Kind) -> Kind:
@@ -186,7 +165,7 @@ def list_of(kind: Kind) -> Kind:
         items = value if is_split else re.findall(r"[^,\s\[\]]+", str(value))  # from a,b or from [a, b]
         if len(items) > MAX_ITEMS:
             raise ValueError(f"a list of at most {MAX_ITEMS:,} items")
-        return [reworded(kind, item, "a comma-separated list, each item ") for item in items]
+        return [reworded(kind, item, "a list with commas, each item ") for item in items]
 
     return convert
 

@@ -88,17 +88,15 @@ def recorded(args: argparse.Namespace) -> Options:
     history = values.pop("earlier_options")  # it may be long, and resolve_options() has converted it
     values = convert(values, problems=[]) | {"earlier_options": history}
     for name, value in values.items():
-        if value and FLAGS[name].kind is kinds.path:
-            values[name] = unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
+        is_path = name == "data" or FLAGS[name].kind is kinds.path
+        if name in CODE and is_code(value):
+            is_path = ".py:" in value
+        if value and is_path:
+            values[name] = _unless_on_the_hub(value) if name in ("tokenizer", "base_model") else os.path.abspath(value)
     if values.get("mix"):
         values["mix"] = absolute(values["mix"])
     for entry in values.get("datasets") or ():
-        entry["path"] = unless_on_the_hub(entry["path"])
-    for name in CODE:
-        value = values.get(name) or ""
-        is_path = ".py:" in value if is_code(value) else name == "data" and value
-        if is_path:
-            values[name] = os.path.abspath(value)
+        entry["path"] = _unless_on_the_hub(entry["path"])
     return values
 
 
@@ -106,7 +104,7 @@ def absolute(mix: weights.Weights) -> weights.Weights:
     return {os.path.abspath(source): weight for source, weight in mix.items()}
 
 
-def unless_on_the_hub(name: str) -> str:
+def _unless_on_the_hub(name: str) -> str:
     """The absolute path, unless this is a hub name or a built-in tokenizer's."""
     is_local = name not in ("byte", "word", "bpe") and (os.path.exists(name) or glob.glob(name))
     return os.path.abspath(name) if is_local else name

@@ -4,25 +4,15 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from .checks import conflicts, family, misplaced
+from .checks import beyond_limits, conflicts, family, misplaced
 from .code import is_code
-from .flags import BUDGETS, FLAGS, LAMBS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION
+from .flags import ADAMS, BUDGETS, FLAGS, LAMBS, PER_EPOCH, PORTABLE_VERSION, READER_VERSION
 from .inheritance import derived_then
-from .limits import beyond_limits
 from .options import Options, convert, defaults, only_uses_model, refuse
 
 WORD_DATASETS = "wt103", "wt2", "ptb", "lm1b"
 TRANSFORMERS_INIT_STD = 0.02
-LEARNING_RATES = {
-    "lamb": 0.02,
-    "fused_lamb": 0.01,
-    "adam": 2e-3,
-    "adamw": 2e-3,
-    "adamw_8bit": 2e-3,
-    "sgd": 1.0,
-    "adagrad": 0.02,
-    "muon": 0.03,
-}
+_RATES = {"lamb": 0.02, "fused_lamb": 0.01, "sgd": 1.0, "adagrad": 0.02, "muon": 0.03}
 
 
 def fill(o: Namespace, **values: Any) -> None:
@@ -59,7 +49,7 @@ def resolve(
         vars(o).update(derived_then(saved, resuming, o, source))
 
     _fill_model(o)
-    fill_optimizer(o)
+    _fill_optimizer(o)
     if all(getattr(o, name) is None for name in BUDGETS):
         if o.datasets:
             o.epochs = 1.0
@@ -75,7 +65,7 @@ def resolve(
     fill(o, reader_version=READER_VERSION)
     if o.mix or not (o.datasets or is_code(o.data)):  # chats are always shuffled
         fill(o, shuffle=_shuffle_interval(o))
-    refuse(problems + conflicts(o))
+    refuse([*problems, *conflicts(o)])
     return o
 
 
@@ -93,7 +83,7 @@ def _shuffle_interval(o: Namespace) -> int:
 def _fill_model(o: Namespace) -> None:
     kind = family(o)
     if kind == "pretrained":
-        fill_fine_tuning(o)
+        _fill_fine_tuning(o)
     else:
         fill(o, tgt_len=64, tokenizer="word" if o.dataset in WORD_DATASETS else "byte")
     if kind == "xl":
@@ -106,7 +96,7 @@ def _fill_model(o: Namespace) -> None:
     fill(o, eval_tgt_len=o.tgt_len, eval_mem_len=o.mem_len)
 
 
-def fill_fine_tuning(o: Namespace) -> None:
+def _fill_fine_tuning(o: Namespace) -> None:
     fill(o, tgt_len=512, mem_len=0, optim="adamw")
     if o.dataset == "chat" and (o.data or o.mix):
         # Other code tells chats from text by o.datasets. In a mix, text/mix_sources.py finds out which are chats.
@@ -125,12 +115,11 @@ def fill_fine_tuning(o: Namespace) -> None:
 def default_rate(o: Namespace) -> float:
     if o.base_model and (o.optim.startswith("adam") or is_code(o.optim)):
         return 2e-4 if o.adapter else 2e-5
-    if o.optim == "fused_lamb" and not o.wd:  # it then applies no trust ratio, and is Adam
-        return LEARNING_RATES["adam"]
-    return LEARNING_RATES.get(o.optim, 1e-3)
+    is_adam = o.optim in ADAMS or (o.optim == "fused_lamb" and not o.wd)  # which then applies no trust ratio
+    return 2e-3 if is_adam else _RATES.get(o.optim, 1e-3)
 
 
-def fill_optimizer(o: Namespace) -> None:
+def _fill_optimizer(o: Namespace) -> None:
     fill(o, optim="lamb", decay_all=False)
     fill(o, lr=default_rate(o))
     if o.optim in ("sgd", "muon"):
@@ -151,10 +140,7 @@ def divide_batch(o: Namespace, workers: int) -> list[str]:
     usual = 4 if o.base_model else 16
     if "auto" in (batch, micro):
         fill(o, batch_size=usual)
-        if not steps:
-            return []
-        remedy = "make it auto too, and it follows from the tuned value"
-        return [f"--gradient_accumulation_steps={steps} with an auto batch: {remedy}"]
+        return [f"--gradient_accumulation_steps={steps} with an auto batch: make it auto too"] if steps else []
 
     contradict = batch and micro and steps and batch != micro * steps * workers
     if batch is None:
@@ -167,10 +153,8 @@ def divide_batch(o: Namespace, workers: int) -> list[str]:
     if micro > batch:
         return [f"--micro_batch_size={micro} exceeds --batch_size={batch}: lower it, or leave it out"]
     if contradict or (steps and derived != steps):
-        return [
-            f"--batch_size={batch} is not --micro_batch_size={micro} x --gradient_accumulation_steps={steps} "
-            f"x {workers} worker(s): give --gradient_accumulation_steps=auto, and it is derived"
-        ]
+        product = f"--micro_batch_size={micro} x --gradient_accumulation_steps={steps} x {workers} worker(s)"
+        return [f"--batch_size={batch} is not {product}: give --gradient_accumulation_steps=auto, and it is derived"]
     return []
 
 
@@ -196,4 +180,4 @@ def fit_vocabulary(o: Namespace, vocab_size: int) -> None:
             o.cutoffs = sorted({max(1, vocab_size // 8), vocab_size // 2})
     o.cutoffs = o.cutoffs or []
     o.adaptive = bool(o.cutoffs)
-    refuse(conflicts(o))
+    refuse([*conflicts(o)])

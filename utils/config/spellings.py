@@ -6,12 +6,13 @@ Those that are flags of ours already are in flags.py. A key with * stands for al
 import difflib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from ..errors import log
-from .flags import FLAGS
-from .kinds import CHAT_TEMPLATES, Kind, fraction, switch
+from .flags import CHAT_TEMPLATES, FLAGS
+from .kinds import OFF, ON, fraction
 from .yamlfile import shown
 
 # 1. Keys that take effect
@@ -49,109 +50,83 @@ RENAMED = {
     "auto_resume_from_checkpoints": "resume",
 }
 
-# (option, value) -> the options that it stands for. Values are looked up in lower case, with each - as _: -1 is "_1".
-MEANS: dict[tuple[str, str], dict[str, Any]] = {
-    ("scheduler", "dev_perf"): {"scheduler": "constant", "reduce_lr_on_plateau": 1000},
-    ("attn_type", "rotary"): {"attn_type": 4},
+# (option, *values) -> the options that each stands for. Values are looked up in lower case, with - as _: -1 is "_1".
+MEANS: dict[tuple[str, ...], dict[str, Any]] = {
     ("max_eval_steps", "_1"): {"max_eval_steps": 0},
     ("d_embed", "_1"): {"d_embed": None},
     ("relora_steps", "0"): {"relora_steps": None},
     ("spike_threshold", "off"): {"spike_threshold": None},
+    ("scheduler", "dev_perf"): {"scheduler": "constant", "reduce_lr_on_plateau": 1000},
     ("scheduler", "warmup_stable_decay"): {"scheduler": "wsd"},
     ("scheduler", "constant_with_warmup"): {"scheduler": "constant"},
-    ("optim", "adamw_torch"): {"optim": "adamw"},
-    ("optim", "adamw_torch_fused"): {"optim": "adamw"},
-    ("optim", "paged_adamw_32bit"): {"optim": "adamw"},
-    ("optim", "adamw_bnb_8bit"): {"optim": "adamw_8bit"},
-    ("optim", "adamw_torch_8bit"): {"optim": "adamw_8bit"},
-    ("optim", "paged_adamw_8bit"): {"optim": "adamw_8bit"},
-    ("gradient_checkpointing", "offload"): {"gradient_checkpointing": True},
-    ("gradient_checkpointing", "offload_disk"): {"gradient_checkpointing": True},
+    ("optim", "adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"): {"optim": "adamw"},
+    ("optim", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"): {"optim": "adamw_8bit"},
+    ("gradient_checkpointing", "offload", "offload_disk"): {"gradient_checkpointing": True},
     ("lora_target_modules", "all_linear"): {"lora_target_modules": None},
     ("save_strategy", "epoch"): {"saves_per_epoch": 1},
     ("save_strategy", "no"): {"save_interval": 0},
-    ("save_strategy", "steps"): {},
-    ("save_strategy", "best"): {},  # the best checkpoint is always kept
+    ("save_strategy", "steps", "best"): {},  # the best checkpoint is always kept
     ("eval_strategy", "epoch"): {"evals_per_epoch": 1},
     ("eval_strategy", "no"): {"eval_interval": 0},
     ("eval_strategy", "steps"): {},
 }
-# A switch -> the options that it stands for. They override the job's own values of those options.
-_SWITCHES: dict[str, dict[str, Any]] = {
-    "lora_target_linear": {"lora_target_modules": None},
-    "float16": {"fp16": True},
-    "bfloat16": {"bf16": True},
-}
+_MEANS = {(name, value): means for (name, *values), means in MEANS.items() for value in values}
+# A switch -> the option and the value that it stands for, over the job's own value.
+_SWITCHES = {"lora_target_linear": ("lora_target_modules", None), "float16": ("fp16", True), "bfloat16": ("bf16", True)}
 _REWRITTEN = *_SWITCHES, "plugins", "use_wandb", "save_strategy", "eval_strategy"  # by _rewrite(), or by MEANS
 
 # 2. Keys that change nothing that is learnt
 
 _TORCHRUN = "for several GPUs, launch with: torchrun --nproc_per_node=N train.py ..."
-# option -> why it has no effect
 NOTICES = {
     "cuda": "a GPU is used whenever there is one; --device chooses",
     "multi_gpu": _TORCHRUN,
     "gpu0_bsz": _TORCHRUN,
-}
-# option -> why it cannot be turned off
-ALWAYS = {
     "save_safetensors": "models are always written as safetensors",
     "use_tensorboard": "TensorBoard's files are always written",
 }
 # fmt: off
-WITHOUT_EFFECT = {  # these share one notice
-    "kernels": (
-        "attn_implementation", "flash_attention", "xformers_attention", "sdp_attention", "eager_attention",
-        "flex_attention", "flex_attn_compile_kwargs", "flash_attn_*", "flash_optimum",
-        "gemma4_hybrid_attn_impl", "liger_*", "cut_cross_entropy", "chunked_cross_entropy*", "*_kernel",
-        "use_kernels", "experts_implementation", "use_scattermoe", "use_sonicmoe", "llama4_linearized_experts",
-        "torch_compile", "torch_compile_*", "resize_token_embeddings_to_32x", "ddp_*", "eval_sample_packing",
-    ),
-    "where tensors are stored": (
-        "activation_offloading", "gradient_checkpointing_kwargs", "tiled_mlp*", "low_cpu_mem_usage", "device_map",
-        "experimental_skip_move_to_device",
-    ),
-    "caches and loaders": (
-        "dataset_prepared_path", "dataset_num_proc", "dataset_processes", "dataloader_*", "save_only_model",
-        "base_model_ignore_patterns", "hf_use_auth_token", "strict", "debug",
-    ),
-    "classes, which the base's own files name": (
-        "model_type", "tokenizer_type", "tokenizer_use_fast", "lora_fan_in_fan_out",
-    ),
-}
+WITHOUT_EFFECT = (  # these share one notice
+    # kernels
+    "attn_implementation", "flash_attention", "xformers_attention", "sdp_attention", "eager_attention",
+    "flex_attention", "flex_attn_compile_kwargs", "flash_attn_*", "flash_optimum", "gemma4_hybrid_attn_impl",
+    "liger_*", "cut_cross_entropy", "chunked_cross_entropy*", "*_kernel", "use_kernels", "experts_implementation",
+    "use_scattermoe", "use_sonicmoe", "llama4_linearized_experts", "torch_compile", "torch_compile_*",
+    "resize_token_embeddings_to_32x", "ddp_*", "eval_sample_packing",
+    # where tensors are stored, caches and loaders
+    "activation_offloading", "gradient_checkpointing_kwargs", "tiled_mlp*", "low_cpu_mem_usage", "device_map",
+    "experimental_skip_move_to_device", "dataset_prepared_path", "dataset_num_proc", "dataset_processes",
+    "dataloader_*", "save_only_model", "base_model_ignore_patterns", "hf_use_auth_token", "strict", "debug",
+    # classes, which the base's own files name
+    "model_type", "tokenizer_type", "tokenizer_use_fast", "lora_fan_in_fan_out",
+)
 _KERNEL_PLUGINS = "LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin"
-_PAGED = "paged_adamw_8bit", "paged_adamw_32bit", "offload", "offload_disk"
 
 # 3. Keys that are refused, unless their value turns them off
 
 REFUSED = {
     "extended context is not offered; use --mem_len": ("ext_len",),
     "sampled softmax is not offered; use --adaptive": ("sample_softmax",),
-    "segments of varying length are not offered; leave it out": ("varlen",),
-    f"sharding is not offered; {_TORCHRUN}": ("fsdp", "fsdp_config", "fsdp_*", "deepspeed", "dp_*", "*_parallel_size"),
-    f"Ray is not offered; {_TORCHRUN}": ("use_ray", "ray_*"),
-    "preference tuning and RL are not offered; only the next token is learnt": (
-        "rl", "rl_*", "trl", "dpo_*", "kto_*", "orpo_*", "simpo_*", "vllm", "reward_model", "process_reward_model",
+    "varying lengths and noisy embeddings are not offered; leave it out": ("varlen", "neftune_noise_alpha"),
+    f"sharding and Ray are not offered; {_TORCHRUN}": (
+        "fsdp", "fsdp_config", "fsdp_*", "deepspeed", "dp_*", "*_parallel_size", "use_ray", "ray_*",
     ),
-    "distillation and diffusion are not offered; only the next token is learnt": ("kd_*", "diffusion"),
-    "quantisation-aware training is not offered; --load_in_4bit trains on a quantised base": ("qat", "quantization"),
-    "FP8 and FP4 arithmetic are not offered; use --bf16": ("fp8", "fp8_*", "nvfp4_*", "dsv4_fp4_*"),
-    "GPTQ is not offered; use --load_in_4bit": ("gptq",),
-    "other quantisation is not offered; name an unquantised base, and use --load_in_4bit": (
+    "preference tuning, RL, distillation and diffusion are not offered; only the next token is learnt": (
+        "rl", "rl_*", "trl", "dpo_*", "kto_*", "orpo_*", "simpo_*", "vllm", "reward_model", "process_reward_model",
+        "kd_*", "diffusion",
+    ),
+    "this quantisation is not offered; use --bf16, or --load_in_4bit on an unquantised base": (
+        "qat", "quantization", "fp8", "fp8_*", "nvfp4_*", "dsv4_fp4_*", "gptq", "load_4bit", "quantize_moe_experts",
         "model_quantization_config", "model_quantization_config_kwargs", "bnb_config_kwargs",
     ),
-    "quantising or adapting fused experts is not offered; leave it out, and they stay as they are": (
-        "quantize_moe_experts", "lora_target_parameters",
-    ),
     "rank-stabilised scaling is not offered; multiply lora_alpha by sqrt(lora_r)": ("peft_use_rslora",),
-    "this variant of LoRA is not offered; leave it out": ("peft", "peft_*", "loraplus_*", "lora_*_pattern"),
-    "freezing by name is not offered; use --adapter, or lr_scale: 0 in --param_groups": (
-        "unfrozen_parameters", "lisa_*",
+    "this variant of LoRA is not offered; leave it out": (
+        "peft", "peft_*", "loraplus_*", "lora_*_pattern", "lora_target_parameters",
     ),
+    "freezing is not offered; use --adapter, or lr_scale: 0 in --param_groups": ("unfrozen_parameters", "lisa_*"),
     "this shape of schedule is not offered; see --scheduler, and --min_lr_ratio for the final rate": (
         "cosine_constant_lr_ratio", "lr_quadratic_warmup", "lr_scheduler_kwargs",
     ),
-    "noise on the embeddings is not offered; leave it out": ("neftune_noise_alpha",),
     "a tokenizer other than the base's own is not offered; leave it out": (
         "tokenizer_config", "tokenizer_legacy", "tokenizer_use_mistral_common", "added_tokens_overrides",
     ),
@@ -162,41 +137,30 @@ REFUSED = {
     "streaming is not offered; give the text as --data": ("pretraining_dataset", "streaming"),
     "separate test data sets are not offered; give the held-out chats as --valid_data": ("test_datasets",),
     "a Trainer's checkpoint cannot be resumed; --init_from takes its adapter": ("resume_from_checkpoint",),
-    "scoring generated text is not offered; the validation loss is logged": (
+    "this logging is not offered; --wandb_project, TensorBoard and metrics.jsonl get losses and options": (
         "do_causal_lm_eval", "eval_causal_lm_metrics", "eval_table_size", "eval_max_new_tokens",
-    ),
-    "wandb gets only metrics and options, and each run has its own id; leave it out": (
-        "wandb_watch", "wandb_log_model", "wandb_run_id", "wandb_*",
-    ),
-    "this tracker is not offered; use --wandb_project, TensorBoard or metrics.jsonl": (
-        "use_swanlab", "swanlab_*", "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*",
-        "use_comet", "comet_*", "trackio_*",
+        "wandb_watch", "wandb_log_model", "wandb_run_id", "wandb_*", "use_swanlab", "swanlab_*",
+        "use_otel_metrics", "otel_*", "use_mlflow", "mlflow_*", "use_comet", "comet_*", "trackio_*",
     ),
     "hub uploads are not offered; --export writes a folder that you can upload": (
         "hub_model_id", "hub_strategy", "push_to_hub", "push_to_hub_model_id", "push_dataset_to_hub",
     ),
-    "this old key was replaced by --load_in_4bit": ("load_4bit",),
     "this old key was replaced by --sample_packing, with --sequence_len": ("max_packed_sequence_len",),
 }
 # fmt: on
-REFUSED_VALUES = {
-    ("attn_type", "1"): "learnt relative positions are not offered; use 0, 2 or 4",
-    ("attn_type", "3"): "learnt absolute positions are not offered; use 0, 2 or 4",
-    ("optim", "adamw_torch_4bit"): "4-bit moments are not offered; use adamw_8bit",
-}
 
-_WITHOUT_EFFECT = [key for keys in WITHOUT_EFFECT.values() for key in keys]
 _REASONS = {key: reason for reason, keys in REFUSED.items() for key in keys}
-_ALL_KEYS = *RENAMED, *NOTICES, *ALWAYS, *_REASONS, *_WITHOUT_EFFECT, *_REWRITTEN
 # These are accepted as flags too. What only a key with * matches is accepted in a config only.
-KNOWN = tuple(key for key in _ALL_KEYS if "*" not in key)
+KNOWN = tuple(key for key in (*RENAMED, *NOTICES, *_REASONS, *WITHOUT_EFFECT, *_REWRITTEN) if "*" not in key)
 
 
 def _key_for(name: str, keys: Iterable[str]) -> str | None:
     """The first key that matches a name, unless the name is a flag of ours."""
-    if name in FLAGS:
-        return None
-    return next((key for key in keys if fnmatchcase(name, key)), None)
+    return None if name in FLAGS else next((key for key in keys if fnmatchcase(name, key)), None)
+
+
+def _is_off(value: Any) -> bool:
+    return str(value).lower() in OFF or value in (None, "-1", [], {})
 
 
 def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
@@ -206,28 +170,22 @@ def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
     idle: list[str] = []  # accepted, without effect
     refused: dict[str, list[str]] = {}  # reason -> flags
     for typed, value in _rewrite(given, problems, idle).items():
-        name = RENAMED.get(typed, typed)
-        pair = name, str(value).lower().replace("-", "_")
+        name, word = RENAMED.get(typed, typed), str(value).lower().replace("-", "_")
         if name in NOTICES:
-            if pair != (name, "false"):
-                log.info(f"--{name} has no effect: {NOTICES[name]}")
-        elif name in ALWAYS:
-            if _is_off(value):
-                problems.append(f"--{name} cannot be turned off: {ALWAYS[name]}; leave it out")
+            log.info(f"--{name} changes nothing: {NOTICES[name]}")
         elif key := _key_for(name, _REASONS):
             if not _is_off(value):
                 refused.setdefault(_REASONS[key], []).append(f"--{shown(name)}")
-        elif _key_for(name, _WITHOUT_EFFECT):
+        elif _key_for(name, WITHOUT_EFFECT):
             idle.append(shown(name))
-        elif pair in REFUSED_VALUES:
-            problems.append(f"--{typed}={value}: {REFUSED_VALUES[pair]}")
-        elif pair in MEANS:
-            implied |= MEANS[pair]
-        elif name in _REWRITTEN:  # only save_strategy and eval_strategy are left
-            problems.append(f"--{name}={shown(value)}: expected steps, epoch or no")
-        elif name not in ours:
-            ours[name] = value
-        elif ours[name] != value:
+        elif (name, word) in _MEANS:
+            implied |= _MEANS[name, word]
+            if word.startswith(("paged", "offload")):
+                idle.append(f"the paging of {word}")
+        elif name in _REWRITTEN:
+            expected = "true or false" if name in _SWITCHES else "steps, epoch or no"
+            problems.append(f"--{name}={shown(value)}: expected {expected}")
+        elif ours.setdefault(name, value) != value:
             problems.append(f"--{typed} is given twice, under two of its names (ours is --{name}); give it once")
     problems += [f"{', '.join(flags)}: {reason}" for reason, flags in refused.items()]
     if idle:
@@ -238,31 +196,22 @@ def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
 def _rewrite(job: dict[str, Any], problems: list[str], idle: list[str]) -> dict[str, Any]:
     """The job, with the keys whose meaning depends on their value rewritten. `idle` collects what has no effect."""
     job = dict(job)
-    for key in ("optimizer", "gradient_checkpointing"):
-        if job.get(key) in _PAGED:
-            idle.append(f"the paging of {job[key]}")
-
-    for key, means in _SWITCHES.items():
-        value = job.pop(key, False)
-        if not _is_valid(switch, value):
-            problems.append(f"--{key}: expected true or false")
-        elif switch(value):
-            job |= means
-    is_ratio = _is_valid(fraction, job.get("warmup_steps")) and fraction(job["warmup_steps"]) > 0
-    if is_ratio and "warmup_ratio" not in job:
-        job["warmup_ratio"] = job.pop("warmup_steps")
+    for key, (name, value) in _SWITCHES.items():
+        if str(job.get(key)).lower() in ON + OFF and not _is_off(job.pop(key)):
+            job[name] = value
+    with suppress(ValueError):  # a bad value is refused later
+        if fraction(job.get("warmup_steps")) > 0 and "warmup_ratio" not in job:
+            job["warmup_ratio"] = job.pop("warmup_steps")
     if isinstance(job.get("tokens"), dict) and "special_tokens" not in job:  # an old name of special_tokens
         job["special_tokens"] = job.pop("tokens")
 
     if "use_wandb" in job:
         if _is_off(job.pop("use_wandb")):
-            job = {key: value for key, value in job.items() if not key.startswith("wandb_")}
-            job["wandb_project"] = None
+            job = {key: value for key, value in job.items() if not key.startswith("wandb_")} | {"wandb_project": None}
         elif not job.get("wandb_project"):
             problems.append("--use_wandb: name the project beside it, with --wandb_project")
 
-    plugins = job.pop("plugins", None)
-    if not _is_off(plugins):
+    if not _is_off(plugins := job.pop("plugins", None)):
         names = [path.rpartition(".")[2] for path in re.findall(r"[\w.]+", str(plugins))]
         idle += [name for name in names if name in _KERNEL_PLUGINS]
         if others := [name for name in names if name not in _KERNEL_PLUGINS]:
@@ -277,22 +226,8 @@ def _rewrite(job: dict[str, Any], problems: list[str], idle: list[str]) -> dict[
     return job
 
 
-def _is_off(value: Any) -> bool:
-    """Whether another trainer's config turns a feature off with this value."""
-    return value in (None, "-1", [], {}) or (_is_valid(switch, value) and not switch(value))
-
-
-def _is_valid(kind: Kind, value: Any) -> bool:
-    try:
-        kind(value)
-    except ValueError:
-        return False
-    return True
-
-
 def unknown(name: str, where: str) -> str:
     """The problem with a name that is neither ours nor another trainer's."""
     nearest = difflib.get_close_matches(shown(name), [*FLAGS, *RENAMED], n=1)
-    where = shown(where.replace(name, shown(name)), 400)
     hint = f"did you mean --{nearest[0]}?" if nearest else "--help lists the options"
     return f"unknown {where}: {hint}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import webencodings
 
-from .kinds import MAX_ITEMS, Kind, amount, is_regex, list_of, long_string, name_set, path, reworded, string, switch
+from .kinds import Kind, amount, is_regex, list_of, long_string, name_set, path, reworded, string, switch
 from .weights import Weights
 from .yamlfile import shown
 from .yamlreader import WITH_FIELDS, read_inline
@@ -70,17 +70,12 @@ def grid(value: Any) -> dict[str, list[Any]]:
 def weights(value: Any) -> Weights:
     given = read_inline(value, typed=True)
     if not isinstance(given, dict) or not given or None in given.values():
-        raise ValueError(
-            "each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'. "
-            "Put a glob in quotes"
-        )
+        raise ValueError("each path once, with its weight after a colon and a space: '{books: 3, \"web/*.bin\": 1}'")
     if len(given) > _MAX_SOURCES:
         raise ValueError(f"at most {_MAX_SOURCES} sources; a folder or a glob makes one of many files")
     converted = {path(name): reworded(amount, given[name], f"as the weight of {shown(name)} ") for name in given}
-    if "" in converted or len({os.path.abspath(source) for source in converted}) < len(given):
-        raise ValueError("each path once, and none empty")
-    if not any(converted.values()):
-        raise ValueError("a weight above 0")
+    if len({os.path.abspath(source) for source in converted}) < len(given) or not any(converted.values()):
+        raise ValueError("each path once, and a weight above 0")
     return converted
 
 
@@ -104,8 +99,7 @@ def token_list(value: Any) -> list[str] | None:
         raise ValueError(f"""'["{value}"]' for a token with brackets, or '["{value[1:-1]}"]' for one without""")
     tokens = read_inline(value) if str(value).startswith("[") else value
     tokens = tokens.split(",") if isinstance(tokens, str) else tokens
-    is_list = isinstance(tokens, list | tuple)
-    if not is_list or not all(token and isinstance(token, str) for token in tokens):
+    if not isinstance(tokens, list | tuple) or not all(token and isinstance(token, str) for token in tokens):
         raise ValueError("""a list of tokens, such as '["<|end|>", "[EOT]"]'""")
     return list_of(string)(tokens) or None
 
@@ -141,14 +135,15 @@ def special_tokens(value: Any) -> dict[str, Any]:
 def datasets(value: Any) -> list[dict[str, Any]]:
     """As axolotl writes them. On the command line the YAML is inline, or is just a path."""
     value = read_inline(value) if str(value).startswith(("[", "{")) else value
-    items = value if isinstance(value, list) else [value]
-    if len(items) > MAX_ITEMS:
-        raise ValueError(f"at most {MAX_ITEMS:,} data sets")
-    entries = [{"path": item} if isinstance(item, str) else item for item in items]
-    expected = "a list with a path in each entry, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'"
-    if not all(isinstance(entry, dict) and entry.get("path") for entry in entries):
+    return list_of(_dataset)(value if isinstance(value, list) else [value])
+
+
+def _dataset(item: Any) -> dict[str, Any]:
+    entry = {"path": item} if isinstance(item, str) else item
+    expected = "with a path, such as '[{path: chats.jsonl, split: \"train[:50%]\"}]'"
+    if not (isinstance(entry, dict) and entry.get("path")):
         raise ValueError(expected)
-    return [_fields(entry, _DATASET_KEYS, expected) for entry in entries]
+    return _fields(entry, _DATASET_KEYS, expected)
 
 
 def _dataset_type(value: Any) -> str:

@@ -2,10 +2,9 @@
 
 import argparse
 import textwrap
-from collections.abc import Callable
 from typing import NoReturn
 
-from .flags import FLAGS, GROUPS, Flag
+from .flags import FLAGS, GROUPS
 
 EXAMPLES = """\
 python train.py --config=laptop  # a small model, in 15 s on a CPU
@@ -22,7 +21,8 @@ Train a language model that resumes bit for bit.
 Examples (once installed, `samebits` does what `python train.py` does):
 {textwrap.indent(EXAMPLES, "  ")}
 Each flag is also a key in the YAML of --config. --no_NAME turns a switch off,
---NAME=none unsets an option, and _ and - are the same."""
+--NAME=none unsets an option, and _ and - are the same.
+--version prints the version."""
 _MOST_USED = (
     *("config", "data", "tokenizer", "logdir", "resume"),
     *("model", "n_layer", "d_model", "tgt_len"),
@@ -31,7 +31,7 @@ _MOST_USED = (
 )
 
 
-def show_and_exit(add_flag: Callable[[argparse._ActionsContainer, Flag], None]) -> NoReturn:
+def show_and_exit() -> NoReturn:
     parser = argparse.ArgumentParser(
         usage="%(prog)s [--data=PATH] [--option=VALUE ...]",
         description=_DESCRIPTION,
@@ -43,6 +43,7 @@ def show_and_exit(add_flag: Callable[[argparse._ActionsContainer, Flag], None]) 
     for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            add_flag(group, flag)
+            value = "[on|off]" if flag.is_switch else "X"
+            group.add_argument(f"--{flag.name}", metavar=value, help=flag.described.replace("%", "%%"))
     parser.print_help()
     parser.exit()

@@ -6,10 +6,9 @@ from typing import Any
 import yaml
 
 from ..errors import Refusal
-from ..ownership import is_our_config
 from .yamlfile import shown, with_exponents
 
-PRESETS = Path(__file__).parent / "presets"
+PRESETS = {file.stem: file for file in sorted(Path(__file__).parent.glob("presets/*.yaml"))}
 
 MAX_SIZE = 5_000_000  # bytes. A run's config.yaml grows with each change of its options.
 MAX_DEPTH = 10  # of nested lists and mappings, counting the config's own mapping
@@ -107,15 +106,14 @@ def read_inline(value: Any, typed: bool = False) -> Any:
 
 def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
     """The options in a file or a preset. Those that are null or empty are left out, or kept as None and ""."""
-    presets = {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
-    file = Path(name) if Path(name).is_file() else presets.get(name, Path(name))
+    file = Path(name) if Path(name).is_file() else PRESETS.get(name, Path(name))
     try:
         with file.open("rb") as stream:
             values = _read(stream.read(MAX_SIZE + 1)) or {}  # it may be a corpus, or a pipe without an end
     except OverflowError:
         raise Refusal(f"{name} is too large: a config has {_TOO_LARGE}. Check the path, or shorten it.") from None
     except OSError as error:
-        raise Refusal(f"--config={name}: {error.strerror}. Give a YAML file or one of: {', '.join(presets)}") from None
+        raise Refusal(f"--config={name}: {error.strerror}. Give a YAML file or one of: {', '.join(PRESETS)}") from None
     except yaml.reader.ReaderError as error:
         raise Refusal(f"{name} is not UTF-8 text at offset {error.position}. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
@@ -127,9 +125,3 @@ def read_config(name: str, keep_empty: bool = False) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise Refusal(f"{name} holds no options. Write one `option: value` on each line.")
     return {key: value for key, value in values.items() if keep_empty or value not in (None, "")}
-
-
-def is_by_user(config: str) -> bool:
-    """Whether it is neither a preset nor what a run has written."""
-    is_preset = not Path(config).is_file() and (PRESETS / f"{config}.yaml").is_file()
-    return not (is_preset or is_our_config(Path(config)))

@@ -38,24 +38,21 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def args_of(flags: Options, problems: list[str]) -> Args:
-    keys = parse.read_keys(flags, problems) if flags.get("config") else {}
-    if (keys | flags).get("eval") and "batch_size" in flags:  # a config's is for training
-        flags.setdefault("eval_rows", 0)
-    return _over_config(flags, keys, problems) if keys else Args(**merge(flags))
+    args = _over_config(flags, problems) if flags.get("config") else Args(**merge(flags))
+    if args.eval and "batch_size" in flags and "eval_rows" not in flags:  # a config's are for training
+        args.eval_rows = 0
+    return args
 
 
-def _over_config(flags: Options, keys: Options, problems: list[str]) -> Args:
-    from ..config.given import flags_over_config
-    from ..config.yamlreader import is_by_user
+def _over_config(flags: Options, problems: list[str]) -> Args:
+    from ..config.given import flags_over_config, read_keys
 
+    keys = read_keys(flags, problems)
     if os.path.isfile(flags["config"]):  # and not a preset
         from ..stored.migrate import implied_by_config
 
         keys |= implied_by_config(flags, keys)
-    args = Args(**flags_over_config(flags, keys, problems))
-    args.adopted = {} if is_by_user(flags["config"]) else keys
-    args.from_config = vars(args).keys() - flags.keys()
-    return args
+    return flags_over_config(flags, keys, problems)
 
 
 def _over_killed_launch(args: Args) -> Args:
@@ -125,10 +122,8 @@ def refuse_idle(reasons: dict[str, str], args: Args, origin: Origin) -> None:
     given, stored = recorded(args), origin.run["options"] if origin.run else {}
     problems = []
     for name, reason in reasons.items():
-        default = FLAGS[name].default
-        if name in vars(args) and given[name] not in (default, stored.get(name), args.adopted.get(name)):
-            unset = f"--{name}={default}".lower()
-            problems.append(f"--{name}: {reason}. Leave it out, or give {unset}")
+        if name in vars(args) and given[name] not in (FLAGS[name].default, stored.get(name), args.adopted.get(name)):
+            problems.append(f"--{name}: {reason}. Leave it out, or give {FLAGS[name].unset}")
     refuse(problems)
 
 
