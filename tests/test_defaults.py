@@ -140,13 +140,14 @@ def test_each_stretch_of_a_stored_run_gets_the_old_defaults():
 
 def test_a_stored_config_keeps_its_defaults_and_a_new_one_does_not(run, tmp_path):
     (tmp_path / "net.py").write_text(WITH_A_SPARE_LAYER)
-    given = {name: value for name, value in ANY.items() if value is not None and name != "warmup_steps"}
+    short = ANY | {"max_steps": 2, "check_model": False, "max_new_tokens": 0}
+    given = {name: value for name, value in short.items() if value is not None and name != "warmup_steps"}
     text = "".join(f"{name}: {value}\n" for name, value in given.items())
     (tmp_path / "old.yaml").write_text(f"{text}init_std: 0.02\n\n# Derived:\n# reader_version: 2\n")
     run.command("--config=old.yaml", "--model=net.py:Net", "--logdir=old")
     assert records(tmp_path / "old")[0]["lr"] == 0.01 / 50
 
-    run("new", **ANY | {"model": "net.py:Net"})
+    run("new", **short | {"model": "net.py:Net"})
     run.command("--config=new/config.yaml", "--model=net.py:Net", "--logdir=again")
     assert saved(tmp_path / "again")["resolved"] == saved(tmp_path / "new")["resolved"]
 

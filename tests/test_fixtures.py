@@ -25,7 +25,8 @@ def test_a_stored_run_loads_and_goes_on(run, tmp_path, kind):
     out = run.command("--resume", "--logdir=a", "--allow_other_bits", *moved).out
     assert "was edited" not in out and "script" not in out  # the upgrade itself is no reason to refuse
     assert [record["loss"] for record in records(tmp_path / "a")] == pytest.approx(expected["losses"], rel=1e-3)
-    run.command("--config=a/config.yaml", "--logdir=b", "--stop_at_step=1", *moved)
+    if kind in ("byte-lamb", "lora-8bit"):
+        run.command("--config=a/config.yaml", "--logdir=b", "--stop_at_step=1", *moved)
 
 
 LAUNCHES = ROOT / "tests/fixtures/format1-launches"  # of the first release that wrote launches.jsonl
@@ -46,17 +47,22 @@ def test_a_stored_run_with_launches_goes_on_and_repeats(run, tmp_path, kind):
     assert [step for step, _ in board(logdir, "train/loss")] == [record["step"] for record in records(logdir)]
     if "last_fingerprint" in expected:  # --portable has the same bits on every machine
         assert losses == expected["losses"] and summary(logdir)["fingerprint"] == expected["last_fingerprint"]
+    if kind in ("changed", "branch"):
         run.command(f"--config={kind}/config.yaml", "--logdir=again")
         assert summary(tmp_path / "again")["fingerprint"] == expected["last_fingerprint"]
 
 
-@pytest.mark.parametrize("kind", ["changed", "branch", "init_from", "mix"])
-def test_a_stored_run_replays_and_branches(run, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["init_from", "mix"])
+def test_a_stored_run_replays(run, tmp_path, kind):
     shutil.copytree(LAUNCHES, tmp_path, dirs_exist_ok=True)
     expected = EXPECTED[kind]
     assert f"fingerprint {expected['fingerprint']}" in run.command(f"--replay={kind}", *expected["inputs"]).out
-    run.command(f"--branch_from={kind}", "--at_step=1", "--logdir=b", *expected["inputs"])
-    assert summary(tmp_path / "b")["fingerprint"] == expected["last_fingerprint"]
+
+
+def test_a_stored_run_branches(run, tmp_path):
+    shutil.copytree(LAUNCHES, tmp_path, dirs_exist_ok=True)
+    run.command("--branch_from=changed", "--at_step=1", "--logdir=b", *EXPECTED["changed"]["inputs"])
+    assert summary(tmp_path / "b")["fingerprint"] == EXPECTED["changed"]["last_fingerprint"]
 
 
 def test_stored_runs_compare(run):

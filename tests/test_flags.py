@@ -2,21 +2,22 @@
 
 import re
 import shlex
+import tomllib
 from argparse import Namespace
 
 import pytest
 import torch
-from helpers import TINY, options, saved
+from helpers import FROM_THE_COPY, ROOT, TINY, options, saved
 
 import train
-from utils import g, hub
+from utils import config, g, hub
 from utils.build import load_data
 from utils.config.flags import FLAGS
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.optim import schedules
 from utils.optim.optimizers import build_optimizer
 from utils.optim.plateau import Plateau
-from utils.run import console, device
+from utils.run import code, console, device
 from utils.run.workers import Workers
 
 CPU = torch.device("cpu")
@@ -37,6 +38,17 @@ def test_help_opens_with_examples_and_twenty_flags_and_then_has_each_other_flag_
     assert len(listed(opening)) == 20 and {"data", "logdir", "resume", "lr"} <= set(listed(opening))
     assert opening.index("python train.py --config") < opening.index("\n  --")
     assert sorted(listed(opening) + listed(rest)) == sorted(FLAGS)  # and no other trainer's spellings
+
+
+def test_help_names_the_positions_by_their_words(help_text):
+    assert "rotary (default relative)" in " ".join(help_text.split())
+
+
+def test_the_version_is_the_packages_and_a_runs_copy_of_the_code_has_it_too(run, tmp_path):
+    packaging = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert packaging["tool"]["setuptools"]["dynamic"]["version"] == {"attr": "samebits.utils.config.__version__"}
+    code.copy(tmp_path, {str(path.relative_to(ROOT)): path for path in code.own_files()})
+    assert run.command("--version", edit=FROM_THE_COPY).out == f"samebits {config.__version__}\n"
 
 
 def test_the_examples_in_help_are_valid(help_text, said):

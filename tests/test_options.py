@@ -1,6 +1,4 @@
 import shlex
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,6 +7,8 @@ from helpers import ROOT, assert_same_run, launch_options, options, records, sav
 import train
 from utils.config import kinds, spellings, yamlfile, yamlreader
 from utils.config.flags import FLAGS
+from utils.config.options import recorded
+from utils.config.parse import read_flags
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.run import device
 
@@ -64,21 +64,16 @@ def test_bad_yaml(tmp_path, text, message):
 
 
 def test_other_trainers_values_of_our_flags_are_translated():
-    for (name, value), means in spellings.MEANS.items():
-        if name in FLAGS:
+    for (name, *values), means in spellings.MEANS.items():
+        for value in values:
             args = train.parse_args([f"--{name}={value.replace('_1', '-1')}"])
             assert vars(args).items() >= means.items()
 
 
-def test_our_own_options_are_read_without_the_tables_for_other_trainers_and_fine_tuning():
-    script = """
-import sys, train
-from utils.config.resolve import resolve
-resolve(train.parse_args(["--config=sprint", "--lr=1e-3"]), 1)
-for name in ("spellings", "usage", "structures", "features"):
-    assert f"utils.config.{name}" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+@pytest.mark.parametrize(("word", "number"), [("relative", 0), ("absolute", 2), ("rotary", 4)])
+def test_attn_type_takes_words_and_stores_numbers(word, number):
+    assert parse(f"--attn_type={word}") == parse(f"--attn_type={number}")
+    assert recorded(train.parse_args([f"--attn_type={word}"]))["attn_type"] == number
 
 
 def test_all_problems_are_reported_at_once():
@@ -88,14 +83,9 @@ def test_all_problems_are_reported_at_once():
         assert part in str(refusal.value)
 
 
-def test_a_run_that_began_without_a_mix_cannot_resume_with_one(run):
-    run("a", stop_at_step=1)
-    assert "--mix cannot replace" in run.command("--resume", "--logdir=a", "--mix={books: 1}", code=2).err
-
-
 def test_a_refused_run_makes_no_folder(run, tmp_path):
     assert "missing" in run.command("--data=missing", code=2).err
-    assert "cannot fit in memory" in run("a/b", code=2, d_model=100_000, n_layer=500).err
+    assert "cannot fit in memory" in run("a/b", code=2, d_model=1_000_000).err
     assert not list(tmp_path.glob("[!.]*"))
 
 
@@ -113,17 +103,19 @@ def test_a_refused_run_makes_no_folder(run, tmp_path):
         ("--max_steps=1.5", "whole number"),
         ("--dropout=1", "not including"),
         ("--same_length --mem_len=0", "needs memory"),
-        ("--attn_type=2 --mem_len=4", "no memory"),
+        ("--attn_type=2 --mem_len=4", "--attn_type=absolute has no memory"),
         ("--attn_type=1", "not offered"),
-        ("--attn_type=3", "not offered"),
+        ("--attn_type=learnt", "expected relative, absolute or rotary"),
         ("--sample_softmax=100", "sampled softmax"),
         ("--cutoffs=20,10", "must rise"),
         ("--cutoffs=50 --vocab_size=50", "beyond the vocabulary"),
         ("--div_val=2", "--adaptive"),
-        ("--static_loss_scale=8", "only --fp16"),
+        ("--static_loss_scale=8", "belongs to --fp16.*--static_loss_scale=none"),
         ("--resume", "needs --logdir"),
-        ("--eval --prepare", "one at a time"),
+        ("--eval --prepare", "separate commands"),
         ("--bpe --tokenizer=word", "disagree"),
+        ("--top_p=2", "1 at most"),
+        ("--warmup_steps=0 --warmup_ratio=0.1", "give one of them"),
         ("--encoding=klingon", "unknown"),
         ("--config=nothing", "No such file"),
         ("--early_stop --eval_interval=0", "--eval_interval"),
@@ -158,10 +150,9 @@ def test_default_cutoffs_fit_the_vocabulary(size, expected):
 
 
 def test_every_empty_flag_is_refused_but_the_prompt():
-    for name in FLAGS.keys() - {"generate"}:
-        with pytest.raises(ValueError, match=f"--{name}.*empty"):
-            train.parse_args([f"--{name}="])
-    assert train.parse_args(["--generate="]).generate == ""
+    problems = []
+    assert read_flags([f"--{name}=" for name in FLAGS], problems) == {"generate": ""}
+    assert len(problems) == len(FLAGS) - 1 and all("empty" in problem for problem in problems)
 
 
 def test_an_empty_path_from_python_is_refused():
@@ -186,8 +177,8 @@ def test_a_tilde_names_a_home_or_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_resume_starts_a_run_only_if_it_describes_one(run, tmp_path):
-    for more in ([], ["--max_steps=2", "--model=gpt.py:GPT"]):
-        assert "holds no run to resume" in run.command("--resume", "--logdir=out/typo", *more, code=2).err
+    typo = "--resume", "--logdir=out/typo", "--max_steps=2", "--model=gpt.py:GPT"
+    assert "holds no run to resume" in run.command(*typo, code=2).err
     assert not (tmp_path / "out").exists()
     assert "so the run starts" in run("out/a", resume=True, max_steps=1).out
 
@@ -224,11 +215,17 @@ def test_a_flag_may_leave_a_presets_options_idle():
     assert launch_options("--config=laptop", "--optim=adagrad").optim == "adagrad"
 
 
-def test_a_stored_run_keeps_its_options_without_effect_but_gains_none(run, tmp_path):
+def test_a_stored_run_keeps_its_options_without_effect_and_refuses_what_it_cannot_take(run, tmp_path):
     idle = {"mom": 0.9, "skip_steps": 50, "max_steps": 3}
     unchecked = "import utils.run.start as s; s.refuse_idle = train.run.options.refuse_idle = lambda *_: None"
     run("a", stop_at_step=1, edit=unchecked, **idle)
-    assert "--mom: " in run.command("--resume", "--logdir=a", "--mom=0.5", code=2).err
+    for flag, message in {
+        "--mom=0.5": "--mom: ",
+        "--mix={books: 1}": "--mix cannot replace",
+        "--attn_type=4": r"--attn_type cannot change \(relative → rotary\)",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            launch_options("--resume", f"--logdir={tmp_path}/a", flag)
     run("a", resume=True, **idle)
     run.command("--config=a/config.yaml", "--logdir=again")
     assert_same_run(tmp_path / "a", tmp_path / "again")
@@ -239,6 +236,17 @@ def test_what_lies_beyond_the_end_is_refused_but_a_trial_may_end_in_its_warm_up(
     refusal = run("a", max_steps=None, epochs=0.2, skip_steps=4, code=2).err
     assert "--warmup_steps: the run would end" in refusal and "names step 4, and the run has 3" in refusal
     assert "ends within its warm-up of 4 steps" in run("a", max_steps=1).out
+
+
+def test_our_own_options_are_read_without_the_tables_for_other_trainers_and_fine_tuning(run):
+    edit = """
+import sys
+train.options_setup = lambda *_: sys.exit(str(list(sys.modules)))
+before(train, "options_setup", lambda *_: train.run.resolve_options(g.args, train.run.Origin()))
+"""
+    loaded = run.command("--config=sprint", "--lr=1e-3", "--logdir=a", edit=edit, code=1).err
+    assert "utils.config.given" in loaded
+    assert not [name for name in ("spellings", "usage", "structures", "features") if f"utils.config.{name}" in loaded]
 
 
 def test_warnings_go_to_standard_error_and_the_log_has_both(run, tmp_path):

@@ -249,7 +249,8 @@ GROUPS = {
         Flag("threads", Limited(count, 1024), None, "CPU threads for each worker (default: torch's choice)"),
         Flag("fp16", switch, False, "mixed precision in float16, with a loss scale"),
         Flag("bf16", kinds.switch_or_auto, None,
-             "mixed precision in bfloat16; =auto: only on CUDA, and float16 on a GPU without bfloat16 " "(default in training: auto, unless --fp16, --tf32 or --portable)"),
+             "mixed precision in bfloat16; =auto: only on CUDA, and float16 on a GPU without bfloat16 "
+             "(default in training: auto, unless --fp16, --tf32 or --portable)"),
         Flag("tf32", switch, False, "let CUDA use TensorFloat-32 for float32 matmuls"),
         Flag("onednn", switch, True, "on AMD's CPUs with AVX-512, multiply by oneDNN, which is twice as fast as MKL"),
         Flag("static_loss_scale", kinds.divisor, None, "a fixed loss scale for --fp16"),

@@ -125,8 +125,10 @@ def path(value: Any) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"a path that this locale's {error.encoding} can spell; rename it, or set LC_ALL") from None
     longest_name = max(map(len, encoded.split(b"/")))
-    if not text or len(encoded) > MAX_TEXT or longest_name > MAX_FILE_NAME or b"\0" in encoded:
-        raise ValueError(f"a valid path of 1 to {MAX_TEXT:,} bytes, and at most {MAX_FILE_NAME} for each name in it")
+    if not text:
+        raise ValueError("a path, and not an empty text")
+    if len(encoded) > MAX_TEXT or longest_name > MAX_FILE_NAME or b"\0" in encoded:
+        raise ValueError(f"a valid path of at most {MAX_TEXT:,} bytes, and {MAX_FILE_NAME} for each name in it")
     expanded = os.path.expanduser(text)
     if expanded.startswith("~"):
         raise ValueError("~/ or ~USER/ of a user who exists; if a name begins with ~, give the absolute path")

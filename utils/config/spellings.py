@@ -182,6 +182,8 @@ def translate(given: dict[str, Any], problems: list[str]) -> dict[str, Any]:
             implied |= _MEANS[name, word]
             if word.startswith(("paged", "offload")):
                 idle.append(f"the paging of {word}")
+        elif (name, word) == ("optim", "adamw_torch_4bit"):
+            problems.append(f"--{typed}={value}: 4-bit moments are not offered; use adamw_8bit")
         elif name in _REWRITTEN:
             expected = "true or false" if name in _SWITCHES else "steps, epoch or no"
             problems.append(f"--{name}={shown(value)}: expected {expected}")
