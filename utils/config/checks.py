@@ -76,7 +76,8 @@ def _update_overflows(o: Namespace) -> bool:
     """Optimizers multiply these settings, and torch refuses a product that float32 cannot hold."""
     peak = 1.0 if o.lr in (None, "auto") else o.lr
     bias_correction = 1 / (1 - (o.adam_beta1 or 0))
-    for group in [*(o.param_groups or ()), {}]:  # {} is for the parameters that match no group
+    groups: list[dict[str, Any]] = [*(o.param_groups or ()), {}]  # {} is for the parameters that match no group
+    for group in groups:
         rate, decay = peak * group.get("lr_scale", 1), group.get("wd", o.wd)
         if max(rate, decay) > multiplier.most or rate * max(decay, bias_correction) > 1e38:
             return True
