@@ -30,7 +30,6 @@ from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.finetune import adapters
 from utils.finetune.frozen import FrozenLinear
-from utils.finetune.pruning import prune_moments
 from utils.optim.schedules import relora_factor
 from utils.run import device
 
@@ -129,7 +128,7 @@ def test_workers_and_a_kill_inside_a_restart_cost_no_bit(run, job, tmp_path):
     exact = {"base": job, "exact_reduce": True, "micro_batch_size": 1, "resume": True, **RELORA, **INT8}
     run("straight", **exact)
     run("broken", workers=2, stop_at_step=5, **exact)
-    kill = "from utils.finetune import pretrained\nbefore(pretrained, 'prune_moments', lambda *_: send(signal.SIGKILL))"
+    kill = "from utils.finetune import adapters\nbefore(adapters, 'prune_moments', lambda *_: send(signal.SIGKILL))"
     run("broken", code=-9, edit=kill, **exact)
     assert saved_steps(tmp_path / "broken") == [4, 5]
     run("broken", **exact)
@@ -192,7 +191,7 @@ def test_a_merge_reaches_the_live_layer_and_keeps_the_loss(job, tmp_path, kind, 
     update, old_A, x = 8 * (B @ A).detach(), A.detach().clone(), torch.randn(50, 64)
     loss, before, weight = total_loss(model.eval(), batches), layer.base_layer(x), model.exact_weight(name).clone()
     assert torch.equal(adapters.update(layer), layer.get_delta_weight("default"))
-    model.merge()
+    model.restart(4, Namespace(state={}), attach=lambda *_: None)
     assert total_loss(model, batches).item() == pytest.approx(loss.item(), rel=tolerance)
     torch.testing.assert_close(model.exact_weight(name) - weight, update.T if kind == "gpt2" else update)
     assert (layer.base_layer(x) - before - x @ update.T).norm() < 0.2 * (x @ update.T).norm()
@@ -203,7 +202,7 @@ def test_a_merge_reaches_the_live_layer_and_keeps_the_loss(job, tmp_path, kind, 
 @pytest.mark.parametrize("shape", [(8, 128), (16, 16), (48, 80), (7, 100), (6, 33), (7, 33)], ids=str)
 def test_a_quantised_layer_of_any_shape_stays_near_its_weight(form, tolerance, shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    expanded = FrozenLinear(weight, None, form, torch.device("cpu")).expand()
+    expanded = FrozenLinear(weight, None, form, torch.device("cpu")).weight
     assert 0 < (expanded - weight).norm() < tolerance * weight.norm()
 
 
@@ -260,7 +259,7 @@ def test_8_bit_moments_are_pruned_by_value():
         )
 
     before = values(1), values(2)
-    prune_moments(optimizer, [p], 0.75)
+    adapters.prune_moments(state, p.shape, 0.75)
     for old, new in zip(before, (values(1), values(2)), strict=True):
         kept = new != 0
         assert kept.sum() == 1024 and torch.equal(new[kept], old[kept])

@@ -3,13 +3,16 @@
 import functools
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .errors import Refusal, require
+from .errors import Refusal, located, require
 
 UNNAMED = "(unnamed)"  # the --base_model of an adapter that does not name its base
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
@@ -38,14 +41,25 @@ def import_bitsandbytes(part: str, purpose: str) -> ModuleType:
             sys.modules["kernels"] = kernels
 
 
-def check_name(path: Path | str, what: str) -> None:
-    """The libraries under transformers pass paths on as UTF-8."""
+@contextmanager
+def refusing(problem: str, remedy: str) -> Iterator[None]:
+    """Any error becomes a refusal: the libraries, the network and a model's own code each raise their own kinds."""
     try:
-        str(path).encode()
-    except UnicodeEncodeError:
-        raise Refusal(
-            f"{what}: transformers cannot use {path}, whose name is not UTF-8. Name another folder."
-        ) from None
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        raise Refusal(f"{problem}: {located(error).rstrip('.')}. {remedy}.") from error
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def check_name(path: Path | str, what: str) -> None:
+    """The libraries under transformers pass paths on as UTF-8. Python keeps any other byte as a surrogate."""
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise Refusal(f"{what}: transformers cannot use {path}, whose name is not UTF-8. Name another folder.")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -83,34 +97,20 @@ def _fetch(name: str, revision: str | None) -> Path:
     snapshot = require("huggingface_hub", "hf", "--base_model").snapshot_download
     if not sys.stderr.isatty():
         require("huggingface_hub.utils", "hf", "--base_model").disable_progress_bars()
-    try:
+    remedy = "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN"
+    with refusing(f"--base_model={name} is no folder, and the hub says", remedy):
         for weights in WEIGHTS:
             wanted = [*_SMALL_FILES, weights]
             folder = Path(snapshot(name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
             revision = folder.name
             if weight_files(folder):
                 break
-    except Exception as error:  # the hub, the network and the disk each raise their own kinds
-        raise Refusal(
-            f"--base_model={name} is no folder, and the hub says: {first_line(error)} "
-            "Check the name, --model_revision and the connection; a gated model needs HF_TOKEN."
-        ) from None
     return folder
 
 
-def read_config(folder: Path, o: Namespace) -> Any:
-    try:
-        return import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=o.trust_remote_code)
-    except Exception as error:  # transformers and the model's own code each raise their own kinds
-        raise unreadable(o, error) from None
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
-
-
-def unreadable(o: Namespace, error: Exception) -> Refusal:
-    """The refusal for a base model whose files transformers fails to load."""
-    needs_its_code = "trust_remote_code" in str(error)
-    remedy = "If you trust its code, add --trust_remote_code" if needs_its_code else "Check its files"
-    return Refusal(f"--base_model={o.base_model} cannot be loaded: {first_line(error)} {remedy}.")
+def load(auto_class: str, folder: Path, o: Namespace, **settings: Any) -> Any:
+    """from_pretrained() of one of transformers' classes, such as AutoConfig."""
+    loader = getattr(import_transformers(), auto_class)
+    remedy = "Check its files or, if it has custom code that you trust, add --trust_remote_code"
+    with refusing(f"--base_model={o.base_model} cannot be loaded", remedy):
+        return loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code, **settings)

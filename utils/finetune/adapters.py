@@ -12,29 +12,36 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .. import hub
 from ..config.kinds import is_regex
 from ..errors import Refusal, log, require
-from ..hub import first_line, import_bitsandbytes
 from ..memory import capacity
+from ..text.sources import listed
 from .architecture import towers
-from .template import Template
 
 MERGE_IT = "Merge it with peft's merge_and_unload(), save that, and give it as --base_model"
 
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
-# Two rows of an output layer count as equal if their distance is below this fraction of the rows' mean norm.
-_ALIKE = 0.05
+_ALIKE = 0.05  # two rows of an output layer count as equal within this fraction of the rows' mean norm
+_BLOCK = 256  # 8-bit AdamW has a scale for each block of this many codes
 
 
 def inject(net: Any, o: Namespace, adapted: dict[str, Any], targets: list[str], has_new_tokens: bool) -> Any:
     """Add the adapter to the layers that choose_layers() gave, and freeze the rest. Returns its LoraConfig."""
     with suppress(Refusal):  # or peft would import it, and that may download a kernel
-        import_bitsandbytes("functional", "--adapter")
+        hub.import_bitsandbytes("functional", "--adapter")
     peft = require("peft", "hf", "--adapter")
     n_parameters = o.lora_r * sum(sum(layer.weight.shape) for layer in adapted.values())
     if 4 * n_parameters > capacity(torch.device("cpu")):  # they are initialised on the CPU
         raise Refusal(f"the adapter has {n_parameters:,} parameters, and cannot fit in memory. Lower --lora_r.")
-    whole = _modules_to_train_whole(net, o, adapted, has_new_tokens)
+
+    others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
+    whole = list(matching(others, o.lora_modules_to_save or [], "lora_modules_to_save").values())
+    if has_new_tokens:
+        log.info("the tokenizer has new tokens, so the embedding and the output layer are trained whole")
+        whole += [net.get_input_embeddings(), net.get_output_embeddings()]
+    weights = {id(module.weight) for module in whole}
+    saved_whole = [name for name, module in others.items() if id(module.weight) in weights]  # with those tied to them
 
     config = peft.LoraConfig(
         r=o.lora_r,
@@ -44,19 +51,17 @@ def inject(net: Any, o: Namespace, adapted: dict[str, Any], targets: list[str], 
         fan_in_fan_out=is_transposed(next(iter(adapted.values()))),
         task_type="CAUSAL_LM",
     )
-    try:
+    with hub.refusing("the adapter does not fit", "Change --lora_target_modules"):
         peft.inject_adapter_in_model(config, net)
-    except ValueError as error:
-        raise Refusal(f"the adapter does not fit: {first_line(error)} Change --lora_target_modules.") from None
     for layer in layers(net).values():
         layer.lora_A.float()
         layer.lora_B.float()
         redraw(layer)
-    for module in whole.values():
-        module.requires_grad_()
+    for name in saved_whole:
+        others[name].requires_grad_()
 
     # These only go into adapter_config.json. Given modules_to_save earlier, peft would train copies of those modules.
-    config.modules_to_save = list(whole) or None
+    config.modules_to_save = saved_whole or None
     config.target_modules = targets
     if not os.path.isdir(o.base_model):  # an adapter is passed on, and a folder's path is the user's own
         config.base_model_name_or_path = o.base_model
@@ -83,14 +88,24 @@ def redraw(layer: Any) -> None:
 
 @torch.no_grad()
 def update(layer: Any) -> Tensor:
-    """(alpha / r) B A, laid out as the layer's weight is.
-
-    On a CPU, peft's get_delta_weight gives the same bits. But it multiplies on the adapter's device, where --tf32
-    would round each ReLoRA merge, and where an export would hold the updates of all layers at once.
-    """
+    """(alpha / r) B A, laid out as the weight is. peft's own would be on the device, where --tf32 rounds it."""
     A, B = factors(layer)
     product = layer.scaling["default"] * (B.cpu() @ A.cpu())
     return product.T if layer.fan_in_fan_out else product
+
+
+def prune_moments(state: dict[str, Any], shape: torch.Size, ratio: float) -> None:
+    """ReLoRA: zero the smallest of one parameter's moments, so that a new adapter does not just follow the old one."""
+    n = int(round(ratio * shape.numel(), 6))  # rounded first, since 0.29 * 100 is 28.999...
+    for name, moment in state.items():
+        if not (isinstance(moment, Tensor) and moment.shape == shape):
+            continue
+        values, zero = moment.view(-1), 0
+        if moment.dtype == torch.uint8:  # 8-bit AdamW's state1 and state2 index a table, where index 0 is not zero
+            table, scales = state[f"qmap{name[-1]}"], state[f"absmax{name[-1]}"]
+            values = table[values.long()] * scales.repeat_interleave(_BLOCK)[: len(values)]
+            zero = int(table.abs().argmin())
+        moment.view(-1)[values.abs().argsort(stable=True)[:n]] = zero
 
 
 def plain_name(name: str) -> str:
@@ -131,15 +146,15 @@ def aliases(name: str) -> tuple[str, ...]:
     return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
 
 
-def matching(modules: dict[str, Any], names: list[str], flag: str, remedy: str = "") -> list[str]:
-    """The full names of the modules that a flag asks for. Each of its names must match at least one."""
-    found = []
+def matching(modules: dict[str, Any], names: list[str], flag: str, remedy: str = "") -> dict[str, Any]:
+    """The modules that a flag asks for. Each of its names must match at least one."""
+    found = {}
     for wanted in names:
-        matches = [name for name in modules if _is_match(name, wanted)]
+        matches = {name: module for name, module in modules.items() if _is_match(name, wanted)}
         if not matches:
             known = ", ".join(short_names(modules))
             raise Refusal(f"--{flag}: the model has no such layer as {wanted}. Choose from: {known}.{remedy}")
-        found += matches
+        found |= matches
     return found
 
 
@@ -162,7 +177,7 @@ def choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
     bypassed = {"dt_proj", "out_proj"} if net.config.model_type in _MAMBAS else {"dt_proj"}
     targets = o.lora_target_modules or sorted(set(short_names(linear)) - bypassed)
     remedy = f" If it is an adapter that names this layer: {MERGE_IT}." if o.init_from else ""
-    chosen = {name: linear[name] for name in matching(linear, targets, "lora_target_modules", remedy)}
+    chosen = matching(linear, targets, "lora_target_modules", remedy)
 
     # Given short names, peft also adapts vision towers and fused experts. Full names prevent that.
     endings = tuple(f".{target}" for target in targets)
@@ -172,34 +187,32 @@ def choose_layers(net: Any, o: Namespace) -> tuple[dict[str, Any], list[str]]:
     return chosen, sorted(chosen) if needs_full_names else targets
 
 
-def train_end_if_unlearnt(net: Any, template: Template, o: Namespace) -> None:
+def train_end_if_unlearnt(net: Any, end: str, end_id: int, o: Namespace) -> None:
     """Fill in --lora_modules_to_save, unless it is given, so that the model can learn to stop."""
-    head = net.get_output_embeddings()
-    if head is None or not _has_twin(head.weight.detach().float(), template.end_id):
+    # Tokens that a base never saw have nearly equal output rows, so no adapter can favour one over the others.
+    weight = net.get_output_embeddings().weight
+    rows = weight.detach().float()
+    norms = rows.norm(dim=1)
+    squared_distances = norms**2 - 2 * (rows @ rows[end_id]) + norms[end_id] ** 2
+    if (squared_distances <= (_ALIKE * norms.mean()) ** 2).sum() <= 1:  # one is the token itself
         return
-    names = [name for name, module in net.named_modules() if getattr(module, "weight", None) is head.weight]
+    names = [name for name, module in net.named_modules() if getattr(module, "weight", None) is weight]
     if o.lora_modules_to_save is None:
         o.lora_modules_to_save = sorted(names)
     if any(_is_match(name, wanted) for name in names for wanted in o.lora_modules_to_save):
-        log.info(f"the base has never learnt {template.end}, so its output layer is trained whole")
+        log.info(f"the base has never learnt {end}, so its output layer is trained whole")
     else:
-        log.warning(f"the base has never learnt {template.end}, and --lora_modules_to_save leaves out {names[-1]}")
+        log.warning(f"the base has never learnt {end}, and --lora_modules_to_save leaves out {names[-1]}")
 
 
-def _has_twin(rows: Tensor, token: int) -> bool:
-    """Tokens that a base never saw have nearly equal output rows, so no adapter can favour one over the others."""
-    norms = rows.norm(dim=1)
-    squared_distances = norms**2 - 2 * (rows @ rows[token]) + norms[token] ** 2
-    is_alike = squared_distances <= (_ALIKE * norms.mean()) ** 2
-    return int(is_alike.sum()) > 1  # one is the token itself
-
-
-def _modules_to_train_whole(net: Any, o: Namespace, adapted: dict[str, Any], has_new_tokens: bool) -> dict[str, Any]:
-    """Those of --lora_modules_to_save, and any that share a weight with them."""
-    others = {name: m for name, m in net.named_modules() if hasattr(m, "weight") and name not in adapted}
-    wanted = [others[name] for name in matching(others, o.lora_modules_to_save or [], "lora_modules_to_save")]
-    if has_new_tokens:
-        log.info("the tokenizer has new tokens, so the embedding and the output layer are trained whole")
-        wanted += [net.get_input_embeddings(), net.get_output_embeddings()]
-    weights = {id(module.weight) for module in wanted}
-    return {name: m for name, m in others.items() if id(m.weight) in weights}
+def report_untouched(net: Any, tables: set[nn.Parameter], o: Namespace) -> None:
+    """Only linear layers are quantised or adapted. Name the other frozen matrices, such as fused experts."""
+    is_quantised = o.load_in_4bit or o.load_in_8bit  # and so linear layers have no parameters
+    fewest_dims = 3 if o.lora_target_modules and not is_quantised else 2  # that flag leaves layers out on purpose
+    names = []
+    for name, p in net.named_parameters():
+        if p.dim() >= fewest_dims and not (p.requires_grad or p in tables or ".base_layer." in name):
+            names.append(re.sub(r".*?\.\d+\.", "", name).removesuffix(".weight"))  # without the layer's number
+    if names:
+        what = "not quantised and not adapted, and so float32 and" if is_quantised else "not adapted, and so"
+        log.info(f"{what} not trained: {listed(list(dict.fromkeys(names)))}")

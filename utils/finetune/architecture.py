@@ -6,18 +6,30 @@ holds throughout the run.
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-class Architecture(NamedTuple):
-    has_plain_head: bool  # the logits are the output layer applied to the hidden states, with no cap or scale
-    extra_loss: str | None  # the name under which we log what the model adds to the cross-entropy, if anything
-    takes_packed_rows: bool  # it keeps samples apart where the positions restart
-    rescales_above: float  # LongRoPE: an input with more tokens than this has all its positions rescaled
+class Architecture:
+    def __init__(self, net: Any, tokens: Tensor, longest_row: int) -> None:
+        """tokens: [1, 4], on the model's device. The model is in evaluation mode."""
+        with torch.no_grad():
+            self.has_plain_head = type(net.get_output_embeddings()) is nn.Linear and _has_plain_head(net, tokens)
+            self.extra_loss = _extra_loss(net, tokens)
+
+        # From these lengths on, Llama 4 chunks and scales attention by a token's index in the row, not its position.
+        config = net.config.get_text_config()
+        limits = [getattr(config, name, None) or math.inf for name in ("attention_chunk_size", "floor_scale")]
+        self.takes_packed_rows = longest_row < min(limits) and _keeps_samples_apart(net, tokens)
+
+        # LongRoPE rescales all positions of a longer input. Dynamic NTK does so only beyond the context.
+        rope = getattr(config, "rope_parameters", None) or {}
+        schemes = [scheme for scheme in (rope, *rope.values()) if isinstance(scheme, dict)]  # one, or one a layer type
+        lengths = [s["original_max_position_embeddings"] for s in schemes if s.get("rope_type") == "longrope"]
+        self.rescales_above = min(lengths, default=math.inf)
 
 
 def body_of(net: Any) -> Any:
@@ -33,58 +45,34 @@ def towers(net: Any) -> set[nn.Module]:
     return {module for module in net.modules() if text.isdisjoint(module.modules())}
 
 
-def examine(net: Any, tokens: Tensor, longest_row: int) -> Architecture:
-    """tokens: [1, 4], on the model's device. The model is in evaluation mode."""
-    config = net.config.get_text_config()
-    with torch.no_grad():
-        has_plain_head = _has_plain_head(net, tokens)
-        extra_loss = _extra_loss(net, tokens)
-    # From these lengths on, Llama 4 chunks and scales its attention by a token's index in the row, not its position.
-    limits = [getattr(config, name, None) or math.inf for name in ("attention_chunk_size", "floor_scale")]
-    takes_packed_rows = longest_row < min(limits) and _keeps_samples_apart(net, tokens)
-    return Architecture(has_plain_head, extra_loss, takes_packed_rows, _long_rope_threshold(config))
-
-
-def logits_at(
-    net: Any, tokens: Tensor, positions: Tensor | None, indices: Tensor, with_extra_loss: bool
-) -> tuple[Tensor, Tensor | None]:
+def logits_at(net: Any, inputs: dict[str, Any], indices: Tensor, with_extra_loss: bool) -> tuple[Tensor, Any]:
     """By the model's own forward: logits [N, V] at these indices of the flattened tokens, and its extra loss there.
 
     Hooks let the output layer and the load-balancing loss see only those tokens. That saves memory, and keeps padding
     out of that loss. An attention mask would do so too, but transformers ignores packing when it is given one.
     """
-    has_picked = False
+    tokens = inputs["input_ids"]
 
-    def pick_states(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        nonlocal has_picked
-        has_picked = inputs[0].shape[:-1] == tokens.shape
-        return (inputs[0].flatten(0, 1).index_select(0, indices)[None],) if has_picked else None
+    def pick_states(_: Any, args: tuple[Tensor, ...]) -> Tensor | None:
+        return args[0].flatten(0, 1).index_select(0, indices)[None] if args[0].shape[:-1] == tokens.shape else None
 
-    def pick_router_logits(_: Any, inputs: Any, output: Any) -> None:
+    def pick_router_logits(_: Any, args: Any, output: Any) -> None:
         if by_layer := output.get("router_logits"):
             output["router_logits"] = tuple(x.flatten(0, -2).index_select(0, indices) for x in by_layer)
 
-    head = net.get_output_embeddings()
-    arguments = {} if positions is None else {"position_ids": positions}
-    with ExitStack() as stack:
-        if head is not None:
-            stack.enter_context(head.register_forward_pre_hook(pick_states))
+    with net.get_output_embeddings().register_forward_pre_hook(pick_states):
         if with_extra_loss:
-            stack.enter_context(body_of(net).register_forward_hook(pick_router_logits))
-            stack.enter_context(_without_cross_entropy(net))
-            arguments["labels"] = tokens  # never read, but without labels the model computes no loss
-        output = net(tokens, use_cache=False, **arguments)
+            with body_of(net).register_forward_hook(pick_router_logits), _without_cross_entropy(net):
+                output = net(**inputs, labels=tokens)  # they are never read, but without them it computes no loss
+        else:
+            output = net(**inputs)
     logits = output.logits.flatten(0, 1)
-    if not has_picked:
-        logits = logits.index_select(0, indices)
-    return logits, output.loss if with_extra_loss else None
+    is_picked = len(logits) == len(indices)  # not so if the model has not called its output layer on the states
+    return logits if is_picked else logits.index_select(0, indices), output.get("loss")
 
 
 def _has_plain_head(net: Any, tokens: Tensor) -> bool:
-    """The output layer is made to return extreme logits, which any cap, scale or mask would alter."""
-    head = net.get_output_embeddings()
-    if type(head) is not nn.Linear:
-        return False
+    """Whether the logits are the output layer's. It is made to return extremes, which any cap or scale would alter."""
     calls = []
 
     def plant_extremes(_: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
@@ -93,7 +81,7 @@ def _has_plain_head(net: Any, tokens: Tensor) -> bool:
         calls.append((inputs[0], planted.clone()))
         return planted
 
-    with head.register_forward_hook(plant_extremes):
+    with net.get_output_embeddings().register_forward_hook(plant_extremes):
         logits = net(tokens, use_cache=False).logits
     if len(calls) != 1 or body_of(net) is net:
         return False
@@ -123,6 +111,7 @@ def _without_cross_entropy(net: Any) -> Iterator[list[Tensor]]:
 
 
 def _extra_loss(net: Any, tokens: Tensor) -> str | None:
+    """The name under which we log what the model adds to the cross-entropy, if anything."""
     with _without_cross_entropy(net) as zeros:
         output = net(tokens, labels=tokens, use_cache=False)
     if not zeros or output.loss == 0:  # older models do not call loss_function, and add nothing
@@ -150,11 +139,3 @@ def _keeps_samples_apart(net: Any, tokens: Tensor) -> bool:
     tolerance = 0.05 if torch.is_autocast_enabled(tokens.device.type) else 0.002
     is_as_alone = (logits[:, 2:].detach() - alone).norm() <= tolerance * alone.norm()
     return bool(is_as_alone) and not gradient[0, :2].any()
-
-
-def _long_rope_threshold(config: Any) -> float:
-    """Dynamic NTK scaling depends on the length too, but only beyond the context, where we never go."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-    long_ropes = [scheme for scheme in (rope, *by_layer_type) if scheme.get("rope_type") == "longrope"]
-    return min((scheme["original_max_position_embeddings"] for scheme in long_ropes), default=math.inf)

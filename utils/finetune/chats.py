@@ -20,10 +20,9 @@ from ..errors import Refusal
 from ..text.batches import IGNORE, Batch, eval_rows
 from ..text.held_out import only_held_out
 from ..text.staging import HELD_OUT
-from .conversations import ReadFiles, Records, read_entry
+from .conversations import HUB_KEYS, ReadFiles, Records, read_entry
 from .packing import Rows, pack_in_order, pack_tightly
 from .samples import Tokenized, keep_usable
-from .targets import Sample
 from .template import BaseTokenizer
 
 _Tokenize = Callable[[Records, dict[str, Any], BaseTokenizer, Namespace], tuple[str, Tokenized]]
@@ -31,78 +30,53 @@ _Tokenize = Callable[[Records, dict[str, Any], BaseTokenizer, Namespace], tuple[
 
 def load_chats(o: Namespace, tokenizer: BaseTokenizer, to_score: bool, read: ReadFiles, tokenize: _Tokenize) -> "Chats":
     """`read` and `tokenize` are those of conversations.py and samples.py, or an older run's."""
-    splits, files = _read_splits(o, tokenizer, to_score, read, tokenize)
+    entries = o.datasets
+    if o.valid_data:  # one more entry, which is read as the first is
+        how = {key: value for key, value in entries[0].items() if key not in ("split", *HUB_KEYS)}
+        entries = [*entries, how | {"path": o.valid_data, "held": True}]
+
+    splits: dict[str, Tokenized] = {"train": []}
+    files = {}  # a hash of each data set's records
+    for entry in entries:
+        found = {split: records for split, records in read_entry(entry, o, read).items() if records}
+        if found and "train" not in found and not (to_score or "held" in entry):
+            raise only_held_out(entry["path"])
+        for split, records in (found or {"train": []}).items():  # keep_usable() refuses an empty one
+            name = "valid" if "held" in entry else split
+            files[f"{name}: {Path(entry['path']).name}"], chats = tokenize(records, entry, tokenizer, o)
+            splits.setdefault(name, []).extend(keep_usable(chats, entry["path"], o))
+
     if "valid" in splits and o.val_set_size:
         raise Refusal(f"--val_set_size={o.val_set_size:g}, but the chats have a validation split. Leave it out.")
-    if to_score:
-        if len(splits) == 1:
-            splits = {"train": [], "valid": splits["train"]}
-    elif "valid" not in splits:
-        splits["train"], held_out = _hold_out(splits["train"], o.val_set_size)
-        if held_out:
-            splits["valid"] = held_out
+    if to_score and len(splits) == 1:
+        splits = {"train": [], "valid": splits["train"]}
+    elif not to_score and "valid" not in splits:
+        splits |= _hold_out(splits["train"], o.val_set_size)
     return Chats(tokenizer, splits, files, o)
 
 
-def _read_splits(
-    o: Namespace, tokenizer: BaseTokenizer, to_score: bool, read: ReadFiles, tokenize: _Tokenize
-) -> tuple[dict[str, Tokenized], dict[str, str]]:
-    """The usable chats of each split, and a hash of each data set's records."""
-    splits: dict[str, Tokenized] = {"train": []}
-    files = {}
-    for entry in _entries(o):
-        is_valid_data = "held" in entry
-        found = read_entry(entry, o, read)
-        is_all_held_out = any(found.values()) and not found.get("train")
-        if is_all_held_out and not (to_score or is_valid_data):
-            raise only_held_out(entry["path"])
-        for split, records in found.items():
-            is_needed = split == "train" and not is_all_held_out  # keep_usable() refuses it if it is empty
-            if not (records or is_needed):
-                continue
-            if is_valid_data:
-                split = "valid"
-            key, chats = tokenize(records, entry, tokenizer, o)
-            files[f"{split}: {Path(entry['path']).name}"] = key
-            splits.setdefault(split, []).extend(keep_usable(chats, entry["path"], o))
-    return splits, files
-
-
-def _hold_out(chats: Tokenized, val_set_size: float | None) -> tuple[Tokenized, Tokenized]:
-    """The chats to train on, and those to validate on. They are the same for every --seed."""
-    size = HELD_OUT if val_set_size is None else val_set_size
-    if size >= 1:
-        n = int(size)
-    elif val_set_size:  # a fraction that the user has asked for holds at least one
-        n = math.ceil(size * len(chats))
-    else:
-        n = int(size * len(chats))
+def _hold_out(chats: Tokenized, val_set_size: float | None) -> dict[str, Tokenized]:
+    """The chats to train on, and any to validate on. They are the same for every --seed."""
+    if val_set_size is None:
+        n = int(HELD_OUT * len(chats))
+    else:  # a fraction that the user has asked for holds at least one
+        n = int(val_set_size) if val_set_size >= 1 else math.ceil(val_set_size * len(chats))
     if n >= len(chats):
-        raise Refusal(f"--val_set_size={size:g} leaves none of {len(chats)} chats to train on. Lower it.")
-    held = set(np.random.default_rng(0).permutation(len(chats))[:n].tolist())
-    return [chat for i, chat in enumerate(chats) if i not in held], [chats[i] for i in sorted(held)]
-
-
-def _entries(o: Namespace) -> list[dict[str, Any]]:
-    """--datasets, and then --valid_data as one more entry, which is read as the first is and has the key `held`."""
-    if not o.valid_data:
-        return o.datasets
-    location_keys = "path", "split", "name", "revision", "data_files"
-    how = {key: value for key, value in o.datasets[0].items() if key not in location_keys}
-    return [*o.datasets, {"path": o.valid_data, "held": True, **how}]
+        raise Refusal(f"--val_set_size={val_set_size:g} leaves none of {len(chats)} chats to train on. Lower it.")
+    order = np.random.default_rng(0).permutation(len(chats))
+    parts = {"train": order[n:], "valid": order[:n]}
+    return {split: [chats[i] for i in sorted(part)] for split, part in parts.items() if len(part)}
 
 
 class Chats:
     def __init__(self, tokenizer: BaseTokenizer, chats: dict[str, Tokenized], files: dict[str, str], o: Namespace):
         splits = {split: [sample for _, of_chat in found for sample in of_chat] for split, found in chats.items()}
         self.records = [where for where, of_chat in chats["train"] for _ in of_chat]  # each sample's file and line
-        is_split = any(len(of_chat) > 1 for found in chats.values() for _, of_chat in found)
-        self.unit = "samples" if is_split else "chats"
         self.tokenizer, self.splits, self.files = tokenizer, splits, files
         self.lengths = np.array([sample.places for sample in splits["train"]], np.int64)
         # Rows are packed once. The plan numbers the samples from the longest down, and epoch() says which is which.
         longest_first = sorted(self.lengths.tolist(), reverse=True)
-        self.plan = pack_tightly(longest_first, o.tgt_len) if o.sample_packing else unpacked(len(longest_first))
+        self.plan = pack_tightly(longest_first, o.tgt_len) if o.sample_packing else _unpacked(longest_first)
         self.shuffled: tuple[tuple[int, int] | None, Rows] = None, []  # the last result of epoch(), by its arguments
 
     def batches_per_epoch(self, o: Namespace) -> int:
@@ -119,8 +93,8 @@ class Chats:
 
     def train_batch(self, o: Namespace, number: int) -> Batch:
         epoch, index = divmod(number, self.batches_per_epoch(o))
-        start = index * o.batch_size
-        return self.batch(o, "train", self.epoch(o.seed, epoch)[start : start + o.batch_size])
+        rows = self.epoch(o.seed, epoch)[index * o.batch_size : (index + 1) * o.batch_size]
+        return self._batch("train", rows, o.batch_size, o.tgt_len if o.pad_to_sequence_len else None)
 
     def can_score(self, split: str) -> bool:
         return bool(self.splits.get(split))
@@ -128,18 +102,18 @@ class Chats:
     def eval_batches(self, o: Namespace, split: str) -> Iterator[Batch]:
         """As with text, reading the first row of every batch, then the second, and so on, gives the data's order."""
         lengths = [sample.places for sample in self.splits[split]]
-        rows = pack_in_order(lengths, o.tgt_len) if o.sample_packing else unpacked(len(lengths))
-        o = Namespace(**vars(o) | {"batch_size": eval_rows(o, most=len(rows))})
-        n = math.ceil(len(rows) / o.batch_size)
-        return (self.batch(o, split, rows[i::n]) for i in range(n))
+        rows = pack_in_order(lengths, o.tgt_len) if o.sample_packing else _unpacked(lengths)
+        size = eval_rows(o, most=len(rows))
+        n = math.ceil(len(rows) / size)
+        return (self._batch(split, rows[i::n], size, o.tgt_len if o.pad_to_sequence_len else None) for i in range(n))
 
-    def batch(self, o: Namespace, split: str, rows: Rows) -> Batch:
+    def _batch(self, split: str, rows: Rows, size: int, width: int | None) -> Batch:
         """Positions restart at each sample, and that is how the model knows where attention must stop."""
         chosen = [[self.splits[split][i] for i in row] for row in rows]
-        width = o.tgt_len if o.pad_to_sequence_len else max(sum(sample.places for sample in row) for row in chosen)
-        inputs = np.full((o.batch_size, width), self.tokenizer.separator)
-        targets = np.full((o.batch_size, width), IGNORE)
-        positions = np.tile(np.arange(width), (o.batch_size, 1))
+        width = width or max(sum(sample.places for sample in row) for row in chosen)
+        inputs = np.full((size, width), self.tokenizer.separator)
+        targets = np.full((size, width), IGNORE)
+        positions = np.tile(np.arange(width), (size, 1))
         for row, samples in enumerate(chosen):
             at = 0
             for sample in samples:
@@ -168,28 +142,24 @@ class Chats:
         return shown + "\n([[...]] is trained on)"
 
     def identity(self) -> dict[str, Any]:
-        def digest(samples: list[Sample]) -> str:
-            return hashlib.sha256(b"|".join(part.tobytes() for sample in samples for part in sample)).hexdigest()
-
-        return {"splits": {name: digest(samples) for name, samples in self.splits.items()}, "files": self.files}
+        hashes = {}
+        for name, samples in self.splits.items():
+            hashes[name] = hashlib.sha256(b"|".join(x.tobytes() for sample in samples for x in sample)).hexdigest()
+        return {"splits": hashes, "files": self.files}
 
     def describe(self) -> list[str]:
         ending = f"; an answer ends with {self.tokenizer.template.end}" if self.tokenizer.about["chats"] else ""
         lines = [f"tokenizer: the base model's, vocabulary {self.tokenizer.size:,}{ending}"]
         for name, samples in self.splits.items():
-            if not samples:
-                continue
-            tokens = sum(len(sample.ids) for sample in samples)
-            targets = sum(int(sample.trained.sum()) for sample in samples)
-            lines.append(f"{name}: {len(samples):,} {self.unit}, {tokens:,} tokens, of which {targets:,} are targets")
+            if tokens := sum(len(sample.ids) for sample in samples):
+                targets = sum(int(sample.trained.sum()) for sample in samples)
+                lines.append(f"{name}: {len(samples):,} samples, {tokens:,} tokens, of which {targets:,} are targets")
         return lines
 
     def describe_epoch(self, o: Namespace) -> str:
         full = self.lengths.sum() / (len(self.plan) * o.tgt_len)
-        return (
-            f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} rows; its {len(self.plan):,} rows "
-            f"of {o.tgt_len} tokens are {full:.1%} full"
-        )
+        rows = f"{len(self.plan):,} rows of {o.tgt_len} tokens are {full:.1%} full"
+        return f"an epoch is {self.batches_per_epoch(o):,} batches of {o.batch_size} rows; its {rows}"
 
     # As a source of --mix
 
@@ -206,8 +176,8 @@ class Chats:
         for block in blocks:
             epoch, index = divmod(block * o.shuffle + segment, len(self.plan))
             rows.append(self.epoch(o.seed, epoch)[index])
-        return self.batch(Namespace(batch_size=len(rows), tgt_len=o.tgt_len, pad_to_sequence_len=True), "train", rows)
+        return self._batch("train", rows, len(rows), o.tgt_len)
 
 
-def unpacked(n: int) -> Rows:
-    return [[sample] for sample in range(n)]
+def _unpacked(lengths: list[int]) -> Rows:
+    return [[sample] for sample in range(len(lengths))]

@@ -21,11 +21,11 @@ class Expanded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: "FrozenLinear") -> Tensor:
         ctx.layer = layer
-        return F.linear(x, layer.expand(), layer.bias)
+        return F.linear(x, layer.weight, layer.bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return dy @ ctx.layer.expand().to(dy.dtype), None
+        return dy @ ctx.layer.weight.to(dy.dtype), None
 
 
 class FrozenLinear(nn.Module):
@@ -49,17 +49,14 @@ class FrozenLinear(nn.Module):
         else:
             self.codes = weight.to(self.form)
 
-    def expand(self) -> Tensor:
+    @property
+    def weight(self) -> Tensor:
+        """Expanded. Some models, such as Mamba, read it and do not call the layer."""
         if self.form == "int8":
             return self.codes.float().mul_(self.scales[:, None] / 127)
         if self.form == "nf4":
             return functional().dequantize_4bit(self.codes, self.scales).view(self.shape)
         return self.codes
-
-    @property
-    def weight(self) -> Tensor:
-        """Some models, such as Mamba, read it and do not call the layer."""
-        return self.expand()
 
     def forward(self, x: Tensor) -> Tensor:
         return Expanded.apply(x, self)

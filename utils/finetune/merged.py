@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from .. import hub
 from ..errors import Refusal
-from . import template
+from ..files import read_json
+from . import base, template
 from .template import BaseTokenizer
 
 # What transformers reads under a fixed name. Any other file is exported only if the tokenizer or an auto_map names it.
@@ -34,6 +34,38 @@ _LICENCES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"  # which must go wi
 _MORE_TEMPLATES = "additional_chat_templates"
 
 
+def write(net: Any, tokenizer: BaseTokenizer, source: Path, folder: Path, o: Namespace) -> None:
+    """`net` is the base in `source`, with our changes. That folder may hold anything else too, which stays there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    theirs = template.load(o, source)
+    names = *_CONFIGS, *_TOKENS, *_VOCABULARIES, *_LICENCES, *theirs.vocab_files_names.values(), *_remote_code(source)
+    files = [file for file in source.iterdir() if file.is_file() and any(map(file.match, names))]
+    for file in (*files, *source.glob(f"{_MORE_TEMPLATES}/*.jinja")):
+        copy = folder / file.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+    for name in _CONFIGS:
+        edit_json(folder / name, _drop_loading_arguments)
+    _write_weights(net, source, folder)
+    _update_tokenizer(tokenizer.about, template.summarise(theirs), folder)
+
+    stops = [*tokenizer.stops, *tokenizer.about.get("stops", ())]
+    if "eos_token" in (o.special_tokens or {}):  # a new EOS has ended each document in training
+        stops.append(tokenizer.separator)
+    own = template.stops_of(folder)
+    if new := [token for token in dict.fromkeys(stops) if token not in own]:
+        path = folder / "generation_config.json"  # edited as JSON, since transformers will not save all that it loads
+        if not path.exists():
+            path.write_text(net.generation_config.to_json_string())
+        edit_json(path, lambda config: config.update(eos_token_id=own + new))
+
+    fields = dict(o.model_config or {})
+    size = net.config.get_text_config().vocab_size
+    if size != hub.load("AutoConfig", source, o).get_text_config().vocab_size:
+        fields["vocab_size"] = size
+    edit_json(folder / "config.json", lambda config: set_dtype(base.change(config, fields), torch.float32))
+
+
 def edit_json(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
     """Apply `change` to a JSON file, if it exists. The file is rewritten only if its content changes."""
     if path.exists():
@@ -47,33 +79,16 @@ def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def copy_files(base: Path, folder: Path, o: Namespace) -> None:
-    """All that an export needs of the base but its weights. The base's folder may hold anything else too."""
-    folder.mkdir(parents=True, exist_ok=True)
-    of_tokenizer = template.load(o, base).vocab_files_names.values()
-    names = *_CONFIGS, *_TOKENS, *_VOCABULARIES, *_LICENCES, *of_tokenizer, *_remote_code(base)
-    for file in base.iterdir():
-        if file.is_file() and any(map(file.match, names)):
-            shutil.copyfile(file, folder / file.name)
-    for name in _CONFIGS:
-        edit_json(folder / name, _drop_loading_arguments)
-    for file in base.glob(f"{_MORE_TEMPLATES}/*.jinja"):
-        (folder / _MORE_TEMPLATES).mkdir(exist_ok=True)
-        shutil.copyfile(file, folder / _MORE_TEMPLATES / file.name)
-
-
-def _remote_code(base: Path) -> list[str]:
+def _remote_code(source: Path) -> list[str]:
     """The names of the modules in each auto_map, and of those that they import from beside them."""
     from transformers.dynamic_module_utils import get_relative_import_files
 
-    configs = [json.loads((base / name).read_bytes()) for name in _CONFIGS if (base / name).exists()]
-    classes = str([config.get("auto_map") for config in configs])  # each is "module.Class", alone or in a list
+    classes = str([read_json(source / name).get("auto_map") for name in _CONFIGS])  # "module.Class", or lists of those
     modules = [f"{module}.py" for module in re.findall(r"'([\w-]+)\.\w+'", classes)]
-    imported = []
-    for module in modules:
+    for module in tuple(modules):
         with suppress(FileNotFoundError):  # the model has loaded without it
-            imported += [Path(file).name for file in get_relative_import_files(base / module)]
-    return modules + imported
+            modules += [Path(file).name for file in get_relative_import_files(source / module)]
+    return modules
 
 
 def _drop_loading_arguments(config: dict[str, Any]) -> None:
@@ -87,7 +102,7 @@ def _drop_loading_arguments(config: dict[str, Any]) -> None:
                 del config[name]
 
 
-def write_weights(net: Any, base: Path, folder: Path) -> None:
+def _write_weights(net: Any, source: Path, folder: Path) -> None:
     """The base's shards, under the same names. A tensor that was not loaded, or has not changed, keeps its bytes."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -96,8 +111,12 @@ def write_weights(net: Any, base: Path, folder: Path) -> None:
     prefix = f"{net.base_model_prefix}."  # which transformers adds or drops as it needs
     weight_map: dict[str, str] = {}
     size = 0
-    for shard in _shards(base):
-        tensors = _read_shard(shard)
+    for shard in _shards(source):
+        if shard.suffix == ".safetensors":
+            tensors = load_file(shard)
+        else:  # copies, because safetensors refuses tied weights
+            pickled = torch.load(shard, map_location="cpu", weights_only=True)
+            tensors = {key: x.clone(memory_format=torch.contiguous_format) for key, x in pickled.items()}
         for key, stored in tensors.items():
             name = next((name for name in (key, prefix + key, key.removeprefix(prefix)) if name in ours), None)
             if name is None:
@@ -110,33 +129,21 @@ def write_weights(net: Any, base: Path, folder: Path) -> None:
         weight_map |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
     if unwritten:
-        raise Refusal(
-            f"the files of {base} have no place for {min(unwritten.values())}. Load the base and save it again with "
-            "transformers, and give that as --base_model."
-        )
+        remedy = "Load the base and save it again with transformers, and give that as --base_model"
+        raise Refusal(f"the files of {source} have no place for {min(unwritten.values())}. {remedy}.")
     if not (folder / "model.safetensors").exists():
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _shards(base: Path) -> list[Path]:
+def _shards(source: Path) -> list[Path]:
     """The weight files that transformers reads. A folder may hold others too."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if (base / name).exists():
-            return [base / name]
-        index = base / f"{name}.index.json"
-        if index.exists():
-            files = json.loads(index.read_bytes())["weight_map"].values()
-            return [base / file for file in sorted(set(files))]
-    return hub.weight_files(base)
-
-
-def _read_shard(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    stored = torch.load(path, map_location="cpu", weights_only=True)
-    # Copies, because safetensors refuses tied weights.
-    return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in stored.items()}
+        if (source / name).exists():
+            return [source / name]
+        if index := read_json(source / f"{name}.index.json"):
+            return [source / file for file in sorted(set(index["weight_map"].values()))]
+    return hub.weight_files(source)
 
 
 def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
@@ -148,21 +155,8 @@ def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
         part.update({key: name for key in ("dtype", "torch_dtype") if key in part})
 
 
-def add_stops(net: Any, folder: Path, stops: tuple[int, ...]) -> None:
-    """Add ids to eos_token_id. It edits the JSON, since transformers refuses to save some configs that it loads."""
-    own = template.stops_of(folder)
-    missing = [token for token in dict.fromkeys(stops) if token not in own]
-    if missing:
-        path = folder / "generation_config.json"
-        if not path.exists():
-            path.write_text(net.generation_config.to_json_string())
-        edit_json(path, lambda config: config.update(eos_token_id=own + missing))
-
-
-def update_tokenizer(tokenizer: BaseTokenizer, folder: Path, o: Namespace) -> None:
+def _update_tokenizer(ours: dict[str, Any], theirs: dict[str, Any], folder: Path) -> None:
     """In the copies of the base's tokenizer files, change only what the run has changed."""
-    ours = tokenizer.about
-    theirs = template.summarise(template.load(o, folder))
     settings = folder / "tokenizer_config.json"
     if not settings.exists():
         _write_json(settings, {})

@@ -19,21 +19,14 @@ from .adapters import MERGE_IT, aliases
 from .template import BaseTokenizer
 
 # Settings under which the update is not (alpha / r) B A on the base as it is stored.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "rank_pattern",
-    "alpha_pattern",
-    "lora_bias",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "arrow_config",
-)
-# Values of init_lora_weights that leave the base's weights alone. PiSSA and others change them.
-_PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
+_VARIANTS = "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config"
+_LAYOUTS = "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "trainable_token_indices"
+# Settings with the values that plain LoRA may have. PiSSA and other initialisations change the base's weights.
+_PLAIN: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": (None, "none"),
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+}
 # Options that say how the model is used, and that peft has no place for. Our exports keep them beside its files.
 _SETTINGS_FILE = "samebits.json"
 _SETTINGS = "model_config", "chat_template", "eot_tokens", "parse_special_tokens"
@@ -43,31 +36,22 @@ def read(folder: Path) -> dict[str, Any]:
     """The adapter in the form of a checkpoint: options, weights and, if it has one of its own, the tokenizer."""
     if (folder.parent / "state.pt").exists():
         raise Refusal(f"{folder} fits only the base as ReLoRA had merged it by then. Give --init_from={folder.parent}.")
-    try:
+    with hub.refusing(f"{folder} is not a whole adapter", "Save or download it again"):
         config = json.loads((folder / "adapter_config.json").read_bytes())
         _check_is_plain(config, folder)
-        weights = _without_untrained(_read_weights(folder))
-        given = _options(config, list(weights)) | _read_settings(folder)
+        weights = _read_weights(folder)
+        given = _options(config, list(weights))
+        if (folder / _SETTINGS_FILE).exists():
+            settings = json.loads((folder / _SETTINGS_FILE).read_bytes())
+            given |= {name: FLAGS[name].kind(settings[name]) for name in _SETTINGS if name in settings}
         options = recorded(Namespace(**defaults() | given))
-    except Refusal:
-        raise
-    except Exception as error:  # json, safetensors and torch each raise their own kinds
-        raise Refusal(
-            f"{folder} is not a whole adapter ({hub.first_line(error)}). Save or download it again."
-        ) from None
-    tokenizer = _read_tokenizer(folder)
-    saved = {"options": options, "resolved": options, "model": weights, "tokenizer": tokenizer}
+    saved = {"options": options, "resolved": options, "model": weights, "tokenizer": _read_tokenizer(folder)}
     return saved | {"is_adapter": True, "names_no_data": True}
 
 
 def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
-    unusual = [name for name in _VARIANTS if config.get(name)]
-    if config.get("peft_type") != "LORA":
-        unusual.append("peft_type")
-    if config.get("bias", "none") != "none":
-        unusual.append("bias")
-    if config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
-        unusual.append("init_lora_weights")
+    unusual = [name for name in (*_VARIANTS, *_LAYOUTS) if config.get(name)]
+    unusual += [name for name, values in _PLAIN.items() if config.get(name) not in values]
     if unusual:
         raise Refusal(f"{folder} is no plain LoRA adapter: it has {unusual[0]}={config.get(unusual[0])}. {MERGE_IT}.")
 
@@ -77,19 +61,15 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
     is_pickled = pickled.exists() and not safe.exists()
     with open(pickled if is_pickled else safe, "rb") as file:  # the libraries take only names in UTF-8
         stored = torch.load(file, map_location="cpu", weights_only=True) if is_pickled else load(file.read())
-    return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+    # Leave out the layers whose B is still zero, such as those of a vision tower after training on text.
+    has_learnt = {_layer_of(name): bool(B.any()) for name, B in stored.items() if ".lora_B." in name}
+    if any(has_learnt.values()):
+        stored = {name: x for name, x in stored.items() if has_learnt.get(_layer_of(name), True)}
+    return {name.removeprefix("base_model.model."): x for name, x in stored.items()}
 
 
 def _layer_of(name: str) -> str:
     return name.partition(".lora_")[0]
-
-
-def _without_untrained(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Drop the layers whose B is still zero, such as those of a vision tower after training on text."""
-    is_trained = {_layer_of(name): bool(B.any()) for name, B in weights.items() if ".lora_B." in name}
-    if not any(is_trained.values()):
-        return weights
-    return {name: x for name, x in weights.items() if is_trained.get(_layer_of(name), True)}
 
 
 def write_settings(folder: Path, o: Namespace, tokenizer: BaseTokenizer) -> None:
@@ -97,12 +77,6 @@ def write_settings(folder: Path, o: Namespace, tokenizer: BaseTokenizer) -> None
     settings["chat_template"] = "tokenizer_default" if tokenizer.about["chats"] else None  # as exported
     given = {name: value for name, value in settings.items() if value}
     (folder / _SETTINGS_FILE).write_text(json.dumps(given) + "\n")
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / _SETTINGS_FILE
-    settings = json.loads(path.read_bytes()) if path.exists() else {}
-    return {name: FLAGS[name].kind(settings[name]) for name in _SETTINGS if name in settings}
 
 
 def _options(config: dict[str, Any], names: list[str]) -> dict[str, Any]:

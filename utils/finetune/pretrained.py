@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import hub
 from ..config.options import only_uses_model
-from ..errors import Refusal, located, log
+from ..errors import Refusal, log
 from ..model import loss as losses
 from ..model.interface import Attach, LanguageModel, Scored, autocast
 from ..model.linear import is_hooked
@@ -19,12 +20,10 @@ from ..model.recompute import mend_transformers
 from ..model.vocabulary import Logits, send
 from ..text.batches import IGNORE, Batch
 from ..text.tokenizers import Tokenizer
-from . import adapters, merged, notices, peft_folder
-from .architecture import Architecture, body_of, examine, logits_at, towers
-from .base import Base, context_of, load_folder
+from . import adapters, base, merged, peft_folder
+from .architecture import Architecture, body_of, logits_at, towers
 from .frozen import FrozenLinear
 from .packing import samples_in
-from .pruning import prune_moments
 from .template import BaseTokenizer
 
 
@@ -48,19 +47,17 @@ class Head(Logits):
 
 class Pretrained(LanguageModel):
     vocabulary: Logits  # a Head, unless the model's own forward must compute the logits
-    architecture: Architecture
-    context: int
 
     def __init__(self, o: Namespace, device: torch.device, tokenizer: BaseTokenizer) -> None:
         super().__init__()
-        self.tokenizer = tokenizer
-        self.base = Base(o)
-        self.base_digest = self.base.digest
-        self.device = device
+        self._options, self.device, self.tokenizer = o, device, tokenizer
+        self.source, _ = hub.download(o)
+        self.base_digest = base.digest(self.source, o)
         self.merges = bool(o.relora_steps)  # whether adapters are merged into the base, which must then be saved too
-        net = self.net = self.base.load()
-        self.context = context_of(net.config) or o.tgt_len
-        if max(o.tgt_len, o.eval_tgt_len) > self.context and o.generate is None:
+        net = self.net = base.load(self.source, o)
+        self.context: int = base.context_of(net.config) or o.tgt_len
+        longest_row = max(o.tgt_len, o.eval_tgt_len)
+        if longest_row > self.context and o.generate is None:
             raise Refusal(f"{o.base_model} reads {self.context} tokens at most. Lower --sequence_len to that.")
         if o.gradient_checkpointing:
             if not net.supports_gradient_checkpointing:
@@ -70,11 +67,13 @@ class Pretrained(LanguageModel):
         self.lora = self.choose_what_to_train(o)
         self.adapted = adapters.layers(net)
         self.exact: dict[str, Tensor] = {}  # for ReLoRA: float32 copies of the quantised or 16-bit weights
-        if o.adapter and (form := _frozen_form(o)):
-            self.shrink(form, torch.device("cpu") if o.relora_cpu_offload else device)
-        net.to(device, torch.float32)
+        if o.adapter and (o.load_in_8bit or o.load_in_4bit or o.fp16 or o.bf16):
+            self._shrink(o)
+        net.to(device, torch.float32).eval()
 
-        self.check_assumptions(o)
+        tokens = torch.tensor([[1, 2, 3, 4]]).remainder(o.vocab_size).to(device)
+        with hub.refusing(f"{o.base_model} fails on plain text", "Name a causal language model"), autocast(o, device):
+            self.architecture = Architecture(net, tokens, longest_row)
         if self.architecture.has_plain_head and not self.architecture.extra_loss:
             self.vocabulary = Head(net.get_output_embeddings(), o)
         self.train()
@@ -89,23 +88,25 @@ class Pretrained(LanguageModel):
             module.requires_grad_(False)  # text gives it no gradient, but weight decay would shrink it
         if not o.adapter:
             return None
-        has_new_tokens = bool(self.tokenizer.about["added"])
-        learns_to_stop = self.tokenizer.about["chats"] and not only_uses_model(o)
-        if learns_to_stop and not has_new_tokens:  # with those, the output layer is trained anyway
-            adapters.train_end_if_unlearnt(self.net, self.tokenizer.template, o)
-        adapted, targets = adapters.choose_layers(self.net, o)
-        return adapters.inject(self.net, o, adapted, targets, has_new_tokens)
+        has_new_tokens = bool(self.tokenizer.about["added"])  # with those, the output layer is trained anyway
+        if self.tokenizer.about["chats"] and not (has_new_tokens or only_uses_model(o)):
+            adapters.train_end_if_unlearnt(self.net, self.tokenizer.template.end, self.tokenizer.template.end_id, o)
+        return adapters.inject(self.net, o, *adapters.choose_layers(self.net, o), has_new_tokens)
 
     def embeddings(self) -> set[nn.Parameter]:
         return super().embeddings() | set(self.net.get_output_embeddings().parameters())
 
     def describe(self) -> None:
-        notices.report(self.net, self.architecture, self.base.options)
+        if self.lora:
+            adapters.report_untouched(self.net, self.embeddings(), self._options)
 
-    def shrink(self, form: str | torch.dtype, exact_on: torch.device) -> None:
+    def _shrink(self, o: Namespace) -> None:
         """Quantise the frozen linear layers, one at a time, so that the unquantised model is never on the device."""
-        names = [name for name, module in self.net.named_modules() if adapters.is_linear(module)]
-        for name in names:
+        form: str | torch.dtype = torch.float16 if o.fp16 else torch.bfloat16
+        if o.load_in_8bit or o.load_in_4bit:
+            form = "int8" if o.load_in_8bit else "nf4"
+        exact_on = "cpu" if o.relora_cpu_offload else self.device
+        for name in [name for name, module in self.net.named_modules() if adapters.is_linear(module)]:
             old = self.net.get_submodule(name)
             if old.weight.requires_grad or old is self.net.get_output_embeddings():
                 continue
@@ -115,25 +116,14 @@ class Pretrained(LanguageModel):
             if self.merges and owner in self.adapted:
                 self.exact[owner] = old.weight.detach().to(exact_on, torch.float32, copy=True)
 
-    def check_assumptions(self, o: Namespace) -> None:
-        """Set self.architecture, which says whether the chunked loss and packed rows are right for this model."""
-        self.eval()
-        tokens = torch.tensor([[1, 2, 3, 4]]).remainder(o.vocab_size).to(self.device)
-        try:
-            with autocast(o, self.device):
-                self.architecture = examine(self.net, tokens, max(o.tgt_len, o.eval_tgt_len))
-        except Exception as error:  # each model raises its own kinds
-            raise Refusal(
-                f"{o.base_model} fails on plain text: {located(error)}. Name a causal language model."
-            ) from error
-
-    def _on_device(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _inputs(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
         """transformers stops attention where the positions restart. A model that cannot do so is given none."""
-        if positions is None or not self.architecture.takes_packed_rows:
-            return send(tokens, self.device), None
-        return send(tokens, self.device), send(positions, self.device)
+        inputs = {"input_ids": send(tokens, self.device), "use_cache": False}
+        if positions is not None and self.architecture.takes_packed_rows:
+            inputs["position_ids"] = send(positions, self.device)
+        return inputs
 
-    def _samples_apart(self, targets: Tensor, positions: Tensor | None) -> list[tuple[slice, slice]]:
+    def _samples_apart(self, targets: Tensor, positions: Tensor | None = None) -> list[tuple[slice, slice]]:
         """The samples, if neighbours or padding would affect them, so that each needs its own forward pass. Else []."""
         if positions is None:
             return []
@@ -142,18 +132,14 @@ class Pretrained(LanguageModel):
         needs_own_passes = is_long or (is_packed and not self.architecture.takes_packed_rows)
         return samples_in(targets, positions) if needs_own_passes else []
 
-    def states(
-        self, tokens: Tensor, mems: None, mem_len: int | None, positions: Tensor | None = None
-    ) -> tuple[Tensor, None]:
+    def states(self, tokens: Tensor, mems: None, mem_len: Any, positions: Tensor | None = None) -> tuple[Tensor, None]:
         """Hidden states [B, T, D] for a Head, or else logits. There is no memory."""
-        tokens, positions = self._on_device(tokens, positions)
-        arguments = {} if positions is None else {"position_ids": positions}
         if isinstance(self.vocabulary, Head):
-            return body_of(self.net)(tokens, use_cache=False, **arguments)[0], None
-        return self.net(tokens, use_cache=False, **arguments).logits, None
+            return body_of(self.net)(**self._inputs(tokens, positions))[0], None
+        return self.net(**self._inputs(tokens, positions)).logits, None
 
     def states_to_score(self, batch: Batch, mems: None, mem_len: int | None) -> Scored:
-        samples = self._samples_apart(batch.targets, *batch.layout) if batch.layout else []
+        samples = self._samples_apart(batch.targets, *batch.layout)
         if not samples:
             return super().states_to_score(batch, mems, mem_len)
         parts = [self.states(batch.inputs[sample], None, mem_len)[0] for sample in samples]
@@ -169,29 +155,26 @@ class Pretrained(LanguageModel):
         samples = self._samples_apart(targets, positions)
         if not samples:
             return self._loss(tokens, targets, positions, share=1.0), None
-        counts = [int((targets[sample] != IGNORE).sum()) for sample in samples]
-        sums = [
-            self._loss(tokens[sample], targets[sample], None, share=count / sum(counts))
-            for sample, count in zip(samples, counts, strict=True)
-        ]
+        sums = []
+        for sample in samples:
+            share = int((targets[sample] != IGNORE).sum()) / int((targets != IGNORE).sum())
+            sums.append(self._loss(tokens[sample], targets[sample], None, share))
         return torch.stack(sums).sum(), None
 
     def _loss(self, tokens: Tensor, targets: Tensor, positions: Tensor | None, share: float) -> Tensor:
         """The summed loss of one forward pass, which has this share of the micro-batch's targets."""
         at_targets = (targets != IGNORE).flatten().nonzero()[:, 0]  # no other token needs logits
+        inputs = self._inputs(tokens, positions)
         if isinstance(self.vocabulary, Head):
-            h, _ = self.states(tokens, None, 0, positions)
-            h = h.flatten(0, 1).index_select(0, send(at_targets, self.device))
-            return self.vocabulary.loss(h, targets.flatten()[at_targets])
-
-        name = self.architecture.extra_loss
-        indices = _unpadded(targets, positions) if name else at_targets  # a router's loss covers the prompts too
-        inputs = self._on_device(tokens, positions)
-        logits, extra = logits_at(self.net, *inputs, send(indices, self.device), with_extra_loss=bool(name))
-        if name and extra is not None:
+            h = body_of(self.net)(**inputs)[0].flatten(0, 1).index_select(0, send(at_targets, self.device))
+        elif name := self.architecture.extra_loss:
+            indices = _unpadded(targets, positions)  # a router's loss covers the prompts too
+            h, extra = logits_at(self.net, inputs, send(indices, self.device), with_extra_loss=True)
             self.add_loss(name, share * extra)
-            logits = logits.index_select(0, send(torch.searchsorted(indices, at_targets), self.device))
-        return self.vocabulary.loss(logits, targets.flatten()[at_targets])
+            h = h.index_select(0, send(torch.searchsorted(indices, at_targets), self.device))
+        else:
+            h, _ = logits_at(self.net, inputs, send(at_targets, self.device), with_extra_loss=False)
+        return self.vocabulary.loss(h, targets.flatten()[at_targets])
 
     def reader(self, window: int) -> Callable[[list[int]], Tensor]:
         """Generation with the model's cache, whatever `window` is. A full context is cut to its last half."""
@@ -221,27 +204,23 @@ class Pretrained(LanguageModel):
         """An adapted layer's own weight, in float32 and without the adapter."""
         return self.exact[name] if name in self.exact else self.adapted[name].base_layer.weight.detach()
 
-    def requantise(self) -> None:
+    def _requantise(self) -> None:
         for name, weight in self.exact.items():
             layer = self.adapted[name]
             layer.base_layer.store(weight.T if layer.fan_in_fan_out else weight)
 
-    def merge(self) -> None:
+    def restart(self, step: int, optimizer: Any, attach: Attach) -> None:
         """Add the adapter to the base, and start a new one. It adds in float32, so no rounding builds up."""
+        ratio = self._options.relora_prune_ratio
+        attach("adapter", partial(adapters.write, self.net, self.lora))
         for name, layer in self.adapted.items():
             weight = self.exact_weight(name)
             weight += adapters.update(layer).to(weight.device)
             adapters.redraw(layer)
-        self.requantise()
-
-    def restart(self, step: int, optimizer: Any, attach: Attach) -> None:
-        """The checkpoint gets the adapter from before the merge, and the model from after it."""
-        attach("adapter", self.write_adapter)
-        self.merge()
-        attach("relora", self.write_merged)
-        params = [p for layer in self.adapted.values() for p in adapters.factors(layer)]
-        ratio = self.base.options.relora_prune_ratio
-        prune_moments(optimizer, params, ratio)
+            for p in adapters.factors(layer):
+                adapters.prune_moments(optimizer.state.get(p, {}), p.shape, ratio)
+        self._requantise()
+        attach("relora", self._write_merged)
         log.info(f"step {step}: ReLoRA merged the adapter, began a new one, and pruned {ratio:.0%}")
 
     def updates(self) -> dict[str, Tensor]:
@@ -259,8 +238,11 @@ class Pretrained(LanguageModel):
         """Before loading a checkpoint: it must be of this base, and its merges stay even if ReLoRA is now off."""
         if saved.get("is_adapter"):  # which has no hash of its base
             saved["model"] = peft_folder.renamed_for(saved["model"], self.net, list(self.state_dict()))
-        else:
-            self.base.check(saved.get("base"))
+        elif saved.get("base") != self.base_digest:
+            raise Refusal(
+                f"{self._options.base_model} is not the base that the checkpoint was trained on: its weights or "
+                "config.json differ. Give the original as --base_model."
+            )
         weights = saved["model"]
         merged_into = [name for name in self.adapted if f"{name}.weight" in weights]
         if merged_into and not self.merges:
@@ -273,30 +255,28 @@ class Pretrained(LanguageModel):
         own = self.state_dict()
         for name, weight in weights.items():
             own[name].copy_(weight)
-        self.requantise()
+        self._requantise()
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.write_merged(folder)
+        self._write_merged(folder)
         if self.lora and not self.merges:  # after a merge, the adapter no longer fits the base
-            self.write_adapter(folder / "adapter")
-            peft_folder.write_settings(folder / "adapter", self.base.options, self.tokenizer)
+            adapters.write(self.net, self.lora, folder / "adapter")
+            peft_folder.write_settings(folder / "adapter", self._options, self.tokenizer)
 
-    def write_adapter(self, folder: Path) -> None:
-        adapters.write(self.net, self.lora, folder)
-
-    def write_merged(self, folder: Path) -> None:
-        tokenizer = self.tokenizer
-        changed = {name: tensor for name, tensor in self.state_dict().items() if ".lora_" not in name}
-        stops = (*tokenizer.stops, *tokenizer.about.get("stops", ()))
-        if "eos_token" in (self.base.options.special_tokens or {}):  # a new EOS has ended each document in training
-            stops += (tokenizer.separator,)
-        self.base.write_with(changed, self.updates(), folder, stops)
-        merged.update_tokenizer(tokenizer, folder, self.base.options)
+    def _write_merged(self, folder: Path) -> None:
+        """Our changes go into a new copy of the base, since the live one may be quantised."""
+        net = base.load(self.source, self._options)
+        for name, tensor in self.state_dict().items():
+            if ".lora_" not in name:
+                net.get_parameter(name).data = tensor.cpu().contiguous()
+        for name, update in self.updates().items():
+            net.get_parameter(name).data = net.get_parameter(name).data + update
+        merged.write(net, self.tokenizer, self.source, folder, self._options)
 
     @torch.no_grad()
     def logits_here_and_in(self, export: Path, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """This model's logits, and those that plain transformers computes from the export, in float32."""
-        exported = load_folder(export, self.base.options, torch.float32)
+        exported = base.load_as(export, self._options, torch.float32)
         ours = self.net(tokens.to(self.device), use_cache=False).logits.cpu()
         return ours, exported(tokens, use_cache=False).logits
 
@@ -308,14 +288,3 @@ def _unpadded(targets: Tensor, positions: Tensor | None) -> Tensor:
     if not samples:  # plain text has no padding, and a micro-batch of nothing but padding has no weight in the step
         return indices.flatten()
     return torch.cat([indices[sample].flatten() for sample in samples])
-
-
-def _frozen_form(o: Namespace) -> str | torch.dtype | None:
-    """What frozen linear layers are kept as, if not as float32."""
-    if o.load_in_8bit:
-        return "int8"
-    if o.load_in_4bit:
-        return "nf4"
-    if o.fp16:
-        return torch.float16
-    return torch.bfloat16 if o.bf16 else None

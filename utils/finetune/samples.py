@@ -13,7 +13,6 @@ import safetensors.numpy
 from tqdm import tqdm
 
 from ..errors import Refusal, log
-from ..files import atomic
 from ..text.cache import cache_folder, cached
 from ..text.code_key import code_key
 from ..text.sources import listed
@@ -63,58 +62,50 @@ def encode_all(
     key = key_of(code_key(__name__, encode_one.__module__), inputs)
     entry = cache_folder(o.cache_dir) / f"chats-{key}.safetensors"
     cached(entry, lambda path: _write(path, chats, encode_one))
-    by_chat, counts = _read(entry)
-    return [(where, samples) for (where, _), samples in zip(chats, by_chat, strict=True)], counts
+    arrays = safetensors.numpy.load_file(entry)
+    about = json.loads(arrays["about"].tobytes())
+    cuts = np.cumsum(about["lengths"], dtype=int)
+    samples = map(Sample, np.split(arrays["ids"], cuts), np.split(arrays["trained"], cuts))
+    tokenized = [(where, list(islice(samples, n))) for (where, _), n in zip(chats, about["counts"], strict=True)]
+    return tokenized, about["notes"]
 
 
 def _write(path: Path, chats: Records, encode_one: Callable[[Any], Encoded]) -> None:
-    by_chat = []
-    counts: Counter[str] = Counter()
+    samples: list[Sample] = []
+    counts = []  # how many samples each chat has
+    notes: Counter[str] = Counter()
     for where, chat in tqdm(chats, "tokenizing", unit="chat", disable=None, leave=False, delay=1):
         try:
-            samples, notes = encode_one(chat)
+            of_chat, its_notes = encode_one(chat)
         except (ValueError, TypeError, RecursionError) as error:  # tokenizers raises TypeError on broken Unicode
             raise Refusal(f"{where}: {error}. Mend or remove the record.") from None
-        by_chat.append(samples)
-        counts.update(notes)
-    samples = [sample for of_chat in by_chat for sample in of_chat]
+        samples += of_chat
+        counts.append(len(of_chat))
+        notes.update(its_notes)
+    about = {"lengths": [len(sample.ids) for sample in samples], "counts": counts, "notes": notes}
     arrays = {
         "ids": np.concatenate([sample.ids for sample in samples] or [np.zeros(0)]),
         "trained": np.concatenate([sample.trained for sample in samples] or [np.zeros(0)]),
-        "ends": np.cumsum([len(sample.ids) for sample in samples]),
-        "pieces": np.array([len(of_chat) for of_chat in by_chat]),  # how many samples each chat has
-        "notes": np.frombuffer(json.dumps(counts).encode(), np.uint8),
+        "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
     }
-    with atomic(path) as file:
-        file.write(safetensors.numpy.save(arrays))
-
-
-def _read(path: Path) -> tuple[list[list[Sample]], Counter[str]]:
-    arrays = safetensors.numpy.load_file(path)
-    cuts = arrays["ends"][:-1]
-    samples = map(Sample, np.split(arrays["ids"], cuts), np.split(arrays["trained"], cuts))
-    by_chat = [list(islice(samples, n)) for n in arrays["pieces"]]
-    return by_chat, Counter(json.loads(arrays["notes"].tobytes()))
+    path.write_bytes(safetensors.numpy.save(arrays))
 
 
 def keep_usable(chats: Tokenized, name: str, o: Namespace) -> Tokenized:
     """Those chats whose samples all have a target, and fit in a row."""
-    answered = [
-        (where, samples) for where, samples in chats if samples and all(sample.trained[1:].any() for sample in samples)
-    ]
+    answered = [chat for chat in chats if chat[1] and all(sample.trained[1:].any() for sample in chat[1])]
+    if not answered:
+        raise Refusal(f"{name} has no chat with anything to train on. Check the data.")
     lengths = [max(len(sample.ids) for sample in samples) for _, samples in answered]
     kept = [chat for chat, length in zip(answered, lengths, strict=True) if length <= o.tgt_len]
-    n_long = len(answered) - len(kept)
-    too_long = f"{n_long:,} longer than --sequence_len={o.tgt_len}"
-    are_outliers = n_long <= max(1, _OUTLIERS * len(answered))
-    if n_long and not (kept and (are_outliers or o.allow_drops)):
+    too_long = f"{len(answered) - len(kept):,} longer than --sequence_len={o.tgt_len}"
+    are_outliers = len(answered) - len(kept) <= max(1, _OUTLIERS * len(answered))
+    if not (kept and (are_outliers or o.allow_drops)):
         other_remedy = ", or train on the others with --allow_drops" if kept else ""
         raise Refusal(
             f"{name} has {len(answered):,} chats, with {too_long}. Keep them with --sequence_len={max(lengths)}, "
             f"if the base reads that many tokens. Or else shorten them{other_remedy}."
         )
-    if not kept:
-        raise Refusal(f"{name} has no chat with anything to train on. Check the data.")
     dropped = f"{too_long} and {len(chats) - len(answered):,} with nothing to train on"
     log.info(f"{name}: kept {len(kept):,} of {len(chats):,} chats; dropped {dropped}")
     return kept

@@ -5,6 +5,7 @@ So an answer's targets are what the template renders beyond that prompt, up to t
 Most templates only append, and then one sample holds all answers. With the others, a chat becomes several samples.
 """
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -13,13 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import hub
 from ..text.tokenizers import SPECIAL_NAMES_STAY_TEXT
 from .records import Chat
 from .template import CLOSE, GUARD, OPEN, BaseTokenizer, Messages, Template, marked
 
-_THINK = re.compile("(</?think>)")  # templates look for these in an answer, to tell its reasoning apart
-_MARK = re.compile(r"~~~\d+~~~")  # see _Marks
 _OTHER_TEMPLATE = "Choose another with --chat_template or --chat_template_jinja"
 _SLICE = 2**18  # characters. The tokenizer needs hundreds of bytes for each one that it is given at once.
 
@@ -27,14 +25,8 @@ _SLICE = 2**18  # characters. The tokenizer needs hundreds of bytes for each one
 LOSE = "chat(s) lose"
 OTHER_PROMPT = "answer(s) are trained as the template renders them, though its prompt at inference ends differently"
 _NAMES = f"name(s) {SPECIAL_NAMES_STAY_TEXT}"
-_SPLIT = (
-    "chat(s) are split into several samples, because the template changes or drops parts of earlier turns, such as "
-    "reasoning, once later ones follow. So each answer is trained after the prompt that it has at inference"
-)
-_MOVED = (
-    "answer(s) have a prompt that the template changes once the answer follows, as by dropping the system message. "
-    "They are trained after the prompt that they have at inference"
-)
+_SPLIT = "chat(s) are split into several samples, because the template changes earlier turns once later ones follow"
+_MOVED = "answer(s) have a prompt that the template changes once the answer follows. They get the one of inference"
 
 
 class Sample(NamedTuple):
@@ -67,12 +59,16 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
         return [], []
     turns = _Turns(chat, template)
     whole = turns.render(turns.messages)
-    if overlong := _far_too_long(whole, template, length):
-        return overlong
-    whole_encoding = template.encoder.encode(whole)
-    if len(whole_encoding) > length:  # spare the two renderings that each answer costs
-        return _to_be_dropped(len(whole_encoding))
-    turns.check_nothing_is_dropped()
+    whole_encoding = _encode(whole, template, length)
+    if len(whole_encoding) > length:  # it will be dropped, so spare the two renderings that each answer costs
+        return [Sample(np.array(whole_encoding.ids, np.int32), np.ones(len(whole_encoding), bool))], []
+    dropped = _dropped_parts(chat, template)
+    if fields := [label for label in dropped if label in ("tools", "tool_calls", "reasoning")]:
+        raise ValueError(
+            f"the chat template has no place for its {' and '.join(fields)}. {_OTHER_TEMPLATE}, or list those "
+            "fields, by the names that the record has for them, in `ignore_fields` beside the path in --datasets"
+        )
+    turns.notes += [f"{LOSE} {label}, which the chat template drops. {_OTHER_TEMPLATE}" for label in dropped]
 
     # Each answer goes into a text that begins with its prompt and itself. Where none does, those two are a new text.
     spans_in: dict[str, dict[int, _Span]] = {}  # a sample's text -> an answer's index -> where it is in the text
@@ -85,43 +81,33 @@ def encode_chat(chat: Chat, template: Template, length: int, train_on_inputs: bo
 
     samples = []
     for text, spans in spans_in.items():
-        if overlong := _far_too_long(text, template, length):  # by reasoning that the whole chat leaves out
-            return overlong
-        encoding = whole_encoding if text == whole else template.encoder.encode(text)
-        if not train_on_inputs:
-            trained = _overlapping(encoding, spans.values())
+        encoding = whole_encoding if text == whole else _encode(text, template, length)
+        if len(encoding) > length:  # by reasoning that the whole chat leaves out. Its answer may be unread
+            trained = np.ones(len(encoding), bool)
+        elif not train_on_inputs:
+            trained = overlapping(encoding, spans.values())
         elif not is_split and (context := turns.untrained_answers_in(text)) is not None:
-            trained = ~_overlapping(encoding, context)
+            trained = ~overlapping(encoding, context)
         else:
             # Add only the inputs since the previous answer. Earlier inputs are trained in other samples, and the
             # template has rewritten the earlier answers.
             widened = [(min(start, turns.start_of_inputs(i)), stop) for i, (start, stop) in spans.items()]
-            trained = _overlapping(encoding, widened)
+            trained = overlapping(encoding, widened)
         trained[0] = False  # nothing predicts it
         samples.append(Sample(np.array(encoding.ids, np.int32), trained))
 
-    notes = turns.notes + [_NAMES] * whole.count(GUARD)
-    if is_split:
-        notes.append(_SPLIT)
-    return samples, notes
+    return samples, turns.notes + [_NAMES] * whole.count(GUARD) + ([_SPLIT] if is_split else [])
 
 
-def _far_too_long(text: str, template: Template, length: int) -> Encoded | None:
-    """Count a huge text's tokens in slices, and leave the rest unread once they would fill two rows."""
-    count = 0
-    for stop in range(_SLICE, len(text), _SLICE):
-        count += len(template.encoder.encode(text[stop - _SLICE : stop]))
-        if count > 2 * length:  # cutting adds a few tokens, and never that many
-            return _to_be_dropped(count)
-    return None
+def _encode(text: str, template: Template, length: int) -> Any:
+    """A huge text is read only until it would fill two rows. Cutting it adds a few tokens, and never that many."""
+    stop = _SLICE
+    while len(encoding := template.encoder.encode(text[:stop])) <= 2 * length and stop < len(text):
+        stop *= 2
+    return encoding
 
 
-def _to_be_dropped(n_tokens: int) -> Encoded:
-    """Of an overlong chat, only the length is of use."""
-    return [Sample(np.zeros(n_tokens, np.int32), np.ones(n_tokens, bool))], []
-
-
-def _overlapping(encoding: Any, spans: Iterable[_Span]) -> np.ndarray:
+def overlapping(encoding: Any, spans: Iterable[_Span]) -> np.ndarray:
     """For each token, whether it has a character in one of the spans."""
     begins, ends = np.array(encoding.offsets).T
     found = np.zeros(len(begins), bool)
@@ -146,21 +132,15 @@ class _Turns:
         self.answers = chat.answers
         self.messages: Messages = _map_texts(template.guarded, chat.messages)
         self.settings: dict[str, Any] = _map_texts(template.guarded, chat.settings)
+        self.render = functools.partial(template.render, **self.settings)
         self.notes: list[str] = []
         for turn in self.messages:  # a template that looks for <think> must find it, even if it is a special token
             if turn["role"] == "assistant" and "</think>" in template.source:
                 turn["content"] = re.sub(f"<{GUARD}(?=/?think>)", "<", turn["content"])
 
-    def render(self, messages: Messages, **changes: Any) -> str:
-        try:
-            return self.template.render(messages, **self.settings | changes)
-        except Exception as error:  # a template raises what it likes, as when roles do not alternate
-            raise ValueError(f"the chat template rejects it: {hub.first_line(error)}") from None
-
-    def _before_and_with(self, messages: Messages, i: int, **changes: Any) -> tuple[str, str]:
+    def before_and_with(self, messages: Messages, i: int) -> tuple[str, str]:
         """Two renderings: the prompt for message i, and the chat up to and including that message."""
-        prompt = self.render(messages[:i], add_generation_prompt=True, **changes)
-        return prompt, self.render(messages[: i + 1], **changes)
+        return self.render(messages[:i], add_generation_prompt=True), self.render(messages[: i + 1])
 
     def _with_marked(self, i: int, before: str, after: str) -> Messages:
         """A copy of the messages, with marks around the content of message i."""
@@ -172,7 +152,7 @@ class _Turns:
         """The prompt for message i, and what the model must produce after it."""
         end = self.template.call_end if "tool_calls" in self.messages[i] else self.template.end
         try:
-            prompt, text = self._before_and_with(self.messages, i)
+            prompt, text = self.before_and_with(self.messages, i)
         except ValueError:  # no prompt exists for it, as for a greeting that opens the chat
             return self._find_in_whole(i)
         if text.startswith(prompt):
@@ -186,7 +166,7 @@ class _Turns:
 
     def _realign(self, i: int, prompt: str, text: str) -> tuple[str, str]:
         """split_at() if the text does not begin with the prompt: compare what follows message i - 1 in each."""
-        marked_prompt, marked_text = self._before_and_with(self._with_marked(i - 1, "", CLOSE), i)
+        marked_prompt, marked_text = self.before_and_with(self._with_marked(i - 1, "", CLOSE), i)
         prompt_end = marked_prompt.rpartition(CLOSE)[2]
         text_end = marked_text.rpartition(CLOSE)[2]
         both_have_the_mark = CLOSE in marked_prompt and CLOSE in marked_text
@@ -238,71 +218,45 @@ class _Turns:
                 return None
         return spans
 
-    def check_nothing_is_dropped(self) -> None:
-        """Refuse tools, calls or reasoning that the template never renders, and note any other such text."""
-        marks = _Marks()
-        messages = [marks.in_message(turn, i in self.answers) for i, turn in enumerate(self.messages)]
-        changes = {}
-        if "tools" in self.settings:
-            changes["tools"] = marks.in_functions(self.settings["tools"], "tools")
-        marks.tick_off(self.render(messages, **changes))
-        for i in reversed(self.answers):  # what the whole chat lacks may be in an earlier answer's sample
-            if marks.unseen:
-                with suppress(ValueError):
-                    marks.tick_off(*self._before_and_with(messages, i, **changes))
 
-        dropped = sorted(set(marks.unseen.values()))
-        fields = [label for label in dropped if label in ("tools", "tool_calls", "reasoning")]
-        if fields:
-            raise ValueError(
-                f"the chat template has no place for its {' and '.join(fields)}. {_OTHER_TEMPLATE}, or list those "
-                "fields, by the names that the record has for them, in `ignore_fields` beside the path in --datasets"
-            )
-        for label in dropped:
-            self.notes.append(f"{LOSE} {label}, which the chat template drops. {_OTHER_TEMPLATE}")
+def _dropped_parts(chat: Chat, template: Template) -> list[str]:
+    """What the template never renders. Each part of a copy of the chat gets a mark, such as ~~~3~~~, to look for."""
+    turns = _Turns(chat, template)
+    labels: list[str] = []  # what each mark is in
 
+    def mark(label: str) -> str:
+        labels.append(label)
+        return f"~~~{len(labels) - 1}~~~"
 
-class _Marks:
-    """Puts marks such as ~~~3~~~ into each part of a chat. One that no rendering has was dropped by the template."""
+    def in_marks(text: str, label: str) -> str:
+        return marked(text, mark(label), mark(label)) if text.strip() else text
 
-    def __init__(self) -> None:
-        self.unseen: dict[str, str] = {}  # a mark -> what it is in
-
-    def _new(self, label: str) -> str:
-        mark = f"~~~{len(self.unseen)}~~~"
-        self.unseen[mark] = label
-        return mark
-
-    def tick_off(self, *renderings: str) -> None:
-        for mark in _MARK.findall(" ".join(renderings)):
-            self.unseen.pop(mark, None)
-
-    def _in_text(self, text: str, label: str) -> str:
-        return marked(text, self._new(label), self._new(label)) if text.strip() else text
-
-    def in_functions(self, items: list[dict[str, Any]], label: str) -> list[dict[str, Any]]:
-        names = [item["function"]["name"] + self._new(label) for item in items]
-        return [item | {"function": item["function"] | {"name": name}} for item, name in zip(items, names, strict=True)]
-
-    def in_message(self, turn: dict[str, Any], is_trained: bool) -> dict[str, Any]:
-        """Reasoning counts only in answers to train on: templates leave it out of the history."""
-        turn = dict(turn)
-        label = f"text of a {turn['role']} message"
-        parts = _THINK.split(turn["content"]) if turn["role"] == "assistant" else [turn["content"]]
+    for tool in turns.settings.get("tools", ()):
+        tool["function"]["name"] += mark("tools")
+    for i, turn in enumerate(turns.messages):
+        for call in turn.get("tool_calls", ()):
+            call["function"]["name"] += mark("tool_calls")
+        if isinstance(turn.get("name"), str) and turn["role"] != "tool":
+            turn["name"] = in_marks(turn["name"], "a message's name")
+        # Reasoning counts only in answers to train on: templates leave it out of the history.
+        if i in chat.answers and (reasoning := turn.get("reasoning_content")):
+            copies = [name for name in turn.keys() - {"role", "content"} if turn[name] == reasoning]
+            turn |= dict.fromkeys(copies, in_marks(reasoning, "reasoning"))
+        parts = re.split("(</?think>)", turn["content"]) if turn["role"] == "assistant" else [turn["content"]]
         texts = range(0, len(parts), 2)  # the odd parts are the tags
-        if not is_trained:
-            texts = texts[-1:]
-        for i in texts:
-            is_reasoning = parts[i + 1 : i + 2] == ["</think>"]
-            parts[i] = self._in_text(parts[i], "reasoning in <think>" if is_reasoning else label)
+        for j in texts if i in chat.answers else texts[-1:]:
+            is_reasoning = parts[j + 1 : j + 2] == ["</think>"]
+            label = "reasoning in <think>" if is_reasoning else f"text of a {turn['role']} message"
+            parts[j] = in_marks(parts[j], label)
         turn["content"] = "".join(parts)
 
-        reasoning = turn.get("reasoning_content")
-        if is_trained and reasoning:
-            copies = [name for name in turn.keys() - {"role", "content"} if turn[name] == reasoning]
-            turn |= dict.fromkeys(copies, self._in_text(reasoning, "reasoning"))
-        if "tool_calls" in turn:
-            turn["tool_calls"] = self.in_functions(turn["tool_calls"], "tool_calls")
-        if isinstance(turn.get("name"), str) and turn["role"] != "tool":
-            turn["name"] = self._in_text(turn["name"], "a message's name")
-        return turn
+    unseen = set(range(len(labels))) - _marks_in(turns.render(turns.messages))
+    for i in reversed(chat.answers):  # what the whole chat lacks may be in an earlier answer's sample
+        if unseen:
+            with suppress(ValueError):
+                unseen -= _marks_in(" ".join(turns.before_and_with(turns.messages, i)))
+    return sorted({labels[number] for number in unseen})
+
+
+def _marks_in(text: str) -> set[int]:
+    return set(map(int, re.findall(r"~~~(\d{1,9})~~~", text)))

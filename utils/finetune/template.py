@@ -15,11 +15,13 @@ five keys:
     opens_documents whether each document of a text begins as a prompt does, with BOS
 """
 
+import copy
 import functools
 import json
+import os
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -76,15 +78,11 @@ def to_transformers(about: dict[str, Any]) -> Any:
 
 
 def load(o: Namespace, folder: Path) -> Any:
-    try:
-        loader = hub.import_transformers().AutoTokenizer
-        # An access token that was saved in tokenizer_config.json would join the vocabulary, as any *_token does.
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=o.trust_remote_code, use_auth_token=None)
-        # If the files are missing, transformers makes up an empty tokenizer.
+    # An access token that was saved in tokenizer_config.json would join the vocabulary, as any *_token does.
+    tokenizer = hub.load("AutoTokenizer", folder, o, use_auth_token=None)
+    with hub.refusing(f"--base_model={o.base_model} has no tokenizer", "Check its files"):
         if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:
-            raise ValueError("it has no tokenizer.")
-    except Exception as error:
-        raise hub.unreadable(o, error) from None
+            raise ValueError("transformers has made up an empty one")
     return tokenizer
 
 
@@ -106,8 +104,7 @@ def stops_of(folder: Path) -> list[int]:
     for name in ("generation_config.json", "config.json"):
         with suppress(OSError, ValueError):  # loading the model says what is wrong with its files
             config = json.loads((folder / name).read_bytes())
-            text_config = config.get("text_config") or {}
-            ids = config.get("eos_token_id", text_config.get("eos_token_id"))
+            ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
             return [ids] if isinstance(ids, int) else ids or []
     return []
 
@@ -156,7 +153,7 @@ def _check_family(o: Namespace, folder: Path) -> None:
     def family(name: str) -> str:
         return "".join(re.findall(r"^([a-z]*)_?v?(\d?)", name)[0])  # qwen_25 and qwen2_moe are both qwen2
 
-    model_type = hub.read_config(folder, o).model_type
+    model_type = hub.load("AutoConfig", folder, o).model_type
     asked = family(o.template_family)
     if family(model_type) not in (asked, _MODEL_TYPES.get(asked)):
         raise Refusal(
@@ -184,45 +181,60 @@ def _apply_options(tokenizer: Any, o: Namespace) -> None:
 class Template:
     def __init__(self, about: dict[str, Any]) -> None:
         self.renderer = to_transformers(about)
-        self.tool_template = about.get("tool_template")
-        self.source = about["template"] + (self.tool_template or "")
+        self.source = about["template"] + (about.get("tool_template") or "")
         self.is_alpaca = self.source.endswith(_ALPACA)
-        self.parses_special = about.get("parse_special", False)
-        self.wants_text_arguments = False  # whether the template takes a call's arguments only as JSON text
+        self._plain = _with_fixed_date(about["template"])
+        self._for_tools = _with_fixed_date(about.get("tool_template") or about["template"])
+        self._takes_arguments_as_text = False
 
-        added = about["tokenizer"]["added_tokens"]
-        special = [token["content"] for token in added if token["special"]]
-        self._set_ends(about, special)
-        reserved = {*special, self.end} & {token["content"] for token in added}
-        self.reserved = _any_of(reserved)
+        added = {token["id"]: token["content"] for token in about["tokenizer"]["added_tokens"]}
+        special = [token["content"] for token in about["tokenizer"]["added_tokens"] if token["special"]]
+        eot_tokens, earlier_stops = about.get("eot_tokens", []), about.get("stops", [])
+        eot_ids = [self._id_of(name) for name in eot_tokens]
+        preferred = eot_tokens or [*map(added.get, earlier_stops), about["special"].get("eos_token")]
+        answer, reply = message("assistant", CLOSE), message("user", OPEN)
+        self.end = self._end_of(answer, reply, [*added.values(), *eot_tokens], preferred)
+        if not self.end:
+            remedy = "Name the one that does with --eot_tokens, or add --chat_template=chatml"
+            raise Refusal(f"the chat template ends an answer with no token of its own. {remedy}.")
+        self.call_end = self._try_a_call([*special, *eot_tokens, self.end], [*preferred, self.end]) or self.end
+        self.end_id = self._id_of(self.end)
+        self.stops = [self.end_id, self._id_of(self.call_end), *eot_ids, *earlier_stops]  # of generation
+
+        reserved = {*special, self.end}.intersection(added.values())
+        self._reserved = _any_of(() if about.get("parse_special") else reserved)
         definition = _guardable(about["tokenizer"], reserved)
         self.encoder = type(self.renderer.backend_tokenizer).from_str(json.dumps(definition))
 
-    def _set_ends(self, about: dict[str, Any], special: list[str]) -> None:
-        """The tokens that end an answer and a tool call, and the ids at which generation stops."""
-        added = {token["id"]: token["content"] for token in about["tokenizer"]["added_tokens"]}
-        eot_tokens = about.get("eot_tokens", [])
-        eot_ids = [self._id_of(name) for name in eot_tokens]
-        earlier_stops = about.get("stops", [])
-        preferred = eot_tokens or [*map(added.get, earlier_stops), about["special"].get("eos_token")]
+    def _end_of(self, turn: Any, reply: Any, candidates: list[str], preferred: list[str], **settings: Any) -> str:
+        """The candidate that ends a made-up turn, or "". The turn's text ends in CLOSE, and the reply's has OPEN."""
+        question = message("user", "a")
+        pattern = _any_of(name for name in candidates if name.strip())
+        at_end = pattern.findall(self.render_own([question, turn], **settings).partition(CLOSE)[2])
+        before_reply = []
+        with suppress(Refusal):  # a template may allow one exchange only
+            following = self.render_own([question, turn, reply], **settings).partition(CLOSE)[2]
+            before_reply = pattern.findall(following.partition(OPEN)[0])
+        # Tokens that come whether or not a reply follows belong to the turn. Phi-3's EOS, at a chat's end, does not.
+        if of_turn := os.path.commonprefix([at_end, before_reply]):
+            return next((token for token in of_turn if token in preferred), of_turn[-1])
+        # gpt-oss ends its last answer with another token than earlier ones. In GLM, the reply's opening ends a turn.
+        return next(iter(at_end + before_reply), "")
 
-        answer, reply = message("assistant", CLOSE), message("user", OPEN)
-        self.end = _end_of_turn(self.render_own, answer, reply, [*added.values(), *eot_tokens], preferred)
-        if not self.end:
-            raise Refusal(
-                "the chat template ends an answer with no token of its own. Name the one that does with --eot_tokens, "
-                "or add --chat_template=chatml."
-            )
-        self.end_id = self._id_of(self.end)
-
-        candidates = [*special, *eot_tokens, self.end]
-        preferred = [*preferred, self.end]
-        call_end = _end_of_call(self.render_own, candidates, preferred)
-        if call_end is None:  # as with DeepSeek's template
-            call_end = _end_of_call(self._render_with_text_arguments, candidates, preferred)
-            self.wants_text_arguments = call_end is not None
-        self.call_end = call_end or self.end
-        self.stops = [self.end_id, self._id_of(self.call_end), *eot_ids, *earlier_stops]
+    def _try_a_call(self, candidates: list[str], preferred: list[str]) -> str:
+        """Find out whether the template takes a call's arguments only as JSON text, as DeepSeek's. Returns its end."""
+        call_id = "a" * 9  # Mistral's templates insist on that length
+        call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"x": CLOSE}}}
+        turn = message("assistant", "") | {"tool_calls": [call]}
+        result = message("tool", OPEN) | {"name": "f", "tool_call_id": call_id}
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+        tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": parameters}}]
+        for as_text in (False, True):
+            self._takes_arguments_as_text = as_text
+            with suppress(Refusal):
+                return self._end_of(turn, result, candidates, preferred, tools=tools)
+        self._takes_arguments_as_text = False  # it fails either way
+        return ""
 
     def _id_of(self, name: str) -> int:
         backend = self.renderer.backend_tokenizer
@@ -232,30 +244,27 @@ class Template:
             raise Refusal(f"--eot_tokens: {name!r} is no token of this base. Leave it out, or add it by --add_tokens.")
         return ids[0]
 
-    def _render_with_text_arguments(self, messages: Messages, **settings: Any) -> str:
-        return self.render_own(list(map(_with_text_arguments, messages)), **settings)
-
-    def render(self, messages: Messages, **settings: Any) -> str:
-        is_for_tools = settings.get("tools") and self.tool_template
-        source = _with_fixed_date(self.tool_template if is_for_tools else self.renderer.chat_template)
-        if self.wants_text_arguments:
-            messages = list(map(_with_text_arguments, messages))
-        return self.renderer.apply_chat_template(messages, tokenize=False, chat_template=source, **settings)
+    def render(self, messages: Messages, /, **settings: Any) -> str:
+        source = self._for_tools if settings.get("tools") else self._plain
+        try:
+            if self._takes_arguments_as_text:
+                messages = copy.deepcopy(messages)
+                for function in (call["function"] for turn in messages for call in turn.get("tool_calls", ())):
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            return self.renderer.apply_chat_template(messages, tokenize=False, chat_template=source, **settings)
+        except Exception as error:  # a template raises what it likes, as when roles do not alternate
+            raise ValueError(f"the chat template rejects it: {hub.first_line(error)}") from None
 
     def render_own(self, messages: Messages, **settings: Any) -> str:
         """For messages that are not from the data. If the template insists on a system message, one is added."""
-        for opening in ([], [message("system", "")]):
-            try:
-                return self.render(opening + messages, **settings)
-            except Exception as error:  # a template raises what it likes
-                problem = hub.first_line(error)
-        raise Refusal(f"the chat template fails on a plain chat: {problem}. Add --chat_template=chatml.")
+        with suppress(ValueError):
+            return self.render(messages, **settings)
+        with hub.refusing("the chat template fails on a plain chat", "Add --chat_template=chatml"):
+            return self.render([message("system", ""), *messages], **settings)
 
     def guarded(self, text: str) -> str:
         """With GUARD after the first character of each special token's name."""
-        if self.parses_special:
-            return text
-        return self.reserved.sub(lambda name: name[0][0] + GUARD + name[0][1:], text)
+        return self._reserved.sub(lambda name: name[0][0] + GUARD + name[0][1:], text)
 
     def encode_prompt(self, text: str) -> list[int]:
         asked = [message("user", self.guarded(text.encode(errors="replace").decode()))]
@@ -293,49 +302,6 @@ class BaseTokenizer(HubTokenizer):
         return [*self._before_text, *self.encode(text)]
 
 
-def _end_of_turn(
-    render: Callable[[Messages], str],
-    turn: dict[str, Any],
-    reply: dict[str, Any],
-    candidates: list[str],
-    preferred: list[str],
-) -> str:
-    """The candidate that ends a made-up turn, or "". The turn's text ends in CLOSE, and the reply's begins in OPEN."""
-    question = message("user", "a")
-    pattern = _any_of(name for name in candidates if name.strip())
-    at_end = pattern.findall(render([question, turn]).partition(CLOSE)[2])
-    before_reply = []
-    with suppress(Refusal):  # a template may allow one exchange only
-        following = render([question, turn, reply]).partition(CLOSE)[2]
-        before_reply = pattern.findall(following.partition(OPEN)[0])
-
-    # Tokens that come whether or not a reply follows belong to the turn. Phi-3's EOS, at a chat's end only, does not.
-    of_turn = []
-    for token, other in zip(at_end, before_reply, strict=False):
-        if token != other:
-            break
-        of_turn.append(token)
-    if of_turn:
-        return next((token for token in of_turn if token in preferred), of_turn[-1])
-    if at_end:  # gpt-oss ends the answer that it is writing with another token than those in the history
-        return at_end[0]
-    return before_reply[0] if before_reply else ""  # in GLM, the reply's own opening ends the turn
-
-
-def _end_of_call(render: Callable[..., str], candidates: list[str], preferred: list[str]) -> str | None:
-    """The same for a turn that calls a tool. None if the template fails on it."""
-    call_id = "a" * 9  # Mistral's templates insist on that length
-    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"x": CLOSE}}}
-    turn = message("assistant", "") | {"tool_calls": [call]}
-    result = message("tool", OPEN) | {"name": "f", "tool_call_id": call_id}
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-    tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": parameters}}]
-    try:
-        return _end_of_turn(functools.partial(render, tools=tools), turn, result, candidates, preferred)
-    except Refusal:
-        return None
-
-
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the names, and nothing if there are none."""
     longest_first = sorted(names, key=len, reverse=True)
@@ -354,21 +320,9 @@ def _guardable(definition: dict[str, Any], reserved: set[str]) -> dict[str, Any]
     return repeatable(definition) | {"added_tokens": added, "normalizer": normalizer, "post_processor": None}
 
 
-@functools.cache
 def _with_fixed_date(source: str) -> str:
     """transformers passes no function to a template, so a macro takes the place of its strftime_now."""
     if "strftime_now" not in source:
         return source
     replacements = "".join(f".replace('%{code}', '{TODAY.strftime('%' + code)}')" for code in _DATE_CODES)
     return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + source
-
-
-def _with_text_arguments(turn: dict[str, Any]) -> dict[str, Any]:
-    """The message, with the arguments of its tool calls as JSON text."""
-    if "tool_calls" not in turn:
-        return turn
-    calls = []
-    for call in turn["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return turn | {"tool_calls": calls}

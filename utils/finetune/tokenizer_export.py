@@ -7,6 +7,7 @@ from typing import Any
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from .. import hub
 from ..errors import log
@@ -60,15 +61,7 @@ def _converted(tokenizer: Tokenizer) -> Any:
         backend = Backend(models.WordLevel({str(i): i for i in range(tokenizer.size)}))
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         return backend
-    return _from_bytes()
-
-
-def _from_bytes() -> Any:
-    # ByteLevel spells a printable byte as itself, and the others, in their order, as the characters from 256 on.
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (character for character in alphabet if ord(character) >= 256)
-    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-    backend = Backend(models.BPE(vocab, merges=[]))
+    backend = Backend(models.BPE({character: byte for byte, character in bytes_to_unicode().items()}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     return backend

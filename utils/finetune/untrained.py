@@ -11,7 +11,7 @@ from .. import hub
 from ..config.flags import FLAGS
 from ..config.kinds import Limited
 from ..config.resolve import TRANSFORMERS_INIT_STD
-from ..errors import Refusal, located, log
+from ..errors import Refusal, log
 from ..memory import capacity
 from ..model.interface import Mems
 from ..model.user import UserModel
@@ -36,33 +36,31 @@ _MAIN = "n_layer", "d_model", "n_head"
 class Untrained(UserModel):
     """The model's own forward computes the logits, so whatever it does to them is trained."""
 
+    net: Any
+
     def __init__(self, o: Namespace) -> None:
         super().__init__(_build(o), o)
 
     def run(self, tokens: Tensor, targets: Tensor | None, mems: Mems) -> dict[str, Any]:
-        net: Any = self.net
         tokens = self.on_device(tokens)
-        router_weight = getattr(net.config, "router_aux_loss_coef", None)  # a mixture of experts balances its load
+        router_weight = getattr(self.net.config, "router_aux_loss_coef", None)  # a mixture of experts balances its load
         if not (router_weight and self.training):
-            return {"logits": net(tokens, use_cache=False).logits}
-        output = net(tokens, use_cache=False, output_router_logits=True)
-        has_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
-        losses = {"router_loss": router_weight * output.aux_loss} if has_loss else {}
-        return {"logits": output.logits, "losses": losses}
+            return {"logits": self.net(tokens, use_cache=False).logits}
+        output = self.net(tokens, use_cache=False, output_router_logits=True)
+        has_loss = isinstance(output.get("aux_loss"), Tensor)
+        return {"logits": output.logits, "losses": {"router_loss": router_weight * output.aux_loss} if has_loss else {}}
 
     def checkpoint_blocks(self) -> None:
-        net: Any = self.net
-        if not net.supports_gradient_checkpointing:
-            raise Refusal(f"--gradient_checkpointing: {net.config.model_type} does not offer it. Leave it out.")
-        net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if not self.net.supports_gradient_checkpointing:
+            raise Refusal(f"--gradient_checkpointing: {self.net.config.model_type} does not offer it. Leave it out.")
+        self.net.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
         """In transformers' own layout."""
         from . import tokenizer_export  # it needs the hf extra, of which _build() has made sure
 
-        net: Any = self.net
-        net.generation_config.eos_token_id = tokenizer.end
-        net.save_pretrained(folder)
+        self.net.generation_config.eos_token_id = tokenizer.end
+        self.net.save_pretrained(folder)
         tokenizer_export.write(tokenizer, folder)
 
 
@@ -76,28 +74,20 @@ def _build(o: Namespace) -> nn.Module:
     transformers = hub.import_transformers(f"--model={o.model}")
     configs = transformers.CONFIG_MAPPING
     if o.model not in configs or configs[o.model] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Refusal(
-            f"--model={o.model} is no causal language model of transformers {transformers.__version__}. "
-            "Give a type such as llama, gpt2 or qwen3, or FILE.py:NAME for your own."
-        )
+        remedy = "Give a type such as llama, gpt2 or qwen3, or FILE.py:NAME for your own"
+        raise Refusal(f"--model={o.model} is no causal language model of the installed transformers. {remedy}.")
 
     def make(fields: dict[str, Any]) -> nn.Module:
         config = configs[o.model](**fields)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
-    try:
+    with hub.refusing(f"--model={o.model} cannot be built", "Change --model_args or the flags"):
         fields = _config_fields(o, configs[o.model]())
         with torch.device("meta"):
             size = sum(p.numel() for p in make(fields).parameters())
         if 4 * size > capacity(torch.device("cpu")):
             raise Refusal(f"--model={o.model} has {size:,} parameters, and cannot fit in memory. Lower its sizes.")
         net = make(fields)
-    except Refusal:
-        raise
-    except Exception as error:  # each model raises its own kinds
-        raise Refusal(
-            f"--model={o.model} cannot be built: {located(error)}. Change --model_args or the flags."
-        ) from error
     shown = ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
     log.info(f"{o.model}: {shown}")
     return net

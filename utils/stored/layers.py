@@ -20,7 +20,7 @@ class WithLegacyLayers(Pretrained):
         others = {name: m for name, m in self.net.named_modules() if m is not head}
         linear = {name: m for name, m in others.items() if isinstance(m, nn.Linear) or adapters.is_transposed(m)}
         targets = o.lora_target_modules or sorted(adapters.short_names(linear))
-        adapted = {name: linear[name] for name in adapters.matching(linear, targets, "lora_target_modules")}
+        adapted = adapters.matching(linear, targets, "lora_target_modules")
         if any(map(is_regex, targets)):
             targets = sorted(adapted)
         return adapters.inject(self.net, o, adapted, targets, has_new_tokens=bool(self.tokenizer.about["added"]))
