@@ -70,8 +70,8 @@ def test_scoring_a_folder_of_chats_takes_its_test_split(job, tmp_path):
     assert len(texts(chats, "test")) == 2 and not chats.can_score("valid")
 
 
-@pytest.mark.parametrize("name", SPECIAL)
-def test_a_special_tokens_name_in_a_message_stays_text(load, name):
+def test_a_special_tokens_name_in_a_message_stays_text(load):
+    name = "".join(SPECIAL)
     chats, _ = load([sharegpt(f"say {name}", f"{name} said")])
     (sample,) = chats.splits["train"]
     assert [int((sample.ids == i).sum()) for i in range(3)] == [0, 2, 2]
@@ -124,12 +124,10 @@ def test_each_sample_knows_its_line_when_others_are_dropped_or_held_out(load):
     assert len(lines) == 4
 
 
-def test_overlong_and_unanswered_chats_are_dropped_and_counted(run, job, tmp_path):
+def test_overlong_and_unanswered_chats_are_dropped_and_counted(load, said):
     records = [sharegpt("a", "b"), sharegpt("a", "x" * 200), sharegpt("a"), {"messages": []}]
-    data = write_jsonl(tmp_path / "mixed.jsonl", records)
-    out = run("a", base=job, data=data, val_set_size=0, prepare=True).out
-    assert "kept 1 of 4 chats; dropped 1 longer than --sequence_len=96 and 2 with nothing to train on" in out
-    assert "assistant\n[[b<|im_end|>]]" in out
+    assert "assistant\n[[b<|im_end|>]]" in load(records)[0].preview()
+    assert "kept 1 of 4 chats; dropped 1 longer than --sequence_len=96 and 2 with nothing to train on" in said.text
 
 
 def test_many_overlong_chats_are_refused_with_the_length_that_keeps_them(load):

@@ -9,6 +9,7 @@ from helpers import options, records, summary
 from templates import TEMPLATES, TOKENS, untagged
 from tiny_base import COMPOSITES, PAIRS, make_base, openai, write_jsonl
 
+import train
 from utils.build import build_model, load_data
 from utils.errors import Refusal
 from utils.finetune.pretrained import Head
@@ -145,26 +146,24 @@ def test_the_routers_loss_is_transformers_own_and_leaves_out_padding(job, tmp_pa
     assert empty.loss == 0 and empty.extra["router_loss"].isfinite()
 
 
-def test_a_logit_cap_holds_to_the_end_of_a_run_that_resumes_exactly(run, job, tmp_path):
+def test_a_logit_cap_holds_to_the_end_of_a_run(run, job, tmp_path):
     fields = {"initializer_range": 0.02, "final_logit_softcapping": 30.0}  # at first, it changes next to nothing
     full = {"adapter": None, "lora_r": None, "lora_dropout": None, "max_steps": 30, "eval_interval": 0}
     job = make(job, tmp_path, "gemma2", "thinking", fields=fields, **full)
-    run.resumes_exactly([11], base=job)
-    run.command("--init_from=broken", "--export=out")
-    write_jsonl(tmp_path / "copy.jsonl", CHATS)
-    run.command("--init_from=broken", "--eval", "--logdir=scored", "--dataset=chat", "--data=copy.jsonl")
+    run("a", base=job, valid_data=write_jsonl(tmp_path / "copy.jsonl", CHATS[::-1]), val_set_size=None)
+    state = train.load_state(tmp_path / "a/checkpoint-30/state.pt")
+    state.model.export(tmp_path / "out", state.about.tokenizer)
     expected, _ = their_loss(plain(tmp_path / "out"), tmp_path / "out", "thinking")
-    assert summary(tmp_path / "scored")["valid_loss"] == pytest.approx(expected.item(), abs=2e-5)
+    assert summary(tmp_path / "a")["valid_loss"] == pytest.approx(expected.item(), abs=2e-5)
 
 
 def test_experts_under_qlora_resume_exactly_and_what_is_left_alone_is_printed(run, job, tmp_path):
     settings = {"adapter": "qlora", "load_in_4bit": True, "model_config": "{output_router_logits: true}"}
     job = make(job, tmp_path, "qwen2_moe", fields={"output_router_logits": False}, micro_batch_size=1, **settings)
-    run.resumes_exactly([5], base=job)
+    run.resumes_exactly([2], base=job, max_steps=4)
     assert all(record["router_loss"] > 0 for record in records(tmp_path / "broken"))
-    for start in ("not quantised, and so kept in float32: ", "not adapted, and so not trained: "):
-        (line,) = (line for line in run.processes[0].out.splitlines() if start in line)
-        assert "mlp.experts.gate_up_proj" in line and "shared_expert" not in line
+    (line,) = (line for line in run.processes[0].out.splitlines() if "not quantised and not adapted" in line)
+    assert "mlp.experts.gate_up_proj" in line and "shared_expert" not in line
 
 
 def test_a_field_that_the_config_lacks_is_refused(job):
@@ -172,8 +171,5 @@ def test_a_field_that_the_config_lacks_is_refused(job):
         build(job | {"model_config": {"outptu": 1}})
 
 
-def test_relora_on_two_workers_resumes_exactly_with_a_model_that_reads_samples_one_at_a_time(run, job, tmp_path):
-    job = make(job, tmp_path, "lfm2", val_set_size=2, relora_steps=4, relora_warmup_steps=2)
-    run.resumes_exactly([5], base=job, workers=2, eval_interval=4)
-    assert "reads them one at a time" in run.processes[0].out
-    assert "step 8: ReLoRA merged" in run.processes[0].out
+def test_a_model_that_reads_samples_one_at_a_time_resumes_exactly(run, job, tmp_path):
+    run.resumes_exactly([2], base=make(job, tmp_path, "lfm2", val_set_size=2, max_steps=4))

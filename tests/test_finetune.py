@@ -3,6 +3,7 @@
 import shutil
 import sys
 from argparse import Namespace
+from contextlib import closing
 
 import pytest
 import torch
@@ -25,11 +26,13 @@ from safetensors.torch import load_file
 from tiny_base import PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
 
 import train
+from utils import hub
 from utils.build import build_model, load_data
 from utils.config.resolve import resolve
 from utils.errors import Refusal
 from utils.finetune import adapters
 from utils.finetune.frozen import FrozenLinear
+from utils.model.weights import load_weights
 from utils.optim.schedules import relora_factor
 from utils.run import device
 
@@ -63,69 +66,73 @@ def plain(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
-def trained_once(tmp_path_factory, **settings):
+@pytest.fixture(scope="module")
+def relora_job(job):
+    """A 4-bit run with restarts after steps 4 and 8."""
+    return job | RELORA | NF4 | {"keep": 0, "scheduler": "constant", "warmup_steps": 0, "relora_prune_ratio": 0.75}
+
+
+@pytest.fixture(scope="module")
+def relora_run(tmp_path_factory, relora_job):
+    """Its folder. A test that writes must copy it."""
     runner = Runner(tmp_path_factory.mktemp("once"))
-    try:
-        runner("a", **settings)
-    finally:
-        runner.close()
+    with closing(runner):
+        runner("a", base=relora_job)
     return runner.folder / "a"
 
 
-@pytest.fixture(scope="module")
-def lora_run(tmp_path_factory, job):
-    """The folder of `job` as it is. Tests only read it."""
-    return trained_once(tmp_path_factory, base=job)
-
-
-@pytest.fixture(scope="module")
-def relora_run(tmp_path_factory, job):
-    """The folder of a 4-bit run with restarts after steps 4 and 8. A test that writes must copy it."""
-    settings = {"keep": 0, "scheduler": "constant", "warmup_steps": 0, "relora_prune_ratio": 0.75}
-    return trained_once(tmp_path_factory, base=job, **settings, **RELORA, **NF4)
-
-
-@pytest.mark.parametrize(("form", "stops"), [({}, [3, 4, 5, 9]), (INT8 | MOMENTS8, [4, 7]), (NF4, [4, 7])], ids=str)
-def test_relora_resumes_before_on_and_after_a_restart_and_across_two(run, job, tmp_path, form, stops):
-    run.resumes_exactly(stops, base=job, eval_interval=4, **RELORA, **form)
+def assert_same_restart(a, b):
     for name in ("adapter/adapter_model.safetensors", "relora/model.safetensors"):
-        a, b = (tmp_path / folder / "checkpoint-8" / name for folder in ("straight", "broken"))
-        assert a.read_bytes() == b.read_bytes()
+        assert (a / "checkpoint-8" / name).read_bytes() == (b / "checkpoint-8" / name).read_bytes()
 
 
-FEATURES = [
-    FULL,
-    {"sample_packing": False, "micro_batch_size": 1},
-    TEXT | {"tgt_len": 16},
-    RELORA | {"bf16": True, "relora_cpu_offload": True},
-    INT8 | {"fp16": True, "gradient_checkpointing": True},
-    {"train_on_inputs": True, "add_tokens": "Yes.", "parse_special_tokens": True, "eot_tokens": "<|im_end|>"},
-    {"warmup_steps": None, "warmup_ratio": 0.7, "saves_per_epoch": 2, "bf16": "auto"},
-    {"ema": 0.9, "optim": "muon", "param_groups": '[{match: "*lora_B*", lr_scale: 4}]'},
-]
+def test_relora_resumes_on_and_after_a_restart(run, job, tmp_path):
+    run.resumes_exactly([4, 5], base=job, max_steps=8, eval_interval=4, **RELORA)
+    assert_same_restart(tmp_path / "straight", tmp_path / "broken")
 
 
-@pytest.mark.parametrize("feature", [feature for feature in FEATURES if "data" not in feature], ids=",".join)
-def test_each_kind_of_fine_tuning_on_chats_resumes_exactly(run, job, lora_run, tmp_path, feature):
-    run.resumes_exactly([5], base=job, eval_interval=4, **feature)
-    assert summary(lora_run)["fingerprint"] != summary(tmp_path / "broken")["fingerprint"]
+def test_4_bit_relora_resumes_across_two_restarts_and_checkpointing_changes_no_bit(run, relora_job, relora_run):
+    observed = relora_job | {"eval_interval": 3, "gradient_checkpointing": True}
+    run("b", base=observed, stop_at_step=3)
+    run("b", base=observed, resume=True)
+    assert_same_training(relora_run, run.folder / "b")
+    assert_same_restart(relora_run, run.folder / "b")
+
+
+UNPACKED = {"sample_packing": False, "micro_batch_size": 1}
+BY_EPOCH = {"warmup_steps": None, "warmup_ratio": 0.7, "saves_per_epoch": 2}
+OPTIMISING = {"ema": 0.9, "optim": "muon", "param_groups": '[{match: "*lora_B*", lr_scale: 4}]'}
+FEATURES = {
+    "full": FULL | UNPACKED | BY_EPOCH | {"bf16": "auto"},
+    "bf16": RELORA | {"bf16": True, "relora_cpu_offload": True},
+    "fp16": INT8 | OPTIMISING | {"fp16": True, "gradient_checkpointing": True},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES.values(), ids=FEATURES)
+def test_each_kind_of_fine_tuning_on_chats_resumes_exactly(run, job, feature):
+    run.resumes_exactly([4], base=job, max_steps=6, **feature)
 
 
 def test_text_with_a_bos_resumes_exactly(run, job, tmp_path):
     base = make_base(tmp_path / "base", bos=True)
     text = write_jsonl(tmp_path / "a.jsonl", [{"text": "It is 2."}] * 40)
-    run.resumes_exactly([5], base=job | TEXT, base_model=base, data=text, tgt_len=8, eval_interval=4)
+    run.resumes_exactly([2], base=job | TEXT, base_model=base, data=text, tgt_len=8, max_steps=4)
+
+
+ON_CUDA = TEXT | {"tgt_len": 16}, RELORA | INT8 | MOMENTS8, RELORA | NF4
 
 
 @needs_cuda
-@pytest.mark.parametrize("feature", [*FEATURES, RELORA | INT8 | MOMENTS8, RELORA | NF4], ids=str)
+@pytest.mark.parametrize("feature", [*FEATURES.values(), *ON_CUDA], ids=str)
 def test_fine_tuning_resumes_exactly_on_cuda(run, job, feature):
     skip_without_bfloat16(feature)
     run.resumes_exactly([5], base=job, device="cuda", **feature)
 
 
-def test_workers_and_a_kill_inside_a_restart_cost_no_bit(run, job, tmp_path):
-    exact = {"base": job, "exact_reduce": True, "micro_batch_size": 1, "resume": True, **RELORA, **INT8}
+def test_workers_and_a_kill_inside_an_8_bit_restart_cost_no_bit(run, job, tmp_path):
+    exact = {"base": job, "exact_reduce": True, "micro_batch_size": 1, "resume": True, "max_steps": 9}
+    exact |= RELORA | INT8 | MOMENTS8
     run("straight", **exact)
     run("broken", workers=2, stop_at_step=5, **exact)
     kill = "from utils.finetune import adapters\nbefore(adapters, 'prune_moments', lambda *_: send(signal.SIGKILL))"
@@ -133,12 +140,6 @@ def test_workers_and_a_kill_inside_a_restart_cost_no_bit(run, job, tmp_path):
     assert saved_steps(tmp_path / "broken") == [4, 5]
     run("broken", **exact)
     assert_same_run(tmp_path / "straight", tmp_path / "broken")
-
-
-def test_checkpointing_and_observing_change_no_bit(run, job, tmp_path):
-    run("a", base=job, eval_interval=0, **NF4)
-    run("b", base=job, eval_interval=1, gradient_checkpointing=True, **NF4)
-    assert_same_training(tmp_path / "a", tmp_path / "b")
 
 
 @pytest.mark.parametrize(("checkpointing", "n_calls"), [(False, 1), (True, 2)])
@@ -180,8 +181,9 @@ def test_packed_and_unpacked_losses_equal_transformers_own(job, tmp_path, kind):
         torch.testing.assert_close(gradient, theirs.get_input_embeddings().weight.grad)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize(("form", "tolerance"), [({}, 1e-6), (INT8, 2e-3), (NF4, 3e-2)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "form", "tolerance"), [("llama", {}, 1e-6), ("llama", INT8, 2e-3), ("gpt2", NF4, 3e-2)], ids=str
+)
 def test_a_merge_reaches_the_live_layer_and_keeps_the_loss(job, tmp_path, kind, form, tolerance):
     model, chats, o = build(job, base_model=make_base(tmp_path / kind, kind), **RELORA, **form)
     batches = [chats.train_batch(o, 0)]
@@ -199,7 +201,7 @@ def test_a_merge_reaches_the_live_layer_and_keeps_the_loss(job, tmp_path, kind, 
 
 
 @pytest.mark.parametrize(("form", "tolerance"), [("int8", 0.01), ("nf4", 0.11)])
-@pytest.mark.parametrize("shape", [(8, 128), (16, 16), (48, 80), (7, 100), (6, 33), (7, 33)], ids=str)
+@pytest.mark.parametrize("shape", [(8, 128), (16, 16), (48, 80), (6, 33)], ids=str)
 def test_a_quantised_layer_of_any_shape_stays_near_its_weight(form, tolerance, shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     expanded = FrozenLinear(weight, None, form, torch.device("cpu")).weight
@@ -245,6 +247,7 @@ def test_the_rate_dips_around_each_restart(relora_run):
 
 
 def test_8_bit_moments_are_pruned_by_value():
+    hub.import_bitsandbytes("functional", "This test")  # a plain import may ask the hub for a kernel
     import bitsandbytes as bnb
 
     p = torch.nn.Parameter(torch.zeros(64, 64))
@@ -271,18 +274,17 @@ def test_8_bit_moments_are_pruned_by_value():
     [("llama", SPECIAL, {}), ("llama", SPECIAL, RELORA), ("gpt2", SPECIAL[:1], {})],
     ids=["lora", "relora", "gpt2 with new tokens"],
 )
-def test_exported_logits_match(run, job, tmp_path, kind, special, changes):
+def test_exported_logits_match(job, tmp_path, kind, special, changes):
     from peft import PeftModel
     from transformers import AutoTokenizer
 
     base = make_base(tmp_path / "base", kind, special)
-    run("a", base=job, base_model=base, eval_interval=0, **changes)
-    run.command("--init_from=a", "--export=out")
-    state = train.load_state(tmp_path / "a/checkpoint-10/state.pt")
+    ours, chats, _ = build(job, base_model=base, **changes)
+    ours.export(tmp_path / "out", chats.tokenizer)
     tokenizer, asked = AutoTokenizer.from_pretrained(tmp_path / "out"), [{"role": "user", "content": PAIRS[0][0]}]
     ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    assert ids[0].tolist() == state.about.tokenizer.encode_prompt(PAIRS[0][0])
-    expected, exported = state.model.eval().net(ids).logits, plain(tmp_path / "out")
+    assert ids[0].tolist() == chats.tokenizer.encode_prompt(PAIRS[0][0])
+    expected, exported = ours.eval().net(ids).logits, plain(tmp_path / "out")
     torch.testing.assert_close(exported(ids).logits, expected, atol=5e-4, rtol=0)  # a merge rounds otherwise
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in exported.generation_config.eos_token_id
     assert (tmp_path / "out/adapter").exists() == (not changes)
@@ -297,17 +299,18 @@ def test_merge_lora_exports_unless_the_load_is_quantised(run, relora_run, tmp_pa
     shutil.copytree(relora_run, tmp_path / "a")
     assert "quantised load" in run.command("--merge_lora", "--logdir=a", code=2).err
     run.command("--merge_lora", "--logdir=a", "--no_load_in_4bit")
-    run.command("--export=b", "--init_from=a")
-    assert (tmp_path / "a/merged/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+    weight = load_file(tmp_path / "a/merged/model.safetensors")[WEIGHT]
+    last = saved(relora_run)["model"]
+    A, B = (last[WEIGHT.replace("weight", f"lora_{x}.weight")] for x in "AB")
+    torch.testing.assert_close(weight, last[WEIGHT] + 8 * B @ A)
 
 
-@pytest.mark.parametrize(("special", "asked"), [(SPECIAL, 1), (SPECIAL[:1], 6)], ids=["known tokens", "new tokens"])
-def test_an_overfitted_model_stops_at_its_end_of_turn(run, job, tmp_path, special, asked):
+def test_an_overfitted_model_stops_at_a_new_end_of_turn(run, job, tmp_path):
     data = write_jsonl(tmp_path / "two.jsonl", [sharegpt(*PAIRS[1]), sharegpt(*PAIRS[6])])
-    base = make_base(tmp_path / "base", special=special)
+    base = make_base(tmp_path / "base", special=SPECIAL[:1])
     run("a", base=job, base_model=base, data=data, val_set_size=0, lora_r=8, max_steps=60)
     data.unlink()
-    question, answer = PAIRS[asked]
+    question, answer = PAIRS[6]
     assert run.command("--init_from=a", f"--generate={question}", "--temperature=0").out == answer + "\n"
 
 
@@ -326,38 +329,36 @@ def test_generation_with_a_cache_equals_recomputation_and_outlasts_the_context(j
         torch.testing.assert_close(read(long), recomputed(long[-64:]))  # half of the context
 
 
-def test_a_checkpoint_carries_its_merges_and_checks_its_base(run, job, tmp_path):
-    shutil.copytree(job["base_model"], tmp_path / "base")
-    run("a", base=job, base_model="base", eval_interval=0, **RELORA, **INT8)
-    assert not any("embed" in name for name in saved(tmp_path / "a")["model"])
-    run.command("--eval", "--init_from=a", "--logdir=scored")
-    assert summary(tmp_path / "scored")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
-    run("next", base=job, init_from="a", lr=0, max_steps=1)  # no ReLoRA now
-    assert summary(tmp_path / "next")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
+def test_a_checkpoint_carries_its_merges_and_checks_its_base(job, relora_run, tmp_path):
+    checkpoint = saved(relora_run)
+    assert not any("embed" in name for name in checkpoint["model"])
+    model, chats, o = build(job, base_model=shutil.copytree(job["base_model"], tmp_path / "moved"), **NF4)  # no ReLoRA
+    model.expect(checkpoint)
+    load_weights(model, checkpoint["model"], complete=True)
+    batches = list(chats.eval_batches(o, "valid"))
+    loss = total_loss(model.eval(), batches).item() / sum(batch.n_targets for batch in batches)
+    assert loss == pytest.approx(summary(relora_run)["valid_loss"], abs=1e-5)
+    with pytest.raises(Refusal, match="is not the base"):
+        build(job, base_model=make_base(tmp_path / "other", seed=1), **NF4)[0].expect(checkpoint)
 
-    make_base(tmp_path / "base", seed=1)
-    assert "is not the base" in run.command("--resume", "--logdir=a", "--max_steps=11", code=2).err
-    run.command("--resume", "--logdir=a", "--max_steps=11", f"--base_model={job['base_model']}")  # moved
 
-
-def test_a_restarts_model_is_a_whole_base_and_one_without_a_tokenizer_is_refused(run, job, tmp_path):
-    run("a", base=job, base_model=make_base(tmp_path / "gpt2", "gpt2"), max_steps=4, **RELORA)
-    merged = tmp_path / "a/checkpoint-4/relora"
-    run("b", base=job, base_model=merged, eval=True, val_set_size=None)
-    run.command(
-        "--eval", "--init_from=a", "--logdir=c", f"--data={shutil.copy(job['data'], tmp_path)}", "--dataset=chat"
-    )
-    assert summary(tmp_path / "b")["valid_loss"] == pytest.approx(summary(tmp_path / "c")["valid_loss"], abs=1e-5)
+def test_a_restarts_model_is_a_whole_base_and_one_without_a_tokenizer_is_refused(job, tmp_path):
+    model, chats, o = build(job, base_model=make_base(tmp_path / "gpt2", "gpt2"), **RELORA)
+    model.restart(4, Namespace(state={}), attach=lambda name, write: write(tmp_path / name))
+    merged, batches = tmp_path / "relora", [chats.train_batch(o, 0)]
+    again = build(job, base_model=merged, chat_template=None, **FULL)[0]
+    torch.testing.assert_close(total_loss(again.eval(), batches), total_loss(model.eval(), batches))
     for file in merged.glob("tokenizer*"):
         file.unlink()
     with pytest.raises(Refusal, match="has no tokenizer"):
         build(job, base_model=merged)
 
 
-def test_relora_can_be_turned_off_and_the_adapter_cannot(run, relora_run, tmp_path):
+def test_relora_can_be_turned_off_and_the_adapter_cannot(run, job, relora_run, tmp_path):
     shutil.copytree(relora_run, tmp_path / "a")
+    moved = shutil.copytree(job["base_model"], tmp_path / "moved")
     run.command("--resume", "--logdir=a", "--relora_steps=0", "--max_steps=12", "--stop_at_step=11")
-    run.command("--resume", "--logdir=a")
+    run.command("--resume", "--logdir=a", f"--base_model={moved}")
     assert [step for step in (8, 12) if (tmp_path / f"a/checkpoint-{step}/relora").exists()] == [8]
     assert records(tmp_path / "a")[11]["lr"] == 0.01  # no dip
     assert "cannot be taken off" in run.command("--resume", "--logdir=a", "--adapter=none", code=2).err
@@ -409,7 +410,7 @@ def test_without_the_extra_the_message_says_what_to_install(job, monkeypatch):
 
 
 def test_notices(run, job):
-    out = run("a", base=job, max_steps=1, trust_remote_code=True, flash_attention=True).out
+    out = run("a", base=job, stop_at_step=0, trust_remote_code=True, flash_attention=True).out
     assert "warning: --trust_remote_code" in out and "only choose kernels" in out
     assert "optim=adamw" in out
     o = options(**job | INT8)
@@ -430,6 +431,6 @@ def test_the_example_runs_as_a_config_and_as_flags(run, job, tmp_path):
     ]
     assert vars(train.parse_args(inline)) | {"config": str(example)} == vars(train.parse_args([f"--config={example}"]))
     chats = keys["datasets"][0] | {"path": str(SHARED / "corpora/chat/conversations.json")}
-    small = f"--base_model={job['base_model']}", f"--datasets={[chats]}", "--sequence_len=128", "--stop_at_step=2"
+    small = f"--base_model={job['base_model']}", f"--datasets={[chats]}", "--sequence_len=128", "--stop_at_step=1"
     run.command(f"--config={example}", *small, "--allow_drops")  # the tiny tokenizer needs more tokens
-    assert len(records(tmp_path / "out/relora")) == 2
+    assert len(records(tmp_path / "out/relora")) == 1

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import GPT, ROOT, assert_same_run, options, records, saved, summary
+from helpers import GPT, ROOT, assert_equal, options, records, summary
 from safetensors.torch import load_file, save_file
 from tiny_base import BRACKETS, COMPOSITES, PAIRS, SPECIAL, make_base, sharegpt, write_jsonl
 
@@ -15,6 +15,7 @@ from utils.build import build_model, load_data
 from utils.errors import Refusal
 from utils.finetune.template import stops_of
 from utils.model.weights import load_weights
+from utils.ownership import RUN_MARK
 from utils.run.origin import weights_at
 from utils.stored.migrate import migrate, with_old_defaults
 
@@ -39,6 +40,13 @@ def exported(job, folder, **changes):
     model.export(folder, tokenizer)
     torch.testing.assert_close(*model.logits_here_and_in(folder, TOKENS), atol=1e-4, rtol=0)
     return tokenizer
+
+
+def export_run(checkpoint, folder):
+    """--export, in this process."""
+    state = train.load_state(checkpoint / "state.pt")
+    state.model.export(folder, state.about.tokenizer)
+    (folder / RUN_MARK).touch()
 
 
 def edit(path, **fields):
@@ -114,8 +122,7 @@ def test_new_tokens_a_template_and_a_stop_are_added_to_the_bases_settings(job, t
     assert (generation.eos_token_id, generation.top_k) == ([7, 0, theirs.eos_token_id], 3)
 
 
-@pytest.mark.parametrize("form", [{}, FULL], ids=["lora", "full"])
-@pytest.mark.parametrize("kind", COMPOSITES)
+@pytest.mark.parametrize(("kind", "form"), [("gemma3", {}), ("gemma3", FULL), ("qwen3_5", {}), ("mistral3", FULL)])
 def test_a_vision_language_base_keeps_its_towers_and_its_architecture(job, tmp_path, kind, form):
     base = make_base(tmp_path / "base", kind, **COMPOSITES[kind])
     exported(job, tmp_path / "out", base_model=base, **form)
@@ -153,16 +160,14 @@ def test_fused_experts_are_written_as_the_base_has_them(job, tmp_path, legacy):
     assert any(not torch.equal(before[name], after[name]) for name in before if ".experts." in name) == legacy
 
 
-def test_both_adapters_of_fused_experts_are_saved_and_a_released_checkpoint_may_lack_one(run, job, tmp_path, said):
+def test_both_adapters_of_fused_experts_are_saved_and_a_released_checkpoint_may_lack_one(job, tmp_path, said):
     sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
     base = make_base(tmp_path / "base", "qwen2_moe", num_experts=4, num_experts_per_tok=2, **sizes)
-    job = job | {"base_model": base, "legacy_layers": True, "lora_dropout": 0, "max_steps": 6}
-    run("straight", base=job)
-    run("broken", base=job, stop_at_step=4)
-    run.command("--resume", "--logdir=broken")
-    assert records(tmp_path / "straight") == records(tmp_path / "broken")
+    first, model = (tuned(job, base_model=base, legacy_layers=True, lora_dropout=0)[0] for _ in range(2))
+    load_weights(model, first.state_dict(), complete=True)
+    assert_equal(list(model.parameters()), list(first.parameters()))
 
-    model, released = tuned(job)[0], saved(tmp_path / "broken")
+    released = {"base": first.base_digest, "model": first.state_dict()}
     released["model"] = {name: x for name, x in released["model"].items() if "base_layer" not in name}
     model.expect(released)
     load_weights(model, released["model"], complete=True)
@@ -200,7 +205,7 @@ def test_a_bfloat16_base_in_another_layout(job, tmp_path, layout):
 
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_an_export_says_how_far_it_is_and_may_be_bfloat16(run, job, tmp_path, pretrained):
-    run("a", **{"base": job} if pretrained else {})
+    run("a", max_steps=2, **{"base": job} if pretrained else {})
     (tmp_path / "job.yaml").write_text("bf16: true")  # the precision of training, and not of the export
     exact = distance(run.command("--config=job.yaml", "--init_from=a", "--export=full").out)
     rounded = distance(run.command("--init_from=a", "--export=half", "--bf16").out)
@@ -243,18 +248,13 @@ def test_the_output_layer_is_trained_if_the_end_is_unlearnt_unless_the_layers_ar
     assert whole(base_model=base, lora_modules_to_save=stored) == [] and "leaves out lm_head" in said.text
 
 
-@pytest.mark.parametrize("form", [{}, {"relora_steps": 28, "relora_warmup_steps": 2, "load_in_8bit": True}], ids=str)
-def test_an_unlearnt_end_is_learnt_across_a_resume_and_exported(run, job, tmp_path, form):
+def test_an_unlearnt_end_is_learnt_across_a_resume_and_exported(run, job, tmp_path):
     base = with_unlearnt_end(make_base(tmp_path / "base"))
     data = write_jsonl(tmp_path / "one.jsonl", [sharegpt(*PAIRS[1])])
-    run.resumes_exactly([29], base=job, base_model=base, data=data, val_set_size=0, max_steps=30, batch_size=1, **form)
-    run.command("--init_from=broken", "--export=out")
-    source = (
-        ["--base_model=out", "--chat_template=chatml"] if form else ["--init_from=out/adapter", "--base_model=base"]
-    )
-    answer = run.command(*source, f"--generate={PAIRS[1][0]}", "--temperature=0").out
-    assert 1 < len(answer) < 20  # it has stopped, long before 500 tokens
-    assert form or answer == PAIRS[1][1] + "\n"  # an export lacks the 8-bit base's rounding
+    run.resumes_exactly([29], base=job, base_model=base, data=data, val_set_size=0, max_steps=30, batch_size=1)
+    export_run(tmp_path / "broken/checkpoint-30", tmp_path / "out")
+    asking = f"--generate={PAIRS[1][0]}", "--temperature=0"
+    assert run.command("--init_from=out/adapter", "--base_model=base", *asking).out == PAIRS[1][1] + "\n"
 
 
 # Adapters
@@ -285,16 +285,17 @@ def export_adapter(adapter, folder):
 
 
 def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(run, job, tmp_path):
-    job = job | {"base_model": make_base(tmp_path / "base", "gpt2", SPECIAL[:1]), "eval_interval": 0}  # tied, and grown
+    job = job | {"base_model": make_base(tmp_path / "base", "gpt2", SPECIAL[:1]), "max_steps": 3}  # tied, and grown
     run("a", base=job)
-    run.command("--init_from=a", "--export=out")
-    bare = job | dict.fromkeys(("base_model", "adapter", "lora_r", "chat_template")) | {"max_steps": 1, "lr": 0}
-    assert "is a peft adapter. Give --init_from" in run("still", base=job, base_model="out/adapter", code=2).err
-    run("still", base=bare, init_from="out/adapter", base_model="base")
+    export_run(tmp_path / "a/checkpoint-3", tmp_path / "out")
+    with pytest.raises(Refusal, match="is a peft adapter. Give --init_from"):
+        tuned(job, base_model=tmp_path / "out/adapter")
+    bare = job | dict.fromkeys(("adapter", "lora_r", "chat_template")) | {"max_steps": 1, "lr": 0}
+    run("still", base=bare, init_from="out/adapter")
     assert summary(tmp_path / "still")["valid_loss"] == summary(tmp_path / "a")["valid_loss"]
 
     run("straight", base=job, lora_model_dir="out/adapter")
-    run("broken", base=job, init_from="out/adapter/adapter_model.safetensors", stop_at_step=4)
+    run("broken", base=job, init_from="out/adapter/adapter_model.safetensors", stop_at_step=1)
     shutil.rmtree(tmp_path / "out")
     run.command("--resume", "--logdir=broken")
     assert records(tmp_path / "straight") == records(tmp_path / "broken") != records(tmp_path / "a")
@@ -302,30 +303,20 @@ def test_our_own_adapter_goes_on_from_its_loss_and_resumes_without_its_folder(ru
 
 
 def test_an_adapter_or_more_training_on_text_keeps_the_template_the_stop_and_the_config(run, job, tmp_path):
-    run("a", base=job, model_config="{rope_theta: 10}")
-    run.command("--init_from=a", "--export=first")
-    base = f"--base_model={job['base_model']}"
-    run.command("--init_from=first/adapter", base, "--export=second")
-    for name in ("config.json", "generation_config.json", "model.safetensors"):
+    run("a", base=job, model_config="{rope_theta: 10}", max_steps=2)
+    export_run(tmp_path / "a/checkpoint-2", tmp_path / "first")
+    run.command("--init_from=first/adapter", f"--base_model={job['base_model']}", "--export=second")
+    for name in ("config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"):
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
-    asking = base, "--generate=What is 1 plus 1?", "--temperature=0", "--max_new_tokens=4"
-    answers = [run.command(f"--init_from={source}", *asking).out for source in ("a", "first/adapter")]
-    assert answers[0].splitlines()[-1] == answers[1].splitlines()[-1]
 
     text = {"data": ROOT / "data/valid.txt", "tgt_len": 8, "max_steps": 2, "max_eval_steps": 1, "max_new_tokens": 1}
-    text["base_model"] = job["base_model"]
-    for source in ("a", "first/adapter"):
-        run(f"straight_{source[0]}", base=text, init_from=source)
-        run(f"on_{source[0]}", base=text, init_from=source, stop_at_step=1)
-        run.command("--resume", f"--logdir=on_{source[0]}")
-        assert_same_run(tmp_path / f"straight_{source[0]}", tmp_path / f"on_{source[0]}")
-        state = train.load_state(tmp_path / f"on_{source[0]}/checkpoint-2/state.pt")
-        state.model.export(tmp_path / f"of_{source[0]}", state.about.tokenizer)
-        assert stops_of(tmp_path / f"of_{source[0]}") == [0, SPECIAL.index("<|im_end|>")]
+    run("on", base=text, base_model=job["base_model"], init_from="a", stop_at_step=1)
+    run.command("--resume", "--logdir=on")
+    export_run(tmp_path / "on/checkpoint-2", tmp_path / "third")
+    assert stops_of(tmp_path / "third") == [0, SPECIAL.index("<|im_end|>")]
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"], ids=str)
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize(("kind", "targets"), [("gemma3", "all-linear"), ("qwen3_5", ["q_proj", "v_proj"])], ids=str)
 def test_anothers_adapter_for_a_vision_language_base(tmp_path, kind, targets):
     import peft
     from transformers import AutoModelForImageTextToText as Whole

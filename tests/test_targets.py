@@ -78,7 +78,7 @@ def test_inputs_are_trained_once_and_answers_only_in_their_own_form(read):
     ]
     record = chat(("user", "a"), ("assistant", "b", {"weight": 0}), ("user", "c"), ("assistant", "d"))
     assert read(record, template=template, train_on_inputs=True)[0].count("[[") == 1
-    with pytest.raises(Refusal, match="'weight' leaves out a user message"):
+    with pytest.raises(Refusal, match="'weight' is 0.*only --train_on_inputs"):
         read(chat(("user", "a", {"weight": 0}), ("assistant", "b")), train_on_inputs=True)
 
 
@@ -87,7 +87,8 @@ def test_split_chats_beside_documents_resume_exactly(run, job, tmp_path):
     texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": "It is 2. " * 40}])
     datasets = json.dumps([{"path": str(job["data"])}, {"path": str(texts), "type": "completion"}])
     job = job | dict.fromkeys(("data", "dataset", "chat_template"))
-    run.resumes_exactly([5], base=job, datasets=datasets, chat_template_jinja="own.jinja")
+    tokens = {"train_on_inputs": True, "add_tokens": "Yes.", "parse_special_tokens": True, "eot_tokens": "<|im_end|>"}
+    run.resumes_exactly([3], base=job, max_steps=5, datasets=datasets, chat_template_jinja="own.jinja", **tokens)
     assert "chat(s) are split" in run.processes[0].out
 
 

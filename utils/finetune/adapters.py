@@ -148,7 +148,7 @@ def aliases(name: str) -> tuple[str, ...]:
 
 def matching(modules: dict[str, Any], names: list[str], flag: str, remedy: str = "") -> dict[str, Any]:
     """The modules that a flag asks for. Each of its names must match at least one."""
-    found = {}
+    found: dict[str, Any] = {}
     for wanted in names:
         matches = {name: module for name, module in modules.items() if _is_match(name, wanted)}
         if not matches:
