@@ -257,7 +257,7 @@ def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
     assert results == [("good1, good2", "2 finished", "2.8854"), ("lucky, lost", "1 finished, 1 diverged", "-")]
 
     figures = []
-    monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
     g.options.plot = [*names, logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word")]
     plot.plot(None)
     labels = [text.get_text() for text in figures[0].legends[0].get_texts()]

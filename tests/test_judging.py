@@ -11,7 +11,7 @@ from helpers import LLAMA, ROOT, records, saved, summary
 from tiny_base import write_jsonl
 
 from utils.build import tokenizer_from_state
-from utils.commands import figure, plot
+from utils.commands import plot
 from utils.commands.runs import read_run
 
 TEXT = " ".join((ROOT / "data/train.txt").read_text().split())

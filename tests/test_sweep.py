@@ -16,7 +16,7 @@ from helpers import ANY, TINY, Runner, assert_same_run, flags, records, saved, s
 
 import train
 from utils import lock
-from utils.commands import plot, sweep, table
+from utils.commands import plot, ranking, sweep
 from utils.commands.grid import Cell
 from utils.commands.runs import by_seed
 from utils.config.options import Args
@@ -105,20 +105,20 @@ def test_the_table_has_a_row_for_each_run_and_the_paired_difference(swept):
 def test_a_users_text_stays_text_in_a_table(tmp_path):
     rows = [{"run": "=cmd()", "a_b": "x|*y*\n<z> _w_", "n": -1.5}]
     for name in ("t.csv", "t.md"):
-        table.write(tmp_path / name, rows, ["a_b"])
+        ranking.write_table(tmp_path / name, rows, ["a_b"])
     assert (tmp_path / "t.csv").read_text() == 'run,a_b,n\n\'=cmd(),"x|*y*\n<z> _w_",-1.5\n'
     header, _, row = (tmp_path / "t.md").read_text().splitlines()
     assert (header, row) == ("| run | a_b | n |", r"| =cmd() | x\|\*y\* \<z\> \_w\_ | -1.5000 |")
 
 
 @pytest.fixture
-def drawn(monkeypatch):
+def drawn(monkeypatch, tmp_path):
     """The axes and the legend's labels of a --plot."""
 
     def draw(*words):
         figures = []
-        monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure))
-        assert train.main(["--plot", *map(str, words)]) == 0
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+        assert train.main(["--plot", *map(str, words), f"--logdir={tmp_path}"]) == 0
         return figures[0].axes[0], [text.get_text() for text in figures[0].legends[0].get_texts()]
 
     return draw
@@ -271,7 +271,7 @@ from utils.commands import forks
 from utils.run import signals
 with signals.deferred():
     for _ in range(30):
-        process = forks._fork(time.sleep, 20, {}).process
+        process = forks.Fork(time.sleep, 20, {}).process
         process.terminate()
         process.join()
         assert process.exitcode == 128 + signal.SIGTERM

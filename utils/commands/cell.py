@@ -23,28 +23,27 @@ from ..run import changes, checkpoint, code, record
 from ..run.console import quietly
 from ..run.logged import changed_fields
 from ..run.origin import Origin
-from ..text.sources import listed
-from .grid import Cell, other_lengths
-from .runs import read_runs
+from .grid import Cell, all_but_length, recorded_cells
+from .runs import read_run
 
 ELSEWHERE = "live in another process"
-_FINAL = "finished", "early_stopped", "diverged", "spike", "loss_too_high"
 _BRANCH_POINT = "branch-point.json"  # in a checkpoint's folder. As any file that a run does not write, it keeps that.
 _INPUTS = ".inputs.json"  # in a cell's folder: _inputs() as it began
-_OVERLAP = 2  # steps
+_OVERLAP = 2  # steps that a branch repeats, to see that they are its own
 
 
 class Plan(NamedTuple):
-    cost: int = 0
-    warmup: int = 0  # its steps, which another length must share
-    branch_point: int = 0  # the step, or 0 if no longer run can go on from this one
-    inputs: dict[str, Any] = {}  # as from _inputs()
+    cost: int
+    warmup: int  # its steps, which another length must share
+    branch_point: int  # the step, or 0 if no longer run can go on from this one
+    inputs: dict[str, Any]  # as from _inputs()
+    sources: dict[Path, bytes]  # of the user's files
 
 
 def final_status(folder: Path) -> str | None:
     """None unless the same options would take the run no further."""
     status = record.read_summary(folder).get("status")
-    return status if status in _FINAL else None
+    return status if status in ("finished", "early_stopped", "diverged", "spike", "loss_too_high") else None
 
 
 def _free_state() -> None:
@@ -75,29 +74,26 @@ def _changed_since(folder: Path, inputs: dict[str, Any]) -> list[str]:
     return sorted(changed)
 
 
-def check(train: ModuleType, cell: Cell) -> tuple[Plan, dict[str, str]]:
-    """Set it up as a new run, which also fills the token cache. Returns the source of the user's files too."""
+def check(train: ModuleType, cell: Cell) -> Plan | str:
+    """Set it up as a new run, which also fills the token cache. If it has ended, return its status."""
     _start(train, cell)
     if record.has_begun(cell.folder) and not cell.args.allow_other_bits:
         train.data_setup()
         if changed := _changed_since(cell.folder, _inputs()):
             raise Refusal(
-                f"{listed(changed)} changed after it began, so its results do not compare with new ones. Give "
+                f"{', '.join(changed)} changed after it began, so its results do not compare with new ones. Give "
                 "another --logdir, or add --allow_other_bits to keep them all the same."
             )
-    if final_status(cell.folder):
-        return Plan(), {}
+    if status := final_status(cell.folder):
+        return status
     train.setup()
-    o, about = g.options, g.state.about
-    _, total = run.progress()
+    o, (_, total) = g.options, run.progress()
     warmup = branch_point = 0
     if o.scheduler == "wsd" and not o.increase_batch_on_plateau:  # with which the schedule does not count steps
         at_peak = math.floor(total - max(1, o.decay_fraction * total)) + 1
-        branch_point = max(0, at_peak - _OVERLAP)
-        warmup = warmup_length(o, total)
+        warmup, branch_point = warmup_length(o, total), max(0, at_peak - _OVERLAP)
     sources = imports.sources(set(code.named_files().values()) - set(code.own_files()))
-    plan = Plan(total * (about.flops_per_batch or 1), warmup, branch_point, _inputs())
-    return plan, {str(path): source.decode("latin-1") for path, source in sources.items()}
+    return Plan(total * (g.state.about.flops_per_batch or 1), warmup, branch_point, _inputs(), sources)
 
 
 def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None) -> str:
@@ -117,39 +113,44 @@ def train_cell(train: ModuleType, cell: Cell, plan: Plan, deadline: float | None
     with quietly():
         train.data_setup()
     if changed := [name for name, now in _inputs().items() if now != plan.inputs[name]]:
-        raise Refusal(f"{listed(changed)} changed after the sweep began. Undo that, or give another --logdir.")
+        raise Refusal(f"{', '.join(changed)} changed after the sweep began. Undo that, or give another --logdir.")
+    cells, own = recorded_cells(folder.parent), all_but_length(cell.identity)
+    others = [folder.parent / name for name in cells if name != folder.name and all_but_length(cells[name]) == own]
     _start(train, cell, **place)
-    try:
-        with run.claimed():
-            if status := final_status(folder):  # on another machine, meanwhile
+    with suppress(lock.Busy), run.claimed():
+        if status := final_status(folder):  # on another machine, meanwhile
+            return status
+        is_new = not record.has_begun(folder)
+        if is_new:
+            write_text(folder / _INPUTS, json.dumps(plan.inputs))
+        if point and others and max(checkpoint.in_folder(folder), default=0) <= point:
+            pause = point if stop is None else min(stop, point)
+            status = launch(_try_to_branch(train, cell, plan, others, pause) if is_new else None, pause)
+            if status != "paused" or g.state.step != point:
                 return status
-            if not record.has_begun(folder):
-                write_text(folder / _INPUTS, json.dumps(plan.inputs))
-            if point and other_lengths(cell) and max(checkpoint.in_folder(folder), default=0) <= point:
-                origin = None if record.has_begun(folder) else _try_to_branch(train, cell, plan)
-                status = launch(origin, point if stop is None else min(stop, point))
-                if status != "paused" or g.state.step != point:
-                    return status
-                write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
-            return launch(None, stop)
-    except lock.Busy:
-        return ELSEWHERE
+            write_text(folder / f"checkpoint-{point}" / _BRANCH_POINT, json.dumps({"warmup": plan.warmup}))
+        return launch(None, stop)
+    return ELSEWHERE
 
 
-def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
+def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan, others: list[Path], before: int) -> Origin | None:
     """The latest state of another cell that this one would reach too, as its first steps and two from there show."""
-    last = plan.branch_point if cell.args.stop_at_step is None else min(plan.branch_point, cell.args.stop_at_step)
-    mark = {"warmup": plan.warmup}
-    points = {
-        step: path
-        for folder in other_lengths(cell)
-        for step, path in checkpoint.in_folder(folder).items()
-        if step < last and read_json(path / _BRANCH_POINT) == mark and not _changed_since(folder, plan.inputs)
-    }
+    points = {}
+    for folder in others:
+        for step, path in checkpoint.in_folder(folder).items():
+            is_marked = read_json(path / _BRANCH_POINT) == {"warmup": plan.warmup}
+            if is_marked and step < before and not _changed_since(folder, plan.inputs):
+                points[step] = path
     if not points:
         return None
-    step, path = max(points.items())
-    logged = read_runs([path.parent])[0].steps
+    path = points[max(points)]
+    logged = read_run(path.parent).steps
+
+    def repeats_steps(origin: Origin | None) -> bool:
+        _free_state()
+        train.setup(origin)
+        lines = [logged.get(g.state.step + 1 + i) for i in range(_OVERLAP)]
+        return all(line and not changed_fields(line, train.train_step()) for line in lines)
 
     with suppress(checkpoint.Damaged, SpikeError), quietly():
         saved = checkpoint.read(path / "state.pt")
@@ -157,14 +158,6 @@ def _try_to_branch(train: ModuleType, cell: Cell, plan: Plan) -> Origin | None:
         as_if_own = {key: saved[key] | length for key in ("options", "resolved")}
         origin = Origin(path.parent, saved, continues=True, run=saved | as_if_own)
         # An edit may make a step depend on the run's length, and another machine may compute other bits.
-        if _repeat_steps(train, None, logged) and _repeat_steps(train, origin, logged):
+        if repeats_steps(None) and repeats_steps(origin):
             return origin
     return None
-
-
-def _repeat_steps(train: ModuleType, origin: Origin | None, logged: dict[int, run.Record]) -> bool:
-    """Set the cell up, and take a few steps. Returns whether they gave the lines of the log."""
-    _free_state()
-    train.setup(origin)
-    lines = [logged.get(g.state.step + 1 + i) for i in range(_OVERLAP)]
-    return all(line and not changed_fields(line, train.train_step()) for line in lines)

@@ -12,17 +12,13 @@ from torch import Tensor
 
 from .. import g, hub, ownership
 from ..config.checks import family
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..files import partial_name, settle
 from ..model.weights import load_weights
-from ..ownership import RUN_MARK
 from ..run import checkpoint, evaluation, exports, outputs
-from ..run.console import log
 from .using import check_has_model, load_model, load_tokenizer
 
-_TEST_TEXT = (
-    "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
-)
+_TEXT = "The tide came in at noon, and the boats left the harbour one by one. How many were there? Seven, she said."
 
 
 def _default_target(o: Namespace) -> Path:
@@ -45,7 +41,9 @@ def export(train: ModuleType) -> None:
     if family(o) in ("pretrained", "transformers"):
         hub.check_name(target.absolute(), flag)
 
-    dtype = _asked_dtype()
+    dtype = torch.float16 if o.fp16 and g.args.fp16 else None
+    if o.bf16 and str(g.args.bf16) != "auto":  # which picks a type for the device, and is no request to round the files
+        dtype = torch.bfloat16
     # Here --fp16 and --bf16 give the type of the files. The model is loaded unrounded, to compare the files with it.
     for options in (vars(o), g.given):
         options.update(fp16=False, bf16=False)
@@ -56,7 +54,7 @@ def export(train: ModuleType) -> None:
     try:
         ownership.remove_unfinished_exports(target.absolute())
         scratch.mkdir(parents=True)
-        (scratch / RUN_MARK).touch()
+        (scratch / ownership.RUN_MARK).touch()
         exports.write(g.state, scratch, g.origin.saved.get("data"))
         if dtype:
             _convert(scratch, dtype)
@@ -66,18 +64,8 @@ def export(train: ModuleType) -> None:
         raise Refusal(f"{flag}: {target} cannot be written: {error}. Name another folder.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    in_dtype = f", in {str(dtype).removeprefix('torch.')}" if dtype else ""
-    log.info(f"exported to {target}{in_dtype}")
+    log.info(f"exported to {target}, in {dtype}" if dtype else f"exported to {target}")
     _report_distance(target)
-
-
-def _asked_dtype() -> torch.dtype | None:
-    is_auto = str(g.args.bf16) == "auto"  # `auto` picks a type for the device, and is no request to round the files
-    if g.options.bf16 and not is_auto:
-        return torch.bfloat16
-    if g.options.fp16 and g.args.fp16:
-        return torch.float16
-    return None
 
 
 def _convert(folder: Path, dtype: torch.dtype) -> None:
@@ -100,10 +88,7 @@ def _convert(folder: Path, dtype: torch.dtype) -> None:
 def _report_distance(folder: Path) -> None:
     """Load what was written, and compare it with the run's model on one text."""
     model, o, tokenizer = g.state.model, g.options, g.state.about.tokenizer
-    if tokenizer.kind == "ids":  # it cannot encode text
-        ids = list(range(min(tokenizer.size, 64)))
-    else:
-        ids = [int(token) for token in tokenizer.encode(_TEST_TEXT)]
+    ids = range(min(tokenizer.size, 64)) if tokenizer.kind == "ids" else map(int, tokenizer.encode(_TEXT))
     tokens = torch.tensor([[*tokenizer.opening, *ids][: o.tgt_len]])
     try:
         with evaluation.observing():
@@ -132,8 +117,7 @@ def _log_probs_here_and_in(folder: Path, tokens: Tensor) -> tuple[Tensor, Tensor
         hidden, _ = model.states(tokens, None, g.options.eval_mem_len)
         return model.vocabulary.log_probs(hidden[0])
 
-    ours = log_probs()
-    weights = checkpoint.snapshot(model.state_dict())
+    ours, weights = log_probs(), checkpoint.snapshot(model.state_dict())
     try:
         load_weights(model, exports.read_weights(folder, g.options), complete=True)
         return ours, log_probs()

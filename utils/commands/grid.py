@@ -6,12 +6,11 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .. import lock, ownership
+from .. import lock
 from ..config import parse
 from ..config.code import CODE, give_again, is_code
 from ..config.flags import BUDGETS, COMMANDS, FLAGS, NO_RESULT, OF_REPORTS, ONE_LAUNCH
@@ -30,175 +29,127 @@ _OF_A_SWEEP = *_PASSED_ON, *OF_REPORTS, "sweep", "config", "logdir", "resume", "
 _LONGEST_VALUE, _LONGEST_NAME = 40, 200  # in a folder's name
 
 
-class Cell(NamedTuple):
-    folder: Path
-    args: Args
-
-    @property
-    def name(self) -> str:
-        return self.folder.name
-
-    @property
-    def identity(self) -> Options:
-        """The options that its results depend on, unless they have their defaults."""
-        options = recorded(self.args).items()
-        return {name: value for name, value in options if name not in NO_RESULT and value != FLAGS[name].default}
+class Cell:
+    def __init__(self, folder: Path, args: Args) -> None:
+        self.folder, self.args = folder, args
+        options = {name: value for name, value in recorded(args).items() if name not in NO_RESULT}
+        # What its results depend on, as the record has it.
+        self.identity = json.loads(json.dumps({k: value for k, value in options.items() if value != FLAGS[k].default}))
 
 
-def given_to(args: Args, logdir: Path) -> tuple[Options, Options]:
-    """The flags and the grid. As in a run, --resume inherits those that it does not give."""
-    flags = {name: value for name, value in vars(args).items() if name not in args.from_config}
-    if others := [f"--{name}" for name in ONE_LAUNCH if name not in _OF_A_SWEEP and getattr(args, name)]:
-        raise Refusal(f"{', '.join(others)}: that is for a single run, and not for a sweep. Leave it out.")
-    stored = _read(logdir) if args.resume else {}
-    if not (args.sweep or stored):
-        raise Refusal(f"{logdir} holds a sweep. Add --resume to go on with it, or give another --logdir.")
-    if not args.sweep and (axes := [f"--{name}" for name in flags if name in stored["grid"]]):
-        raise Refusal(f"{', '.join(axes)}: the grid sets that. Leave it out, or give --sweep again.")
-    return merge(stored.get("flags", {}), flags), args.sweep or stored["grid"]
-
-
-def cells_of(flags: Options, grid: Options, launch: Args, logdir: Path) -> list[Cell]:
-    """Every combination, with the last axis changing fastest. `launch` is what this command has given itself."""
-    for axis in grid:
-        if axis in (*ONE_LAUNCH, *COMMANDS) and axis != "config":
-            raise Refusal(f"--sweep: {axis} holds for a whole command, and cannot differ between its runs.")
-    cells, problems = [], list[str]()
-    for values in itertools.product(*grid.values()):
-        point = dict(zip(grid, values, strict=True))
-        args = args_of(_flags_at(point, flags, problems), problems)
-        refuse(list(dict.fromkeys(problems)))
-        _check_code_is_named(args, launch, grid)
-        for name in set(ONE_LAUNCH) - {"config"}:
-            vars(args).pop(name, None)
-        vars(args).update({name: getattr(launch, name) for name in _PASSED_ON})
-        args.threads = args.threads or 1
-        cells.append(Cell(logdir / _name(point, grid), args))
-    return cells
-
-
-def _flags_at(point: Options, flags: Options, problems: list[str]) -> Options:
-    options = {axis: value for axis, value in point.items() if "." not in axis}
-    converted = parse.converted(options, "--sweep", problems)
-    if not problems and (others := sorted(options.keys() - FLAGS.keys())):
-        problems.append(f"--sweep: {', '.join(others)} is another trainer's name. Give ours, as --help has it")
-    flags = merge(flags, converted)
-    for axis in point.keys() - options.keys():  # such as model_args.width, beside the fields that are given
-        name, _, field = axis.partition(".")
-        fields = (getattr(args_of(flags, []), name) or {}) | {field: point[axis]}
-        flags |= parse.converted({name: fields}, "--sweep", problems)
-    return flags
-
-
-def _check_code_is_named(cell: Args, launch: Args, grid: Options) -> None:
-    """Code never runs because the sweep's record names it."""
-    again = set()
-    for name in CODE:
-        value = getattr(cell, name)
-        is_from_grid = name in grid or ("config" in grid and name in cell.from_config)
-        is_named = launch.sweep if is_from_grid else getattr(launch, name) == value
-        if is_code(value) and not is_named:
-            again.add(f"--sweep={json.dumps(grid)}" if is_from_grid else f"--{name}={value}")
-    if again:
-        raise Refusal(give_again(sorted(again), launch.logdir))
-
-
-def _name(point: Options, grid: Options) -> str:
-    """Such as lr=0.01,seed=2. A hash stands for a value that would be too long, or like another."""
-
-    def plain(value: Any) -> str:
-        return re.sub(r"[^\w.+-]+", "_", os.path.basename(as_typed(value).rstrip("/")), flags=re.ASCII).strip("_")
-
-    def hashed(value: Any) -> str:
-        return f"{zlib.crc32(ascii(value).encode()):08x}"
-
-    def shown(axis: str) -> str:
-        text = plain(point[axis])
-        is_clear = len(text) <= _LONGEST_VALUE and [plain(value) for value in grid[axis]].count(text) == 1
-        return text if is_clear else hashed(point[axis])
-
-    name = ",".join(f"{axis}={shown(axis)}" for axis in point)
-    return name if len(name) <= _LONGEST_NAME else hashed(point)
-
-
-def _read(logdir: Path) -> dict[str, Any]:
-    path = logdir / SWEEP
-    stored = read_json(path)
-    is_whole = all(isinstance(stored.get(key), dict) for key in ("flags", "grid", "cells"))
-    if path.exists() and not is_whole:
-        raise Refusal(f"{path} is not a sweep's record as samebits writes it. Restore it, or give another --logdir.")
-    return stored
+def all_but_length(identity: Options) -> Options:
+    return {name: value for name, value in identity.items() if name not in BUDGETS}
 
 
 def recorded_cells(logdir: Path) -> dict[str, Options]:
     """Folder's name -> identity, for all cells so far. Those of the latest grid come first, in its order."""
-    return _read(logdir).get("cells", {})
+    path = logdir / SWEEP
+    stored = read_json(path)
+    if path.exists() and not all(isinstance(stored.get(key), dict) for key in ("flags", "grid", "cells")):
+        raise Refusal(f"{path} is not a sweep's record as samebits writes it. Restore it, or give another --logdir.")
+    return stored.get("cells", {})
 
 
-def all_but_length(identity: Options) -> str:
-    return json.dumps({name: value for name, value in identity.items() if name not in BUDGETS}, sort_keys=True)
+class Grid:
+    """Every combination, with the last axis changing fastest. As in a run, --resume inherits the flags and axes."""
+
+    def __init__(self, launch: Args, logdir: Path) -> None:
+        self._launch, self._logdir = launch, logdir
+        known = recorded_cells(logdir)
+        stored = read_json(logdir / SWEEP) if launch.resume else {}
+        if not (launch.sweep or stored):
+            raise Refusal(f"{logdir} holds a sweep. Add --resume to go on with it, or give another --logdir.")
+        given = {name: value for name, value in vars(launch).items() if name not in launch.from_config}
+        self._flags, self._axes = merge(stored.get("flags", {}), given), launch.sweep or stored["grid"]
+        for name in (*ONE_LAUNCH, *COMMANDS):
+            if name not in _OF_A_SWEEP and getattr(launch, name):
+                raise Refusal(f"--{name}: that is for a single run, and not for a sweep. Leave it out.")
+            if name in self._axes and name != "config":
+                raise Refusal(f"--sweep: {name} holds for a whole command, and cannot differ between its runs.")
+        if not launch.sweep and (axes := given.keys() & self._axes):
+            raise Refusal(f"--{min(axes)}: the grid sets that. Leave it out, or give --sweep again.")
+
+        self.cells: list[Cell] = []
+        for values in itertools.product(*self._axes.values()):
+            point = dict(zip(self._axes, values, strict=True))
+            self._place(Cell(logdir / self._name(point), self._args_at(point)), known)
+
+    def _args_at(self, point: Options) -> Args:
+        problems: list[str] = []
+        options = {axis: value for axis, value in point.items() if "." not in axis}
+        flags = merge(self._flags, parse.converted(options, "--sweep", problems))
+        if not problems and (others := options.keys() - FLAGS.keys()):
+            problems.append(f"--sweep: {min(others)} is another trainer's name. Give ours, as --help has it")
+        for axis in point.keys() - options.keys():  # such as model_args.width, beside the fields that are given
+            name, _, field = axis.partition(".")
+            fields = (getattr(args_of(flags, []), name) or {}) | {field: point[axis]}
+            flags |= parse.converted({name: fields}, "--sweep", problems)
+        args = args_of(flags, problems)
+        refuse(list(dict.fromkeys(problems)))
+
+        again = set()  # code never runs because the sweep's record names it
+        for name in (name for name in CODE if is_code(getattr(args, name))):
+            if name in point or ("config" in point and name in args.from_config):
+                if not self._launch.sweep:
+                    again.add(f"--sweep={json.dumps(self._axes)}")
+            elif getattr(self._launch, name) != getattr(args, name):
+                again.add(f"--{name}={getattr(args, name)}")
+        if again:
+            raise Refusal(give_again(sorted(again), self._logdir))
+        for name in set(ONE_LAUNCH) - {"config"}:
+            vars(args).pop(name, None)
+        vars(args).update({name: getattr(self._launch, name) for name in _PASSED_ON}, threads=args.threads or 1)
+        return args
+
+    def _name(self, point: Options) -> str:
+        """Such as lr=0.01,seed=2. A hash stands for a value that would be too long, or like another."""
+        parts = []
+        for axis, value in point.items():
+            text, texts = _plain(value), list(map(_plain, self._axes[axis]))
+            parts.append(f"{axis}={text if len(text) <= _LONGEST_VALUE and texts.count(text) == 1 else _hash(value)}")
+        name = ",".join(parts)
+        return name if len(name) <= _LONGEST_NAME else _hash(point)
+
+    def _place(self, cell: Cell, known: dict[str, Options]) -> None:
+        """If the same run is in the folder already, it keeps its name."""
+        if same := [name for name, identity in known.items() if identity == cell.identity]:
+            cell.folder = self._logdir / same[0]
+        elif record.has_begun(cell.folder):
+            was = known.get(cell.folder.name, {})
+            changed = [f"--{name}" for name in was | cell.identity if was.get(name) != cell.identity.get(name)]
+            raise Refusal(
+                f"{cell.folder} holds a run with another {', '.join(changed) if was else 'origin'}. Keep its options, "
+                "add what differs to --sweep, or give another --logdir."
+            )
+        for other in self.cells:
+            if other.identity == cell.identity:
+                raise Refusal(f"--sweep: {other.folder} and {cell.folder} are the same run. Give each value once.")
+            if other.folder.name == cell.folder.name:
+                raise Refusal(f"two cells would get the folder {cell.folder}. Give another --logdir.")
+        self.cells.append(cell)
+
+    def write_record(self, cells: list[Cell]) -> None:
+        """The earlier cells stay in it. Other machines may be writing too."""
+        flags = {name: value for name, value in recorded(Args(**self._flags)).items() if name in self._flags}
+        flags.pop("allow_other_bits", None)  # or no later edit would be noticed
+        if config := self._flags.get("config"):
+            flags["config"] = os.path.abspath(config) if os.path.isfile(config) else config
+        new = {cell.folder.name: cell.identity for cell in cells}
+        try:
+            self._logdir.mkdir(parents=True, exist_ok=True)
+            while True:
+                with suppress(lock.Busy), lock.held(self._logdir / LOCK):
+                    earlier = {name: each for name, each in recorded_cells(self._logdir).items() if name not in new}
+                    stored = {"format": checkpoint.FORMAT, "flags": flags, "grid": self._axes, "cells": new | earlier}
+                    return write_text(self._logdir / SWEEP, json.dumps(stored, indent=1) + "\n")
+                time.sleep(0.1)
+        except OSError as error:
+            raise Refusal(f"the sweep's folder cannot be written: {error}. Give another --logdir.") from None
 
 
-def other_lengths(cell: Cell) -> list[Path]:
-    """The folders of the cells that differ from this one only in length."""
-    logdir, own = cell.folder.parent, all_but_length(cell.identity)
-    others = {name: identity for name, identity in recorded_cells(logdir).items() if name != cell.name}
-    return [logdir / name for name, identity in others.items() if all_but_length(identity) == own]
+def _plain(value: Any) -> str:
+    return re.sub(r"[^\w.+-]+", "_", os.path.basename(as_typed(value).rstrip("/")), flags=re.ASCII).strip("_")
 
 
-def placed(cells: list[Cell], logdir: Path) -> list[Cell]:
-    """Each cell under the name that the same run has in the folder already, if it is there."""
-    known = recorded_cells(logdir)
-    folders = {json.dumps(identity, sort_keys=True): logdir / name for name, identity in known.items()}
-    found: dict[str, Cell] = {}
-    for cell in cells:
-        key = json.dumps(cell.identity, sort_keys=True)
-        if key in found:
-            raise Refusal(f"--sweep: {found[key].name} and {cell.name} are the same run. Give each value once.")
-        if key not in folders and record.has_begun(cell.folder):
-            raise Refusal(_is_taken(cell.folder, known.get(cell.name), cell.identity))
-        found[key] = cell._replace(folder=folders.get(key, cell.folder))
-    if len({cell.name for cell in found.values()}) < len(found):
-        raise Refusal(f"two cells would get the same folder in {logdir}. Give another --logdir.")
-    return list(found.values())
-
-
-def _is_taken(folder: Path, was: Options | None, now: Options) -> str:
-    if was is None:
-        return f"{folder} holds a run that this sweep has not started. Give another --logdir."
-    changed = [name for name in was | now if was.get(name) != now.get(name)]
-    then = ", ".join(f"--{name}={as_typed(was.get(name, FLAGS[name].default))}" for name in changed)
-    return f"{folder} was run with {then}. Keep that, add the option to --sweep, or give another --logdir."
-
-
-def write_record(logdir: Path, flags: Options, grid: Options, cells: list[Cell]) -> None:
-    """The earlier cells stay in it. Other machines may be writing too."""
-    kept = {name: value for name, value in recorded(Args(**flags)).items() if name in flags}
-    kept.pop("allow_other_bits", None)  # or no later edit would be noticed
-    if config := flags.get("config"):
-        kept["config"] = os.path.abspath(config) if os.path.isfile(config) else config
-    try:
-        logdir.mkdir(parents=True, exist_ok=True)
-        while True:
-            with suppress(lock.Busy), lock.held(logdir / LOCK):
-                identities = {cell.name: cell.identity for cell in placed(cells, logdir)}
-                earlier = {name: each for name, each in recorded_cells(logdir).items() if name not in identities}
-                stored = {"format": checkpoint.FORMAT, "flags": kept, "grid": grid, "cells": identities | earlier}
-                return write_text(logdir / SWEEP, json.dumps(stored, indent=1) + "\n")
-            time.sleep(0.1)
-    except OSError as error:
-        raise Refusal(f"the sweep's folder cannot be written: {error}. Give another --logdir.") from None
-
-
-@contextmanager
-def noted(logdir: Path, flags: Options, grid: Options) -> Iterator[None]:
-    """Record a new sweep at once, so that --resume knows it however early it dies. A refusal undoes that."""
-    made = [path for path in (logdir / SWEEP, logdir / LOCK, logdir, *logdir.parents) if not path.exists()]
-    if logdir / SWEEP in made:
-        write_record(logdir, flags, grid, [])
-    try:
-        yield
-    except Refusal:
-        if not recorded_cells(logdir):
-            ownership.take_back(made)
-        raise
+def _hash(value: Any) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"

@@ -1,23 +1,23 @@
-"""Adapts the model in g.state to lm-evaluation-harness, with the conventions of the harness's `hf` back end."""
+"""--tasks: lm-evaluation-harness on the model in g.state, with the conventions of the harness's `hf` back end."""
 
 import copy
 import os
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from lm_eval import evaluator
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from .. import g
-from ..errors import Refusal
+from ..errors import Failure, Refusal, located, log
 from ..finetune.template import BaseTokenizer
 from ..model import sampling
 from ..run import evaluation
-from ..run.console import log
+from ..run.console import show_table
 from ..text.batches import IGNORE, Batch
 from ..text.vocabularies import HubTokenizer
 
@@ -30,14 +30,36 @@ class _Row(NamedTuple):
     n_scored: int  # how many of the last ids are scored
 
 
+def run_tasks(manager: Any) -> dict[str, dict[str, float | None]]:
+    """Task -> metric -> value. The harness's keys are "metric,filter", where the filter may be "none"."""
+    with evaluation.observing():
+        model, tasks = HarnessModel(), list(g.options.tasks)
+        try:
+            found = evaluator.simple_evaluate(model, tasks=tasks, task_manager=manager, log_samples=False)
+        except (Refusal, Failure):
+            raise
+        except Exception as error:  # a task's file, data and code can raise any type
+            raise Refusal(f"--tasks: the harness fails with {located(error)}. Check the task and its data.") from None
+
+    results, rows = {}, [["task", "metric", "value", "standard error"]]
+    for task, values in found["results"].items():
+        metrics = {key.removesuffix(",none"): x for key, x in values.items() if not isinstance(x, str | dict)}
+        results[task] = {"sample_len": None} | metrics  # first, because ownership.py recognises the file by it
+        for name, value in metrics.items():
+            metric, comma, filter_ = name.partition(",")
+            if name != "sample_len" and not metric.endswith("_stderr") and value is not None:
+                spread = metrics.get(f"{metric}_stderr{comma}{filter_}")
+                rows.append([task, name, f"{value:.4f}", "-" if spread is None else f"{spread:.4f}"])
+    show_table(rows)
+    return results
+
+
 class HarnessModel(TemplateLM):
     def __init__(self) -> None:
         super().__init__()
         model, o, tokenizer = g.state.model, g.options, g.state.about.tokenizer
-        self._separator = tokenizer.separator
         self._prefix = (tokenizer.separator, *tokenizer.opening)[-1]  # what precedes a document's text in training
         self._backend = None
-        self._stops = tokenizer.final_tokens
         if isinstance(tokenizer, BaseTokenizer):
             # In a task's text, as in transformers, a string such as "<s>" stands for that special token.
             self._backend = copy.deepcopy(tokenizer.model)
@@ -46,21 +68,17 @@ class HarnessModel(TemplateLM):
                 self._prefix = self._backend.token_to_id(bos)
 
         # A model with memory reads a text of any length, in segments. One without sees a window of it.
-        self._window = None
         _, mems = model.states(torch.tensor([[self._prefix]]), None, o.eval_mem_len)
-        if mems is None:
-            self._window = model.context or o.max_positions or o.eval_tgt_len
+        self._window = (model.context or o.max_positions or o.eval_tgt_len) if mems is None else None
+        if self._window:
             log.info(f"the model sees {self._window:,} tokens at a time")
-        else:
-            log.info(f"the model reads each text whole, in segments of {o.eval_tgt_len:,} tokens, with its memory")
 
     @property
     def eot_token_id(self) -> int:
-        return self._separator
+        return g.state.about.tokenizer.separator
 
     @property
     def prefix_token_id(self) -> int:
-        """The token that is put before a text that has no context."""
         return self._prefix
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
@@ -102,39 +120,28 @@ class HarnessModel(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[_Score]:
         """Each request is its text, its context's tokens and its continuation's."""
-        rows: list[_Row] = []
+        o, rows = g.options, []
         for i, (_text, context, continuation) in enumerate(requests):
-            rows += self._rows(i, context, continuation)
+            context = context or [self._prefix]
+            window = self._window or len(context) + len(continuation)
+            for start in range(0, len(continuation), window):  # in parts, each with as much context as fits
+                stop = min(start + window, len(continuation))
+                rows.append(_Row(i, (context + continuation[:stop])[-(window + 1) :], stop - start))
         rows.sort(key=lambda row: -len(row.ids))  # so that a batch has little padding
-        scores = [(0.0, True)] * len(requests)
+        scores, start = [(0.0, True)] * len(requests), 0
         with tqdm(total=len(rows), desc="scoring", disable=None, leave=False, delay=1) as bar:
-            for batch in self._batches(rows):
+            while start < len(rows):  # a pass gets no more tokens than one of --eval does, unless one row has more
+                length = len(rows[start].ids) if self._window else o.eval_tgt_len
+                batch = rows[start : start + max(1, o.eval_batch_size * o.eval_tgt_len // length)]
                 for row, (log_prob, is_greedy) in zip(batch, self._score(batch), strict=True):
                     so_far, was_greedy = scores[row.request]
                     scores[row.request] = so_far + log_prob, was_greedy and is_greedy
+                start += len(batch)
                 bar.update(len(batch))
         return scores
 
-    def _rows(self, request: int, context: list[int], continuation: list[int]) -> Iterator[_Row]:
-        """A continuation that is longer than the window is scored in parts, each with as much context as fits."""
-        context = context or [self._prefix]
-        window = self._window or len(context) + len(continuation)
-        for start in range(0, len(continuation), window):
-            stop = min(start + window, len(continuation))
-            yield _Row(request, (context + continuation[:stop])[-(window + 1) :], stop - start)
-
-    def _batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
-        """A forward pass gets no more tokens than one of --eval does, unless a single row has more."""
-        o = g.options
-        start = 0
-        while start < len(rows):
-            length = len(rows[start].ids) if self._window else o.eval_tgt_len
-            size = max(1, o.eval_batch_size * o.eval_tgt_len // length)
-            yield rows[start : start + size]
-            start += size
-
     def _score(self, rows: list[_Row]) -> list[_Score]:
-        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True, padding_value=self._separator)
+        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True, padding_value=self.eot_token_id)
         targets = torch.full_like(ids[:, 1:], IGNORE)
         for i, row in enumerate(rows):
             end = len(row.ids) - 1
@@ -156,30 +163,24 @@ class HarnessModel(TemplateLM):
     def _generate(self, seed: int, context: str, given: dict[str, Any]) -> str:
         settings = dict(normalize_gen_kwargs(given))
         until = [end for end in settings.pop("until") if end]
-        length = settings.pop("max_gen_toks")
-        o = self._sampling_options(settings, seed)
-        prompt = self.tok_encode(context) or [self._prefix]
-        if self._window and self._window > length:
-            prompt = prompt[-(self._window - length) :]  # leave room for the answer
-
-        ids: list[int] = []
-        for token in sampling.generate(g.state.model, prompt, length, o):
-            if token in self._stops:
-                break
-            ids.append(token)
-            if any(end in self._decode(ids) for end in until):
-                break
-        text = self._decode(ids)
-        for end in until:
-            text = text.partition(end)[0]
-        return text
-
-    def _sampling_options(self, settings: dict[str, Any], seed: int) -> Namespace:
-        do_sample = settings.pop("do_sample")
+        length, do_sample = settings.pop("max_gen_toks"), settings.pop("do_sample")
         chosen = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
         if unknown := settings.keys() - chosen.keys():
             raise Refusal(f"--tasks: generation with {min(unknown)} is not offered. Take it out of the task's file.")
         chosen |= settings if do_sample else {"temperature": 0}
-        if self._window:
-            chosen["eval_tgt_len"] = self._window
-        return Namespace(**vars(g.options) | chosen | {"seed": seed})
+        chosen |= {"seed": seed, "eval_tgt_len": self._window or g.options.eval_tgt_len}
+        prompt = self.tok_encode(context) or [self._prefix]
+        if self._window and self._window > length:
+            prompt = prompt[-(self._window - length) :]  # leave room for the answer
+
+        ids, text = list[int](), ""
+        for token in sampling.generate(g.state.model, prompt, length, Namespace(**vars(g.options) | chosen)):
+            if token in g.state.about.tokenizer.final_tokens:
+                break
+            ids.append(token)
+            text = self._decode(ids)
+            if any(end in text for end in until):
+                break
+        for end in until:
+            text = text.partition(end)[0]
+        return text

@@ -1,104 +1,228 @@
 """--plot: four curves of several runs in one picture, or the one figure that --plot_x and --plot_y choose."""
 
+import math
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from .. import g, ownership
-from ..config.flags import FLAGS
+from ..config.flags import BUDGETS, FLAGS, NO_RESULT
 from ..errors import Refusal, require
 from ..run import outputs
-from .figure import PROGRESS, TITLES, Legend, curves, line_style, one_panel, unbroken_seeds
-from .ranking import measure_of
-from .runs import Run, by_seed, read_runs
+from ..run.advice import as_typed
+from .runs import FREE_AMONG_SEEDS, Run, by_seed, grouped, measure_of, read_runs
 
-MARKS: dict[str, dict[str, Any]] = {
-    "skipped step": {"marker": "x", "linestyle": "none"},
-    "fork": {"linestyle": "-.", "linewidth": 1.5},
-    "resume": {"linestyle": "--", "linewidth": 1},
-    "ReLoRA restart": {"linestyle": ":", "linewidth": 1},
+Style = dict[str, Any]
+Legend = dict[str, Style]
+Logged = dict[Run, dict[str, dict[int, float]]]  # for each run: name -> step -> number
+
+_PROGRESS = "step", "tokens", "flops"
+_MOST_IN_LABEL = 5  # settings. With more, it names the folder.
+_TITLES = {
+    "loss": "training loss (nats per token)",
+    "valid_loss": "validation loss (nats per token)",
+    "valid_bits_per_byte": "validation loss (bits per byte)",
+    "lr": "learning rate",
+    "grad_norm": "gradient norm",
+    "flops": "training FLOPs",
 }
+_CROSS: Style = {"marker": "x", "linestyle": "none"}
+_MARKS = {"skipped step": _CROSS, "fork": {"ls": "-."}, "resume": {"ls": "--"}, "ReLoRA restart": {"ls": ":"}}
 
 
-def marks(run: Run) -> dict[str, list[int]]:
-    """Each kind of mark -> the steps that get it."""
-    first = run.fork.get("step", 0)
-    every = run.options.get("relora_steps")
-    marked = {
-        "skipped step": [step for step, record in run.steps.items() if record["skipped"]],
-        "resume": sorted({launch["step"] for launch in run.launches if launch["step"] > first}),
-        "ReLoRA restart": [step for step in run.steps if every and step % every == 0],
-    }
-    return marked | {"fork": [first]} if run.fork else marked
+def plot(train: ModuleType) -> None:
+    check_plot(g.options, g.options)
+    draw(read_runs(g.options.plot), g.options, Path(g.options.logdir or "."))
 
 
-def _draw_marks(run: Run, axes: dict[str, Any], color: str) -> list[str]:
-    """Returns the kinds of mark that the run has."""
-    marked = marks(run)
-    for key, ax in axes.items():
-        for kind in ("fork", "resume", "ReLoRA restart"):
-            for step in marked.get(kind, ()):
-                ax.axvline(step, color=color, alpha=0.6, **MARKS[kind])
-        if key in ("loss", "grad_norm"):  # along the top, since a skipped step's value may not be finite
-            skips = marked["skipped step"]
-            heights = [0.97] * len(skips)
-            ax.plot(skips, heights, color=color, transform=ax.get_xaxis_transform(), **MARKS["skipped step"])
-    return [kind for kind, steps in marked.items() if steps]
-
-
-def _four_panels(figure: Any, runs: list[Run]) -> Legend:
-    keys = "loss", f"valid_{measure_of(runs)}", "lr", "grad_norm"
-    axes = dict(zip(keys, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    legends = []
-    for key, ax in axes.items():
-        legends.append(curves(ax, runs, "step", key))
-        ax.set(title=TITLES[key], xlabel="step" if key in ("lr", "grad_norm") else None)
-    axes["grad_norm"].set_yscale("log")
-    marked = set()
-    for i, seeds in enumerate(unbroken_seeds(runs)):
-        marked |= {kind for run in seeds for kind in _draw_marks(run, axes, line_style(i)["color"])}
-    return legends[0] + [(kind, style | {"color": "black"}) for kind, style in MARKS.items() if kind in marked]
-
-
-def check(args: Namespace, inputs: Namespace) -> None:
+def check_plot(args: Namespace, inputs: Namespace) -> None:
     require("matplotlib.figure", "plot", "a plot")
     if args.plot_file and not args.plot_file.endswith((".png", ".pdf", ".svg")):
         raise Refusal(f"--plot_file={args.plot_file} needs a name that ends in .png, .pdf or .svg")
     if args.plot_file:
         outputs.check(Path(args.plot_file), f"--plot_file={args.plot_file}", inputs)
-    if args.plot_x and args.plot_x.partition(".")[0] not in (*PROGRESS, *FLAGS):
-        raise Refusal(f"--plot_x={args.plot_x}: expected an option, or one of {', '.join(PROGRESS)}")
+    if args.plot_x and args.plot_x.partition(".")[0] not in (*_PROGRESS, *FLAGS):
+        raise Refusal(f"--plot_x={args.plot_x}: expected an option, or one of {', '.join(_PROGRESS)}")
 
 
 def draw(runs: list[Run], args: Namespace, folder: Path) -> None:
-    is_chosen = args.plot_x or args.plot_y
-    size = (7, 5) if is_chosen else (12, 8)
-    figure = require("matplotlib.figure", "plot", "a plot").Figure(figsize=size, layout="constrained")
-    if is_chosen:
-        legend = one_panel(figure, runs, args.plot_x or "step", args.plot_y or f"valid_{measure_of(runs)}")
+    logged, score = {run: _numbers(run) for run in runs}, f"valid_{measure_of(runs)}"
+    figure = require("matplotlib.figure", "plot", "a plot").Figure(layout="constrained")
+    if args.plot_x or args.plot_y:
+        width, height = 7, 5
+        legend = _one_panel(figure.subplots(), logged, args.plot_x or "step", args.plot_y or score)
     else:
-        legend = _four_panels(figure, runs)
+        width, height = 12, 8
+        legend = _four_panels(figure, logged, score)
     for ax in figure.axes:
         ax.grid(alpha=0.25)
-    texts = [label.replace("$", r"\$") for label, _ in legend]  # or matplotlib would read it as mathematics
-    samples = [figure.axes[0].plot([], [], **style)[0] for _, style in legend]
-    columns = max(1, min(4, 10 * size[0] // (8 + max(map(len, texts)))))
-    has_seeds = any(len(group) > 1 for group in by_seed(runs))
-    title = "mean ± standard deviation over seeds" if has_seeds else None
-    figure.legend(samples, texts, loc="outside lower center", ncols=columns, frameon=False, title=title)
-    figure.set_figheight(size[1] + 0.2 * len(legend) / columns)
-    _save(figure, Path(args.plot_file) if args.plot_file else ownership.place_for(folder / "plot.png"))
+    samples = [figure.axes[0].plot([], [], **style)[0] for style in legend.values()]
+    columns = max(1, min(4, 10 * width // (8 + max(map(len, legend)))))
+    title = "mean ± standard deviation over seeds" if len(by_seed(runs)) < len(runs) else None
+    figure.legend(samples, map(_no_math, legend), loc="outside lower center", ncols=columns, frameon=False, title=title)
+    figure.set_size_inches(width, height + 0.2 * len(legend) / columns)
 
-
-def plot(train: ModuleType) -> None:
-    o = g.options
-    check(o, o)
-    draw(read_runs(o.plot), o, Path(o.logdir or "."))
-
-
-def _save(figure: Any, path: Path) -> None:
+    path = Path(args.plot_file) if args.plot_file else ownership.place_for(folder / "plot.png")
     outputs.check(path, f"--plot: {path}")
     metadata = {"Comment": ownership.SIGNATURE} if path.suffix == ".png" else None
     with outputs.writing(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=150, metadata=metadata)
+
+
+def _numbers(run: Run) -> dict[str, dict[int, float]]:
+    """An evaluation's names begin with its split, as in summary.json."""
+    found: dict[str, dict[int, float]] = defaultdict(dict)
+    for (step, split), line in [((run.summary.get("step"), "train"), run.summary), *run.lines.items()]:
+        for name, value in line.items():
+            if isinstance(value, int | float | None):
+                found[name if split == "train" else f"{split}_{name}"][step] = math.nan if value is None else value
+    if flops := run.summary.get("flops"):
+        found["flops"] = {step: flops * n / max(1, run.summary["tokens"]) for step, n in found["tokens"].items()}
+    return found
+
+
+def _no_math(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _style(i: int) -> Style:
+    return {"color": f"C{i}", "linestyle": ("-", "--", ":", "-.")[i // 10 % 4]}  # there are ten colours
+
+
+def _labels(groups: list[list[Run]]) -> list[str]:
+    """The settings that a group's runs share, and not all groups. If that is not enough, its first folder too."""
+    firsts = [group[0] for group in groups]
+    names = list(firsts[0].differs)
+    for group in groups:
+        names = [name for name in names if all(run.differs[name] == group[0].differs[name] for run in group)]
+    if len(names) > _MOST_IN_LABEL:
+        names = []
+    settings = [[f"{name}={as_typed(run.differs[name])}" for name in names] for run in firsts]
+    labels = []
+    for (first, *rest), parts in zip(groups, settings, strict=True):
+        if not parts or settings.count(parts) > 1:
+            parts = [f"{first.folder} and {len(rest)} more" if rest else str(first.folder), *parts]
+        has_other_texts = any(run.validation_set != first.validation_set for run in firsts)
+        labels.append(", ".join(parts) + (f" [validation set {first.validation_set}]" if has_other_texts else ""))
+    return labels
+
+
+def _unbroken_seeds(logged: Logged) -> list[list[Run]]:
+    """A band would hide a seed that has failed or stopped, so that one is drawn alone."""
+    return by_seed(list(logged), also_same=lambda run: run.has_ended_well or run.folder)
+
+
+def _curves(ax: Any, logged: Logged, x: str, y: str) -> Legend:
+    """At each step, the mean and the standard deviation of the seeds that have a value there."""
+    groups, legend = _unbroken_seeds(logged), {}
+    for i, (group, label) in enumerate(zip(groups, _labels(groups), strict=True)):
+        at = logged[group[0]][x]
+        steps = sorted({step for run in group for step in logged[run][y] if step in at})
+        xs = [at[step] for step in steps]
+        values = np.ma.masked_invalid([[logged[run][y].get(step, math.nan) for step in steps] for run in group])
+        mean, color = values.mean(axis=0), _style(i)["color"]
+        ax.plot(xs, mean, **_style(i), **({"marker": "o", "markersize": 4} if len(xs) < 50 else {"linewidth": 1}))
+        if len(group) > 1:
+            spread = values.std(axis=0, ddof=1)
+            ax.fill_between(xs, mean - spread, mean + spread, color=color, alpha=0.2)
+        if not group[0].has_ended_well:
+            label += f" ({group[0].status})"
+        legend[label if steps else f"{label} (not recorded)"] = _style(i)
+        if steps and x == "flops":
+            ax.set_xscale("log")
+    return legend
+
+
+def marks(run: Run) -> dict[str, list[int]]:
+    """Each kind of mark -> the steps that get it."""
+    first, every = run.fork.get("step", 0), run.options.get("relora_steps")
+    return {
+        "skipped step": [step for step, line in run.steps.items() if line["skipped"]],
+        "fork": [first] if run.fork else [],
+        "resume": sorted({launch["step"] for launch in run.launches if launch["step"] > first}),
+        "ReLoRA restart": [step for step in run.steps if every and step % every == 0],
+    }
+
+
+def _mark(ax: Any, xs: list[Any], style: Style, color: str) -> None:
+    """Crosses lie along the top, since what they stand for may have no finite value. Any other mark is a line."""
+    if style is _CROSS:
+        ax.plot(xs, [0.97] * len(xs), color=color, transform=ax.get_xaxis_transform(), **style)
+    else:
+        for x in xs:
+            ax.axvline(x, color=color, alpha=0.6, linewidth=1, **style)
+
+
+def _four_panels(figure: Any, logged: Logged, score: str) -> Legend:
+    legends, marked = [], {}
+    for y, ax in zip(("loss", score, "lr", "grad_norm"), figure.subplots(2, 2, sharex=True).flat, strict=True):
+        legends.append(_curves(ax, logged, "step", y))
+        ax.set(title=_TITLES[y], xlabel="step", yscale="log" if y == "grad_norm" else "linear")
+        for i, group in enumerate(_unbroken_seeds(logged)):
+            for kind, steps in (item for run in group for item in marks(run).items()):
+                if steps:
+                    _mark(ax, steps, _MARKS[kind], _style(i)["color"])
+                    marked[kind] = _MARKS[kind] | {"color": "black"}
+    return legends[0] | marked
+
+
+def _one_panel(ax: Any, logged: Logged, x: str, y: str) -> Legend:
+    names = sorted({name for numbers in logged.values() for name in numbers})
+    if y not in names:
+        raise Refusal(f"--plot_y={y}: no run has logged that. They have: {', '.join(names)}.")
+    ax.set(xlabel=_TITLES.get(x, x), ylabel=_TITLES.get(y, y))
+    has_lengths = any(name in run.differs for run in logged for name in BUDGETS)
+    is_score = not any(y in line for run in logged for line in run.steps.values())
+    if x in _PROGRESS and not (has_lengths and is_score):
+        return _curves(ax, logged, x, y)
+    return _final_values(ax, logged, x, y)
+
+
+def _final_values(ax: Any, logged: Logged, x: str, y: str) -> Legend:
+    """A point is the mean over seeds. A line joins the points that differ only in x, or for progress in length."""
+    xs: dict[Run, Any] = {run: run.settings.get(x) for run in logged}
+    points = by_seed(list(logged), also_same=xs.get)
+    if x in _PROGRESS:  # a seed that has stopped early leaves its gap where the others have ended
+        xs = {seeds[0]: max((n for run in seeds for n in logged[run][x].values()), default=None) for seeds in points}
+        points = [seeds for seeds in points if xs[seeds[0]] is not None]
+    if all(value is None for value in xs.values()):
+        raise Refusal(f"--plot_x={x}: no run has a value for that. Name an option in which they differ.")
+    is_numeric = all(type(xs[seeds[0]]) in (int, float) for seeds in points)
+    if is_numeric:
+        points.sort(key=lambda seeds: xs[seeds[0]])
+        ticks = sorted({xs[seeds[0]] for seeds in points})
+        ax.set_xscale("log" if 0 < 4 * ticks[0] <= ticks[-1] else "linear")
+        if x not in _PROGRESS and len(ticks) <= 10:
+            ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            ax.set_xticks([], minor=True)
+    else:
+        xs = {run: _no_math(as_typed(value)) for run, value in xs.items()}
+
+    lines, legend, gaps = _lines(points, xs, along=BUDGETS if x in _PROGRESS else (x,)), {}, {}
+    for i, (line, label) in enumerate(zip(lines, _labels([sum(line, []) for line in lines]), strict=True)):
+        legend[label] = style = _style(i) | {"marker": "o"} | ({} if is_numeric else {"linestyle": "none"})
+        means, deviations = [], []
+        for seeds in line:
+            scores = [logged[run][y].get(run.last_step, math.nan) if run.has_ended_well else math.nan for run in seeds]
+            means.append(np.mean(scores))  # nan if one is, since the rest would flatter
+            deviations.append(np.std(scores, ddof=1) if len(seeds) > 1 else 0)
+            if math.isnan(means[-1]):
+                _mark(ax, [xs[seeds[0]]], _CROSS, style["color"])
+                gaps["diverged or unfinished"] = _CROSS | {"color": "black"}
+        ax.errorbar([xs[seeds[0]] for seeds in line], means, deviations, **style)
+    return legend | gaps
+
+
+def _lines(points: list[list[Run]], xs: dict[Run, Any], along: tuple[str, ...]) -> list[list[list[Run]]]:
+    """If two points with the same settings lie at one x, their code, data or history tells the lines apart."""
+    ignored = *along, *FREE_AMONG_SEEDS, *NO_RESULT
+    lines = []
+    for alike in grouped(points, lambda seeds: [item for item in seeds[0].differs.items() if item[0] not in ignored]):
+        is_mixed = len({xs[seeds[0]] for seeds in alike}) < len(alike)
+        is_mixed |= len({seeds[0].validation_set for seeds in alike if seeds[0].valid("loss")}) > 1
+        lines += grouped(alike, lambda seeds: seeds[0].lineage, lambda seeds: xs[seeds[0]]) if is_mixed else [alike]
+    return lines

@@ -9,16 +9,15 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import g, run
-from ..config.options import Args, Options
-from ..errors import Failure
+from ..config.options import Args
+from ..errors import Failure, log
 from ..optim.guard import SpikeError
-from ..ownership import START
-from ..run import checkpoint, next_step, record, watch
-from ..run.console import log, quietly
+from ..run import checkpoint, code, environment, next_step, provenance, record, watch
+from ..run.console import quietly
 from ..run.logged import Logged, read_lines
 from ..run.metrics import Record, plain_record
 from ..run.origin import Origin, release_state
-from .differences import Differences
+from ..text.sources import listed
 from .history import History
 
 _NO_FOLDER = {"logdir": None, "resume": False, "stop_at_step": None, "stop_after_minutes": None, "save_state_fn": None}
@@ -28,57 +27,79 @@ class Differs(Failure):
     """A recomputed step differs from the original run's."""
 
 
-def open_run(train: ModuleType, name: str) -> tuple[History, Options]:
-    """Put the run's options under g.args, and refuse bad ones now. Also returns the given ones that change a step."""
-    history, given = History(name), vars(g.args)
-    g.args = history.args_under(given)
-    train.options_setup(Origin(history.folder, run=history.latest))
-    return history, history.overrides(given)
-
-
 class Recomputation(run.Folder):
     """A folder that writes nothing. It compares each result with the run's, and raises Differs at the first mismatch.
 
     It sets up the run in g from `origin`, and go_to() then takes it forward. All workers do both.
     """
 
-    def __init__(self, train: ModuleType, history: History, origin: Origin, overrides: Options) -> None:
+    def __init__(self, train: ModuleType, history: History, origin: Origin, last_step: int) -> None:
         super().__init__(by_script=True)  # so that the loop leaves the changes of options to go_to()
-        self.history, self.differences = history, Differences(history, overrides)
+        self._train, self.history, self.logged = train, history, Logged(read_lines(history.folder))
         self.last_record: Record = {}
-        self.logged = Logged(read_lines(history.folder))
         self.n_equal_states = 0
         self.expects_evaluations = False  # whether one that the run has logged must happen again
-        self._train = train
+        self._unlike = {"code": set[str](), "machine": set[str]()}  # the launches whose steps this process has taken
+        self._copies: list[Path] = []  # of their code
         self._unlogged: list[int] = []
-        self._steps_to_compare = set(g.workers.on_main(history.steps_with_fingerprints))
-        is_checkpoint = origin.continues and origin.path.name != START
-        self._origin_name = origin.path.parent if is_checkpoint else "its start"
+        ended = record.read_summary(history.folder).get("step", 0)
+        self._steps_to_compare = set(g.workers.on_main(lambda: [*checkpoint.in_folder(history.folder), ended]))
         g.args = Args(**vars(g.args) | _NO_FOLDER)
         vars(g).pop("state", None)
         self._set_up(origin)
+        if last_step > origin.step:
+            source = origin.path.parent if origin.continues and origin.path.name == "state.pt" else "its start"
+            log.info(f"computing steps {origin.step + 1} to {last_step} of {history.folder} again, from {source}")
 
     def _set_up(self, origin: Origin) -> None:
         """What was derived, such as the number of threads, is as it was for the next step."""
-        self._past_launch = self.history.launch_after(origin.step)
-        is_within_launch = origin.continues and self._past_launch["step"] < origin.step
+        launch = self.history.launch_after(origin.step)
+        is_within_launch = origin.continues and launch["step"] < origin.step
         past = {
             "options": (origin.run or self.history.latest)["options"],
-            "resolved": (origin.saved if is_within_launch else record.as_saved(self._past_launch))["resolved"],
+            "resolved": (origin.saved if is_within_launch else record.as_saved(launch))["resolved"],
             "data": origin.saved["data"] if origin.continues else self.history.data,
         }
         with quietly():
             self._train.setup(origin._replace(run=past))
-        self.differences.note(self._past_launch)
+        self._compare_with(launch)
+
+    def _compare_with(self, launch: record.Entry) -> None:
+        self._past_launch, o, launches = launch, g.options, self.history.launches
+        harmless = set(environment.HARMLESS_IF_PORTABLE if o.portable else ())
+        if any("threads" in stretch for stretch in o.earlier_options or ()):  # a launch records only its first number
+            harmless.add("threads")
+        if o.exact_reduce:
+            harmless.add("workers")
+        for name, (old, new) in environment.changes(launch["environment"], g.state.about.environment).items():
+            remedy = f" (without --exact_reduce, use torchrun --nproc_per_node={old})" if name == "workers" else ""
+            if name not in harmless:
+                self._unlike["machine"].add(f"{name} {old} → {new}{remedy}")
+        copies = provenance.code_copies(self.history.folder, launches[: launches.index(launch) + 1])
+        if copies != self._copies:
+            self._copies = copies
+            self._unlike["code"].update(code.unlike_copies(copies, {}) if copies[0].is_dir() else ["unknown files"])
+
+    def findings(self) -> dict[str, str]:
+        """For the code and the machine, what differs from the run's."""
+        found = {kind: listed(sorted(names), most=5) for kind, names in self._unlike.items()}
+        if found["code"] and self._copies[0].is_dir():
+            found["code"] += f" (the run's is in {' and '.join(map(str, self._copies))})"
+        return found
+
+    def differs(self, step: int, finding: str) -> Differs:
+        causes = [f"It differs in its {kind}: {found}" for kind, found in self.findings().items() if found]
+        launch = self.history.launch_after(step - 1)
+        if launch.get("guessed") or (step == 1 and launch["options"]["init_from"] and not self.history.parent):
+            causes.append("The run is older than launches.jsonl, so the options or weights of that step are a guess")
+        if not g.options.deterministic or g.device.type == "mps":
+            causes.append("The run is not deterministic")
+        unknown = "Look for an option that you gave, a clock, an unseeded generator, or state that a resume has lost"
+        return Differs(f"step {step} differs: {finding}. {'. '.join(causes) or unknown}.")
 
     def follow_options(self) -> None:
         if run.options_change():
             self._set_up(release_state(self.history.folder))
-
-    def announce(self, step: int) -> None:
-        if step > g.state.step:
-            steps = f"steps {g.state.step + 1} to {step}"
-            log.info(f"computing {steps} of {self.history.folder} again, from {self._origin_name}")
 
     def go_to(self, step: int, watched: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
         """Take the steps up to `step`, inside `watched()`."""
@@ -92,17 +113,28 @@ class Recomputation(run.Folder):
                 self._compare_state()
                 if g.state.step == began:
                     raise self.differs(began + 1, "the run took it, and now ends or stops before it")
-        if self._unlogged:
-            log.warning(
-                f"{self.history.folder / 'metrics.jsonl'} has no line in UTF-8 JSON for {len(self._unlogged):,} of "
-                f"them, the first being step {self._unlogged[0]}, so those are not checked"
-            )
-            self._unlogged.clear()
+        if steps := self._unlogged:
+            which = f"{len(steps):,} of them, the first being step {steps[0]}"
+            log.warning(f"{self.history.folder}/metrics.jsonl has no line for {which}, so those are not checked")
+            steps.clear()
 
-    def differs(self, step: int, finding: str) -> Differs:
-        return Differs(f"step {step} differs: {finding}. {self.differences.causes(step)}")
+    def _compare_state(self) -> None:
+        """The log is not enough, because a wrong update shows there only in the next step's loss."""
+        step = g.state.step
+        if self.last_record.get("step") == step and step in self._steps_to_compare:
+            self._steps_to_compare.remove(step)
+            state = g.state.state_dict()
+            then, now = g.workers.on_main(lambda: (self.history.fingerprint_at(step), checkpoint.fingerprint(state)))
+            if then not in (now, None):  # None if the run is still training, and has just deleted that checkpoint
+                raise self.differs(step, f"its log is the same, but the fingerprint after it is {then} → {now}")
+            self.n_equal_states += then == now
 
     # What the loop calls.
+
+    def _write_nothing(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    save = finish = attach = log_text = _write_nothing
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -120,25 +152,12 @@ class Recomputation(run.Folder):
         self._compare_state()  # at the point where the run saved
         return run.Events(time_is_up=g.state.step >= self._last_step)
 
-    def save(self, saved: checkpoint.Saved) -> None:
-        pass
-
-    def finish(self, saved: checkpoint.Saved) -> None:
-        pass
-
-    def attach(self, name: str, write: Callable[[Path], None]) -> None:
-        pass
-
-    def log_text(self, tag: str, text: str) -> None:
-        pass
-
     def log_step(self, record: Record) -> None:
         step = record["step"]
         if self.expects_evaluations and "valid" in self.logged.of_step:
             raise self.differs(step - 1, "the run evaluated after it, and now does not")
         if (launch := self.history.launch_after(step - 1)) is not self._past_launch:
-            self._past_launch = launch
-            self.differences.note(launch)
+            self._compare_with(launch)
         self.logged.go_to(step)
         if "train" not in self.logged.of_step and step <= self.history.last_step:
             self._unlogged.append(step)
@@ -150,17 +169,3 @@ class Recomputation(run.Folder):
     def log(self, record: Record) -> None:
         if finding := self.logged.compare(record):
             raise self.differs(record["step"], finding)
-
-    def _compare_state(self) -> None:
-        """The log is not enough, because a wrong update shows there only in the next step's loss."""
-        step = g.state.step
-        if not (self.last_record.get("step") == step and step in self._steps_to_compare):
-            return
-        self._steps_to_compare.remove(step)
-        state = g.state.state_dict()
-        then, now = g.workers.on_main(lambda: (self.history.fingerprint_at(step), checkpoint.fingerprint(state)))
-        if then is None:  # the run is still training, and has just deleted that checkpoint
-            return
-        if then != now:
-            raise self.differs(step, f"its log is the same, but the state after it has the fingerprint {then} → {now}")
-        self.n_equal_states += 1

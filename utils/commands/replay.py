@@ -3,29 +3,26 @@
 from types import ModuleType
 
 from .. import g
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..run import checkpoint, evaluation
-from ..run.console import log
 from ..run.logged import read_lines
-from .recompute import Recomputation, open_run
+from .history import History
+from .recompute import Recomputation
 
 
 def replay(train: ModuleType) -> None:
     args = g.args
-    history, overrides = open_run(train, args.replay)
+    history = History(train, args.replay)
     end = history.last_step if args.at_step is None else args.at_step
-    history.check_has_state(end, "--replay")
+    history.check_has_state(end)
     if not any(history.beginning.step < line["step"] <= end for line in read_lines(history.folder)):
-        raise Refusal(
-            f"{history.folder} has logged no step up to {end} that can be computed again. Name a later step, or "
-            "restore its metrics.jsonl, which has a line of JSON in UTF-8 for each."
-        )
+        raise Refusal(f"{history.folder} has logged no step up to {end} that can be computed again. Name a later one.")
     if args.logdir:
         log.info("--replay writes nothing, so --logdir has no effect")
 
-    run = Recomputation(train, history, history.beginning, overrides)
-    run.expects_evaluations = overrides.keys().isdisjoint({"eval_interval", "evals_per_epoch"})
-    run.announce(end)
+    run = Recomputation(train, history, history.beginning, end)
+    intervals = "eval_interval", "evals_per_epoch"
+    run.expects_evaluations = all(getattr(g.args, name) == history.latest["options"][name] for name in intervals)
     try:
         run.go_to(end)
         for split in ("valid", "test"):  # train() does the last evaluation after main_loop()
@@ -33,8 +30,8 @@ def replay(train: ModuleType) -> None:
                 run.follow_options()
                 run.log(evaluation.evaluate(split) or {})
     finally:
-        for line in run.differences.report():
-            log.info(line)
+        for kind, finding in run.findings().items():
+            log.info(f"{kind}: differs from the run's in {finding}" if finding else f"{kind}: the same")
 
     if args.save_state_fn:
         train.save_state(g.state, args.save_state_fn)

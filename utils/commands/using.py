@@ -8,10 +8,9 @@ from types import ModuleType
 from .. import g, run
 from ..build import base_tokenizer
 from ..config.resolve import fit_vocabulary
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..model import sampling
 from ..run import console, environment, evaluation, start
-from ..run.console import log
 from ..text.corpus import tokenizer_for
 from ..text.tokenizers import Bytes, Ids, Tokenizer
 
