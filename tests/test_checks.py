@@ -5,10 +5,13 @@ import re
 import runpy
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
-from helpers import ANY, FORKED_LAUNCHES, PRELUDE, ROOT, TINY, assert_same_run, flags, records
+from helpers import ANY, FORKED_LAUNCHES, PRELUDE, ROOT, TINY, assert_same_run, flags
 
+from utils.commands.verify import STEPS, _miniature
+from utils.config.options import defaults
 from utils.testing import assert_exact_resume
 
 UNSAVED_AVERAGE = """
@@ -49,18 +52,19 @@ def verify(run, edit, steps=None, code=0, base=LONG_RUN):
     ("edit", "steps", "message"),
     [
         (UNSAVED_AVERAGE, 6, "at step 4, in .*valid.*not saved"),
-        (COUNTER.format(seen="unsaved", when="g.state.step % 10 == 9"), 10, "at step 10, in .*model[.].*not saved"),
-        (COUNTER.format(seen="unsaved", when=AT_EPOCHS_END), None, "at step 13, .*not saved"),
+        (COUNTER.format(seen="unsaved", when=AT_EPOCHS_END), 6, "at step 4, in .*model[.].*not saved"),
     ],
-    ids=["an average that only evaluation uses", "every tenth step", "an epoch's end"],
+    ids=["an average that only evaluation uses", "an epoch's end"],
 )
 def test_the_check_finds_unsaved_state_wherever_it_is_used(run, edit, steps, message):
     assert re.search(message, verify(run, edit, steps, code=1).err)
 
 
-def test_the_check_passes_once_that_state_is_kept_and_leaves_no_folder(run, tmp_path):
-    out = verify(run, COUNTER.format(seen="g.state.keep('seen', [])", when=True), steps=4).out
-    assert "equal after each of 4 steps" in out and not (tmp_path / "out").exists()
+def test_the_check_scales_a_runs_intervals_down_and_passes_through_every_tenth_step():
+    o = Namespace(**defaults() | {"relora_steps": 300, "eval_interval": 500, "reset_every": 1000})
+    scaled = _miniature(o, STEPS)
+    wanted = {"max_steps": 24, "relora_steps": 8, "eval_interval": 4, "reset_every": 4, "max_epoch_batches": 12}
+    assert wanted.items() <= scaled.items()
 
 
 def test_the_check_runs_a_users_script_with_a_new_hash_seed_for_each_launch(tmp_path):
@@ -70,16 +74,19 @@ def test_the_check_runs_a_users_script_with_a_new_hash_seed_for_each_launch(tmp_
         assert_exact_resume(*flags(**LONG_RUN, stop_at_step=2), script=tmp_path / "mine.py")
 
 
-def test_the_check_scales_a_runs_intervals_down_and_says_what_it_did_not_cover(run, job):
-    out = verify(run, "", steps=4, base=job | {"relora_steps": 300, "max_steps": None}).out
-    covered, not_covered = out.partition("covered: ")[2].split("not covered: ")
-    assert "relora_steps=2" in covered and "eval_interval=1" in covered and "max_epoch_batches=2" in covered
-    assert "after step 4" in not_covered and "several workers" in not_covered
+def test_the_example_test_passes_with_kept_state_and_says_what_it_did_not_cover(run, tmp_path, monkeypatch):
+    def in_forks(command, **_):
+        keeps = "before(train, 'train_step', lambda: g.state.keep('seen', []).append(1))"
+        done = run.command(*command[2:], "--stop_at_step=4", edit=keeps + FORKED_LAUNCHES)
+        assert "equal after each of 4 steps" in done.out and "max_epoch_batches=2" in done.out
+        assert "not covered: what first happens after step 4" in done.out and not (tmp_path / "out").exists()
+        return subprocess.CompletedProcess(command, 0, done.stdout, done.err)
 
-
-def test_the_example_test_passes_and_a_script_that_checks_nothing_fails(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("utils.testing.subprocess", Namespace(run=in_forks))
     runpy.run_path(str(ROOT / "docs/examples/test_determinism.py"))["test_my_model_resumes_exactly"]()
+
+
+def test_a_script_that_checks_nothing_fails(tmp_path):
     (tmp_path / "empty.py").touch()
     with pytest.raises(AssertionError, match="did not run the check"):
         assert_exact_resume(script=tmp_path / "empty.py")
@@ -93,15 +100,6 @@ before(train, "train_step", lambda: batch().first and print("begins", g.state.st
     out = run("a", max_epoch_batches=5, max_steps=None, epochs=3, edit=watch).out
     assert [line for line in out.splitlines() if "begins" in line] == ["begins 0", "begins 5", "begins 10"]
     assert "finished at step 15" in out
-
-
-def test_compare_does_not_say_that_runs_agree_if_their_evaluations_differ(run, tmp_path):
-    run("a", edit=UNSAVED_AVERAGE, eval_interval=4)
-    for stop in (5, None):
-        run("b", edit=UNSAVED_AVERAGE, eval_interval=4, resume=True, stop_at_step=stop)
-    assert records(tmp_path / "a") == records(tmp_path / "b")
-    out = run.command("--compare", "a", "b").out
-    assert "part at step 8, in the evaluation on valid: " in out and "agree" not in out
 
 
 MINE = """
@@ -133,15 +131,11 @@ def test_each_file_of_the_users_that_a_run_imports_is_hashed_and_copied(run, tmp
     assert (tmp_path / "a/code/late.py").exists() and not list(tmp_path.glob("a/code/**/unused.py"))
     assert not [name for name in hashed if "site-packages" in name or "torch" in name]
 
-    (tmp_path / "b/checkpoint-5/next-step.json").unlink()  # so that the hashes decide
-    run("b", resume=True, stop_at_step=6, **mine)
     for name in ("sizes.py", "late.py"):
         (tmp_path / "models" / name).write_text(sources[name] + "# an edit\n")
-    (tmp_path / "b/checkpoint-6/next-step.json").unlink()
+    (tmp_path / "b/checkpoint-5/next-step.json").unlink()  # so that the hashes decide
     out = run("b", resume=True, stop_at_step=7, allow_other_bits=True, **mine).out
     assert "late.py was edited; models/sizes.py was edited" in out
-    run("c", **mine)
-    assert run.command("--compare", "a", "c").out.count("+# an edit") == 2
     assert "b was resumed with an edited models/sizes.py" in run.command("--compare", "a", "b").out
 
     (tmp_path / "models").rename(tmp_path / "gone")

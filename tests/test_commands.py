@@ -3,9 +3,8 @@
 import json
 import os
 import pty
+import select
 import shutil
-import subprocess
-import sys
 import termios
 from argparse import Namespace
 
@@ -15,8 +14,6 @@ import torch
 from helpers import ROOT, TINY, flags, records, summary
 
 import train
-from utils.commands import plot
-from utils.commands.runs import read_run
 from utils.config.resolve import fit_vocabulary, resolve
 from utils.model import sampling
 from utils.model.config import XLConfig
@@ -42,16 +39,15 @@ def test_generate_and_export_need_no_data(run, tmp_path, model):
     assert ("outside the vocabulary" in from_run.err) == ("tokenizer" in model)
     run.command("--init_from=a", "--export=out")
     assert generate("out", prompt).out == from_run.out
-    without_prompt = generate("a", "")
     if not model:
-        assert generate("a", "", "--seed=2").out != without_prompt.out
+        assert generate("a", "", "--seed=2").out != generate("a", "").out
 
     events = next((tmp_path / "a/runs").glob("*/events*")).read_bytes()
     assert events.count(b"valid/sample") == 2
 
 
 def test_greedy_text_equals_full_recomputation_with_an_export(run, tmp_path):
-    run("a", max_steps=150, lr=0.03, eval_interval=0)
+    run("a", max_steps=40, lr=0.05, eval_interval=0)
     run.command("--init_from=a", "--export=out")
     model, tokenizer = load_export(tmp_path / "out")
     ids = tokenizer.encode_prompt("The ")
@@ -97,38 +93,6 @@ def test_eval_scores_other_text_with_the_runs_tokenizer_and_longer_memory(run, t
     assert 0 < b["valid_top1"] < b["valid_top5"] < 1
 
 
-def test_compare_finds_where_runs_part_and_tabulates_a_sweep(run, tmp_path):
-    for name, lr in (("a", 0.01), ("b", 0.03), ("c", 0.001)):
-        run(name, lr=lr)
-    shutil.copytree(tmp_path / "a", tmp_path / "twin")
-    (tmp_path / "twin/launches.jsonl").write_text("damaged\n")  # which must not stop a comparison
-    out = run.command("--compare", "a", "twin").out
-    assert "agree on all 12 steps" in out and "(equal)" in out and "code: the same" in out
-    assert "twin/launches.jsonl cannot be read" in out
-    with open(tmp_path / "b/code/train.py", "a") as file:
-        file.write("# an edit\n")
-    out = run.command("--compare", "a", "b").out
-    assert "part at step 1: lr" in out and "lr: 0.01 | 0.03" in out and "+# an edit" in out
-    header, *rows = (line.split() for line in run.command("--compare", "a", "b", "c").out.splitlines())
-    assert header[:3] == ["run", "lr", "steps"] and [row[0] for row in rows] == ["b", "a", "c"]
-    assert rows[0][3:5] == ["finished", f"{summary(tmp_path / 'b')['valid_bits_per_byte']:.4f}"]
-
-
-def test_plot_marks_skips_resumes_and_restarts(run, tmp_path):
-    for stop in (5, None):
-        run("a", resume=True, stop_at_step=stop, edit="scale_loss({3: float('nan')})")
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
-    (tmp_path / "b/config.yaml").write_text("relora_steps: 4\n")
-    assert plot.marks(read_run(tmp_path / "a")) == {"skipped step": [3], "resume": [5], "ReLoRA restart": []}
-    assert plot.marks(read_run(tmp_path / "b"))["ReLoRA restart"] == [4, 8, 12]
-    legend = """
-from matplotlib.figure import Figure
-before(Figure, "savefig", lambda figure, _: print([text.get_text() for text in figure.legends[0].get_texts()]))
-"""
-    assert "['a', 'b', 'skipped step', 'resume', 'ReLoRA restart']" in run.command("--plot", "a", "b", edit=legend).out
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_profile_writes_a_trace(run, tmp_path):
     run("a", profile=True)
     assert any(e.get("name") == "aten::mm" for e in json.loads((tmp_path / "a/trace.json").read_text())["traceEvents"])
@@ -146,21 +110,26 @@ def test_presets_have_the_papers_sizes(name, vocab_size, millions):
     assert round(sum(p.numel() for p in model.parameters()) / 1e6) == millions
 
 
-def test_an_ascii_terminal_gets_a_bar_and_escaped_text(tmp_path):
+ON_A_TERMINAL = """
+import functools, sys, tqdm
+sys.stdout = sys.stderr = open({name!r}, "w", encoding="ascii")
+tqdm.tqdm.__init__ = functools.partialmethod(tqdm.tqdm.__init__, mininterval=0)
+"""
+
+
+def test_an_ascii_terminal_gets_a_bar_and_escaped_text(run, tmp_path):
     (tmp_path / "text").write_text("é\x1b[31m😀 " * 300)
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    argv = [sys.executable, ROOT / "train.py", *flags(**TINY | {"data": "text", "max_steps": 100})]
-    environment = os.environ | {"PYTHONIOENCODING": "ascii", "TQDM_MININTERVAL": "0"}
-    with subprocess.Popen(argv, cwd=tmp_path, env=environment, stdout=terminal, stderr=terminal) as process:
-        os.close(terminal)
-        shown = b""
-        try:
-            while part := os.read(reader, 65536):
-                shown += part
-        except OSError:  # how Linux says that the other side has closed
-            os.close(reader)
-    assert process.returncode == 0 and shown.isascii()
+    argv = flags(**TINY | {"data": "text", "max_steps": 100, "n_layer": 1})
+    started, shown = run.start(argv, ON_A_TERMINAL.format(name=os.ttyname(terminal))), b""
+    while started.process.is_alive() or select.select([reader], [], [], 0.1)[0]:
+        if select.select([reader], [], [], 0.1)[0]:
+            shown += os.read(reader, 65536)
+    started.wait()
+    os.close(reader)
+    os.close(terminal)
+    assert shown.isascii()
     assert b"%|" in shown and b"tokens/s, ETA" in shown
     assert rb"\xe9\x1b[31m\U0001f600" in shown and b"\x1b[31m" not in shown
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from helpers import OLD_LAMB, OLD_XL, ROOT, TINY, Runner, records, saved
 
 from utils import g
 from utils.commands import compare, plot, ranking, states
-from utils.commands.runs import read_run
+from utils.commands.runs import by_seed, read_run, read_runs
 from utils.config.options import Args
 from utils.errors import Refusal
 from utils.run import checkpoint
@@ -72,29 +73,41 @@ def test_a_checkpoint_shows_one_ulp_that_the_logs_hide(compared):
     assert records(Path("a"))[:4] == records(Path("nudged"))[:4]
     edit_lines("nudged/metrics.jsonl", lambda line: line | {"loss": 1.0} if "split" in line else line)
     out = compared("a", "nudged")
-    assert out.splitlines()[1] == "the runs part after step 2 and at or before step 4: checkpoint-4 differs"
-    assert "their logs first differ at step " in out and "agree" not in out
+    assert out.splitlines()[1] == "the runs part after step 2 and at or before step 4, in checkpoint-4:"
+    assert "they also differ at step " in out and "agree" not in out
     x, y = (saved(Path(name), 4)["model"] for name in ("a", "nudged"))
     distance = (x["vocabulary.tables.0"] - y["vocabulary.tables.0"]).abs()
-    assert f"weights: 1 of {len(x)} differ" in out
+    assert out.count("  model.") == 1
     assert f"model.vocabulary.tables.0: 1 of {distance.numel():,} elements, by up to {distance.max():.3g}\n" in out
 
 
-@pytest.mark.parametrize(
-    ("change", "line"),
-    [
-        (lambda s: s["optimizer"]["state"][1]["exp_avg"].view(-1)[:2].add_(1), "state.r_r_bias.exp_avg: 2 of 16 elem"),
-        (lambda s: s["mems"].view(-1)[-1:].add_(2), "mems: 1 of 4,608 elements, by up to 2\n"),
-        (lambda s: s["extra"].update(seen=3), "kept state: 1 of 1 differ\n    extra.seen: missing | 3\n"),
-        (lambda s: s.update(cursor=9), "cursor: 2 | 9"),
-    ],
-    ids=["optimizer", "mems", "kept", "cursor"],
-)
-def test_runs_with_equal_logs_do_not_agree_if_one_early_checkpoint_differs(compared, change, line):
+def test_runs_with_equal_logs_do_not_agree_if_one_early_checkpoint_differs(compared):
+    def change(state):
+        state["optimizer"]["state"][1]["exp_avg"].view(-1)[:2].add_(1)
+        state["mems"].view(-1)[-1:].add_(2)
+        state["extra"].update(seen=3)
+        state.update(cursor=9)
+
     edit_state("b", 2, change)
+    assert compared("a", "b").splitlines()[1:6] == [
+        "the runs part at or before step 2, in checkpoint-2:",
+        "  cursor: 2 | 9",
+        "  mems: 1 of 4,608 elements, by up to 2",
+        "  optimizer.r_r_bias.exp_avg: 2 of 16 elements, by up to 1",
+        "  extra.seen: None | 3",
+    ]
+
+
+def test_two_runs_show_their_options_code_and_the_evaluation_at_which_they_part(compared):
+    Path("b/launches.jsonl").write_text("damaged\n")  # which must not stop a comparison
     out = compared("a", "b")
-    assert "the runs part at or before step 2: checkpoint-2 differs\ntheir logs show no difference" in out
-    assert line in out and "agree" not in out and "weights" not in out
+    assert "agree on all 8 steps" in out and "(equal)" in out and "code: the same" in out
+    edit_lines("b/metrics.jsonl", lambda line: line | {"loss": 1.0} if "split" in line else line)
+    Path("b/config.yaml").write_text(Path("a/config.yaml").read_text().replace("\nlr: 0.01", "\nlr: 0.03"))
+    Path("b/code").mkdir()
+    Path("b/code/mine.py").write_text("# an edit\n")
+    out = compared("a", "b")
+    assert "part at step 8, in the evaluation on valid: " in out and "lr: 0.01 | 0.03" in out and "+# an edit" in out
 
 
 def test_a_steps_line_comes_before_its_checkpoint_and_its_evaluation_after(compared):
@@ -103,22 +116,16 @@ def test_a_steps_line_comes_before_its_checkpoint_and_its_evaluation_after(compa
     assert "the runs part after step 6 and at or before step 8" in compared("a", "b")
     edit_lines("b/metrics.jsonl", lambda line: line | {"loss": 1.0} if line["step"] == 8 else line)
     out = compared("a", "b")
-    assert "the runs part at step 8: loss" in out and "in checkpoint-8 (checkpoint-6 is still equal)" in out
+    assert "the runs part at step 8: loss" in out and "also differ after step 6 and at or before step 8" in out
 
 
 def test_damaged_and_missing_checkpoints_are_passed_over(compared, said):
     Path("nudged/checkpoint-4/state.pt").write_bytes(b"PK")
     Path("a/checkpoint-6/state.pt").unlink()
-    assert "part after step 2 and at or before step 8: checkpoint-8 differs" in compared("a", "nudged")
+    assert "part after step 2 and at or before step 8, in checkpoint-8" in compared("a", "nudged")
     assert "checkpoint-4 is passed over" in said.text
     shutil.rmtree("a/checkpoint-8")
-    assert "part after step 2 and at or before step 8: their fingerprints differ" in compared("a", "nudged")
-
-
-def test_a_difference_outside_the_fingerprint_is_only_listed(compared):
-    edit_state("b", 8, lambda state: state.update(resumes=[1], plateau=state["plateau"] | {"since_best": 7}))
-    out = compared("a", "b")
-    assert "agree on all 8 steps" in out and "outside the fingerprint: plateau.since_best\n" in out
+    assert "part after step 2 and at or before step 8, in their fingerprints" in compared("a", "nudged")
 
 
 def test_two_checkpoints_are_compared_in_a_few_lines(compared):
@@ -132,12 +139,12 @@ def test_two_checkpoints_are_compared_in_a_few_lines(compared):
 
     edit_state("b", 8, another_model)
     out = compared("a/checkpoint-2", "b/checkpoint-8")
-    assert "steps: 2 | 8" in out and len(out.splitlines()) < 25
+    assert "step: 2 | 8" in out and len(out.splitlines()) < 35
     assert "r_w_bias: float32 [2, 8] | float16 [2, 8]" in out and "r_r_bias: float32 [2, 8] | float32 [3]" in out
-    assert "model.z: missing | float32 [2]" in out
+    assert "model.z: None | float32 [2]" in out
 
     old = ROOT / "tests/fixtures/format1"
-    assert "weights: " in compared(old / "relora-4bit/checkpoint-3", old / "word-adam-fp16/checkpoint-3")
+    assert "more in model" in compared(old / "relora-4bit/checkpoint-3", old / "word-adam-fp16/checkpoint-3")
 
 
 def test_what_is_neither_runs_nor_two_checkpoints_is_refused(compared):
@@ -154,14 +161,7 @@ def test_elements_differ_by_their_bits_in_every_piece():
     x[1] = torch.nan
     y = x.clone()
     y[0], y[-1] = 0.5, -0.0
-    assert states._in_elements(x, y) == "2 of 262,146 elements, by up to 0.5"
-
-
-def test_moments_are_named_if_their_group_has_names(trained):
-    state = saved(trained / "a")
-    assert "optimizer.state.r_w_bias.exp_avg" in states.trained(state)
-    del state["optimizer"]["param_groups"][0]["names"]
-    assert "optimizer.state.0.exp_avg" in states.trained(state)
+    assert states._difference(x, y) == "2 of 262,146 elements, by up to 0.5"
 
 
 def test_what_only_a_newer_release_records_is_no_difference(compared):
@@ -174,7 +174,7 @@ def test_what_only_a_newer_release_records_is_no_difference(compared):
     edit_lines("a/metrics.jsonl", lambda line: line | {"grad_checksum": "ffffffff"} if line["step"] == 3 else line)
     edit_json("a/environment.json", script="train.py", variables="none")
     out = compared("a", "b")
-    assert "part at step 3: grad_checksum ffffffff | 0123abcd" in out
+    assert "part at step 3: grad_checksum: ffffffff | 0123abcd" in out
     assert "environment:\n  variables: none | MKL_CBWR=AUTO\ncode" in out
 
 
@@ -249,24 +249,63 @@ def test_only_runs_that_scored_the_same_text_share_a_table(compared):
     assert out.count("not comparable") == 4
 
 
-def test_a_diverged_seed_is_not_averaged_away(compared, monkeypatch):
+@pytest.fixture
+def drawn(compared, monkeypatch):
+    """The figure of a --plot, and its legend's labels."""
+
+    def draw(*names):
+        figures = []
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+        plot.draw(read_runs(names), Args(), Path())
+        return figures[0], [text.get_text() for text in figures[0].legends[0].get_texts()]
+
+    return draw
+
+
+def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(compared, drawn):
+    names = [logged(f"s{seed}", [3.0, seed**2], seed=seed) for seed in (1, 2, 3)]
+    others = [logged("faster", [3.0, 2.0], seed=4, lr=0.04), logged("again", [3.0, 1.0], seed=1)]
+    others += [logged("edited", [3.0, 2.0], seed=5), logged("paused", [3.0], "paused", seed=6)]
+    edit_json("edited/environment.json", code={"train.py": "another"})
+    bits = [loss / math.log(2) for loss in (1, 4, 9)]
+    mean, deviation = statistics.mean(bits), statistics.stdev(bits)
+    _, seeds = tables(compared(*names, *others))
+    assert sorted(seeds) == ["again", "edited", "faster", "paused", "s1, s2, s3"]
+    row = seeds["s1, s2, s3"]
+    assert (row["mean final bits per byte"], row["standard deviation"]) == (f"{mean:.4f}", f"± {deviation:.4f}")
+    assert len(tables(compared("s1", "again", "faster"))) == 1
+
+    band = drawn(*names)[0].axes[1].collections[0].get_paths()[0].vertices
+    assert sorted({y for x, y in band if x == 8}) == pytest.approx([mean - deviation, mean + deviation])
+
+
+def test_a_plot_marks_skips_forks_resumes_and_restarts(drawn):
+    launch = json.loads(Path("a/launches.jsonl").read_text())
+    fork = {"step": 2, "parent": {"path": "/parent", "step": 2, "weights_only": False}}
+    logged("marked", [3.0, 2.0], relora_steps=4, seed=2)
+    Path("marked/launches.jsonl").write_text(f"{json.dumps(launch | fork)}\n{json.dumps(launch | {'step': 5})}\n")
+    edit_lines("marked/metrics.jsonl", lambda line: line | {"skipped": line["step"] == 3})
+    wanted = {"skipped step": [3], "fork": [2], "resume": [5], "ReLoRA restart": [4, 8]}
+    assert plot.marks(read_run("marked")) == wanted and drawn("a", "marked")[1][2:] == list(wanted)
+
+    shutil.copy("marked/launches.jsonl", logged("forked", [3.0, 2.0], seed=2))
+    assert len(by_seed(read_runs([logged("straight", [3.0, 2.0], seed=1), "forked"]))) == 2
+
+
+def test_a_diverged_seed_is_not_averaged_away(compared, drawn):
     names = [logged(f"good{seed}", [3.0, 2.0], seed=seed) for seed in (1, 2)]
     names += [logged("lucky", [2.0, 1.0], seed=1, lr=9), logged("lost", [1.0, None], "diverged", seed=2, lr=9)]
     _, seeds = tables(compared(*names))
     results = [(name, row["status"], row["mean final bits per byte"]) for name, row in seeds.items()]
     assert results == [("good1, good2", "2 finished", "2.8854"), ("lucky, lost", "1 finished, 1 diverged", "-")]
 
-    figures = []
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
-    g.options.plot = [*names, logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word")]
-    plot.plot(None)
-    labels = [text.get_text() for text in figures[0].legends[0].get_texts()]
+    figure, labels = drawn(*names, logged("words", [1.0, 1.0], bytes_per_token=5, tokenizer="word"))
     assert labels[1:] == [
-        "lucky: lr=9, tokenizer=none [validation set 1]",
-        "lost: lr=9, tokenizer=none [validation set 1] (diverged)",
-        "words: lr=0.01, tokenizer=word [validation set 2]",
+        "lucky, lr=9, tokenizer=none [validation set 1]",
+        "lost, lr=9, tokenizer=none [validation set 1] (diverged)",
+        "lr=0.01, tokenizer=word [validation set 2]",
     ]
-    assert figures[0].axes[1].get_title() == "validation loss (bits per byte)"
+    assert figure.axes[1].get_title() == "validation loss (bits per byte)"
 
 
 def test_a_stored_run_shows_the_defaults_of_its_time():

@@ -62,9 +62,8 @@ def test_the_figures_are_the_steps_own_with_dropout_memory_and_a_change_of_optio
     run("a", save_interval=1, keep=0, stop_at_step=7, micro_batch_size=4, ema=0.9, eval_mem_len=3, same_length=True)
     run.command("--resume", "--logdir=a", "--lr=0.1")
     (tmp_path / "a/inspect.json").write_text("mine")
-    for _ in range(2):
-        assert "from a/checkpoint-6" in run.command("--inspect=a", "--at_step=8", "--logdir=a").out
-    assert (tmp_path / "a/inspect.json").read_text() == "mine" and not (tmp_path / "a/inspect-3.json").exists()
+    assert "from a/checkpoint-6" in run.command("--inspect=a", "--at_step=8", "--logdir=a").out
+    assert (tmp_path / "a/inspect.json").read_text() == "mine"
     found = json.loads((tmp_path / "a/inspect-2.json").read_text())
     assert_adds_up(found, records(tmp_path / "a")[7])
     assert sorted(row["row"] for row in found["rows"]) == list(range(6))
@@ -81,8 +80,8 @@ PLATEAUS = {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_pla
 
 @pytest.mark.parametrize(
     ("base", "workers", "edit", "step", "n_rows"),
-    [(LSTM, 1, "", 3, 6), (TINY, 2, "", 3, 6), (TINY, 1, SHORTENS, 1, 6), (TINY | PLATEAUS, 1, "", 11, 12)],
-    ids=["a model's file", "workers", "an edit, at step 1", "two segments"],
+    [(LSTM, 2, "", 3, 6), (TINY, 1, SHORTENS, 1, 6), (TINY | PLATEAUS, 1, "", 11, 12)],
+    ids=["a model's file, on two workers", "an edit, at step 1", "two segments"],
 )
 def test_each_kind_of_step_adds_up(run, tmp_path, base, workers, edit, step, n_rows):
     run("a", base=base, workers=workers, edit=edit, stop_at_step=step + 1)

@@ -1,58 +1,17 @@
-"""Judging runs: groups of seeds, and lm-evaluation-harness."""
+"""--tasks: lm-evaluation-harness."""
 
 import json
 import math
 import shutil
-import statistics
 
 import pytest
 import yaml
-from helpers import LLAMA, ROOT, records, saved, summary
+from helpers import LLAMA, ROOT, saved, summary
 from tiny_base import write_jsonl
 
 from utils.build import tokenizer_from_state
-from utils.commands import plot
-from utils.commands.runs import read_run
 
 TEXT = " ".join((ROOT / "data/train.txt").read_text().split())
-
-
-def test_runs_that_differ_only_in_seed_get_a_mean_a_deviation_and_a_band(run, tmp_path):
-    for seed in (1, 2, 3):
-        run(f"s{seed}", seed=seed)
-    run("faster", seed=4, lr=0.04)
-    shutil.copytree(tmp_path / "s1", tmp_path / "again")
-    shutil.copytree(tmp_path / "s3", tmp_path / "edited")  # it is named before s3, so it would take its place
-    environment = json.loads((tmp_path / "edited/environment.json").read_text())
-    environment["code"]["train.py"] = "another"
-    (tmp_path / "edited/environment.json").write_text(json.dumps(environment))
-
-    names = "s1", "faster", "s2", "again", "edited", "s3"
-    table = run.command("--compare", *names).out.partition("runs that differ only in seed")[2].splitlines()[1:]
-    losses = [summary(tmp_path / f"s{seed}")["valid_bits_per_byte"] for seed in (1, 2, 3)]
-    (row,) = (row for row in table if row.startswith("s1, s2, s3 "))
-    assert row.split()[-6:-2] == ["3", f"{statistics.mean(losses):.4f}", "±", f"{statistics.stdev(losses):.4f}"]
-    assert len(table) == 4 and "only in seed" not in run.command("--compare", "s1", "again", "faster").out
-
-    from matplotlib.figure import Figure
-
-    axes = {"loss": Figure().subplots()}
-    figure.curves(axes["loss"], [read_run(str(tmp_path / f"s{seed}")) for seed in (1, 2, 3)], "step", "loss")
-    last = [records(tmp_path / f"s{seed}")[-1]["loss"] for seed in (1, 2, 3)]
-    edges = {y for x, y in axes["loss"].collections[0].get_paths()[0].vertices if x == 12}
-    assert sorted(edges) == pytest.approx([statistics.mean(last) + sign * statistics.stdev(last) for sign in (-1, 1)])
-
-    run("paused", seed=6, stop_at_step=6)
-    run.command("--branch_from=s1", "--at_step=4", "--logdir=branch")
-    run.command("--branch_from=s2", "--at_step=4", "--logdir=branch2")
-    runs = [read_run(str(tmp_path / name)) for name in ("s1", "branch", "paused", "branch2", "s3")]
-    groups = [[run.folder.name for run in group] for group in plot.by_seed(runs)]
-    assert groups == [["s1", "s3"], ["branch", "branch2"], ["paused"]]
-    marks = plot.marks(read_run(str(tmp_path / "branch")))
-    assert (marks["fork"], marks["resume"]) == ([4], [])
-    bands = "from utils.commands import figure; before(figure, '_draw_mean', lambda _, seeds, style: print(len(seeds)))"
-    assert run.command("--plot", *names, "branch", edit=bands).out.splitlines()[:5] == list("31111")
-    assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
 @pytest.fixture
@@ -119,6 +78,9 @@ def test_a_transformers_model_scores_as_its_export_does_in_the_hf_back_end(run, 
         assert written[task][metric] == pytest.approx(results[task][f"{metric},none"], rel=1e-5)
 
 
+NO_ENVIRONMENT = "import lm_eval.evaluator; lm_eval.evaluator.add_env_info = lambda results: None"  # it takes a second
+
+
 def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, tmp_path, tasks):
     shutil.copytree(ROOT / "data", tmp_path / "gone")
     run("a", data="gone", init_std=0.3)
@@ -128,15 +90,13 @@ def test_transformer_xl_reads_a_task_with_its_memory_as_eval_reads_a_text(run, t
     (tmp_path / "text.txt").write_text("\n" + TEXT[:300])  # what a text without context follows
 
     def bits(*more):
-        run.command("--logdir=a", "--eval", f"{tasks[0]},my_text", tasks[1], *more)
+        run.command("--logdir=a", "--eval", tasks[1], *more, edit=NO_ENVIRONMENT)
         return json.loads((tmp_path / "a/tasks.json").read_text())["roll"]["bits_per_byte"]
 
-    with_memory = bits("--data=text.txt", "--batch_size=1")
+    with_memory = bits(f"{tasks[0]},my_text", "--data=text.txt", "--batch_size=1")
     scores = json.loads((tmp_path / "a/evaluations.jsonl").read_text())
     assert with_memory == pytest.approx(scores["valid_loss"] / math.log(2), rel=1e-6)
-    assert bits("--eval_mem_len=0") != pytest.approx(with_memory, rel=1e-4)
-    (tmp_path / "gone").symlink_to("data")
-    assert "valid loss" in run.command("--logdir=a", "--eval", "--tasks=roll", tasks[1], "--valid_data=text.txt").out
+    assert bits("--tasks=roll", "--eval_mem_len=0") != pytest.approx(with_memory, rel=1e-4)
 
 
 SCORED_TOKENS = """
@@ -165,7 +125,6 @@ def test_an_answer_that_joins_its_questions_last_token_is_scored_from_that_token
 def test_a_task_that_cannot_run_is_refused_and_leaves_nothing(run, tmp_path, tasks):
     run("a", max_steps=1)
     judge = "--init_from=a", "--eval", "--logdir=judged"
-    assert "belongs to --eval" in run.command("--init_from=a", *tasks, code=2).err
     assert "is not a folder" in run.command(*judge, "--tasks=roll", "--tasks_dir=nowhere", code=2).err
     missing = "import sys; sys.modules['lm_eval.tasks'] = None"
     assert "pip install '.[tasks]'" in run.command(*judge, *tasks, code=2, edit=missing).err

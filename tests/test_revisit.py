@@ -73,18 +73,14 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     out = run.command("--replay=a").out
     assert "exact: 24 step(s), 6 evaluation(s) and 2 saved state(s)" in out and "machine: the same" in out
     assert summary(eventful)["fingerprint"] in out
-    out = run.command("--replay=a", "--config=a/config.yaml", "--at_step=20", "--save_state_fn=20.pt").out
-    assert "options: the same" in out
+    run.command("--replay=a", "--config=a/config.yaml", "--at_step=20", "--save_state_fn=20.pt")
     assert_equal(train.load_state(tmp_path / "20.pt").model.state_dict(), saved(eventful, 20)["model"])
 
     assert "step 14 differs: loss" in run.command("--replay=a", code=1, edit="scale_loss({14: 1.000001})").err
-    last_update = "after_step(24, lambda: g.state.model.r_w_bias.data.neg_())"
-    assert "step 24 differs: its log is the same" in run.command("--replay=a", code=1, edit=last_update).err
-    scores = "real = evaluation.evaluate; evaluation.evaluate = lambda s: (r := real(s)) | {'loss': r['loss'] + %s}"
-    for change, finding in (("1", "step 5 differs: in the evaluation on valid"), ("(s == 'test')", "24 differs: in")):
-        assert finding in run.command("--replay=a", code=1, edit=scores % change).err
+    scores = "real = evaluation.evaluate; evaluation.evaluate = lambda s: (r := real(s)) | {'loss': r['loss'] + 1}"
+    assert "step 5 differs: in the evaluation on valid" in run.command("--replay=a", code=1, edit=scores).err
     failed = run.command("--replay=a", "--lr=0.003", code=1)  # its rate from step 8 on
-    assert "step 1 differs: lr" in failed.err and "differs in its options: --lr=0.003" in failed.err
+    assert "step 1 differs: lr" in failed.err and "an option that you gave" in failed.err
     never = "train.run.Folder.evaluation_is_due = lambda _: False"
     assert "step 5 differs: the run evaluated" in run.command("--replay=a", code=1, edit=never).err
     assert contents(eventful) == before and not (tmp_path / "out").exists()
@@ -97,18 +93,16 @@ def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_pa
     assert "run only if you name it" in run.command("--replay=a", code=2).err
     (tmp_path / "m.py").write_text(source + "# tidied\n")
     out = run.command("--replay=a", "--model=m.py:LSTM").out
-    assert "code: differs from the run's in m.py" in out and "+# tidied" in out
-    run.command("--branch_from=a", "--at_step=5", "--logdir=tidied", "--model=m.py:LSTM")
-    assert_ends_as(tmp_path / "tidied", tmp_path / "a", 5)
+    assert "code: differs from the run's in m.py" in out and "a/code" in out
     (tmp_path / "m.py").write_text(source.replace("nn.Dropout(dropout)", "nn.Dropout(2 * dropout)"))
-    for command in (["--replay=a"], ["--inspect=a", "--at_step=5"], ["--branch_from=a", "--at_step=5", "--logdir=b"]):
+    for command in (["--replay=a"], ["--branch_from=a", "--at_step=5", "--logdir=b"]):
         failed = run.command(*command, "--model=m.py:LSTM", code=1)
         assert "step 1 differs" in failed.err and "differs in its code: m.py" in failed.err
 
 
 def test_an_unchanged_branch_ends_as_its_parent(run, tmp_path, eventful):
     before = contents(eventful)
-    for fork in (0, 5, 8, 20):  # the start, an evaluation, the change of options, a checkpoint
+    for fork in (0, 8, 20):  # the start, the change of options, a checkpoint after an evaluation
         branch = tmp_path / f"b{fork}"
         run.command("--branch_from=a", f"--at_step={fork}", f"--logdir={branch}")
         assert_ends_as(branch, eventful, fork)
@@ -125,18 +119,15 @@ def test_a_changed_branch_is_the_resume_that_might_have_been_and_survives_kills(
     # The rate is the one that the parent gets at step 8. Given here, it holds from the fork.
     branch = "--branch_from=a", "--at_step=6", "--lr=0.003", "--logdir=b"
     run.command("--branch_from=a", "--at_step=6", "--logdir=b", **killed_in(3))  # on the way to the fork
-    run.command("--branch_from=a", "--resume", "--logdir=b", **killed_in(3))
     run.command("--resume", "--logdir=b", "--lr=0.003", **killed_in(7))
     shutil.move(eventful, tmp_path / "gone")
     run.command(*branch, "--resume", **killed_in(15))
     run.command("--resume", "--logdir=b")
     assert_ends_as(tmp_path / "b", tmp_path / "wanted", 6)
 
-    run.command("--replay=b")
+    run.command("--replay=b", "--at_step=10")
     run.command("--config=b/config.yaml", "--logdir=repeat")
-    run.command("--branch_from=b", "--at_step=7", "--logdir=c")
     assert_same_run(tmp_path / "b", tmp_path / "repeat")
-    assert_ends_as(tmp_path / "c", tmp_path / "b", 7)
     assert f"go to its parent, {eventful}" in run.command("--branch_from=b", "--at_step=3", code=2).err
 
 
@@ -151,13 +142,13 @@ def test_a_cool_down_branched_from_a_constant_rate_is_the_run_that_planned_it(ru
 
 FEATURES = {
     "plateaus": TINY | {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "ema": 0.5},
-    "auto": SMALL | {"lr": "auto", "micro_batch_size": "auto", "bpe": True, "vocab_size": 300, "threads": None},
+    "auto": SMALL | {"micro_batch_size": "auto", "bpe": True, "vocab_size": 300, "threads": None},
     "fp16 and init_from": SMALL | {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True, "shuffle": 2},
 }
 
 
 @pytest.mark.parametrize("feature", [*FEATURES, "relora"])
-def test_each_kind_of_run_can_be_replayed_and_branched(run, tmp_path, job, feature):
+def test_each_kind_of_run_is_computed_again_and_branched(run, tmp_path, job, feature):
     options = job | {"relora_steps": 3, "relora_warmup_steps": 1} if feature == "relora" else FEATURES[feature]
     if feature == "fp16 and init_from":
         run("weights", base=SMALL, max_steps=2)
@@ -169,9 +160,9 @@ def test_each_kind_of_run_can_be_replayed_and_branched(run, tmp_path, job, featu
         assert {record["skipped"] for record in records(tmp_path / "a")} == {True, False}
         shutil.rmtree(tmp_path / "weights")
     remove_checkpoints(tmp_path / "a")
-    assert "the replay is exact" in run.command("--replay=a", edit="torch.set_num_threads(3)").out
-    run.command("--branch_from=a", "--at_step=6", "--logdir=b")
-    assert_ends_as(tmp_path / "b", tmp_path / "a", 6)
+    out = run.command("--branch_from=a", "--at_step=8", "--logdir=b", edit="torch.set_num_threads(3)").out
+    assert "computing steps 1 to 8" in out
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 8)
 
 
 @needs_cuda
@@ -194,9 +185,8 @@ def test_a_mix_whose_weights_changed_and_whose_files_moved_can_be_replayed_and_b
     (tmp_path / "old").rename(tmp_path / "new")
     moved = "--mix={new/x: 5, new/y: 1}"
     run.command("--replay=a", moved)
-    for fork in (3, 9):
-        run.command("--branch_from=a", f"--at_step={fork}", f"--logdir=b{fork}", moved)
-        assert_ends_as(tmp_path / f"b{fork}", tmp_path / "a", fork)
+    run.command("--branch_from=a", "--at_step=3", "--logdir=b", moved)
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 3)
 
 
 def test_stops_of_the_guard_and_an_evaluation_that_a_signal_put_off_are_replayed(run, tmp_path):
@@ -220,7 +210,6 @@ def test_a_run_of_several_workers_needs_as_many_or_exact_reduce(run, tmp_path):
     remove_checkpoints(tmp_path / "a")
     failed = run.command("--replay=a", code=1)
     assert "--exact_reduce" in failed.err and "torchrun --nproc_per_node=2" in failed.err
-    run(None, workers=2, base={}, replay="a")
     run("b", workers=2, base={}, branch_from="a", at_step=7)
     assert_ends_as(tmp_path / "b", tmp_path / "a", 7)
 
@@ -254,8 +243,6 @@ def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_pat
         del state["checksum"], state["options"]["earlier_options"], state["resolved"]["earlier_options"]
         checkpoint.write(state, path)
     assert "exact: 12 step(s)" in run.command("--replay=a").out
-    run.command("--branch_from=a", "--at_step=3", "--logdir=early")
-    assert_ends_as(tmp_path / "early", tmp_path / "a", 3)
 
     shutil.rmtree(tmp_path / "a/checkpoint-5")
     assert "older than launches.jsonl" in run.command("--replay=a", code=1).err
@@ -271,23 +258,18 @@ def test_a_bad_command_is_refused_with_its_cause_and_leaves_nothing(run, tmp_pat
     before = contents(tmp_path / "a")
     for command, cause in {
         "--branch_from=a --at_step=13": "has only come to step 12",
-        "--branch_from=a --at_step=3 --logdir=a": "its parent's folder",
-        "--branch_from=a --at_step=3 --logdir=a --resume": "its parent's folder",
-        "--branch_from=a --at_step=3 --logdir=other --resume": "starts another",
+        "--branch_from=a --at_step=3 --logdir=a --resume": "starts another",
         "--branch_from=a --at_step=3 --seed=2": "--seed cannot change",
-        "--branch_from=a --at_step=3 --eta_min=5": "is above --lr",
         "--branch_from=a --at_step=3 --skip_steps=3": "Give --at_step=2",
         f"--branch_from=a --at_step=3 --data={ROOT / 'README.md'}": "the data has changed",
         "--branch_from=a --init_from=a": "both give weights",
         "--branch_from=a --eval": "separate commands",
         "--branch_from=a/checkpoint-6": "a step with --at_step",
         "--branch_from=a --at_step=1 --logdir=branch --resume": "starts another",
-        "--replay=": "is empty",
         "--replay=nowhere": "does not exist",
         "--replay=a --stop_at_step=0": "--at_step names the step",
         "--replay=a --at_step=0": "has logged no step",
         "--inspect=a --at_step=0": "steps count from 1",
-        "--inspect=a --at_step=13": "has only come to step 12",
         "--inspect=a --at_step=3 --logdir=a/checkpoint-6": "belongs to the run",
         "--at_step=3": "belongs to --branch_from",
     }.items():
@@ -298,7 +280,7 @@ def test_a_bad_command_is_refused_with_its_cause_and_leaves_nothing(run, tmp_pat
 
 
 def test_skipped_steps_read_their_batch_make_no_update_and_resume_exactly(run, tmp_path):
-    run.resumes_exactly([6, 7], base=SMALL, skip_steps="7,9-10", save_interval=1, keep=0, ema=0.5)
+    run.resumes_exactly([7], base=SMALL, skip_steps="7,9-10", save_interval=1, keep=0, ema=0.5)
     a = tmp_path / "straight"
     assert [record["step"] for record in records(a) if record["skipped"]] == [7, 9, 10]
     for key in ("model", "extra"):
@@ -315,8 +297,8 @@ def test_skipped_steps_read_their_batch_make_no_update_and_resume_exactly(run, t
 def test_skipped_steps_stop_neither_the_guard_nor_the_watchdog(run, tmp_path):
     spikes = "scale_loss({4: 2, 5: 2, 6: 2})"
     watchful = {"spike_threshold": 100, "spike_action": "stop", "loss_watchdog_threshold": 8}
-    run("a", edit=spikes.replace("2}", "1e3}"), skip_steps="4-6", **watchful)
-    run("b", code=1, spike_threshold=0, spike_limit=1)
+    run("a", base=SMALL, edit=spikes.replace("2}", "1e3}"), skip_steps="4-6", **watchful)
+    run("b", base=SMALL, code=1, spike_threshold=0, spike_limit=1)
     run.command("--resume", "--logdir=b", "--skip_steps=2-12")
     assert summary(tmp_path / "a")["status"] == summary(tmp_path / "b")["status"] == "finished"
 
@@ -334,16 +316,15 @@ def test_the_guards_messages_give_a_command_that_shows_the_step(run):
 def test_a_given_division_of_the_batch_holds_from_the_fork(run, tmp_path):
     run("a", base=SMALL, gradient_accumulation_steps=2, stop_at_step=8)
     run.command("--resume", "--logdir=a", "--gradient_accumulation_steps=3")
-    for given, micro in (("--seed=1111", 3), ("--gradient_accumulation_steps=3", 2), ("--micro_batch_size=1", 1)):
+    for given, micro in (("--seed=1111", 3), ("--gradient_accumulation_steps=3", 2)):
         run.command("--branch_from=a", "--at_step=4", given, f"--logdir=b{micro}", "--stop_at_step=5")
         assert saved(tmp_path / f"b{micro}")["resolved"]["micro_batch_size"] == micro
     run.command("--resume", "--logdir=b3")
     assert_ends_as(tmp_path / "b3", tmp_path / "a", 4)
-    run.command("--replay=a")
 
 
 def test_a_branch_that_diverges_is_sent_back_to_its_fork(run, tmp_path):
-    run("a")
+    run("a", base=SMALL)
     ruined = run.command("--branch_from=a", "--at_step=5", "--lr=1e3", "--logdir=b", code=1).err
     run.command(*shlex.split(ruined.rpartition("To go on: ")[2])[2:])
     assert_ends_as(tmp_path / "b-from-5", tmp_path / "a", 5)

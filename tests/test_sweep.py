@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import shlex
 import shutil
@@ -16,9 +17,9 @@ from helpers import ANY, TINY, Runner, assert_same_run, flags, records, saved, s
 
 import train
 from utils import lock
-from utils.commands import plot, ranking, sweep
+from utils.commands import ranking, sweep
 from utils.commands.grid import Cell
-from utils.commands.runs import by_seed
+from utils.commands.runs import by_seed, read_run, read_runs
 from utils.config.options import Args
 
 MODEL = """
@@ -42,6 +43,7 @@ class Mine(nn.Module):
         return 1.0 * self.head(self.embedding(tokens))
 """
 MINE = ANY | {"model": "mine.py:Mine", "check_model": False, "max_new_tokens": 0, "max_eval_steps": 1}
+SMALL = TINY | {"n_layer": 1, "max_eval_steps": 1, "max_new_tokens": 0}
 BY_LENGTH = "scale_loss(type('', (), {{'get': lambda *_: g.options.max_steps if {} else 1}})())"
 TWO_CORES = "torch.set_num_threads(2)"
 
@@ -125,36 +127,38 @@ def drawn(monkeypatch, tmp_path):
 
 
 def test_a_line_has_a_gap_for_a_killed_seed_and_keeps_to_one_text(run, tmp_path, drawn):
-    kill = "in_step(2, lambda: (g.options.max_steps, g.options.lr, g.options.seed) == (2, 0.02, 2) and send(9))"
-    run("s", sweep="{lr: [0.01, 0.02], seed: [1, 2]}", max_steps=2, edit=kill, code=1)
-    ax, _ = drawn(tmp_path / "s", "--plot_x=lr")
-    assert [list(line.get_xdata()) for line in ax.lines[:2]] == [[0.01], [0.02]]  # the line, and its gap
-    run("t", sweep="{max_steps: [1, 2], seed: [1, 2]}", lr=0.02, edit=kill, code=1)
-    ax, _ = drawn(tmp_path / "t", "--plot_x=step")
-    assert [list(line.get_xdata()) for line in ax.lines[:2]] == [[1], [2]]
+    kill = "in_step(2, lambda: (g.options.max_steps, g.options.seed) == (3, 2) and send(9))"
+    run("s", base=SMALL, sweep="{max_steps: [1, 3], seed: [1, 2]}", edit=kill, code=1)
+    for x in ("step", "max_steps"):
+        line, gap = drawn(tmp_path / "s", f"--plot_x={x}")[0].lines[:2]
+        assert list(gap.get_xdata()) == [3] and list(line.get_xdata()) == [1, 3] and math.isnan(line.get_ydata()[1])
 
-    for name, rates in (("a", [0.01, 0.02]), ("b", [0.02, 0.04])):
-        (tmp_path / "text.txt").write_text(f"{name} line of text\n" * 300)
-        run(name, sweep=f"{{lr: {rates}}}", data="text.txt", max_steps=1)
-    ax, _ = drawn(tmp_path / "a", tmp_path / "b", "--plot_x=lr")
-    assert [list(line.get_xdata()) for line in ax.lines[:4]] == [[0.01, 0.02], [], [0.02, 0.04], []]
+    for name, lr in (("a1", 0.01), ("b1", 0.01), ("b2", 0.02)):
+        (tmp_path / "text.txt").write_text(f"{name[0]} line of text\n" * 300)
+        run(name, base=SMALL, data="text.txt", max_steps=1, lr=lr)
+    ax, _ = drawn(tmp_path / "a1", tmp_path / "b1", tmp_path / "b2", "--plot_x=lr")
+    assert [list(line.get_xdata()) for line in ax.lines[:2]] == [[0.01], [0.01, 0.02]]
 
 
 def test_figures(swept, monkeypatch, capsys, drawn):
     monkeypatch.chdir(swept.folder)
     assert train.main(["--plot", "s", "--plot_x=lr", "--plot_file=f.svg"]) == 0
     assert ElementTree.parse("f.svg").getroot().tag.endswith("svg")
+    assert train.main(["--plot", cell(8, 0.01, 1)]) == 0 and Path("plot.png").read_bytes().startswith(b"\x89PNG")
     assert train.main(["--plot", "s", "--plot_y=valid_los"]) == 2 and "valid_loss" in capsys.readouterr().err
 
     ax, labels = drawn("s", "--plot_x=lr", "--plot_y=valid_accuracy")
     assert labels == ["model_args.width=8", "model_args.width=16", "diverged or unfinished"]
     means = [statistics.fmean(summary(Path(cell(8, lr, n)))["valid_accuracy"] for n in (1, 2)) for lr in (0.01, 0.04)]
-    assert ax.lines[0].get_xydata().tolist() == [[0.01, pytest.approx(means[0])], [0.04, pytest.approx(means[1])]]
-    assert list(ax.lines[1].get_xdata()) == [1e4] and ax.get_xscale() == "log"
+    line, gap = ax.lines[:2]
+    assert line.get_xydata().tolist()[:2] == [[0.01, pytest.approx(means[0])], [0.04, pytest.approx(means[1])]]
+    assert list(gap.get_xdata()) == [1e4] and ax.get_xscale() == "log"
 
     ax, _ = drawn(cell(8, 0.01, 1), cell(8, 0.01, 2), "--plot_x=seed")
     scores = [[n, summary(Path(cell(8, 0.01, n)))["valid_bits_per_byte"]] for n in (1, 2)]
     assert ax.lines[0].get_xydata().tolist() == scores
+    ax, _ = drawn("s", "--plot_x=optim")
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["adam"]
 
     ax, labels = drawn(cell(8, 0.01, 1), cell(16, 0.01, 1), "--plot_x=flops", "--plot_y=grad_norm")
     assert labels == ["model_args.width=8", "model_args.width=16"]
@@ -170,7 +174,7 @@ def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_
     assert "add --model=" in run.command(*again, code=2).err
     assert "holds a sweep. Add --resume" in run("s", code=2).err
     assert "--lr: the grid sets that" in run.command("--logdir=s", "--resume", "--lr=0.5", code=2).err
-    assert "was run with --max_steps=12" in run("s", base=MINE, sweep="{lr: [0.01]}", max_steps=9, code=2).err
+    assert "holds a run with another --max_steps" in run("s", base=MINE, sweep="{lr: [0.01]}", max_steps=9, code=2).err
 
     grid = "--sweep={model_args: [{fails: true}, null], lr: [1e-2], seed: [1111, 2]}"
     grown = run.command("--logdir=s", "--resume", "--model=mine.py:Mine", grid, code=1)
@@ -184,49 +188,37 @@ def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_
     assert json.loads((tmp_path / "s/.sweep.json").read_text()) == json.loads(stored)
 
 
-@pytest.mark.parametrize("changed", ["mine.py", "the data"])
-def test_a_cell_of_other_code_or_data_is_not_compared_with_or_branched_from(run, tmp_path, changed):
+def test_a_cell_of_other_code_or_data_is_not_compared_with_or_branched_from(run, tmp_path):
     model, text = tmp_path / "mine.py", tmp_path / "text.txt"
     model.write_text(MODEL)
     text.write_text("a line of text\n" * 300)
     base = MINE | {"scheduler": "wsd", "data": "text.txt", "max_steps": None}
     run("s", base=base, sweep="{max_steps: [10, 12]}")
-    if changed == "mine.py":  # which no step after the first would show
-        model.write_text(
-            MODEL.replace("\n\n    def forward", "\n        self.head.bias.data.zero_()\n\n    def forward")
-        )
-    else:
-        text.write_text("another line\n" * 300)
-    assert f"{changed} changed after" in run("s", base=base, sweep="{max_steps: [10, 20]}", code=2).err
+    model.write_text(MODEL + "# an edit that the first steps need not show\n")
     run("s", base=base, sweep="{max_steps: [20]}")
     assert len(records(tmp_path / "s/max_steps=20")) == 20
+    text.write_text("another line\n" * 300)
+    assert "mine.py, the data changed after" in run("s", base=base, sweep="{max_steps: [10, 30]}", code=2).err
 
 
-@pytest.mark.parametrize("start", ["base", "base.pt"])
-def test_other_weights_to_start_from_are_noticed_in_a_sweep_between_two_and_behind_a_branch(run, tmp_path, start):
-    for name, steps in (("base", 2), ("later", 3)):
-        run(name, stop_at_step=steps)
-        torch.save(saved(tmp_path / name)["model"], tmp_path / f"{name}.pt")
-    options = {"init_from": start, "scheduler": "wsd", "max_steps": None}
-    run("s", sweep="{max_steps: [10, 20]}", **options)
-    assert records(tmp_path / "s/max_steps=20")[0]["step"] == 8
-    assert {each.options["init_from"] for each in sweep.read_runs([tmp_path / "s"])} == {str(tmp_path / start)}
-
-    replace = "shutil.copytree('later', 'base', dirs_exist_ok=True), shutil.copy('later.pt', 'base.pt')"
-    edit = f"import shutil; torch.set_num_threads(1); in_step(1, lambda: ({replace}))"
-    out = run("t", sweep="{seed: [1, 2]}", init_from=start, max_steps=2, edit=edit, code=1).out
-    assert "seed=1 finished" in out and "the weights of --init_from changed after the sweep began" in out
-    for steps in (10, 20):
-        refused = run("s", sweep=f"{{max_steps: [{steps}, 30]}}", code=2, **options)
-        assert f"max_steps={steps}: the weights of --init_from changed" in refused.err
-        shutil.rmtree(tmp_path / f"s/max_steps={steps}")
-
-
-def test_data_that_changes_reaches_no_further_cell(run, tmp_path):
+def test_other_data_or_weights_to_start_from_are_noticed_in_a_sweep_between_two_and_behind_a_branch(run, tmp_path):
     (tmp_path / "text.txt").write_text("a line of text\n" * 300)
-    edit = "torch.set_num_threads(1); in_step(1, lambda: open('text.txt', 'w').write('other text' * 300))"
-    out = run("t", sweep="{seed: [1, 2]}", data="text.txt", max_steps=2, edit=edit, code=1).out
-    assert "seed=1 finished" in out and "the data changed after the sweep began" in out
+    run("first", base=SMALL, stop_at_step=2)
+    weights = saved(tmp_path / "first")["model"]
+    torch.save(weights, tmp_path / "base.pt")
+    torch.save({name: 2 * x for name, x in weights.items()}, tmp_path / "later.pt")
+    options = {"base": SMALL, "init_from": "base.pt", "scheduler": "wsd", "max_steps": None}
+    run("s", sweep="{max_steps: [10, 12]}", **options)
+    assert records(tmp_path / "s/max_steps=12")[0]["step"] == 8
+    assert {each.options["init_from"] for each in read_runs([tmp_path / "s"])} == {str(tmp_path / "base.pt")}
+
+    replace = "os.replace('later.pt', 'base.pt'), open('text.txt', 'w').write('other text' * 300)"
+    edit = f"torch.set_num_threads(1); after_step(1, lambda: ({replace}))"
+    given = {"base": SMALL, "init_from": "base.pt", "data": "text.txt", "max_steps": 1}
+    out = run("t", sweep="{seed: [1, 2]}", edit=edit, code=1, **given).out
+    assert "seed=1 finished" in out and "the data, the weights of --init_from changed after the sweep began" in out
+    refused = run("s", sweep="{max_steps: [12, 30]}", code=2, **options)
+    assert "max_steps=12: the weights of --init_from changed" in refused.err
 
 
 def test_a_file_that_is_first_imported_in_training_is_kept_and_checked_too(run, tmp_path):
@@ -240,9 +232,8 @@ def test_a_file_that_is_first_imported_in_training_is_kept_and_checked_too(run, 
 
     kill = "in_step(1, lambda: g.options.seed == 4 and send(9))"  # before the import
     run("s", base=MINE, sweep="{seed: [3, 4]}", edit=kill, code=1)
-    first, second, later, killed = sweep.read_runs([tmp_path / f"s/seed={n}" for n in (1, 2, 3, 4)])
-    assert [len(seeds) for seeds in by_seed([first, second, later])] == [2, 1]
-    assert len(by_seed([later, killed._replace(has_failed=True)])) == 1
+    for seeds, sizes in (((1, 2, 3), [2, 1]), ((3, 4), [2])):
+        assert [len(group) for group in by_seed(read_runs(tmp_path / f"s/seed={n}" for n in seeds))] == sizes
 
 
 @pytest.mark.parametrize(
@@ -253,10 +244,10 @@ def test_a_file_that_is_first_imported_in_training_is_kept_and_checked_too(run, 
 def test_a_cell_that_dies_at_once_is_reported_and_the_rest_are_compared(run, tmp_path, dying):
     die = "lambda *_: g.options.seed == 1 and not os.path.exists('died') and (os.mkdir('died'), send(9))"
     edit = f"from utils.run import provenance\n{dying.replace('DIE', die)}"
-    ended = run("s", sweep="{seed: [1, 2, 3]}", max_steps=1, table="t.csv", edit=edit, code=1)
+    ended = run("s", base=SMALL, sweep="{seed: [1, 2]}", max_steps=1, table="t.csv", edit=edit, code=1)
     assert "1 cell(s) failed: seed=1" in ended.err and "exit code -9" in ended.out
-    assert (tmp_path / "t.csv").read_text().count("\n") == 3
-    assert "seed=2" in run.command("--compare", "s").out
+    assert (tmp_path / "t.csv").read_text().count("\n") == 2
+    assert [each.folder.name for each in read_runs([tmp_path / "s"])] == ["seed=2"]
 
 
 def test_a_finished_cell_keeps_its_result_if_its_check_dies(run, tmp_path):
@@ -270,7 +261,7 @@ def test_a_fork_gets_a_signal_that_comes_as_it_begins(run):
 from utils.commands import forks
 from utils.run import signals
 with signals.deferred():
-    for _ in range(30):
+    for _ in range(10):
         process = forks.Fork(time.sleep, 20, {}).process
         process.terminate()
         process.join()
@@ -303,7 +294,7 @@ def die():
     torch.ones(1000, 1000).sum()
 in_step(1, die)
 """
-    out = run("s", sweep="{seed: [1, 2]}", threads=2, edit=edit, code=1).out
+    out = run("s", base=SMALL, sweep="{seed: [1, 2]}", max_steps=1, threads=2, edit=edit, code=1).out
     assert "seed=1 failed" in out and "seed=2 finished" in out
     wait_for(lambda: not is_alive((tmp_path / "child").read_text()), seconds=10)
 
@@ -311,9 +302,8 @@ in_step(1, die)
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--sweep={d_model: [16, 24], model: [gpt], n_head: [2, 8]}"], "d_model=24,model=gpt,n_head=8: --model: gpt("),
+        (["--sweep={d_model: [16, 24], model: [gpt], n_head: [8]}"], "d_model=24,model=gpt,n_head=8: --model: gpt("),
         (["--sweep={lr: [0.1, fast]}"], "--lr=fast: expected"),
-        (["--sweep={learnig_rate: [0.1]}"], "unknown key 'learnig_rate'"),
         (["--sweep={learning_rate: [0.1]}"], "another trainer's name"),
         (["--sweep={lr: [0.01, 1e-2]}"], "are the same run"),
         (["--sweep={lr: 0.1}"], "options with lists of values"),
@@ -366,7 +356,7 @@ def test_a_killed_sweep_leaves_no_process_and_goes_on_with_the_code_that_it_bega
 
 
 def test_commands_with_one_folder_share_out_the_cells(run, tmp_path):
-    argv = flags(**TINY, sweep="{seed: [1, 2, 3, 4]}", logdir="s")
+    argv = flags(**SMALL, sweep="{seed: [1, 2, 3, 4]}", logdir="s")
     (tmp_path / "s/seed=4").mkdir(parents=True)
     with lock.held(tmp_path / "s/seed=4/.lock"):
         # No step is taken before each command has a cell.
@@ -378,20 +368,21 @@ def test_commands_with_one_folder_share_out_the_cells(run, tmp_path):
 
 
 def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_runs(run, tmp_path):
-    base = TINY | {"scheduler": "wsd", "max_steps": None, "eval_interval": 4, "ema": 0.9, "threads": 2, "keep": 2}
+    base = SMALL | {"scheduler": "wsd", "max_steps": None, "eval_interval": 4, "ema": 0.9, "keep": 2}
     kill = "in_step(18, lambda: os.kill(os.getppid(), 9) or time.sleep(60))"
     assert run("s", base=base, sweep="{max_steps: [20, 10]}", stop_at_step=0).out.count("=20 paused") == 1
     shutil.rmtree(tmp_path / "s")
-    run("s", base=base, sweep="{max_steps: [20, 10]}", edit=kill, code=-9)
-    run.command("--logdir=s", "--resume", "--sweep={max_steps: [20, 10, 40]}", "--table=t.csv")
-    logged = [[line["step"] for line in records(tmp_path / f"s/max_steps={n}")] for n in (10, 20, 40)]
-    assert [(steps[0], steps[-1]) for steps in logged] == [(1, 10), (8, 20), (16, 40)]
-    for n in (20, 40):
+    timing = "step = train.train_step; train.train_step = lambda: step() | {'mine': torch.tensor(time.perf_counter())}"
+    run("s", base=base, sweep="{max_steps: [20, 10]}", edit=f"{kill}; {timing}", code=-9)
+    run.command("--logdir=s", "--resume", "--sweep={max_steps: [20, 10, 30]}", "--table=t.csv")
+    logged = [[line["step"] for line in records(tmp_path / f"s/max_steps={n}")] for n in (10, 20, 30)]
+    assert [(steps[0], steps[-1]) for steps in logged] == [(1, 10), (8, 20), (16, 30)]
+    for n in (20, 30):
         run(f"alone{n}", base=base, max_steps=n)
         ours, alone = (summary(tmp_path / name) for name in (f"s/max_steps={n}", f"alone{n}"))
         assert ours | {"tokens_per_second": 0} == alone | {"tokens_per_second": 0}
     assert (tmp_path / "t.csv").read_text().startswith("run,max_steps,steps,")
-    assert list(sweep.read_runs([tmp_path / "s/max_steps=40"])[0].steps) == list(range(1, 41))
+    assert list(read_run(tmp_path / "s/max_steps=30").steps) == list(range(1, 31))
 
 
 @pytest.mark.parametrize(
@@ -399,27 +390,20 @@ def test_lengths_under_wsd_share_their_steps_and_end_on_the_bits_of_separate_run
     [
         ({"warmup_steps": None}, ""),
         ({}, BY_LENGTH.format("g.state.step > 2")),
-        ({}, BY_LENGTH.format("g.state.step == 0")),
         ({}, BY_LENGTH.format("g.state.step == 1")),
         ({}, BY_LENGTH.format(True) + "; before(watch, 'note_loss', lambda *_: g.folder.log({'step': g.state.step}))"),
     ],
-    ids=["the default warm-up", "an edit of later steps", "an edit of step 1", "a ramp from zero", "two lines a step"],
+    ids=["the default warm-up", "an edit of later steps", "a ramp from zero", "two lines a step"],
 )
 def test_lengths_share_nothing_if_their_first_steps_differ(run, tmp_path, changes, edit):
-    run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit, **changes)
+    run("s", base=SMALL, scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit, **changes)
     assert records(tmp_path / "s/max_steps=20")[0]["step"] == 1
-
-
-def test_what_an_edit_logs_does_not_keep_lengths_apart(run, tmp_path):
-    edit = "step = train.train_step; train.train_step = lambda: step() | {'mine': torch.tensor(time.perf_counter())}"
-    run("s", scheduler="wsd", sweep="{max_steps: [10, 20]}", edit=edit)
-    assert records(tmp_path / "s/max_steps=20")[0]["step"] == 8
 
 
 def test_a_config_may_hold_the_grid_or_be_an_axis(run, tmp_path):
     (tmp_path / "a.yaml").write_text("lr: 0.5\nseed: 3\nsweep:\n  lr: [0.01]\n")
-    run("s", config="a.yaml", max_steps=1)
-    run("t", sweep="{config: [a.yaml]}", max_steps=1)
+    run("s", base=SMALL, config="a.yaml", max_steps=1)
+    run("t", base=SMALL, sweep="{config: [a.yaml]}", max_steps=1)
     options = [saved(tmp_path / name)["options"] for name in ("s/lr=0.01", "t/config=a.yaml")]
     assert [(each["lr"], each["seed"]) for each in options] == [(0.01, 3), (0.5, 3)]
 

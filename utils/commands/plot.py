@@ -17,7 +17,7 @@ from ..run.advice import as_typed
 from .runs import FREE_AMONG_SEEDS, Run, by_seed, grouped, measure_of, read_runs
 
 Style = dict[str, Any]
-Legend = dict[str, Style]
+Legend = list[tuple[str, Style]]
 Logged = dict[Run, dict[str, dict[int, float]]]  # for each run: name -> step -> number
 
 _PROGRESS = "step", "tokens", "flops"
@@ -60,10 +60,11 @@ def draw(runs: list[Run], args: Namespace, folder: Path) -> None:
         legend = _four_panels(figure, logged, score)
     for ax in figure.axes:
         ax.grid(alpha=0.25)
-    samples = [figure.axes[0].plot([], [], **style)[0] for style in legend.values()]
-    columns = max(1, min(4, 10 * width // (8 + max(map(len, legend)))))
+    samples = [figure.axes[0].plot([], [], **style)[0] for _, style in legend]
+    labels = [_no_math(label) for label, _ in legend]
+    columns = max(1, min(4, 10 * width // (8 + max(map(len, labels)))))
     title = "mean ± standard deviation over seeds" if len(by_seed(runs)) < len(runs) else None
-    figure.legend(samples, map(_no_math, legend), loc="outside lower center", ncols=columns, frameon=False, title=title)
+    figure.legend(samples, labels, loc="outside lower center", ncols=columns, frameon=False, title=title)
     figure.set_size_inches(width, height + 0.2 * len(legend) / columns)
 
     path = Path(args.plot_file) if args.plot_file else ownership.place_for(folder / "plot.png")
@@ -76,7 +77,7 @@ def draw(runs: list[Run], args: Namespace, folder: Path) -> None:
 def _numbers(run: Run) -> dict[str, dict[int, float]]:
     """An evaluation's names begin with its split, as in summary.json."""
     found: dict[str, dict[int, float]] = defaultdict(dict)
-    for (step, split), line in [((run.summary.get("step"), "train"), run.summary), *run.lines.items()]:
+    for (step, split), line in [((run.summary.get("step", 0), "train"), run.summary), *run.lines.items()]:
         for name, value in line.items():
             if isinstance(value, int | float | None):
                 found[name if split == "train" else f"{split}_{name}"][step] = math.nan if value is None else value
@@ -118,7 +119,7 @@ def _unbroken_seeds(logged: Logged) -> list[list[Run]]:
 
 def _curves(ax: Any, logged: Logged, x: str, y: str) -> Legend:
     """At each step, the mean and the standard deviation of the seeds that have a value there."""
-    groups, legend = _unbroken_seeds(logged), {}
+    groups, legend = _unbroken_seeds(logged), []
     for i, (group, label) in enumerate(zip(groups, _labels(groups), strict=True)):
         at = logged[group[0]][x]
         steps = sorted({step for run in group for step in logged[run][y] if step in at})
@@ -131,7 +132,7 @@ def _curves(ax: Any, logged: Logged, x: str, y: str) -> Legend:
             ax.fill_between(xs, mean - spread, mean + spread, color=color, alpha=0.2)
         if not group[0].has_ended_well:
             label += f" ({group[0].status})"
-        legend[label if steps else f"{label} (not recorded)"] = _style(i)
+        legend.append((label if steps else f"{label} (not recorded)", _style(i)))
         if steps and x == "flops":
             ax.set_xscale("log")
     return legend
@@ -167,7 +168,7 @@ def _four_panels(figure: Any, logged: Logged, score: str) -> Legend:
                 if steps:
                     _mark(ax, steps, _MARKS[kind], _style(i)["color"])
                     marked[kind] = _MARKS[kind] | {"color": "black"}
-    return legends[0] | marked
+    return [*legends[0], *marked.items()]
 
 
 def _one_panel(ax: Any, logged: Logged, x: str, y: str) -> Legend:
@@ -202,19 +203,20 @@ def _final_values(ax: Any, logged: Logged, x: str, y: str) -> Legend:
     else:
         xs = {run: _no_math(as_typed(value)) for run, value in xs.items()}
 
-    lines, legend, gaps = _lines(points, xs, along=BUDGETS if x in _PROGRESS else (x,)), {}, {}
+    def final(run: Run) -> float:
+        return logged[run][y].get(run.last_step, math.nan) if run.has_ended_well else math.nan
+
+    lines, legend, has_gaps = _lines(points, xs, along=BUDGETS if x in _PROGRESS else (x,)), [], False
     for i, (line, label) in enumerate(zip(lines, _labels([sum(line, []) for line in lines]), strict=True)):
-        legend[label] = style = _style(i) | {"marker": "o"} | ({} if is_numeric else {"linestyle": "none"})
-        means, deviations = [], []
-        for seeds in line:
-            scores = [logged[run][y].get(run.last_step, math.nan) if run.has_ended_well else math.nan for run in seeds]
-            means.append(np.mean(scores))  # nan if one is, since the rest would flatter
-            deviations.append(np.std(scores, ddof=1) if len(seeds) > 1 else 0)
-            if math.isnan(means[-1]):
-                _mark(ax, [xs[seeds[0]]], _CROSS, style["color"])
-                gaps["diverged or unfinished"] = _CROSS | {"color": "black"}
-        ax.errorbar([xs[seeds[0]] for seeds in line], means, deviations, **style)
-    return legend | gaps
+        at, scores = [xs[seeds[0]] for seeds in line], [list(map(final, seeds)) for seeds in line]
+        means = list(map(np.mean, scores))  # nan if one is, since the rest would flatter
+        style = _style(i) | {"marker": "o"} | ({} if is_numeric else {"linestyle": "none"})
+        ax.errorbar(at, means, [np.std(each, ddof=1) if len(each) > 1 else 0 for each in scores], **style)
+        legend.append((label, style))
+        if gaps := [place for place, mean in zip(at, means, strict=True) if math.isnan(mean)]:
+            _mark(ax, gaps, _CROSS, style["color"])
+            has_gaps = True
+    return [*legend, ("diverged or unfinished", _CROSS | {"color": "black"})] if has_gaps else legend
 
 
 def _lines(points: list[list[Run]], xs: dict[Run, Any], along: tuple[str, ...]) -> list[list[list[Run]]]:

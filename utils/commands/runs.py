@@ -130,8 +130,8 @@ def read_runs(names: Iterable[str | Path]) -> list[Run]:
     numbers: dict[str, int] = {}  # something that was scored -> its validation set
     for run in runs:
         scored = list(map(repr, _scored(run)))
-        new = max(numbers.values(), default=0) + 1 if scored else 1
-        run.validation_set = min(numbers.get(each, new) for each in scored or [""])
+        new = max(numbers.values(), default=0) + 1 if scored else 1  # one that has no score yet joins the first
+        run.validation_set = min((numbers[each] for each in scored if each in numbers), default=new)
         numbers = dict.fromkeys(scored, run.validation_set) | numbers
     return runs
 

@@ -62,7 +62,8 @@ def sweep(train: ModuleType) -> None:
         imports.pinned.update(sources)  # so that an edit during the sweep reaches no cell
         return train_cell(train, chain[0], plans[chain[0]], deadline)
 
-    log.info(f"training {len(plans)}, {len(slots)} at a time. If the sweep stops, --logdir={logdir} --resume goes on")
+    threads = listed(sorted({f"--threads={cell.args.threads}" for cell in grid.cells}))
+    log.info(f"training {len(plans)}, {len(slots)} at a time, with {threads}. To go on: --logdir={logdir} --resume")
     queue = _chains([cell for cell in grid.cells if cell in plans], plans)
     for number, fork in enumerate(side_by_side(queue, work, slots), 1):
         cell, *longer = fork.job
