@@ -162,12 +162,14 @@ def _four_panels(figure: Any, logged: Logged, score: str) -> Legend:
     legends, marked = [], {}
     for y, ax in zip(("loss", score, "lr", "grad_norm"), figure.subplots(2, 2, sharex=True).flat, strict=True):
         legends.append(_curves(ax, logged, "step", y))
-        ax.set(title=_TITLES[y], xlabel="step", yscale="log" if y == "grad_norm" else "linear")
+        ax.set(title=_TITLES[y], yscale="log" if y == "grad_norm" else "linear")
+        ax.set_xlabel("step" if y in ("lr", "grad_norm") else "")
         for i, group in enumerate(_unbroken_seeds(logged)):
-            for kind, steps in (item for run in group for item in marks(run).items()):
-                if steps:
-                    _mark(ax, steps, _MARKS[kind], _style(i)["color"])
-                    marked[kind] = _MARKS[kind] | {"color": "black"}
+            of_runs = list(map(marks, group))
+            for kind, style in _MARKS.items():
+                if steps := [step for each in of_runs for step in each[kind]]:
+                    _mark(ax, steps, style, _style(i)["color"])
+                    marked[kind] = style | {"color": "black"}
     return [*legends[0], *marked.items()]
 
 
