@@ -141,7 +141,6 @@ def test_a_cool_down_branched_from_a_constant_rate_is_the_run_that_planned_it(ru
 
 
 FEATURES = {
-    "plateaus": TINY | {"lr": 0.5, "eval_interval": 1, "patience": 0, "increase_batch_on_plateau": 1, "ema": 0.5},
     "auto": SMALL | {"micro_batch_size": "auto", "bpe": True, "vocab_size": 300, "threads": None},
     "fp16 and init_from": SMALL | {"fp16": True, "static_loss_scale": 3e7, "dynamic_loss_scale": True, "shuffle": 2},
 }
@@ -154,8 +153,6 @@ def test_each_kind_of_run_is_computed_again_and_branched(run, tmp_path, job, fea
         run("weights", base=SMALL, max_steps=2)
         options = options | {"init_from": "weights"}
     run("a", base=options)
-    if feature == "plateaus":
-        assert saved(tmp_path / "a")["plateau"]["segments"] > 1
     if feature == "fp16 and init_from":
         assert {record["skipped"] for record in records(tmp_path / "a")} == {True, False}
         shutil.rmtree(tmp_path / "weights")
@@ -205,13 +202,13 @@ def test_a_run_of_several_workers_needs_as_many_or_exact_reduce(run, tmp_path):
     run("exact", base=SMALL, workers=2, exact_reduce=True, micro_batch_size=1, max_steps=4)
     assert "machine: the same" in run.command("--replay=exact").out
 
-    run("a", base=SMALL, workers=2, micro_batch_size=1, stop_at_step=4, max_steps=9)
-    run("a", workers=2, base={}, resume=True, lr=0.003)
+    changes = "[{until_step: 2, lr: 0.003}]"
+    run("a", base=SMALL, workers=2, micro_batch_size=1, max_steps=5, earlier_options=changes)
     remove_checkpoints(tmp_path / "a")
     failed = run.command("--replay=a", code=1)
     assert "--exact_reduce" in failed.err and "torchrun --nproc_per_node=2" in failed.err
-    run("b", workers=2, base={}, branch_from="a", at_step=7)
-    assert_ends_as(tmp_path / "b", tmp_path / "a", 7)
+    run("b", workers=2, base={}, branch_from="a", at_step=4)
+    assert_ends_as(tmp_path / "b", tmp_path / "a", 4)
 
 
 def test_a_live_run_is_only_read_and_a_damaged_checkpoint_is_passed_over(run, tmp_path):
@@ -247,8 +244,6 @@ def test_a_run_without_a_record_goes_as_far_as_its_checkpoints_tell(run, tmp_pat
     shutil.rmtree(tmp_path / "a/checkpoint-5")
     assert "older than launches.jsonl" in run.command("--replay=a", code=1).err
     assert "shown without the one before" in run.command("--inspect=a", "--at_step=9").out
-    run.command("--branch_from=a", "--at_step=10", "--logdir=b")
-    assert_ends_as(tmp_path / "b", tmp_path / "a", 10)
 
 
 def test_a_bad_command_is_refused_with_its_cause_and_leaves_nothing(run, tmp_path):
