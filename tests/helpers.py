@@ -59,10 +59,7 @@ LLAMA = ANY | {"model": "llama", "n_layer": 2, "d_model": 16, "n_head": 2, "drop
 # Each run is a fork of a server that has only imported the code: a new process, without the seconds of importing.
 # Forks share one hash seed, so Runner.interpreter is there too.
 server = multiprocessing.get_context("forkserver")
-preloaded = ["train", "torch._dynamo", "helpers", "peft", "transformers.models.llama.modeling_llama"]
-if not torch.cuda.is_available():  # importing it starts CUDA
-    preloaded.append("bitsandbytes")
-server.set_forkserver_preload([*preloaded, "warm"])
+server.set_forkserver_preload(["train", "torch._dynamo", "helpers", "warm"])
 
 
 def skip_without_bfloat16(feature):

@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from utils import gpu, gpu_forms
 from utils.model import attention, loss
 from utils.model.config import XLConfig
-from utils.model.edits import relative_attention_is_edited
+from utils.model.edits import is_edited
 from utils.model.positions import attention_mask
 from utils.model.xl import TransformerXL
 from utils.optim.lamb import Lamb
@@ -248,7 +248,7 @@ def test_these_forms_resume_exactly_and_their_flops_are_counted(run, tmp_path, f
 
 
 def test_an_edit_of_relative_attention_is_used(run, tmp_path):
-    assert not relative_attention_is_edited(), "if gpu_forms.relative_attention still equals it, update its digest"
+    assert not is_edited("relative_attention"), "if gpu_forms.relative_attention still equals it, update its digest"
     replaced = AS_ON_CUDA + (
         "from utils.model import attention\n"
         "plain = attention.relative_attention\n"

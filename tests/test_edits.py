@@ -26,7 +26,7 @@ from helpers import (
 from safetensors.torch import load_file
 
 from utils.config import budget
-from utils.model.edits import plain_loss_is_edited
+from utils.model.edits import is_edited
 from utils.run import checkpoint, kept
 from utils.text.code_key import code_key
 
@@ -52,7 +52,7 @@ def edited(run, tmp_path):
 
 
 def test_an_edit_of_plain_loss_is_used_and_a_comment_is_no_edit(edited, tmp_path):
-    assert not plain_loss_is_edited(), "plain_loss has changed: if chunked_loss still equals it, update its digest"
+    assert not is_edited("plain_loss"), "plain_loss has changed: if chunked_loss still equals it, update its digest"
     name, line = "utils/model/loss.py", "return F.cross_entropy(F.linear"
     edited.replace(name, line, f"# mine\n    {line}")
     assert "plain_loss" not in edited.train("comment", stop_at_step=1)

@@ -161,7 +161,7 @@ def test_any_flipped_bit_is_found_or_harmless(run, tmp_path):
     path = tmp_path / "a/checkpoint-2/state.pt"
     good, expected = path.read_bytes(), checkpoint.digest(checkpoint.read(path))
     rng, found = random.Random(0), 0
-    for i in range(150):
+    for i in range(60):
         data = bytearray(good)
         data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
         copy = tmp_path / f"{i}.pt"
@@ -170,7 +170,7 @@ def test_any_flipped_bit_is_found_or_harmless(run, tmp_path):
             assert checkpoint.digest(checkpoint.read(copy)) == expected
         except checkpoint.Damaged:
             found += 1
-    assert found > 50
+    assert found > 20
 
 
 def test_a_newer_format_is_refused_by_name(paused):

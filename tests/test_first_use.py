@@ -21,16 +21,15 @@ class Watch(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 with Watch():
-    import %s
+    import utils  # which any import of samebits begins with
 """
 
 
-@pytest.mark.parametrize("module", ["train", "utils.run.exports"])
-def test_importing_makes_the_first_call_of_each_of_mkls_functions_on_one_element(module):
+def test_importing_makes_the_first_call_of_each_of_mkls_functions_on_one_element():
     """The race itself shows only on some CPUs, and there in one launch of 30."""
     functions = re.findall(r"^IMPLEMENT_VML_MKL\((\w+),", HEADER.read_text(), re.M)
     first_sizes = {}
-    for line in subprocess.check_output([sys.executable, "-c", WATCH % module], cwd=ROOT, text=True).splitlines():
+    for line in subprocess.check_output([sys.executable, "-c", WATCH], cwd=ROOT, text=True).splitlines():
         name, dtype, size = line.split()
         first_sizes.setdefault((name, dtype), int(size))
     assert "tanh" in functions
@@ -44,14 +43,16 @@ def test_importing_makes_the_first_call_of_each_of_mkls_functions_on_one_element
     "base",
     [
         TINY | {"d_model": 128, "tgt_len": 64, "batch_size": 4},
-        TINY | {"d_model": 128, "attn_type": 4, "optim": "muon", "fp16": True},
+        TINY | {"d_model": 128, "attn_type": 4, "optim": "muon", "onednn": True, "micro_batch_size": 4},
         TINY | {"d_model": 96, "portable": True, "n_layer": 1},
         GPT | {"model_args": "{layers: 1, width: 128, heads: 2, dropout: 0.1}", "tgt_len": 64, "optim": "adamw"},
     ],
     ids=["lamb", "muon", "portable", "gpt"],
 )
 def test_a_run_on_two_threads_resumes_exactly(run, base):
-    run.resumes_exactly([1, 3], base=base | {"threads": 2, "max_steps": 5}, eval_interval=2, max_eval_steps=1)
+    run.resumes_exactly(
+        [2], base=base | {"threads": 2, "max_steps": 4, "warmup_steps": 2}, eval_interval=2, max_eval_steps=1
+    )
 
 
 SCRIPTED = """

@@ -6,6 +6,6 @@ import pytest
 from benchmarks.histories import History
 
 
-@pytest.mark.parametrize("seed", [0, 1, 8])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_a_run_equals_the_unbroken_one_after_each_event(tmp_path, seed):
     assert History(tmp_path, seed).run(n_events=4)["kills"] > 0

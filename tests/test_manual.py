@@ -38,7 +38,7 @@ def blocks(page, language):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("utils", "data"):
+    for name in ("utils", "data", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in ("train.py", "globals.py"):
         shutil.copy(ROOT / name, tmp_path)
@@ -57,14 +57,18 @@ def test_the_flag_reference_is_the_parsers():
     assert (ROOT / "docs/flags.md").read_text() == reference(), "run: python -m docs.make_flags > docs/flags.md"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_flags_and_links_exist(page):
     text = page.read_text()
     of_others = {"--no_NAME", "--NAME", "--steady_flags", "--minutes", "--variants"}
     named = set(re.findall(r"(?<=`)--\w+\b(?!\*)", text)) - of_others  # not those with a wildcard
     assert named <= {"--help", *make_parser(spellings.KNOWN)._option_string_actions}
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], anchor
 
 
 def test_the_quick_commands_run(run, checkout):
@@ -79,8 +83,7 @@ def test_the_quick_commands_run(run, checkout):
         python, script, *argv = shlex.split(block.replace("\\\n", ""), comments=True)
         assert (python, script) == ("python", "train.py")
         run.command(*argv, edit=one_thread + FORKED_LAUNCHES)
-    scripts = blocks("docs/using.md", "python") + blocks("docs/python.md", "python")
-    for block in (*scripts, blocks("docs/own.md", "python")[-1]):
+    for block in blocks("docs/using.md", "python") + blocks("docs/python.md", "python"):
         run.command(edit=f"{one_thread}exec({block!r}, {{}})\nraise SystemExit")
 
 
@@ -118,18 +121,11 @@ def test_the_worked_edits_apply_and_resume_exactly(run, checkout):
     assert records(folder / "a")[0]["tokens"] == 6 * 8  # the length warm-up
 
 
-def test_the_manuals_own_model_trains_with_no_edit(run, tmp_path):
-    (source, _), (command, *_) = (blocks("docs/own.md", language) for language in ("python", "bash"))
-    (tmp_path / "mine.py").write_text(source)
-    run.command(*shlex.split(command)[2:], f"--data={ROOT / 'data'}", "--max_steps=5")
-    assert summary(tmp_path / "out/mine")["status"] == "finished"
-
-
 @pytest.fixture
 def slurm(checkout):
     """The manual's script as job.sh, on loopback, and a stand-in for scontrol."""
     folder = checkout["cwd"]
-    (script,) = (block for block in blocks("docs/clusters.md", "bash") if "#SBATCH" in block)
+    (script,) = (block for block in blocks("docs/scaling.md", "bash") if "#SBATCH" in block)
     loopback = f"--master_addr=127.0.0.1 --master_port={free_port()} --nproc_per_node=2"
     (folder / "job.sh").write_text(script.replace("--standalone --nproc_per_node=4", loopback))
     (folder / "bin/scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
@@ -186,10 +182,9 @@ def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, che
     assert_same_run(folder / "straight", logdir)
 
 
-@pytest.mark.parametrize("name", ["wt103_base", "wt103_lamb", "enwik8_base"])
-def test_each_published_recipe_has_its_evaluation_in_the_preset_and_the_manual(run, tmp_path, name):
-    (command,) = re.findall(r"python train.py .*", (ROOT / f"utils/config/presets/{name}.yaml").read_text())
-    assert re.search(rf"# --config={name}: .*\n{command}\n", (ROOT / "docs/using.md").read_text())
+def test_each_published_recipe_says_how_to_score_it(run, tmp_path):
     run("RUN")
-    run.command(*shlex.split(command)[2:], "--logdir=scored")
-    assert summary(tmp_path / "scored")["test_loss"] != summary(tmp_path / "RUN")["test_loss"]
+    for name in ("wt103_base", "wt103_lamb", "enwik8_base"):
+        (command,) = re.findall(r"python train.py .*", (ROOT / f"utils/config/presets/{name}.yaml").read_text())
+        run.command(*shlex.split(command)[2:], f"--logdir={name}")
+        assert summary(tmp_path / name)["test_loss"] != summary(tmp_path / "RUN")["test_loss"]

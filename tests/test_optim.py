@@ -6,7 +6,7 @@ import torch
 from helpers import needs_cuda, options
 
 from utils.config import budget
-from utils.optim import precision, schedules
+from utils.optim import guard, schedules
 from utils.optim.guard import Guard
 from utils.optim.lamb import Lamb
 from utils.optim.muon import SOFTMAX_RATE, Muon
@@ -102,15 +102,15 @@ def test_the_first_budget_reached_ends_the_run():
 
 
 def test_the_loss_scale_halves_and_grows(monkeypatch):
-    monkeypatch.setattr(precision, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr(guard, "GROWTH_INTERVAL", 2)
     o = options(fp16=True)
-    scale, seen = precision.LossScale.initial(o), []
+    scale, seen = guard.LossScale.initial(o), []
     for overflow in (False, True, False, False):
         scale.update(o, overflow)
         seen.append(scale.value)
     assert seen == [65536, 32768, 32768, 65536]
-    assert not precision.LossScale(1.0).can_fall(o)
-    assert not precision.LossScale(8.0).can_fall(options(fp16=True, static_loss_scale=8))
+    assert not guard.LossScale(1.0).can_fall(o)
+    assert not guard.LossScale(8.0).can_fall(options(fp16=True, static_loss_scale=8))
 
 
 def spikes(norms, **changes):

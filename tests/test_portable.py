@@ -205,7 +205,7 @@ def test_a_models_operation_without_a_rule_is_refused_with_its_line(run, tmp_pat
 
 
 def test_the_manuals_rule_works():
-    (rule,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/portable.md").read_text(), re.DOTALL)
+    (rule,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.DOTALL)
     x = torch.tensor([-2.0, 1e-3, 5.0])
     try:
         exec(rule, dict(vars(functions)))

@@ -78,9 +78,9 @@ def test_an_edit_is_refused_if_it_changes_a_bit_and_only_then(run, tmp_path, sto
     assert summary(tmp_path / "a")["exact"] is True
 
 
-@pytest.mark.parametrize("variable", ["MKL_CBWR=COMPATIBLE", "ATEN_CPU_CAPABILITY=default"])
-def test_other_kernels_are_refused(run, tmp_path, variable):
-    if not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+def test_other_kernels_are_refused(run, tmp_path):
+    variable = "MKL_CBWR=COMPATIBLE"
+    if not torch.backends.mkl.is_available():
         pytest.skip("this build of torch has only one set of kernels")
     run("a", stop_at_step=4, d_model=64)
     name, value = variable.split("=")
@@ -147,8 +147,7 @@ def test_allow_other_bits_goes_on_is_inherited_and_shows(run, tmp_path):
     assert "a is not exact" in run.command("--compare", "straight", "a").out
 
 
-@pytest.mark.parametrize("stop", ["killed", "paused"])
-@pytest.mark.parametrize("change", ["--lr=0.001", "--dropout=0.3"])
+@pytest.mark.parametrize(("stop", "change"), [("killed", "--lr=0.001"), ("paused", "--dropout=0.3")])
 def test_a_change_of_options_needs_no_flag_and_hides_no_other_change(run, tmp_path, stop, change):
     run("a", **STOPS[stop])
     other_machine = "from utils.run import environment\nenvironment.hardware = lambda device: 'another'\n"

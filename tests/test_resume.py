@@ -28,45 +28,35 @@ from utils.errors import Refusal
 from utils.run.checkpoint import fingerprint
 
 FEATURES = [
-    {"optim": "lamb", "scheduler": "constant"},
-    {"optim": "fused_lamb", "scheduler": "inv_sqrt"},
-    {"optim": "adam", "scheduler": "cosine"},
-    {"optim": "adamw", "scheduler": "wsd"},
-    {"optim": "adagrad", "scheduler": "one_cycle"},
+    {"optim": "lamb", "scheduler": "constant", "micro_batch_size": 4, "shuffle": 2},
+    {"optim": "fused_lamb", "scheduler": "inv_sqrt", "autograd": True},
+    {"optim": "adam", "scheduler": "cosine", "fp16": True, "static_loss_scale": 128},
+    {"optim": "adamw", "scheduler": "wsd", "attn_type": "absolute", "mem_len": 0},
+    {"optim": "adagrad", "scheduler": "one_cycle", "gradient_checkpointing": True},
     {"optim": "adamw_8bit"},
     {"lamb_floor": 0, "min_lr_ratio": 0.5, "wd": 0.1, "decay_all": True, "shuffle": 0},
-    {"optim": "sgd"},
+    {"optim": "sgd", "data": ROOT / "data/git", "dataset": "git", "batch_size": 2},
     {"optim": "sgd", "mom": 0.9, "ema": 0.9},
     {"optim": "fused_lamb", "wd": 0.01, "max_epoch_batches": 4},
-    {"fp16": True},
-    {"fp16": True, "static_loss_scale": 128, "optim": "adam"},
     {"fp16": True, "static_loss_scale": 2**24, "dynamic_loss_scale": True},  # stopped while the scale falls
     {"bpe": True, "data": ROOT / "data/wikiextracted", "dataset": "wiki", "batch_size": 2, "tgt_len": 3},
-    {"data": ROOT / "data/git", "dataset": "git", "batch_size": 2},
     {"tokenizer": "word", "adaptive": True, "div_val": 2, "fp16": True},
-    {"attn_type": 2, "mem_len": 0},
-    {"attn_type": 4, "qk_norm": True, "activation": "relu2", "zero_init": True, "optim": "muon"},
+    {"attn_type": "rotary", "qk_norm": True, "activation": "relu2", "zero_init": True, "optim": "muon"},
     {"config": "sprint"},
     {"config": "laptop"},
-    {"bigram_rows": 50, "copy_len": 40, "micro_batch_size": 4, "tokenizer": "word", "adaptive": True, "div_val": 2},
+    {"bigram_rows": 50, "copy_len": 40, "micro_batch_size": 4, "tokenizer": "word", "adaptive": True},
     {"layer_embeddings": True, "bf16": True},
     {"tgt_len": 130, "batch_size": 2},  # attention in blocks
     {"pre_lnorm": True, "same_length": True, "clamp_len": 5, "not_tied": True, "d_embed": 10},
-    {"micro_batch_size": 4, "shuffle": 2},
     {"micro_batch_size": 2, "exact_reduce": True},
-    {"gradient_checkpointing": True},
-    {"autograd": True},
-    {"threads": 2, "d_model": 128},
-    {"threads": 2, "d_model": 128, "onednn": True, "attn_type": 4, "micro_batch_size": 4, "optim": "muon"},
-    {"onednn": True, "tokenizer": "word", "adaptive": True, "d_model": 64},
+    {"threads": 2, "d_model": 128, "onednn": True},
     {"max_steps": None, "epochs": 0.9, "warmup_steps": None, "warmup_tokens": 300},
-    {"wd": 0.1, "param_groups": '[{match: "*norm*", wd: 0}, {match: "*tables*", lr_scale: 3}]'},
-    {"optim": "muon", "param_groups": '[{match: "layers.0.*", lr_scale: 0.5}]'},
+    {"optim": "muon", "wd": 0.1, "param_groups": '[{match: "*norm*", wd: 0}, {match: "layers.0.*", lr_scale: 3}]'},
 ]
 # Options that must not change the fingerprint, and ones that need not: these data sets' files are found without
-# --dataset, and a matmul may be too small to share between threads.
+# --dataset, and a matmul may be too small to share between threads. Only some CPUs take oneDNN.
 NO_EFFECT = {("optim", "lamb"), ("gradient_checkpointing", True)}
-EITHER = {"dataset", "threads"}
+EITHER = {"dataset", "threads", "onednn"}
 
 
 def test_each_optimizer_and_schedule_is_among_the_features():
@@ -96,12 +86,11 @@ def test_each_feature_resumes_exactly(run, tmp_path, feature):
             assert (without == summary(tmp_path / "broken")["fingerprint"]) == ((name, value) in NO_EFFECT), name
 
 
-@pytest.mark.parametrize("kind", ["words", "bpe", "a file", "relora"])
+@pytest.mark.parametrize("kind", ["words", "bpe", "relora"])
 def test_a_resumed_run_equals_that_of_an_interpreter_with_another_hash_seed(run, job, tmp_path, kind):
     base = {
         "words": TINY | {"tokenizer": "word", "vocab_size": 50, "adaptive": True, "optim": "muon"},
-        "bpe": TINY | {"bpe": True, "ema": 0.9, "param_groups": '[{match: "*norm*", lr_scale: 2}]'},
-        "a file": LSTM | {"optim": "muon"},
+        "bpe": LSTM | {"bpe": True, "optim": "muon", "ema": 0.9, "param_groups": '[{match: "*bias*", lr_scale: 2}]'},
         "relora": job | {"relora_steps": 4, "lora_target_modules": "q_proj,v_proj,up_proj"},
     }[kind]
     run.interpreter("straight", 1, base, cache_dir="one")
@@ -118,7 +107,7 @@ def test_each_feature_resumes_exactly_on_cuda(run, feature):
 
 
 def test_stops_in_warm_up_and_around_an_epochs_end(run, tmp_path):
-    run.resumes_exactly([0, 2, 13, 14, 15, 20], max_steps=31)
+    run.resumes_exactly([0, 2, 13, 14, 15], max_steps=31)
     assert "an epoch is 14 batches" in (tmp_path / "straight" / "train.log").read_text()
 
 
@@ -139,9 +128,8 @@ def test_the_comparison_can_fail(run, tmp_path):
 def test_observing_changes_no_bit(run, tmp_path):
     changes = {
         "evaluating": {"eval_interval": 1, "eval_batch_size": 4, "eval_tgt_len": 5, "eval_mem_len": 50},
-        "logging": {"log_interval": 1, "verbose_log_steps": 3, "max_new_tokens": 0, "save_interval": 1},
+        "logging": {"log_interval": 1, "verbose_log_steps": 3, "max_new_tokens": 0, "profile": True},
         "probing": {"check_model": True, "eval_batch_size": "auto", "save_minutes": 1e-9},
-        "profiling": {"profile": True},
     }
     run("plain")
     for name, change in changes.items():

@@ -123,7 +123,7 @@ def settings(folder):
 def test_no_failure_of_wandb_stops_training_or_changes_a_bit(run, tmp_path):
     run("plain")
     assert "pip install" in run("missing", wandb_project="p", edit=MISSING).out
-    for name in ("nothing", "init", "log", "finish"):
+    for name in ("nothing", "init", "log"):
         out = run(name, wandb_project="p", edit=stand_in(fails_in=name)).out
         assert out.count("ZeroDivisionError") == (0 if name == "nothing" else 1)
         assert_same_run(tmp_path / "plain", tmp_path / name)

@@ -4,13 +4,18 @@ import functools
 import gc
 import sys
 
+import peft  # noqa: F401
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from utils import imports
+from utils import hub, imports
 from utils.config import parse
-from utils.run import changes, code, environment, proof  # noqa: F401 (every resume imports two of them)
+from utils.run import code, environment
 from utils.text import code_key, corpus, resuming  # noqa: F401
 
+if not torch.cuda.is_available():  # importing it starts CUDA
+    hub.import_bitsandbytes("optim", "the tests")  # as a run does, so that it asks the hub for no kernel
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
 
 # Each run looks for the user's files among all modules, and the server has thousands more than a real run.

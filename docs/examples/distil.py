@@ -1,4 +1,4 @@
-"""A small GPT learns from an exported one (Hinton et al. 2015). docs/own.md has the commands."""
+"""A small GPT learns from an exported one (Hinton et al. 2015). Name that in --model_args."""
 
 import torch.nn.functional as F
 from safetensors.torch import load_file

@@ -19,7 +19,7 @@ from ..errors import Refusal
 from ..files import read_json, write_text
 from ..optim.guard import SpikeError
 from ..optim.schedules import warmup_length
-from ..run import changes, checkpoint, code, record
+from ..run import checkpoint, code, proof, record
 from ..run.console import quietly
 from ..run.logged import changed_fields
 from ..run.origin import Origin
@@ -69,7 +69,7 @@ def _changed_since(folder: Path, inputs: dict[str, Any]) -> list[str]:
     changed = {name for launch in record.read(folder) if launch["step"] for name in launch["code"]}
     environment = read_json(folder / "environment.json")
     for files in (environment, environment.get("imported_later", {})):
-        changed.update(changes.edited_files({"code": {}} | files, {"code": {}}))
+        changed.update(proof.edited_files({"code": {}} | files, {"code": {}}))
     changed.update(name for name, then in read_json(folder / _INPUTS).items() if then != inputs[name])
     return sorted(changed)
 

@@ -114,19 +114,22 @@ class Grid:
         """If the same run is in the folder already, it keeps its name."""
         if same := [name for name, identity in known.items() if identity == cell.identity]:
             cell.folder = self._logdir / same[0]
-        elif record.has_begun(cell.folder):
-            was = known.get(cell.folder.name, {})
-            changed = [f"--{name}" for name in was | cell.identity if was.get(name) != cell.identity.get(name)]
-            raise Refusal(
-                f"{cell.folder} holds a run with another {', '.join(changed) if was else 'origin'}. Keep its options, "
-                "add what differs to --sweep, or give another --logdir."
-            )
+        self._check_is_own(cell, known)
         for other in self.cells:
             if other.identity == cell.identity:
                 raise Refusal(f"--sweep: {other.folder} and {cell.folder} are the same run. Give each value once.")
             if other.folder.name == cell.folder.name:
                 raise Refusal(f"two cells would get the folder {cell.folder}. Give another --logdir.")
         self.cells.append(cell)
+
+    def _check_is_own(self, cell: Cell, known: dict[str, Options]) -> None:
+        was = known.get(cell.folder.name, {})
+        if was != cell.identity and record.has_begun(cell.folder):
+            changed = [f"--{name}" for name in was | cell.identity if was.get(name) != cell.identity.get(name)]
+            raise Refusal(
+                f"{cell.folder} holds a run with another {', '.join(changed) if was else 'origin'}. Keep its options, "
+                "add what differs to --sweep, or give another --logdir."
+            )
 
     def write_record(self, cells: list[Cell]) -> None:
         """The earlier cells stay in it. Other machines may be writing too."""
@@ -139,7 +142,10 @@ class Grid:
             self._logdir.mkdir(parents=True, exist_ok=True)
             while True:
                 with suppress(lock.Busy), lock.held(self._logdir / LOCK):
-                    earlier = {name: each for name, each in recorded_cells(self._logdir).items() if name not in new}
+                    known = recorded_cells(self._logdir)
+                    for cell in cells:  # another command may have begun one of that name since they were placed
+                        self._check_is_own(cell, known)
+                    earlier = {name: each for name, each in known.items() if name not in new}
                     stored = {"format": checkpoint.FORMAT, "flags": flags, "grid": self._axes, "cells": new | earlier}
                     return write_text(self._logdir / SWEEP, json.dumps(stored, indent=1) + "\n")
                 time.sleep(0.1)

@@ -12,7 +12,7 @@ from .. import g, run
 from ..config.options import Args
 from ..errors import Failure, log
 from ..optim.guard import SpikeError
-from ..run import checkpoint, code, environment, next_step, provenance, record, watch
+from ..run import checkpoint, code, environment, provenance, record, undo, watch
 from ..run.console import quietly
 from ..run.logged import Logged, read_lines
 from ..run.metrics import Record, plain_record
@@ -139,7 +139,7 @@ class Recomputation(run.Folder):
     @contextmanager
     def opened(self) -> Iterator[None]:
         g.folder, g.summary = self, {}
-        with next_step.scratch_folder():
+        with undo.scratch_folder():
             yield
 
     def evaluation_is_due(self) -> bool:

@@ -15,7 +15,7 @@ from ..config.inheritance import names_same_data, sources_of
 from ..config.options import data_paths, recorded
 from ..errors import Failure, Refusal, log, require
 from ..files import append_line
-from ..run import checkpoint, console, ending, evaluation, outputs, provenance, room, tuning
+from ..run import checkpoint, console, evaluation, launch, outputs, provenance, record, tuning
 from ..run.claim import claimed
 from ..run.metrics import Metrics, to_json
 from ..text.batches import IGNORE
@@ -47,7 +47,7 @@ def score(train: ModuleType) -> None:
 
         metrics = Metrics(logdir if g.workers.is_main and not in_its_run else None)
         if metrics.logdir:
-            room.prepare(logdir)
+            launch.prepare(logdir)
             ownership.remove(logdir, "summary.json")  # it would describe an earlier evaluation
             provenance.write_without_record(logdir)
         elif g.workers.is_main:
@@ -63,9 +63,9 @@ def score(train: ModuleType) -> None:
         if manager:
             outputs.write_report(ownership.place_for(logdir / "tasks.json"), to_json(summary["tasks"], indent=1))
         if in_its_run:
-            _add_to_run(logdir, ending.flattened(summary))
+            _add_to_run(logdir, record.flattened(summary))
         else:
-            ending.write_summary(logdir, summary)
+            record.write_summary(logdir, summary)
 
 
 def _find_tasks(o: Namespace) -> Any:

@@ -12,15 +12,14 @@ import torch
 from .. import hub
 from ..errors import Refusal
 from ..text.cache import cache_folder
-from ..text.sources import Source
-from ..text.survey import hashes_of
+from ..text.survey import hashed
 
 _ROPE_FIELDS = "rope_parameters", "rope_theta", "rope_scaling"
 
 
 def digest(folder: Path, o: Namespace) -> str:
-    files = [Source(path, path.name, True) for path in (folder / "config.json", *hub.weight_files(folder))]
-    return hashlib.sha256("".join(hashes_of(files, cache_folder(o.cache_dir))).encode()).hexdigest()
+    files = hashed([folder / "config.json", *hub.weight_files(folder)], cache_folder(o.cache_dir))
+    return hashlib.sha256("".join(file.sha256 for file in files.values()).encode()).hexdigest()
 
 
 def load(folder: Path, o: Namespace) -> Any:

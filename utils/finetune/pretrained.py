@@ -31,15 +31,12 @@ class Head(Logits):
     """Turns hidden states into losses through the model's output layer, without holding all the logits."""
 
     def __init__(self, linear: nn.Linear, o: Namespace) -> None:
-        self.linear = linear
-        self.autograd = o.autograd
-        self.fp16_chunk = o.fp16_chunk
+        self.linear, self.options = linear, o
 
     def loss(self, h: Tensor, targets: Tensor) -> Tensor:
         if is_hooked(self.linear):  # the losses below read the layer's weights, so no hook would fire
             return super().loss(self.linear(h), targets)
-        summed = losses.plain_loss if self.autograd else partial(losses.chunked_loss, fp16_chunk=self.fp16_chunk)
-        return summed(h, self.linear.weight, self.linear.bias, send(targets, h.device))
+        return losses.chosen_loss(h, self.linear.weight, self.linear.bias, send(targets, h.device), self.options)
 
     def log_probs(self, h: Tensor) -> Tensor:
         return super().log_probs(self.linear(h))

@@ -1,4 +1,4 @@
-"""Any nn.Module from tokens to logits, as a LanguageModel. docs/models.md has the contract."""
+"""Any nn.Module from tokens to logits, as a LanguageModel. docs/own.md has the contract."""
 
 import functools
 import inspect

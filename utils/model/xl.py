@@ -16,7 +16,7 @@ from .attention import Attention, Cache
 from .blank import blank, blank_parameter, is_blank
 from .config import ABSOLUTE, RELATIVE, XLConfig
 from .dropout import add_dropout, dropout, relu_dropout
-from .edits import relative_attention_is_edited
+from .edits import is_edited
 from .interface import LanguageModel, Mems
 from .linear import ScaledLinear, is_hooked
 from .positions import Positions, attention_mask, countdown, sinusoids
@@ -107,7 +107,7 @@ class TransformerXL(LanguageModel):
 
     def __init__(self, config: XLConfig) -> None:
         super().__init__()
-        if relative_attention_is_edited():
+        if is_edited("relative_attention"):
             config = replace(config, fused_attention=False)
         self.config = config
         self.vocabulary = Vocabulary(config)

@@ -2,8 +2,7 @@
 
 from .base import has_modes
 from .groups import AnyOptimizer, note_settings, set_rate
-from .guard import Guard
+from .guard import Guard, LossScale
 from .optimizers import build_optimizer, load_optimizer
 from .plateau import Plateau
-from .precision import LossScale
 from .schedules import learning_rate, relora_factor

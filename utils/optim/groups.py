@@ -120,7 +120,3 @@ def changed_settings(groups: list[Group], saved_groups: list[Group]) -> list[dic
 
 def _layout(groups: list[Group]) -> str:
     return " + ".join(f"{len(group['params'])} tensors ({group.get('match', 'no glob')})" for group in groups)
-
-
-def describe(optimizer: AnyOptimizer, o: Namespace) -> list[str]:
-    return [optimizer.describe()] if hasattr(optimizer, "describe") else []

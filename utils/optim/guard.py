@@ -1,4 +1,4 @@
-"""The spike guard: decides from a step's gradient norm whether its update may be applied."""
+"""What keeps a bad gradient from the weights: the spike guard, and float16's loss scale."""
 
 import math
 import statistics
@@ -11,6 +11,10 @@ FACTOR, WINDOW, ENOUGH = 4.0, 50, 5
 
 class SpikeError(ValueError):
     """The guard stopped the run. Its state is saved, and the message says how to go on."""
+
+
+class LossTooHigh(SpikeError):
+    """--loss_watchdog_threshold stops a run in the same way as the spike guard."""
 
 
 @dataclass
@@ -56,3 +60,34 @@ class Guard:
             threshold = 2 * max(self.streak) or 1
             return f"--spike_threshold={threshold:.3g}"
         return f"--spike_limit={2 * len(self.streak)}"
+
+
+GROWTH_INTERVAL = 2000  # steps without an overflow before the scale doubles, as in torch.amp.GradScaler
+
+
+def is_dynamic(o: Namespace) -> bool:
+    return o.fp16 and (o.dynamic_loss_scale or o.static_loss_scale is None)
+
+
+@dataclass
+class LossScale:
+    """GradScaler's rule on plain numbers: the loop already knows of an overflow, so this needs no sync."""
+
+    value: float = 1.0
+    good_steps: int = 0
+
+    @classmethod
+    def initial(cls, o: Namespace) -> "LossScale":
+        return cls(o.static_loss_scale or (2.0**16 if o.fp16 else 1.0))
+
+    def can_fall(self, o: Namespace) -> bool:
+        """Whether an overflow may still be the scale's fault. At 1, it is the model's."""
+        return is_dynamic(o) and self.value > 1
+
+    def update(self, o: Namespace, overflow: bool) -> None:
+        if overflow:
+            self.value, self.good_steps = self.value / 2, 0
+        elif is_dynamic(o):
+            self.good_steps += 1
+            if self.good_steps == GROWTH_INTERVAL:
+                self.value, self.good_steps = min(2 * self.value, 2.0**32), 0

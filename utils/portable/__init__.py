@@ -1,4 +1,4 @@
-"""--portable: float32 arithmetic that gives the same bits on every machine. docs/portable.md has the method.
+"""--portable: float32 arithmetic that gives the same bits on every machine. docs/scaling.md has the method.
 
 mode.py sends each of torch's operations to its rule, lets it pass if exact.py lists it, or refuses it.
 

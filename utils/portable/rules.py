@@ -40,7 +40,7 @@ def refuse(what: str) -> NoReturn:
     place = f" ({caller[0].filename}, line {caller[0].lineno})" if caller else ""  # a GPU's backward pass has none
     raise Refusal(
         f"--portable has no rule for {what}{place}, so its bits could depend on the machine. Write it with "
-        "other operations, add a rule as docs/portable.md shows, or start a run without --portable."
+        "other operations, add a rule as docs/scaling.md shows, or start a run without --portable."
     )
 
 

@@ -1,4 +1,4 @@
-"""The commands that a launch prints: for going on after a pause or a divergence, and for looking into a spike."""
+"""What a launch says when it ends or goes wrong, with the command that goes on from there."""
 
 import json
 import shlex
@@ -11,8 +11,11 @@ from ..config import stretches
 from ..config.code import flags_for_code
 from ..config.flags import STRETCHED, names
 from ..config.resolve import default_rate
+from ..errors import log
+from ..optim.guard import LossTooHigh, SpikeError
 from ..ownership import START
 from . import environment, record
+from .options import options_change
 
 _RATE_DIVISOR = 4  # for the learning rate of a run that diverged, unless a resume had raised it
 
@@ -96,3 +99,41 @@ def as_typed(value: Any) -> str:
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def report_status(status: str, saved_in: Path) -> None:
+    plateau = g.state.plateau
+    if status == "early_stopped":
+        best = f"the valid loss {plateau.best_loss or 0:.4f} of step {plateau.best_step}"
+        log.info(f"stopping early: {plateau.since_best} evaluation(s) have not beaten {best}")
+    log.info(f"{status} at step {g.state.step}, saved in {saved_in}")
+
+
+def spike_message(spike: SpikeError, logdir: Path) -> str:
+    if g.state.health.has_diverged:
+        return f"{spike}; {diagnosis(logdir)}"
+    by_watchdog = isinstance(spike, LossTooHigh)
+    remedy = "--loss_watchdog_threshold=none" if by_watchdog else g.state.guard.remedy(g.options)
+    was_not_taken = g.options.spike_action == "stop" and not by_watchdog
+    inspect = how_to_inspect(g.state.step + 1 if was_not_taken else g.state.step)
+    return f"{spike}{inspect}\n  To go on: {command('--resume', f'--logdir={logdir}', remedy)}"
+
+
+def say_how_to_go_on(status: str, logdir: Path) -> None:
+    health = g.state.health
+    if options_change():
+        log.info(how_to_change_options())
+        return
+    had_better_checkpoint = health.has_risen and health.checkpoint is not None
+    fails_later = status == "diverged"  # Folder.fail_if_diverged() then gives the same message
+    if (health.has_diverged or had_better_checkpoint) and not fails_later:
+        log.warning(diagnosis(logdir))
+    if status in ("paused", "interrupted") and not health.has_diverged:
+        log.info(f"to go on: {command('--resume', f'--logdir={logdir}')}")
+
+
+def how_to_change_options() -> str:
+    return (
+        f"--earlier_options changes the options at step {g.state.step}, so the run must be set up anew. Call "
+        "save_state(), give that file as g.args.load_state_fn, call setup(), and repeat the script's changes"
+    )

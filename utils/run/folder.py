@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 from .. import g
 from ..config.inheritance import Use
 from ..errors import Failure, located, log
-from ..optim.guard import SpikeError
+from ..optim.guard import LossTooHigh, SpikeError
 from ..ownership import NEXT_STEP
-from . import advice, checkpoint, code, compute, console, ending, next_step, provenance, record, signals, watch
+from . import advice, checkpoint, code, compute, console, provenance, record, signals, undo, watch
 from .checkpoint import Saved
 from .claim import claimed
-from .launch import Launch
+from .launch import Kind, Launch, describe_step
 from .metrics import Metrics, Record, plain_record, to_json
 from .options import options_change, progress
 from .origin import Origin, release_state
-from .room import Kind
 from .saver import Saver
 from .state import write_state
 
@@ -71,7 +70,7 @@ class Folder:
                 raise checkpoint.NotFinite(f"{error}. {advice.roll_back(self.logdir)}") from None
             finally:
                 self._close()
-            ending.say_how_to_go_on(self.status, self.logdir)
+            advice.say_how_to_go_on(self.status, self.logdir)
             if number := int(g.workers.max([signals.pending()])[0]):  # one that came during the last save, too
                 raise signals.Interrupted(number)
 
@@ -177,7 +176,7 @@ class Folder:
         if self.takes_spare_step and g.workers.max([False])[0]:  # it has failed on another worker
             return
         follows_save = self._saved is not None and self._saved[0] == record["step"] - 1
-        described = next_step.describe(record) if follows_save else None
+        described = describe_step(record) if follows_save else None
         if not self.takes_spare_step:
             self._launch.check(record, described)
         if described:
@@ -201,10 +200,10 @@ class Folder:
             log.warning(advice.diagnosis(self.logdir))
 
     def finish(self, saved: Saved) -> None:
-        """Save, and only then get ready for the spare step, which next_step.py explains."""
+        """Save. No step would follow that checkpoint for a resume to compare with, so get ready for a spare one."""
         self._save_last(saved)
         if not (self._launch.is_untested or options_change()):
-            self._undo.enter_context(next_step.undone())
+            self._undo.enter_context(undo.undone())
             self.takes_spare_step = True
 
     @contextmanager
@@ -249,16 +248,16 @@ class Folder:
             "exact": g.workers.on_main(lambda: all(launch.get("exact", True) for launch in record.read(self.logdir))),
         }
         g.summary |= self._launch.final_scores | self._outcome
-        ending.report_status(self.status, path.parent)
+        advice.report_status(self.status, path.parent)
 
     def _stop_at(self, spike: SpikeError) -> str:
         """Save, and return a message that says why the run stopped and how to go on."""
-        self.status = "loss_too_high" if isinstance(spike, watch.LossTooHigh) else "spike"
+        self.status = "loss_too_high" if isinstance(spike, LossTooHigh) else "spike"
         try:
             self._save_last(g.state.state_dict())
         except checkpoint.NotFinite as error:
             return f"{spike}; {error}. {advice.roll_back(self.logdir)}"
-        return ending.spike_message(spike, self.logdir)
+        return advice.spike_message(spike, self.logdir)
 
     def _close(self) -> None:
         self._progress.bar.close()
@@ -278,7 +277,7 @@ class Folder:
         self.metrics.close()
         self._end_mirror()
         if self._outcome:
-            ending.write_summary(self.logdir, g.summary | self._outcome)
+            record.write_summary(self.logdir, g.summary | self._outcome)
 
     def fail_if_diverged(self) -> None:
         if self.status == "diverged":

@@ -1,23 +1,81 @@
 """A launch's first changes to the run's folder. A resume holds them, and all later ones, until it has proved itself."""
 
+import enum
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from .. import g, ownership
 from ..config.inheritance import Use
 from ..errors import Failure, Refusal
 from ..files import atomic, write_text
-from ..ownership import RECORD, START
-from . import checkpoint, provenance, record, room
+from ..ownership import RECORD, RUN_MARK, START
+from . import checkpoint, console, provenance, record
+from .gradients import checksum
 from .metrics import Metrics, Record
 from .options import progress
-from .room import Kind
+from .origin import Origin
 
 if TYPE_CHECKING:
     from .proof import Proof
+
+
+class Kind(enum.StrEnum):
+    """What g.state is, compared with the run that the folder holds."""
+
+    NEW = "a new run"
+    RESTART = "the folder's run, from its start again"
+    RESUME = "the folder's run, from one of its checkpoints"
+    UNSAVED = "the folder's run, from a script's state that is not saved there"
+
+
+def prepare(logdir: Path) -> None:
+    """Mark the folder as a run's, start train.log, and clear away what a killed launch was writing."""
+    (logdir / RUN_MARK).touch()
+    console.log_to(ownership.place_for(logdir / "train.log"))
+    ownership.remove_leftovers(logdir)
+
+
+def check_start_is_unchanged(origin: Origin) -> None:
+    """A script that edits the weights `if g.state.step == 0` would now have done so twice."""
+    if checkpoint.digest(g.state.model.state_dict()) != checkpoint.digest(origin.saved["model"]):
+        raise Refusal(
+            f"the script has changed the weights of {origin.path}, which has its changes from the first launch. "
+            "Make them only `if not (g.origin and g.origin.continues)`, or give another --logdir."
+        )
+
+
+def make_room(logdir: Path, origin: Origin, is_resume: bool) -> Kind:
+    """It changes nothing for a resume."""
+    if not record.has_begun(logdir):
+        return Kind.NEW
+    if not is_resume:
+        from .aside import set_aside
+
+        is_other_run = set_aside(logdir, origin)
+        if is_other_run:
+            return Kind.NEW
+
+    if origin.is_in(logdir) and origin.path.name != START:
+        return Kind.RESUME
+    is_from_start = origin.is_in(logdir) or not origin.saved
+    return Kind.RESTART if is_from_start and g.state.step == origin.saved.get("step", 0) else Kind.UNSAVED
+
+
+def resumes(logdir: Path, origin: Origin) -> bool:
+    """A script may name another folder after setup(), and another launch may have used this one since."""
+    if not g.options.resume:
+        return False
+    checkpoints = checkpoint.in_folder(logdir)
+    if not origin.saved:
+        looked_here = Path(g.options.logdir).resolve() == logdir.resolve()
+        return looked_here and not checkpoints and g.state.step == 0
+    later = {path for step, path in checkpoints.items() if step > g.state.step}
+    return origin.is_in(logdir) and later <= origin.damaged.keys()
 
 
 class Launch:
@@ -27,13 +85,13 @@ class Launch:
         state, origin = g.state, g.origin
         self._logdir, self._origin, self._by_script = logdir, origin, by_script
         self._step, self._evaluated = state.step, state.evaluated
-        self._resumes = g.workers.on_main(lambda: room.resumes(logdir, origin))
+        self._resumes = g.workers.on_main(lambda: resumes(logdir, origin))
         with _writing_to(logdir):
-            self.kind = Kind(g.workers.on_main(lambda: room.make_room(logdir, origin, self._resumes).value))
+            self.kind = Kind(g.workers.on_main(lambda: make_room(logdir, origin, self._resumes).value))
         if self.kind is Kind.NEW:
             state.health.checkpoint = None  # that checkpoint is in the parent's folder
         if self.kind is Kind.RESTART and by_script and origin.saved:
-            g.workers.on_main(lambda: room.check_start_is_unchanged(origin))
+            g.workers.on_main(lambda: check_start_is_unchanged(origin))
         has_start = self.kind is Kind.NEW and (bool(origin.saved) or by_script or state.step > 0)
         self._start_state = state.state_dict() if has_start else None
 
@@ -99,7 +157,7 @@ class Launch:
             ownership.set_aside(logdir, copy=ownership.descriptions(logdir))
         for damaged in origin.damaged if self._resumes else ():
             ownership.set_aside_damaged(damaged)
-        room.prepare(logdir)
+        prepare(logdir)
         if self._start_state:
             checkpoint.write(checkpoint.snapshot(self._start_state), logdir / START)
         if "curve" in state.about.tuned:
@@ -145,3 +203,13 @@ def _writing_to(logdir: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise Failure(f"{logdir} cannot be written: {error}. {checkpoint.remedy(error, logdir)}") from None
+
+
+def describe_step(line: Record) -> dict[str, Any]:
+    """next-step.json, for the checkpoint before this step: a resume from there must get the same."""
+    state = g.state
+    grads = {name: p.grad for name, p in state.model.network.named_parameters()}
+    tensors = {} if line["skipped"] else {f"the gradient of {name}": grad for name, grad in grads.items()}
+    tensors |= dict(checkpoint.leaves(checkpoint.trained_parts(state.state_dict())))
+    checksums = {name: int(checksum([x])) for name, x in tensors.items() if isinstance(x, Tensor)}
+    return {"line": line, "evaluated": state.evaluated, "tensors": checksums}

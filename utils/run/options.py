@@ -19,7 +19,7 @@ from ..config.inheritance import Use
 from ..config.options import Args, Options, defaults, merge, only_uses_model, recorded, refuse
 from ..config.resolve import resolve
 from ..errors import Refusal
-from ..model.edits import plain_loss_is_edited
+from ..model.edits import is_edited
 from . import compute, device, record, workers
 from .origin import Origin
 
@@ -110,7 +110,7 @@ def resolve_options(args: Args, origin: Origin) -> tuple[Namespace, Options]:
     named = {imports.package_of(given[name].rpartition(":")[0]) for name in CODE if is_code(given[name])}
     imports.forget_named_files(keep=named.__contains__)  # in a notebook, an earlier run's are no part of this one
     build.pin_downloads(o, merged)
-    o.autograd = o.autograd or plain_loss_is_edited()
+    o.autograd = o.autograd or is_edited("plain_loss")
     return o, given
 
 

@@ -4,15 +4,20 @@ The evidence is each step that the log has beyond the checkpoint, and the checkp
 none, the recorded conditions decide.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .. import g
-from ..config.flags import BUDGETS, WARMUPS, names
+from ..config import stretches
+from ..config.flags import BUDGETS, SHAPE, STRETCHED, WARMUPS, names
+from ..config.inheritance import Use
+from ..config.options import recorded
 from ..errors import Refusal, log
 from ..files import read_json
+from ..imports import ROOT, read_source
 from ..ownership import NEXT_STEP
-from . import changes
+from . import code, environment
 from .logged import Logged, changed_fields, read_lines
 from .metrics import Record
 
@@ -30,7 +35,7 @@ class Proof:
         origin, step = g.origin, g.state.step
         self.is_pending = True
         self.is_exact = True
-        self.new_options = changes.new_options()
+        self.new_options = new_options()
         self._first_step = step + 1
         self._next_step = read_json(logdir / f"checkpoint-{step}" / NEXT_STEP)
         self._then = origin.saved["environment"] if origin.continues else read_json(logdir / "environment.json")
@@ -43,7 +48,7 @@ class Proof:
             log.info(f"steps {self._first_step} to {self._last_step} are in the log, and are compared as they come")
 
     def check(self, record: Record, described: dict[str, Any] | None = None) -> None:
-        """Take in a step or an evaluation. `described` is next_step.describe() of a step that follows a checkpoint."""
+        """Take in a step or an evaluation. `described` is describe_step() of a step that follows a checkpoint."""
         self.is_pending, self.is_exact = g.workers.on_main(lambda: self._judge(record, described or {}))
 
     def _judge(self, record: Record, described: dict[str, Any]) -> tuple[bool, bool]:
@@ -88,16 +93,16 @@ class Proof:
 
     def _differs(self, step: int, finding: str) -> tuple[bool, bool]:
         problem = f"step {step} differs from the last launch's: {finding}"
-        if conditions := changes.conditions(self._then, harmless_too=True):
-            return _other_bits(f"{problem}. What has changed: {'; '.join(conditions)}", "Undo that")
+        if changed := conditions(self._then, harmless_too=True):
+            return _other_bits(f"{problem}. What has changed: {'; '.join(changed)}", "Undo that")
         return _other_bits(
             f"{problem}. Nothing that the run records has changed",
             "Look for state that is not saved (--verify_resume), a clock, an unseeded generator or a faulty machine",
         )
 
     def _by_conditions(self, reason: str = "this resume has no step to compare with") -> tuple[bool, bool]:
-        if conditions := changes.conditions(self._then):
-            return _other_bits(f"{reason}, and the bits may differ: {'; '.join(conditions)}", "Undo that")
+        if changed := conditions(self._then):
+            return _other_bits(f"{reason}, and the bits may differ: {'; '.join(changed)}", "Undo that")
         code = "the code" if "script" in self._then else "your own files (an earlier release's source is not compared)"
         log.info(f"{reason}, but the machine and {code} are the last launch's")
         return False, True
@@ -114,3 +119,73 @@ def _other_bits(problem: str, remedy: str) -> tuple[bool, bool]:
 
 def _first_changed(then: dict[str, int], now: dict[str, int]) -> list[str]:
     return [f"first in {name}" for name in now if then.get(name, now[name]) != now[name]][:1]
+
+
+def report_changes(run: dict[str, Any]) -> None:
+    if g.origin.continues:
+        _report_changed_options(g.origin.saved)
+        is_new_run = g.origin.use not in (Use.RESUME, Use.NEXT_STRETCH)  # a resume measures instead: see proof.py
+        if is_new_run and (named := conditions(g.origin.saved["environment"])):
+            log.info(f"the bits may differ from those of the run that this one comes from: {'; '.join(named)}")
+    else:
+        log.info(f"{g.args.logdir} has no checkpoint yet, so its run starts again from step 0")
+        _report_changed_options(run)
+
+
+def _report_changed_options(saved: dict[str, Any]) -> None:
+    for name, new in recorded(g.options).items():
+        old = saved["resolved"].get(name, new)
+        if old != new and name not in (*SHAPE, "bpe", "earlier_options"):
+            log.info(f"changed: {name} {old} → {new}")
+
+
+def new_options() -> set[str]:
+    """Those in which this resume differs from the last launch, and that may change a step."""
+    run, step = g.origin.described or {}, g.state.step
+    now = g.state.about.given | {"micro_batch_size": g.options.micro_batch_size}
+    was, now = (stretches.with_paths_of(now, options) for options in (run["options"], now))
+    changed = {name for name in STRETCHED if now[name] != was[name]}
+    spelt_out = {name for name in changed if was[name] is None and now[name] == run["resolved"][name]}
+    if stretches.ahead(was, step) != stretches.ahead(now, step):
+        changed.add("earlier_options")
+    if _has_new_device():
+        changed.add("device")
+    return changed - spelt_out - set(names("Sampling and scoring"))
+
+
+def _has_new_device() -> bool:
+    saved = g.origin.saved
+    return g.origin.continues and bool(g.options.device) and saved["environment"]["device"] != g.device.type
+
+
+def conditions(then: dict[str, Any], harmless_too: bool = False) -> list[str]:
+    """Each way in which this launch's machine, variables, script or code differ from the environment `then`."""
+    o, now = g.options, g.state.about.environment
+    left_out = {"threads"}  # an option: a resume restores it, or the user changes it on purpose
+    if _has_new_device():
+        left_out |= {"device", "hardware", "variables"}
+    if o.portable and not harmless_too:
+        left_out |= environment.HARMLESS_IF_PORTABLE
+    if o.exact_reduce and not harmless_too:
+        left_out.add("workers")
+    changed = environment.changes(then, now)
+    named = [f"{name} {old} → {new}" for name, (old, new) in changed.items() if name not in left_out]
+
+    edited = edited_files(then, now) if "code" in then else []
+    if "script" not in then:  # an earlier release's run. This one has other source, and is tested to keep its bits.
+        edited = [name for name in edited if name in then.get("code_paths", {})]
+    named += [f"{name} was edited" for name in edited[:10]]
+    if len(edited) > 10:
+        named.append(f"so were {len(edited) - 10} more files")
+    return named
+
+
+def edited_files(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The files in which two environments differ. One that the new launch is yet to import is read from the disk."""
+    hashes = dict(now["code"])
+    for name in was["code"].keys() - hashes.keys():
+        path = Path(was.get("code_paths", {}).get(name, ROOT / name))
+        with suppress(OSError):
+            if path.is_file():
+                hashes[name] = code.short_hash(read_source(path))
+    return sorted(name for name in was["code"] | hashes if was["code"].get(name) != hashes.get(name))

@@ -1,6 +1,6 @@
-"""launches.jsonl: one line for each launch, with its step and options, written before it trains.
+"""A run's record: launches.jsonl has each launch's step and options, and summary.json how the last one ended.
 
-Until a new run is set up, which may take hours, the file has only a pending line, with the options that were given.
+Until a new run is set up, which may take hours, launches.jsonl has only a pending line with the given options.
 """
 
 import json
@@ -9,13 +9,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from .. import g
 from ..config.flags import FLAGS, ONE_LAUNCH
 from ..config.inheritance import with_present_flags
 from ..config.options import OF_PARENT, Options, recorded
-from ..errors import Refusal
+from ..errors import Refusal, log
 from ..files import read_json, write_text
 from ..ownership import RECORD, is_run
 from . import checkpoint
+from .metrics import to_json
 
 Entry = dict[str, Any]
 _FIELDS = {"step": int, "options": dict, "derived": dict, "data": dict, "code_folder": str | None}
@@ -138,3 +140,19 @@ def has_begun(logdir: Path) -> bool:
 
 def read_summary(logdir: Path) -> dict[str, Any]:
     return read_json(logdir / "summary.json") if is_run(logdir) else {}
+
+
+def flattened(summary: dict[str, Any]) -> dict[str, Any]:
+    """Turn the records "valid" and "test" into valid_loss and so on. One from an earlier step is dropped."""
+    summary = dict(summary)
+    for split in ("valid", "test"):
+        scores = summary.pop(split, None)
+        if scores and scores["step"] == summary["step"]:
+            summary |= {f"{split}_{name}": value for name, value in scores.items() if name not in ("step", "split")}
+    return summary
+
+
+def write_summary(logdir: Path, summary: dict[str, Any]) -> None:
+    if g.workers.is_main:
+        write_text(logdir / "summary.json", to_json(flattened(summary), indent=1) + "\n")
+    log.info(f"fingerprint {summary['fingerprint']}")

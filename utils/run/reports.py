@@ -9,10 +9,10 @@ from ..config.inheritance import Use
 from ..config.options import recorded
 from ..errors import log
 from ..model.config import RELATIVE
-from ..model.edits import plain_loss_is_edited, relative_attention_is_edited
+from ..model.edits import is_edited
 from ..model.vocabulary import Logits
 from ..model.xl import TransformerXL
-from ..optim import groups, schedules
+from ..optim import schedules
 from . import compute
 from .health import Health
 from .options import progress
@@ -66,8 +66,8 @@ def report_run() -> None:
             f"--portable: version {o.portable_version} of the arithmetic, in micro-batches of {o.micro_batch_size} "
             "row(s) on any number of workers. It covers torch, and not NumPy or Python's math in code of your own"
         )
-    for line in groups.describe(state.optimizer, o):
-        log.info(line)
+    if hasattr(state.optimizer, "describe"):
+        log.info(state.optimizer.describe())
     state.model.describe()
     _report_consequences(total)
 
@@ -79,10 +79,10 @@ def _report_consequences(total: int) -> None:
         log.info(f"the run ends within its warm-up of {warmup:,} steps, so the rate stays below --lr")
     if (idle := g.workers.size - math.ceil(o.batch_size / o.micro_batch_size)) > 0:
         log.info(f"{idle} of {g.workers.size} workers get no micro-batch; a lower --micro_batch_size gives them one")
-    if plain_loss_is_edited() and type(state.model.vocabulary) is not Logits:
+    if is_edited("plain_loss") and type(state.model.vocabulary) is not Logits:
         log.info("plain_loss is edited and may differ from the chunked loss, so training uses it (--autograd)")
     is_relative = isinstance(state.model, TransformerXL) and o.attn_type == RELATIVE
-    if is_relative and relative_attention_is_edited() and gpu.is_used(g.reducer.params[0]):
+    if is_relative and is_edited("relative_attention") and gpu.is_used(g.reducer.params[0]):
         log.info("relative_attention is edited, so it runs in place of the fused one (--no_fused_attention)")
     if not g.corpus.can_score("valid") and o.val_set_size != 0:
         remedy = "put a file named valid in a source" if o.mix else "--valid_data names some"

@@ -17,7 +17,7 @@ from ..config.options import only_uses_model
 from ..config.resolve import fit_intervals, fit_shuffle, fit_vocabulary
 from ..errors import Refusal, log
 from ..model import contract
-from ..model.edits import logits_loss_is_edited, plain_loss_is_edited
+from ..model.edits import is_edited
 from ..model.vocabulary import Logits
 from ..model.weights import load_state_dict_file, load_weights
 from ..optim.schedules import warmup_length
@@ -172,8 +172,7 @@ def _idle_in_this_run() -> dict[str, str]:
 
 def _check_edit_of_loss() -> None:
     model = g.state.model
-    is_edited = {"plain_loss": plain_loss_is_edited(), "logits_loss": logits_loss_is_edited()}
-    edited = [name for name in is_edited if is_edited[name]]
+    edited = list(filter(is_edited, ("plain_loss", "logits_loss")))
     ours = "logits_loss" if type(model.vocabulary) is Logits else "plain_loss"
     used = "its own" if model.has_own_loss else ours
     if edited and used not in edited:
@@ -210,7 +209,7 @@ def check_and_report(tuned: dict[str, Any]) -> None:
     about.environment["versions"] = environment.libraries_named_in(o) | about.environment["versions"]
     g.workers.check_agree(step=step, data=about.data["splits"], seed=o.seed)
     if g.origin.run:
-        from .changes import report_changes
+        from .proof import report_changes
 
         report_changes(g.origin.run)
     elif g.args.resume:

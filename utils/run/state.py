@@ -17,7 +17,7 @@ from ..config.options import Options, recorded
 from ..config.weights import shares
 from ..errors import Refusal
 from ..model.interface import Mems, map_mems
-from ..optim.precision import LossScale
+from ..optim.guard import LossScale
 from ..text.tokenizers import Tokenizer
 from . import checkpoint, device, ema
 from .checkpoint import Saved

@@ -5,14 +5,10 @@ import math
 from .. import arithmetic, g, randomness
 from ..config.flags import FLAGS
 from ..errors import Refusal, log
-from ..optim.guard import SpikeError
+from ..optim.guard import LossTooHigh, SpikeError
 from . import advice, device
 from .metrics import Record
 from .options import options_change
-
-
-class LossTooHigh(SpikeError):
-    """--loss_watchdog_threshold stops a run in the same way as the spike guard."""
 
 
 def judge_step(norm: float, overflow: bool, n_targets: int) -> bool:
@@ -87,20 +83,13 @@ def check_still_set_up() -> None:
     if g.options.portable:
         arithmetic.check_portable()
     if options_change():
-        raise Refusal(how_to_change_options())
+        raise Refusal(advice.how_to_change_options())
     model = g.state.model
     if model is not g.reducer.built_for and set(model.parameters()).isdisjoint(g.reducer.params):
         raise Refusal(
             "g.state.model was replaced after setup(), so its gradients would not be cleared or clipped. Make it in "
             "make_state()."
         )
-
-
-def how_to_change_options() -> str:
-    return (
-        f"--earlier_options changes the options at step {g.state.step}, so the run must be set up anew. Call "
-        "save_state(), give that file as g.args.load_state_fn, call setup(), and repeat the script's changes"
-    )
 
 
 def check_args_are_unchanged() -> None:

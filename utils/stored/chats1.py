@@ -15,8 +15,7 @@ from ..finetune.template import CLOSE, OPEN, BaseTokenizer, Messages, Template, 
 from ..text.decoding import suffix
 from ..text.sources import Skipped, Source
 from ..text.survey import key_of
-from .files1 import find_sources
-from .reader1 import is_zstd, read_records
+from .reader1 import find_sources, is_zstd, read_records
 
 FORMATS = ".json", ".jsonl", ".ndjson", ".parquet"
 _FIELDS = "system", "conversations", "messages", "from", "role", "value", "content", "text"

@@ -12,7 +12,6 @@ from typing import Any
 
 from ..errors import Refusal
 from ..files import write_text
-from .sources import Source
 
 
 @dataclass(eq=False)
@@ -74,7 +73,3 @@ def remembered(paths: list[Path], cache: Path, key: Any, look: Callable[[Path], 
 def hashed(paths: list[Path], cache: Path) -> dict[Path, Hashed]:
     found = zip(paths, remembered(paths, cache, "sha256", sha256_of), strict=True)
     return {path: Hashed(path.absolute(), stamp, sha256) for path, (stamp, sha256) in found}
-
-
-def hashes_of(sources: list[Source], cache: Path) -> list[str]:
-    return [sha256 for _, sha256 in remembered([source.path for source in sources], cache, "sha256", sha256_of)]
