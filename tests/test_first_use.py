@@ -50,9 +50,7 @@ def test_importing_makes_the_first_call_of_each_of_mkls_functions_on_one_element
     ids=["lamb", "muon", "portable", "gpt"],
 )
 def test_a_run_on_two_threads_resumes_exactly(run, base):
-    run.resumes_exactly(
-        [2], base=base | {"threads": 2, "max_steps": 4, "warmup_steps": 2}, eval_interval=2, max_eval_steps=1
-    )
+    run.resumes_exactly([2], base=base, threads=2, max_steps=4, warmup_steps=2, eval_interval=2, max_eval_steps=1)
 
 
 SCRIPTED = """

@@ -2,11 +2,10 @@
 
 import functools
 import gc
+import importlib
 import sys
 
-import peft  # noqa: F401
 import torch
-import transformers.models.llama.modeling_llama  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from utils import hub, imports
@@ -16,6 +15,8 @@ from utils.text import code_key, corpus, resuming  # noqa: F401
 
 if not torch.cuda.is_available():  # importing it starts CUDA
     hub.import_bitsandbytes("optim", "the tests")  # as a run does, so that it asks the hub for no kernel
+for name in ("peft", "transformers.models.llama.modeling_llama"):
+    importlib.import_module(name)
 get_checkpoint_conversion_mapping("llama")  # compiles a thousand regular expressions
 
 # Each run looks for the user's files among all modules, and the server has thousands more than a real run.
