@@ -281,21 +281,21 @@ def assert_equal(a, b, where="state"):
         assert a == b or a != a and b != b, where
 
 
-def assert_same_training(a, b):
+def assert_same_training(a, b, *more_keys):
     assert records(a) and records(a) == records(b)
-    for key in ("step", "tokens", "cursor", "model", "optimizer", "mems", "loss_scale", "guard", "extra"):
-        assert_equal(saved(a)[key], saved(b)[key], key)
-    assert_equal(saved(a)["random"][0], saved(b)["random"][0])
+    ours, theirs = saved(a), saved(b)
+    for key in ("step", "tokens", "cursor", "model", "optimizer", "mems", "loss_scale", "guard", "extra", *more_keys):
+        assert_equal(ours[key], theirs[key], key)
+    assert_equal(ours["random"][0], theirs["random"][0])
     # Which checkpoint is the last healthy one depends on where each run has saved.
-    assert_equal(*(saved(logdir)["health"] | {"checkpoint": None} for logdir in (a, b)), "health")
+    assert_equal(*(state["health"] | {"checkpoint": None} for state in (ours, theirs)), "health")
     assert summary(a)["fingerprint"] == summary(b)["fingerprint"]
 
 
 def assert_same_run(a, b):
     """The same training, and the same evaluations too."""
-    assert_same_training(a, b)
+    assert_same_training(a, b, "plateau")
     assert (a / "metrics.jsonl").read_text() == (b / "metrics.jsonl").read_text()
-    assert saved(a)["plateau"] == saved(b)["plateau"]
 
 
 def board(logdir, tag):

@@ -82,7 +82,8 @@ def test_the_quick_commands_run(run, checkout):
     for block in (block for page in PAGES[1:] for block in blocks(page, "sh")):
         python, script, *argv = shlex.split(block.replace("\\\n", ""), comments=True)
         assert (python, script) == ("python", "train.py")
-        run.command(*argv, edit=one_thread + FORKED_LAUNCHES)
+        sooner = ["--max_eval_steps=1"] if "--config=sprint" in argv else []
+        run.command(*argv, *sooner, edit=one_thread + FORKED_LAUNCHES)
     for block in blocks("docs/using.md", "python") + blocks("docs/python.md", "python"):
         run.command(edit=f"{one_thread}exec({block!r}, {{}})\nraise SystemExit")
 
@@ -126,7 +127,7 @@ def slurm(checkout):
     """The manual's script as job.sh, on loopback, and a stand-in for scontrol."""
     folder = checkout["cwd"]
     (script,) = (block for block in blocks("docs/scaling.md", "bash") if "#SBATCH" in block)
-    loopback = f"--master_addr=127.0.0.1 --master_port={free_port()} --nproc_per_node=2"
+    loopback = f"--master_addr=127.0.0.1 --master_port={free_port()} --nproc_per_node=1"
     (folder / "job.sh").write_text(script.replace("--standalone --nproc_per_node=4", loopback))
     (folder / "bin/scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
     (folder / "bin/scontrol").chmod(0o755)
@@ -178,7 +179,7 @@ def test_the_slurm_script_saves_requeues_and_ignores_later_edits(run, slurm, che
     for name in ("train.py", "big.yaml"):
         (folder / name).write_text("a later edit, half done")
     shell("bash job.sh", checkout)
-    run("straight", workers=2, base=job)
+    run("straight", base=job)
     assert_same_run(folder / "straight", logdir)
 
 

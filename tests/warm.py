@@ -10,6 +10,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from utils import hub, imports
 from utils.config import parse
+from utils.model import edits
 from utils.run import code, environment
 from utils.text import code_key, corpus, resuming  # noqa: F401
 
@@ -30,6 +31,8 @@ imports.promised.clear()
 for module, name in ((parse, "make_parser"), (code, "own_files"), (environment, "_git")):
     setattr(module, name, functools.cache(getattr(module, name)))
 parse.make_parser()
+for name in edits._UNEDITED:
+    edits.is_edited(name)
 code.own_files()
 environment.provenance()
 
