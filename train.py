@@ -5,6 +5,7 @@
 
 From top to bottom: the state and its checkpoint, the set-up, one step, the loop. docs/changing.md maps the rest.
 A model, a loss, an optimizer, a schedule or a task can be a file of your own: see docs/own.md.
+`g` (globals.py) holds the live run: g.options, g.corpus, g.state.
 
 A checkpoint is State.state_dict(). main_loop() saves it between steps, as LOGDIR/checkpoint-STEP/state.pt.
 On --resume, options_setup() reads the newest one into g.origin, and make_state() loads it.
@@ -47,9 +48,9 @@ class State(run.Keeper):
     cursor: int = 0  # batches so far. A batch is a function of its number, so this is the whole data iterator.
     evaluated: int = 0  # the step of the last scheduled evaluation
     mems: dict[int, models.Mems] = field(default_factory=dict)  # micro-batch -> the model's memory of its rows
-    guard: optim.Guard = field(default_factory=optim.Guard)
-    plateau: optim.Plateau = field(default_factory=optim.Plateau)
-    health: run.Health = field(default_factory=run.Health)
+    guard: optim.Guard = field(default_factory=optim.Guard)  # recent gradient norms, by which it knows a spike
+    plateau: optim.Plateau = field(default_factory=optim.Plateau)  # the best validation loss, and the remedies taken
+    health: run.Health = field(default_factory=run.Health)  # recent losses, by which it knows a divergence
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, and not a copy. All workers call this, and the first one gets everyone's parts."""
@@ -79,11 +80,11 @@ class State(run.Keeper):
         for name in ("loss_scale", "guard", "plateau", "health"):
             vars(getattr(self, name)).update(run.snapshot(saved[name]))
         self.about.load_state_dict(saved)
-        run.forget_what_options_outdate(self, saved["resolved"])
+        run.forget_what_options_outdate(self, saved["resolved"])  # such as the loss scale, if --fp16 is new
 
 
 def save_state(state: State, path: str | Path) -> None:
-    """Write the state to one file, atomically. Under torchrun, every worker calls this."""
+    """For scripts: write the state to one file, atomically. Under torchrun, every worker calls this."""
     run.write_state(state.state_dict(), Path(path), state.about)
 
 
@@ -209,7 +210,7 @@ def reason_to_end(events: run.Events) -> str:
     is_at_stop = o.stop_at_step is not None and state.step >= o.stop_at_step
     if events.signal:
         return "interrupted"
-    if run.options_change():  # only a script can set its run up again
+    if run.options_change():  # a script must call setup() again itself
         return "paused"
     if done >= total:
         return "finished"
@@ -243,7 +244,8 @@ def main_loop(new: bool = True, folder: run.Folder | None = None) -> list[float]
             folder.status = reason_to_end(events)
             if folder.status:
                 folder.finish(state.state_dict())  # the last save
-                if not folder.takes_spare_step:  # which is undone, and only tells a resume what bits to get
+                # One more step is computed and thrown away. The next resume must get its bits.
+                if not folder.takes_spare_step:
                     break
             run.stop_if_loss_is_too_high()
             is_on_schedule = o.save_interval > 0 and state.step > 0 and state.step % o.save_interval == 0

@@ -24,12 +24,6 @@ YAML file of `--config`. Flags override that file, which overrides a resumed che
 - `--batch_size` = `--micro_batch_size` × `--gradient_accumulation_steps` × workers (one, with `--portable`). What is
   left out is derived.
 
-| Preset for `--config` | What it is |
-|---|---|
-| `sprint`, `laptop` | Small models that learn on a CPU, in seconds and in a quarter of a minute |
-| `wt103_base`, `enwik8_base` | The Transformer-XL paper's recipes. Not reproduced here |
-| `wt103_lamb` | NVIDIA's WikiText-103 recipe with LAMB. Not reproduced here |
-
 The exit code is 0 if a run finished or paused, 2 if it was refused and nothing was changed, and 128 + N if it saved
 after signal N. It is 1 if the run failed, diverged or was stopped by a guard, or if `--replay` found a difference.
 """

@@ -93,7 +93,7 @@ def build(base, **changes):
     ids=MODELS,
 )
 def test_each_model_resumes_exactly_and_learns(run, tmp_path, model):
-    run.resumes_exactly([5], base=model, eval_interval=4, max_steps=8)
+    run.resumes_exactly([5], base=model, eval_interval=4, max_steps=8, workers=2 if model["model"] == "llama" else 1)
     losses = [record["loss"] for record in records(tmp_path / "broken", "valid")]
     assert losses[-1] < losses[0]
 

@@ -52,15 +52,16 @@ def verify(run, edit, steps=None, code=0, base=LONG_RUN):
     ("edit", "steps", "message"),
     [
         (UNSAVED_AVERAGE, 6, "at step 4, in .*valid.*not saved"),
+        (COUNTER.format(seen="unsaved", when="g.state.step % 10 == 9"), 10, "at step 10, in .*model[.].*not saved"),
         (COUNTER.format(seen="unsaved", when=AT_EPOCHS_END), 6, "at step 4, in .*model[.].*not saved"),
     ],
-    ids=["an average that only evaluation uses", "an epoch's end"],
+    ids=["an average that only evaluation uses", "every tenth step", "an epoch's end"],
 )
 def test_the_check_finds_unsaved_state_wherever_it_is_used(run, edit, steps, message):
     assert re.search(message, verify(run, edit, steps, code=1).err)
 
 
-def test_the_check_scales_a_runs_intervals_down_and_passes_through_every_tenth_step():
+def test_the_check_scales_a_runs_intervals_down():
     o = Namespace(**defaults() | {"relora_steps": 300, "eval_interval": 500, "reset_every": 1000})
     scaled = _miniature(o, STEPS)
     wanted = {"max_steps": 24, "relora_steps": 8, "eval_interval": 4, "reset_every": 4, "max_epoch_batches": 12}

@@ -311,3 +311,19 @@ def test_a_diverged_seed_is_not_averaged_away(compared, drawn):
 def test_a_stored_run_shows_the_defaults_of_its_time():
     stored = read_run(ROOT / "tests/fixtures/format1/byte-lamb")
     assert stored.options["eval_rows"] == 0 and ranking.best_step(stored) == 3
+
+
+def test_a_plot_neither_averages_the_surviving_seeds_nor_moves_one_that_stopped_early(compared):
+    names = [logged("one", [3.0, 2.0], seed=1), logged("two", [3.0, 2.0], seed=2)]
+    lost = logged("lost", [3.0, None], "diverged", seed=3)
+    assert len(plot._unbroken_seeds(dict.fromkeys(read_runs([*names, lost])))) == 3
+
+    runs = read_runs([*names, lost])
+    steps = {run: {"step": {last: last}} for run, last in zip(runs, (5, 20, 3), strict=True)}
+    assert list(plot._ends(steps, "step").values()) == [5, 20, 20]
+
+
+def test_state_outside_the_fingerprint_is_named(compared):
+    edit_state("b", 4, lambda state: state["plateau"].update(since_best=7))
+    out = compared("a", "b")
+    assert "outside the fingerprint, in checkpoint-4" in out and "plateau.since_best" in out and "agree" not in out

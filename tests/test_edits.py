@@ -317,7 +317,7 @@ def test_ema_is_the_average_that_evaluation_sampling_and_exports_use(run, tmp_pa
 
     averaged = summary(tmp_path / "a")["valid_loss"]
     assert averaged == loss("b", "--init_from=out", f"--data={TINY['data']}")
-    assert averaged != loss("c", last, "--ema=none")
+    assert averaged == loss("d", last) and averaged != loss("c", last, "--ema=none")
     texts = [run.command(source, "--generate=a", "--max_new_tokens=60").out for source in (last, "--init_from=out")]
     assert texts[0] == texts[1]
 

@@ -87,7 +87,7 @@ def assert_same_restart(a, b):
 
 
 def test_relora_resumes_on_and_after_a_restart(run, job, tmp_path):
-    run.resumes_exactly([4, 5], base=job, max_steps=8, eval_interval=4, **RELORA)
+    run.resumes_exactly([4, 5], base=job, max_steps=8, eval_interval=4, workers=2, **RELORA)
     assert_same_restart(tmp_path / "straight", tmp_path / "broken")
 
 

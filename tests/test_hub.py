@@ -4,7 +4,7 @@ import importlib
 from argparse import Namespace
 
 import pytest
-from helpers import saved
+from helpers import assert_same_run, saved
 
 from utils import hub
 
@@ -93,21 +93,31 @@ sys.modules["datasets"] = types.SimpleNamespace(load_dataset=load_dataset)  # th
 """
 
 
-def test_a_run_gains_a_data_sets_commit_and_holds_on_to_it(run, job, tmp_path):
-    """It begins offline. A resume on other chats than it began with would be refused."""
+@pytest.fixture
+def short(job):
+    return job | {"max_steps": 3, "max_new_tokens": 0}
 
-    def datasets(logdir):
-        return saved(tmp_path / logdir)["resolved"]["datasets"]
 
-    job = job | {"data": "someone/chats", "max_steps": 3, "max_new_tokens": 0}
-    assert "the hub gave no commit" in run("a", base=job, edit=hub_with(None), stop_at_step=1).out
-    assert datasets("a") == [{"path": "someone/chats"}]
-    run.command("--resume", "--logdir=a", "--stop_at_step=2", edit=hub_with(FIRST))
-    run.command("--resume", "--logdir=a", edit=hub_with(SECOND))
-    assert datasets("a") == [{"path": "someone/chats", "revision": FIRST}]
-    assert "of 24 chats" in run.command("--eval", "--init_from=a", edit=hub_with(SECOND)).out
-    run("new", base=job, edit=hub_with(SECOND), init_from="a", stop_at_step=0)
-    assert datasets("new")[0]["revision"] == SECOND
+def test_a_run_holds_on_to_a_data_sets_commit(run, short, tmp_path):
+    short |= {"data": None, "datasets": "[{path: someone/chats, revision: main}]"}
+    run("straight", base=short, edit=hub_with(FIRST))
+    run("broken", base=short, edit=hub_with(FIRST), stop_at_step=1)
+    run.command("--resume", "--logdir=broken", "--stop_at_step=2", edit=hub_with(None))
+    run.command("--resume", "--logdir=broken", edit=hub_with(SECOND))
+    assert_same_run(tmp_path / "straight", tmp_path / "broken")
+    assert "of 24 chats" in run.command("--eval", "--init_from=broken", edit=hub_with(SECOND)).out
+
+    run("new", base=short, edit=hub_with(SECOND), init_from="broken", stop_at_step=0)
+    assert saved(tmp_path / "new")["resolved"]["datasets"][0]["revision"] == SECOND
+
+
+def test_a_run_without_a_commit_resumes_and_gains_one(run, short, tmp_path):
+    """As one that began offline, or that the release stored."""
+    out = run("a", base=short, data="someone/chats", edit=hub_with(None), stop_at_step=1).out
+    assert "the hub gave no commit" in out
+    assert saved(tmp_path / "a")["resolved"]["datasets"] == [{"path": "someone/chats"}]
+    run.command("--resume", "--logdir=a", edit=hub_with(FIRST))
+    assert saved(tmp_path / "a")["resolved"]["datasets"] == [{"path": "someone/chats", "revision": FIRST}]
 
 
 def test_a_resume_asks_the_hub_for_no_tokenizer(run, job):

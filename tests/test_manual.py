@@ -122,6 +122,12 @@ def test_the_worked_edits_apply_and_resume_exactly(run, checkout):
     assert records(folder / "a")[0]["tokens"] == 6 * 8  # the length warm-up
 
 
+def test_the_manuals_own_model_trains_with_no_edit(run, tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("docs/own.md", "python")[0])
+    run.command("--model=mine.py:Mine", f"--data={ROOT / 'data'}", "--max_steps=5", "--logdir=a")
+    assert summary(tmp_path / "a")["status"] == "finished"
+
+
 @pytest.fixture
 def slurm(checkout):
     """The manual's script as job.sh, on loopback, and a stand-in for scontrol."""

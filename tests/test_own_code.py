@@ -122,6 +122,10 @@ def test_all_four_have_the_same_bits_on_any_number_of_workers(run, tmp_path, eve
     assert step["lr"] == 0.01 and records(tmp_path / "a")[6]["lr"] == 0.005
 
 
+def test_all_four_resume_exactly_under_ddp(run, everything):
+    run.resumes_exactly([3], base=ALL, workers=2, check_model=False)
+
+
 def test_all_four_pass_the_check_of_a_resume(run, everything):
     argv = flags(**ALL | {"check_model": False}, stop_at_step=4)
     assert "resume is exact" in run.command(*argv, "--verify_resume", edit=FORKED_LAUNCHES).out

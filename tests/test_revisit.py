@@ -80,10 +80,19 @@ def test_a_replay_passes_and_finds_the_step_at_which_an_edit_first_acts(run, tmp
     scores = "real = evaluation.evaluate; evaluation.evaluate = lambda s: (r := real(s)) | {'loss': r['loss'] + 1}"
     assert "step 5 differs: in the evaluation on valid" in run.command("--replay=a", code=1, edit=scores).err
     failed = run.command("--replay=a", "--lr=0.003", code=1)  # its rate from step 8 on
-    assert "step 1 differs: lr" in failed.err and "an option that you gave" in failed.err
+    assert "step 1 differs: lr" in failed.err and "You gave --lr" in failed.err
     never = "train.run.Folder.evaluation_is_due = lambda _: False"
     assert "step 5 differs: the run evaluated" in run.command("--replay=a", code=1, edit=never).err
     assert contents(eventful) == before and not (tmp_path / "out").exists()
+
+
+def test_a_replay_on_two_workers_follows_a_growing_batch_and_may_evaluate_otherwise(run):
+    plateaus = {"eval_interval": 2, "lr": 0.0, "patience": 0, "increase_batch_on_plateau": 1, "max_steps": 6}
+    run("a", base=SMALL, workers=2, **plateaus)
+    assert "exact: 6 step(s), 4 evaluation(s)" in run(None, base={}, workers=2, replay="a").out
+    run("b", base=SMALL, eval_interval=2, stop_at_step=4)
+    run.command("--resume", "--logdir=b", "--eval_interval=5")
+    assert "the replay is exact" in run.command("--replay=b", "--eval_interval=5").out
 
 
 def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_path):

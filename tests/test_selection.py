@@ -341,7 +341,6 @@ def test_what_is_unlike_the_data_is_skipped_by_name_whatever_its_size(tmp_path, 
         ("valid.txt", "", "nothing to read for the valid split"),
         ("a.md.gz", gzip.compress(b"an earlier text", mtime=0), "differ"),
         ("a.csv", "text\nrow\n", "differ"),
-        ("cover.png.part", "the first part", "unfinished"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
@@ -354,6 +353,11 @@ def test_a_file_like_the_data_is_not_skipped_however_small_also_with_a_warm_cach
     for _ in range(2):
         with pytest.raises(ValueError, match=message):
             load(tmp_path)
+
+
+def test_an_editors_temporary_file_is_skipped(tmp_path):
+    write(tmp_path, {"a.txt": "some text " * 99, "~WRL0001.tmp": "a part"})
+    assert len(load(tmp_path).files) == 1
 
 
 def chats(first, last):

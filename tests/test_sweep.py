@@ -174,7 +174,7 @@ def test_a_larger_grid_runs_only_the_new_cells_and_never_shows_other_options_or_
     assert "add --model=" in run.command(*again, code=2).err
     assert "holds a sweep. Add --resume" in run("s", code=2).err
     assert "--lr: the grid sets that" in run.command("--logdir=s", "--resume", "--lr=0.5", code=2).err
-    assert "holds a run with another --max_steps" in run("s", base=MINE, sweep="{lr: [0.01]}", max_steps=9, code=2).err
+    assert "holds a run with --max_steps=" in run("s", base=MINE, sweep="{lr: [0.01]}", max_steps=9, code=2).err
 
     grid = "--sweep={model_args: [{fails: true}, null], lr: [1e-2], seed: [1111, 2]}"
     grown = run.command("--logdir=s", "--resume", "--model=mine.py:Mine", grid, code=1)

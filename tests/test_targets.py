@@ -340,5 +340,7 @@ def test_each_document_begins_as_a_prompt_does_but_not_for_the_first_reader(tmp_
 def test_the_first_reader_keeps_its_targets(read):
     record = chat(("user", "a"), ("assistant", "42", {"weight": 0}))
     assert read(record, template=BRACKETS, reader_version=1) == ["<|endoftext|>[INST] a [/INST] [[42 <|endoftext|>]]"]
+    chosen = read({"chosen": record["messages"]}, reader_version=1, entry={"field_messages": "chosen"})
+    assert chosen == read(record, reader_version=1)  # a field that later readers refuse
     with pytest.raises(Refusal, match="--reader_version=1 cannot follow --train_on_inputs, ignore_fields"):
         read(record, reader_version=1, train_on_inputs=True, entry={"ignore_fields": "a"})

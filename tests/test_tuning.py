@@ -57,9 +57,16 @@ def test_a_range_test_without_a_usable_rate_is_refused(monkeypatch, curve, messa
 
 
 def test_on_the_cpu_a_memory_budget_ends_the_search(run):
-    edit = "from utils import memory\nmemory.capacity = lambda device: 2 * memory.peak(device)"
-    out = run("a", micro_batch_size="auto", stop_at_step=0, edit=edit).out
-    assert "--micro_batch_size=1 (more would pass the memory budget)" in out
+    edit = """
+from utils import memory
+from utils.run import tuning
+peaks = [100]  # a row takes 10 in training, and 1 in an evaluation
+tuning.probe = lambda rows, training: peaks.append(100 + rows * (10 if training else 1)) or 1.0
+memory.peak = lambda device: max(peaks)
+before(tuning, "tune", lambda *_: setattr(memory, "capacity", lambda device: 2 * 139))
+"""
+    out = run("a", micro_batch_size="auto", eval_batch_size="auto", stop_at_step=0, edit=edit).out
+    assert "--micro_batch_size=2 (more would pass the memory budget)" in out and "--eval_batch_size=4 (" in out
 
 
 # A mock GPU for tuning.py. It holds the state's real tensors, and each row of a pass takes as much as the weights.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .errors import Refusal, located
-from .imports import SOURCE, forget_named_files, loading, package_of, read_source
+from .imports import ROOT, SOURCE, forget_named_files, loading, package_of, read_source
 from .randomness import keyed
 
 
@@ -23,14 +23,16 @@ def find(o: Namespace, flag: str) -> Callable[..., Any]:
         return o.objects[flag]
     place, _, name = getattr(o, flag).rpartition(":")
     if place == "__main__":
-        raise Refusal(f"--{flag} was an object in a script or notebook. Go on from there, or name it as FILE.py:NAME.")
+        raise Refusal(
+            f"--{flag} was an object in a script or a notebook. Go on from there, or name it as FILE.py:NAME."
+        )
     try:
         loading.append(place)
         # What a file draws or seeds while it is imported is the same in every launch, and affects nothing else.
         with keyed(torch.device("cpu"), "import") if o.init_by_name else nullcontext():
             module = _import(place)
     except Exception as error:
-        remedy = _remedy(error, "Mend it, or check the path" if place.endswith(".py") else "Install it, or mend it")
+        remedy = _remedy(place, "Mend it, or check the path" if place.endswith(".py") else "Install it, or mend it")
         raise Refusal(f"--{flag}: {place} cannot be imported: {located(error)}. {remedy}.") from error
     finally:
         loading.pop()
@@ -47,21 +49,23 @@ def call(o: Namespace, flag: str, remedy: str, /, *args: Any, **kwargs: Any) -> 
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        name = getattr(o, flag).rpartition(":")[2]
+        place, _, name = getattr(o, flag).rpartition(":")
         given = [_brief(value) for value in args] + [f"{key}={_brief(value)}" for key, value in kwargs.items()]
         problem = f"--{flag}: {name}({', '.join(given)}) fails: {located(error)}"
-        raise Refusal(f"{problem}. {_remedy(error, remedy)}.") from error
+        raise Refusal(f"{problem}. {_remedy(place, remedy)}.") from error
 
 
 def _brief(value: Any) -> str:
     return repr(value) if isinstance(value, int | float | str | None) else "..."
 
 
-def _remedy(error: Exception, otherwise: str) -> str:
+def _remedy(place: str, otherwise: str) -> str:
     """In a checkout, our own `utils` and `train` hide a user's modules of those names."""
-    hidden = re.search(r"(?:from|module|named) '(utils|globals|train)[.']", str(error))
-    if hidden and __package__ == "utils":
-        return f"`{hidden[1]}` is samebits' own here: import yours with a dot, as in `from .{hidden[1]} import ...`"
+    file = Path(place).resolve()
+    for name in ("utils", "globals", "train") if file.is_file() else ():
+        is_hidden = name in sys.modules and file.parent != ROOT and any(file.parent.glob(f"{name}*"))
+        if is_hidden and re.search(rf"^\s*(from|import) {name}\b".encode(), file.read_bytes(), re.MULTILINE):
+            return f"`{name}` is samebits' own here: import yours with a dot, as in `from .{name} import ...`"
     return otherwise
 
 

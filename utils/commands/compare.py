@@ -92,7 +92,7 @@ def _in_states(a: Run, b: Run) -> _Finding | None:
     Bisection could miss the first checkpoint that differs, because rounding may absorb a difference again.
     """
     ours, theirs = checkpoint.in_folder(a.folder), checkpoint.in_folder(b.folder)
-    after = ""
+    after, beside = "", None
     for step in sorted(ours.keys() & theirs.keys()):
         try:
             x, y = checkpoint.read(ours[step] / "state.pt"), checkpoint.read(theirs[step] / "state.pt")
@@ -101,11 +101,13 @@ def _in_states(a: Run, b: Run) -> _Finding | None:
             continue
         if checkpoint.fingerprint(x) != checkpoint.fingerprint(y):
             return step, "\n  ".join([f"{after}at or before step {step}, in checkpoint-{step}:", *states.report(x, y)])
+        if not beside and (lines := states.report(x, y)):
+            beside = step, "\n  ".join([f"outside the fingerprint, in checkpoint-{step}:", *lines])
         after = f"after step {step} and "
     last = a.summary.get("step")  # its fingerprint outlasts the checkpoint
     if last and last == b.summary.get("step") and a.summary.get("fingerprint") != b.summary.get("fingerprint"):
         return last, f"{after}at or before step {last}, in their fingerprints"
-    return None
+    return beside
 
 
 def _sides(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

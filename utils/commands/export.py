@@ -64,7 +64,7 @@ def export(train: ModuleType) -> None:
         raise Refusal(f"{flag}: {target} cannot be written: {error}. Name another folder.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    log.info(f"exported to {target}, in {dtype}" if dtype else f"exported to {target}")
+    log.info(f"exported to {target}, in {str(dtype).removeprefix('torch.')}" if dtype else f"exported to {target}")
     _report_distance(target)
 
 

@@ -125,9 +125,10 @@ class Grid:
     def _check_is_own(self, cell: Cell, known: dict[str, Options]) -> None:
         was = known.get(cell.folder.name, {})
         if was != cell.identity and record.has_begun(cell.folder):
-            changed = [f"--{name}" for name in was | cell.identity if was.get(name) != cell.identity.get(name)]
+            changed = [name for name in was | cell.identity if was.get(name) != cell.identity.get(name)]
+            its = " ".join(f"--{name}={as_typed(was.get(name, FLAGS[name].default))}" for name in changed)
             raise Refusal(
-                f"{cell.folder} holds a run with another {', '.join(changed) if was else 'origin'}. Keep its options, "
+                f"{cell.folder} holds a run with {its if was else 'another origin'}. Keep its options, "
                 "add what differs to --sweep, or give another --logdir."
             )
 

@@ -27,6 +27,7 @@ class History:
             raise Refusal(f"{folder} {problem}. Name the --logdir of a run, and a step with --at_step.")
         if given.get("init_from"):
             raise Refusal(f"--init_from and {folder} both give weights: give one of them")
+        self.flags = given.keys() - g.args.from_config  # the names of those that the command has
         self.latest = record.as_saved(self.launches[-1])
         self.parent = (record.first_with_parent(self.launches) or {}).get("parent")  # of start-state.pt
 

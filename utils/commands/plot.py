@@ -63,7 +63,7 @@ def draw(runs: list[Run], args: Namespace, folder: Path) -> None:
     samples = [figure.axes[0].plot([], [], **style)[0] for _, style in legend]
     labels = [_no_math(label) for label, _ in legend]
     columns = max(1, min(4, 10 * width // (8 + max(map(len, labels)))))
-    title = "mean ± standard deviation over seeds" if len(by_seed(runs)) < len(runs) else None
+    title = "mean ± standard deviation over seeds" if len(_unbroken_seeds(logged)) < len(runs) else None
     figure.legend(samples, labels, loc="outside lower center", ncols=columns, frameon=False, title=title)
     figure.set_size_inches(width, height + 0.2 * len(legend) / columns)
 
@@ -113,8 +113,11 @@ def _labels(groups: list[list[Run]]) -> list[str]:
 
 
 def _unbroken_seeds(logged: Logged) -> list[list[Run]]:
-    """A band would hide a seed that has failed or stopped, so that one is drawn alone."""
-    return by_seed(list(logged), also_same=lambda run: run.has_ended_well or run.folder)
+    """If a seed has failed or stopped, all are drawn alone: a band would hide that one, or flatter the rest."""
+    groups = []
+    for seeds in by_seed(list(logged)):
+        groups += [seeds] if all(run.has_ended_well for run in seeds) else [[run] for run in seeds]
+    return groups
 
 
 def _curves(ax: Any, logged: Logged, x: str, y: str) -> Legend:
@@ -185,13 +188,19 @@ def _one_panel(ax: Any, logged: Logged, x: str, y: str) -> Legend:
     return _final_values(ax, logged, x, y)
 
 
+def _ends(logged: Logged, x: str) -> dict[Run, Any]:
+    """Each run's last step, tokens or FLOPs. One that has not ended well leaves its gap at its seeds' furthest."""
+    ends: dict[Run, Any] = {}
+    for seeds in by_seed(list(logged)):
+        own = {run: max((n for n in logged[run][x].values() if n > 0), default=0) for run in seeds}
+        ends |= {run: own[run] if run.has_ended_well else max(own.values()) for run in seeds}
+    return {run: end for run, end in ends.items() if end}
+
+
 def _final_values(ax: Any, logged: Logged, x: str, y: str) -> Legend:
     """A point is the mean over seeds. A line joins the points that differ only in x, or for progress in length."""
-    xs: dict[Run, Any] = {run: run.settings.get(x) for run in logged}
-    points = by_seed(list(logged), also_same=xs.get)
-    if x in _PROGRESS:  # a seed that has stopped early leaves its gap where the others have ended
-        xs = {seeds[0]: max((n for run in seeds for n in logged[run][x].values()), default=None) for seeds in points}
-        points = [seeds for seeds in points if xs[seeds[0]] is not None]
+    xs: dict[Run, Any] = _ends(logged, x) if x in _PROGRESS else {run: run.settings.get(x) for run in logged}
+    points = by_seed(list(xs), also_same=xs.get)
     if all(value is None for value in xs.values()):
         raise Refusal(f"--plot_x={x}: no run has a value for that. Name an option in which they differ.")
     is_numeric = all(type(xs[seeds[0]]) in (int, float) for seeds in points)
@@ -204,6 +213,7 @@ def _final_values(ax: Any, logged: Logged, x: str, y: str) -> Legend:
             ax.set_xticks([], minor=True)
     else:
         xs = {run: _no_math(as_typed(value)) for run, value in xs.items()}
+        ax.margins(x=0.25)
 
     def final(run: Run) -> float:
         return logged[run][y].get(run.last_step, math.nan) if run.has_ended_well else math.nan

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import g, run
+from ..config.flags import STRETCHED
 from ..config.options import Args
 from ..errors import Failure, log
 from ..optim.guard import SpikeError
@@ -39,8 +40,8 @@ class Recomputation(run.Folder):
         self.last_record: Record = {}
         self.n_equal_states = 0
         self.expects_evaluations = False  # whether one that the run has logged must happen again
-        self._unlike = {"code": set[str](), "machine": set[str]()}  # the launches whose steps this process has taken
-        self._copies: list[Path] = []  # of their code
+        self._unlike = {"code": set[str](), "machine": set[str]()}  # how this process differs from the run's launches
+        self._copies: list[Path] = []  # the folders with those launches' code
         self._unlogged: list[int] = []
         ended = record.read_summary(history.folder).get("step", 0)
         self._steps_to_compare = set(g.workers.on_main(lambda: [*checkpoint.in_folder(history.folder), ended]))
@@ -78,11 +79,12 @@ class Recomputation(run.Folder):
         copies = provenance.code_copies(self.history.folder, launches[: launches.index(launch) + 1])
         if copies != self._copies:
             self._copies = copies
-            self._unlike["code"].update(code.unlike_copies(copies, {}) if copies[0].is_dir() else ["unknown files"])
+            edited = code.unlike_copies(copies, {}) if copies[0].is_dir() else ["any file, as the run has no code/"]
+            self._unlike["code"].update(edited)
 
     def findings(self) -> dict[str, str]:
         """For the code and the machine, what differs from the run's."""
-        found = {kind: listed(sorted(names), most=5) for kind, names in self._unlike.items()}
+        found = {kind: listed(sorted(names), most=10) for kind, names in self._unlike.items()}
         if found["code"] and self._copies[0].is_dir():
             found["code"] += f" (the run's is in {' and '.join(map(str, self._copies))})"
         return found
@@ -94,6 +96,8 @@ class Recomputation(run.Folder):
             causes.append("The run is older than launches.jsonl, so the options or weights of that step are a guess")
         if not g.options.deterministic or g.device.type == "mps":
             causes.append("The run is not deterministic")
+        if given := sorted(f"--{name}" for name in self.history.flags.intersection(STRETCHED)):
+            causes.insert(0, f"You gave {', '.join(given)}")
         unknown = "Look for an option that you gave, a clock, an unseeded generator, or state that a resume has lost"
         return Differs(f"step {step} differs: {finding}. {'. '.join(causes) or unknown}.")
 
@@ -127,7 +131,8 @@ class Recomputation(run.Folder):
             then, now = g.workers.on_main(lambda: (self.history.fingerprint_at(step), checkpoint.fingerprint(state)))
             if then not in (now, None):  # None if the run is still training, and has just deleted that checkpoint
                 raise self.differs(step, f"its log is the same, but the fingerprint after it is {then} → {now}")
-            self.n_equal_states += then == now
+            if then:
+                self.n_equal_states += 1
 
     # What the loop calls.
 

@@ -76,6 +76,7 @@ class Run:
         """Its options, with an entry for each field, such as model_args.width, and with the switches that are off."""
         found: Options = {name: False for name, default in defaults().items() if default is False} | self.options
         del found["allow_other_bits"]  # what came of it is shown as `exact`
+        found["attn_type"] = flags.FLAGS["attn_type"].spelt(found["attn_type"])
         for name in WITH_FIELDS:
             found |= {f"{name}.{field}": value for field, value in (found.pop(name, None) or {}).items()}
         here = f"{Path.cwd()}/"

@@ -63,7 +63,8 @@ def sweep(train: ModuleType) -> None:
         return train_cell(train, chain[0], plans[chain[0]], deadline)
 
     threads = listed(sorted({f"--threads={cell.args.threads}" for cell in grid.cells}))
-    log.info(f"training {len(plans)}, {len(slots)} at a time, with {threads}. To go on: --logdir={logdir} --resume")
+    log.info(f"training {len(plans)}, {len(slots)} at a time, with {threads}")
+    log.info(f"if it is stopped, the same command with --logdir={logdir} goes on")
     queue = _chains([cell for cell in grid.cells if cell in plans], plans)
     for number, fork in enumerate(side_by_side(queue, work, slots), 1):
         cell, *longer = fork.job

@@ -155,9 +155,10 @@ def _refuse_changes(saved: Options, frozen: tuple[str, ...], given: Options, sou
 
     changed = [name for name in frozen if name in now and now[name] not in (was[name], saved["options"][name])]
     changed += [name for name in ("base_model", "adaptive") if now.get(name) and not was[name]]
-    remedy = "leave it out of the flags and --config, or start a new run in another --logdir"
-    if "model" in saved and set(changed) <= set(LAYOUT):
-        remedy += ", which may take these weights with --init_from"
+    remedy = "leave it out of the flags and --config"
+    if set(changed) <= set(LAYOUT):
+        remedy += ", or start a new run in another --logdir"
+        remedy += ", which may take these weights with --init_from" if "model" in saved else ""
     if was["base_model"] and "adapter" in changed:
         remedy += f". {VIA_EXPORT}"
     changes = {n: f"{FLAGS[n].spelt(was[n])} → {FLAGS[n].spelt(now[n])}" for n in changed}

@@ -55,7 +55,8 @@ def read_flags(argv: list[str], problems: list[str]) -> Options:
             problems.append(f"{rest[0]!r} follows no flag: write --data=PATH, and put a glob or a text in quotes")
     for name in _ONLY_ONCE:
         if typed.count(f"--{name}") > 1:
-            problems.append(f"--{name} is given more than once: give one list, mapping, folder or glob, or a --mix")
+            remedy = "one folder or glob, or a --mix" if name.endswith("data") else "one list or mapping of all"
+            problems.append(f"--{name} is given more than once: give {remedy}")
     flags = {}
     for name, value in vars(parsed).items():
         is_text = name in FLAGS and FLAGS[name].kind is kinds.string

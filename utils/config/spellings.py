@@ -199,8 +199,9 @@ def _rewrite(job: dict[str, Any], problems: list[str], idle: list[str]) -> dict[
     """The job, with the keys whose meaning depends on their value rewritten. `idle` collects what has no effect."""
     job = dict(job)
     for key, (name, value) in _SWITCHES.items():
-        if str(job.get(key)).lower() in ON + OFF and not _is_off(job.pop(key)):
-            job[name] = value
+        if str(job.get(key)).lower() in ON + OFF:
+            is_off = _is_off(job.pop(key))
+            job |= {} if is_off else {name: value}
     with suppress(ValueError):  # a bad value is refused later
         if fraction(job.get("warmup_steps")) > 0 and "warmup_ratio" not in job:
             job["warmup_ratio"] = job.pop("warmup_steps")

@@ -1,6 +1,7 @@
 """Writing options as YAML, and in messages. yamlreader.py reads them."""
 
 import re
+from collections.abc import Container
 from typing import Any
 
 import yaml
@@ -28,7 +29,10 @@ def _written(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False) if values else ""
 
 
-def dump(given: dict[str, Any], derived: dict[str, Any], version: int) -> str:
-    """A file that read_config reads back as `given`, with the derived options as comments."""
+def dump(options: dict[str, Any], derived: dict[str, Any], version: int, given: Container[str] = ()) -> str:
+    """A file that read_config reads back as the options, of which the `given` are first. The derived are comments."""
+    first = _written({name: value for name, value in options.items() if name in given})
+    others = _written({name: value for name, value in options.items() if name not in given})
     comments = "".join(f"# {line}\n" for line in _written(derived).splitlines())
-    return f"{_written(given)}\n# Format {version}\n# Derived:\n{comments}"
+    text = f"{first}\n# From a preset, an earlier run or the defaults:\n{others}"
+    return f"{text}\n# Format {version}\n# Derived:\n{comments}"

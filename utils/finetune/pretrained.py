@@ -96,6 +96,8 @@ class Pretrained(LanguageModel):
     def describe(self) -> None:
         if self.lora:
             adapters.report_untouched(self.net, self.embeddings(), self._options)
+        if not getattr(self.net.config.get_text_config(), "output_router_logits", True):
+            log.info("the routers' load-balancing loss is off: --model_config='{output_router_logits: true}' adds it")
 
     def _shrink(self, o: Namespace) -> None:
         """Quantise the frozen linear layers, one at a time, so that the unquantised model is never on the device."""

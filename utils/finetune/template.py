@@ -216,7 +216,7 @@ class Template:
             following = self.render_own([question, turn, reply], **settings).partition(CLOSE)[2]
             before_reply = pattern.findall(following.partition(OPEN)[0])
         # Tokens that come whether or not a reply follows belong to the turn. Phi-3's EOS, at a chat's end, does not.
-        if of_turn := os.path.commonprefix([at_end, before_reply]):
+        if of_turn := os.path.commonprefix([at_end, before_reply]):  # which takes any sequences
             return next((token for token in of_turn if token in preferred), of_turn[-1])
         # gpt-oss ends its last answer with another token than earlier ones. In GLM, the reply's opening ends a turn.
         return next(iter(at_end + before_reply), "")

@@ -192,7 +192,7 @@ class TransformerXL(LanguageModel):
         c = self.config
         x = self.vocabulary.embed(tokens)
         if self.ngrams:
-            x = self.ngrams(x, text, self.vocabulary)
+            x = self.ngrams(x, self.ngrams.joined(None, tokens) if text is None else text, self.vocabulary)
         past = caches[0].kv if caches else mems
         K = x.size(1) + (0 if past is None else past.size(-2))
         if c.compile and self.training and mem_len:
@@ -241,7 +241,7 @@ class TransformerXL(LanguageModel):
         text = self.ngrams.joined(earlier, tokens)
         h, inputs = self.encode(tokens, inputs, mem_len, window, text=text)
         kept = text[None, :, -self.ngrams.n_kept :]  # all mems have their rows on dimension 1
-        return h, {"inputs": inputs, "tokens": kept} if mem_len else None
+        return h, ({"inputs": inputs, "tokens": kept} if mem_len else None)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)

@@ -79,11 +79,12 @@ def flops_per_batch(n_steps: int) -> int | None:
     o = g.options
     rows, passes = o.micro_batch_size, math.ceil(o.batch_size / o.micro_batch_size)
     is_small = rows == 1 or rows * o.tgt_len <= _FEW_TOKENS
+    are_all_alike = passes * rows == o.batch_size
     segments = min(math.ceil((o.mem_len or 0) / o.tgt_len), n_steps, _MOST_SEGMENTS)
     try:
         with _trial(), contract.on_trial(g.state.model):
             batch = g.corpus.train_batch(o, 0)
-            if is_small and passes * rows == o.batch_size:
+            if is_small and are_all_alike:
                 return passes * _count(batch.rows(slice(rows)), segments)
             # Some work, such as on relative positions, is done once for all rows of a micro-batch.
             one, two = _count(batch.rows(slice(1)), segments), _count(batch.rows(slice(2)), segments)

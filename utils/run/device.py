@@ -5,9 +5,8 @@ import os
 import platform
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from .. import arithmetic, randomness
 from ..errors import Refusal, log
 from . import onednn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _undoing: list[ExitStack] = []  # one for each restored() that is under way
 
 
@@ -90,40 +88,48 @@ def restored() -> Iterator[None]:
         yield
 
 
-def _switch(setter: Callable[[Any], Any], getter: Callable[[], Any], value: Any) -> None:
-    if _undoing:
-        _undoing[-1].callback(setter, getter())
-    setter(value)
-
-
-def _assign(owner: Any, name: str, value: Any) -> None:
-    _switch(partial(setattr, owner, name), partial(getattr, owner, name), value)
+def _remember_settings(undo: ExitStack, device: torch.device) -> None:
+    undo.callback(randomness.set_state, device, randomness.get_state(device))
+    undo.callback(onednn.use, onednn.is_on)
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+    undo.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))
+    settings: list[tuple[Any, str]] = [(torch.utils.deterministic, "fill_uninitialized_memory")]
+    if device.type == "cuda":
+        undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+        undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        settings += [(cuda.matmul, "allow_tf32"), (cudnn, "allow_tf32"), (cudnn, "benchmark")]
+    for owner, name in settings:
+        undo.callback(setattr, owner, name, getattr(owner, name))
 
 
 def configure(o: Namespace, device: torch.device) -> None:
     if _undoing:
-        _undoing[-1].callback(randomness.set_state, device, randomness.get_state(device))
-    _switch(torch.set_num_threads, torch.get_num_threads, o.threads or torch.get_num_threads())
+        _remember_settings(_undoing[-1], device)
+    torch.set_num_threads(o.threads or torch.get_num_threads())
     # This is use_deterministic_algorithms, without its import of the compiler.
-    mode = "error" if o.deterministic and device.type != "mps" else "default"
-    _switch(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode, mode)
-    _assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.set_deterministic_debug_mode("error" if o.deterministic and device.type != "mps" else "default")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     # Or TorchScript would rewrite a function after its first call, and that call would have other gradients.
-    set_profiling = torch._C._jit_set_profiling_mode  # which returns the mode as it was
-    _switch(set_profiling, partial(set_profiling, False), False)
-    _switch(onednn.use, lambda: onednn.is_on, o.onednn and device.type == "cpu")
+    torch._C._jit_set_profiling_mode(False)
+    onednn.use(o.onednn and device.type == "cpu")
     if device.type == "cuda":
-        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-        _switch(torch.cuda.set_device, torch.cuda.current_device, device)
-        _assign(cuda.matmul, "allow_tf32", o.tf32)
-        _assign(cudnn, "allow_tf32", o.tf32)
-        _assign(cudnn, "benchmark", False)
-        _switch(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled, False)  # NaN with some masks: pytorch/pytorch#196678
+        torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = o.tf32
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cuda.enable_cudnn_sdp(False)  # with some masks it gives NaN: pytorch/pytorch#196678
         if o.deterministic and not o.nvls:  # NVLink's switches need not add the workers' gradients in a fixed order
             os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-    elif device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # glibc hands large blocks back to the kernel when they are freed, and each step would fault them in again.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    elif device.type == "cpu":
+        keep_freed_memory()
     arithmetic.use(portable=o.portable)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel when they are freed, and each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, -1)

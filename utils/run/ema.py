@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..config.options import only_uses_model
-from ..errors import Refusal
+from ..errors import Refusal, log
 
 if TYPE_CHECKING:
     from train import State
@@ -62,3 +62,7 @@ def choose_weights(state: "State", saved: Mapping[str, Any], path: Path) -> None
         drop_average(state)
     elif only_uses_model(o) and o.ema != saved_decay:
         raise Refusal(f"--ema={o.ema}: {path} was trained with --ema={saved_decay}. Leave it out.")
+    if only_uses_model(o) and o.ema:
+        log.info("using the moving average of the weights; --ema=none takes the trained ones")
+    elif saved_decay and not only_uses_model(o):
+        log.info("a new run starts from the trained weights. To start from their average, --export it first")

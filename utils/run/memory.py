@@ -35,7 +35,8 @@ def check_fits(o: Namespace, device: torch.device) -> None:
         require(2 * per_token * max(o.tgt_len, o.eval_tgt_len), "one row", "Lower --tgt_len and --eval_tgt_len")
 
     copies = 2 + _MOMENTS.get(o.optim, 0) if trains else 1  # with the gradients
-    remedy = "Lower --n_layer, --vocab_size, --bigram_rows or a width (--d_model, --d_inner, --d_embed, --d_head)"
+    remedy = "Lower --n_layer, --vocab_size, or a width such as --d_model"
+    remedy += ", or --bigram_rows" if o.bigram_rows else ""
     require(4 * parameters * copies, f"a model of {parameters:,} parameters", remedy)
     if trains and not o.base_model:
         kept = rows * length * per_token * (2 if o.fp16 or o.bf16 else 4)

@@ -124,7 +124,7 @@ def _first_changed(then: dict[str, int], now: dict[str, int]) -> list[str]:
 def report_changes(run: dict[str, Any]) -> None:
     if g.origin.continues:
         _report_changed_options(g.origin.saved)
-        is_new_run = g.origin.use not in (Use.RESUME, Use.NEXT_STRETCH)  # a resume measures instead: see proof.py
+        is_new_run = g.origin.use not in (Use.RESUME, Use.NEXT_STRETCH)  # a resume measures instead
         if is_new_run and (named := conditions(g.origin.saved["environment"])):
             log.info(f"the bits may differ from those of the run that this one comes from: {'; '.join(named)}")
     else:

@@ -118,11 +118,11 @@ def _config_of_run(folder: Path, launches: list[record.Entry]) -> str:
 def _config_text(options: Options, derived: Options, given: list[str]) -> str:
     """First the `given` options, then the others that are no defaults, and last the defaults."""
     written = {}
-    for name in sorted(options, key=lambda name: (name not in given, options[name] == FLAGS[name].default)):
+    for name in sorted(options, key=lambda name: options[name] == FLAGS[name].default):
         is_off_by_default = options[name] is False and FLAGS[name].default is False
         if options[name] is not None and not is_off_by_default:
             written[name] = options[name]
-    return yamlfile.dump(written, derived, checkpoint.FORMAT)
+    return yamlfile.dump(written, derived, checkpoint.FORMAT, given)
 
 
 def _write_environment(folder: Path) -> None:

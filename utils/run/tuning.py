@@ -71,11 +71,12 @@ def tune_evaluation() -> None:
 def _grow(name: str, limit: int, training: bool) -> int:
     """Double the rows until speed stops improving, or memory or the limit would be passed."""
     workers_on_machine = g.workers.max([g.workers.local_rank])[0] + 1
+    at_start = memory.peak(g.device)  # which a CPU cannot reset
     best, best_speed = 0, 0.0
     reason = "that is the most that it may be"
     while best < limit:
         rows = min(max(1, 2 * best), limit)
-        seconds, is_last = g.workers.max(_try(rows, training, workers_on_machine))
+        seconds, is_last = g.workers.max(_try(rows, training, workers_on_machine, at_start))
         if seconds == math.inf:
             reason = f"{rows} rows do not fit in memory"
             break
@@ -93,7 +94,7 @@ def _grow(name: str, limit: int, training: bool) -> int:
     return best
 
 
-def _try(rows: int, training: bool, workers_on_machine: float) -> list[float]:
+def _try(rows: int, training: bool, workers_on_machine: float, at_start: int) -> list[float]:
     """The seconds of a pass, or inf if it does not fit, and whether a larger one must not be tried."""
     capacity = memory.capacity(g.device)
     memory.reset_peak(g.device)
@@ -106,8 +107,8 @@ def _try(rows: int, training: bool, workers_on_machine: float) -> list[float]:
     if g.device.type == "cuda":
         is_full = used > GPU_SHARE * capacity
         return [math.inf if is_full and rows > 1 else seconds, is_full]  # one row is taken if it runs at all
-    # On a CPU, running out of memory means being killed. Twice the rows need at most twice all but the weights.
-    doubled = 2 * used - sum(p.nbytes for p in g.state.model.parameters())
+    # On a CPU, running out of memory means being killed. Twice the rows double what the search has added.
+    doubled = used + (used - at_start)
     return [seconds, doubled > CPU_SHARE * capacity / workers_on_machine]
 
 

@@ -37,12 +37,12 @@ def read_files(entry: dict[str, Any], o: Namespace) -> dict[str, Records]:
 class _Reader(RecordReader):
     def fields_of(self, record: Any, where: str) -> dict[str, Any]:
         """Only the usual fields, and those that the entry names."""
-        if isinstance(record, dict):
-            named = [name for key, name in self.entry.items() if "field" in key]
-            record = {name: value for name, value in record.items() if name in _FIELDS or name in named}
-            if not record.get("system"):
-                record.pop("system", None)
-        return super().fields_of(record, where)
+        if not isinstance(record, dict):
+            return super().fields_of(record, where)  # which refuses it
+        read = {*_FIELDS, *(name for key, name in self.entry.items() if "field" in key)}
+        if not record.get("system"):
+            read.remove("system")
+        return {name: value for name, value in record.items() if name in read and value is not None}
 
 
 def tokenize(records: Records, entry: dict[str, Any], tokenizer: BaseTokenizer, o: Namespace) -> tuple[str, Tokenized]:

@@ -66,10 +66,10 @@ def _numbered_text(corpus: Corpus, places: list[Place]) -> Any:
     """The training split, with numbers of files for tokens. The files are appended to `places`."""
     selection, o = corpus.made_from
     split, sources = corpus.splits["train"], selection.sources["train"]
-    if selection.are_ids:
-        starts = split.tokens.starts[:-1]
-    elif len(sources) == 1:
+    if len(sources) == 1:
         starts = [0]
+    elif selection.are_ids:
+        starts = getattr(split.tokens, "starts", [0, 0])[:-1]  # an edit may have put an array in the files' place
     else:
         entry = cache_folder(o.cache_dir) / f"places-{key_of(split.digest, corpus.files)}.npy"
         cached(entry, functools.partial(_write_first_tokens, corpus))

@@ -207,7 +207,8 @@ def _read_table(path: Path, encoding: str | None, field: str) -> Records:
             # Many TSV files do not quote. If a text there begins with ", csv takes the rows up to the next " for one
             # field, which then holds one row's worth of tabs for each newline.
             text = "".join(row)
-            if dialect["delimiter"] == "\t" and 0 < text.count("\t") == text.count("\n") * (len(row) - 1):
+            has_swallowed_rows = "\t" in text and text.count("\t") == text.count("\n") * (len(row) - 1)
+            if dialect["delimiter"] == "\t" and has_swallowed_rows:
                 raise Refusal(f"{where}: a quote seems to have joined several rows into one. {quote_it}.")
             if len(row) == len(names):
                 yield where, dict(zip(names, row, strict=True))

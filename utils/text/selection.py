@@ -119,12 +119,13 @@ def _unread(found: _Splits, types: _Types, files: list[Source], is_tree: bool) -
     """What is wrong with each file that is like the data, and cannot be read."""
     data = {source for source in files if not is_metadata(source)}
     endings = {suffix(source.path) for source in data}
-    like_data = endings.intersection(CODE) if is_tree else endings.union(DATA, UNFINISHED)
+    like_data = endings.intersection(CODE) if is_tree else endings.union(DATA)
     splits_read = {UNNAMED, *(found[source] for source in data)}
     for source, (kind, problem) in types.items():
         if is_metadata(source):
             continue
-        is_needed = source.chosen or suffix(source.path) in like_data
+        finished = source.path.with_suffix("") if source.path.suffix.lower() in UNFINISHED else source.path
+        is_needed = source.chosen or suffix(finished) in like_data
         is_report = kind == "settings" and bool(data)  # as eval_results.json is
         is_all_of_its_split = is_needed and found[source] not in splits_read and not is_report
         if problem and (source in data or (kind == "no data" and (is_needed or not data))):

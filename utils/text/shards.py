@@ -108,7 +108,8 @@ def _checked(
     index = path.with_suffix(".idx")
     key = code, dtype, usual, stamp_of(index) if index.exists() else None
     # Each file is remembered apart, so that a kill or a new shard does not make us read the others again.
-    [(stamp, (layout, sha256, low, high))] = remembered([path], cache, key, scan)
+    stamp, facts = remembered([path], cache, key, scan)[0]
+    layout, sha256, low, high = facts
     if low < 0 or high >= vocab_size:
         raise Refusal(
             f"{named} holds the id {low if low < 0 else high}, outside the vocabulary of {vocab_size}. Give the "
