@@ -17,9 +17,7 @@ def main(straight: Run, killed: Run) -> None:
     figure = Figure(figsize=(8, 2.4), layout="constrained")
     ax = figure.subplots()
     ax.plot(*_curve(straight), color="#a6c8e8", linewidth=4, label="never stopped")
-    ax.plot(
-        *_curve(killed), color="#b3400c", linewidth=0.8, label="killed with SIGKILL, and resumed at the dashed line"
-    )
+    ax.plot(*_curve(killed), color="#b3400c", linewidth=0.8, label="killed, and resumed at the line")
     (resumed_at,) = marks(killed)["resume"]
     ax.axvline(resumed_at, color="gray", linestyle="--", linewidth=1)
     ax.set(xlabel="step", ylabel="training loss")

@@ -60,7 +60,10 @@ def test_the_flag_reference_is_the_parsers():
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_flags_and_links_exist(page):
     text = page.read_text()
-    of_others = {"--no_NAME", "--NAME", "--steady_flags", "--minutes", "--variants"}
+    of_others = {
+        "--no_NAME",
+        "--NAME",
+    }
     named = set(re.findall(r"(?<=`)--\w+\b(?!\*)", text)) - of_others  # not those with a wildcard
     assert named <= {"--help", *make_parser(spellings.KNOWN)._option_string_actions}
     for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):

@@ -2,7 +2,7 @@
 # On more text than 1 MB, raise --max_steps. It was tuned on WikiText and Python's standard library, but its length and
 # most of its optimizer's settings on Shakespeare.
 #
-# Nats per byte there with seed 1, from `python -m benchmarks.recipes --tables laptop`. Seeds differ by about 0.01.
+# Nats per byte there with seed 1, from `python -m benchmarks.recipes DATA --tables laptop`. Seeds differ by about 0.01.
 #   1.423  as it is                 1.717  --tokenizer=byte --vocab_size=none
 #   1.540  --copy_len=0             1.436  --adam_beta1=0.9
 #   1.480  --bigram_rows=0          1.396  --max_steps=750

@@ -1,7 +1,7 @@
 # A small model that trains in seconds on a laptop's CPU. For a longer run, raise --max_steps.
 #
-# Nats per byte on Tiny Shakespeare, from `python -m benchmarks.recipes --tables sprint`: means of two seeds, which differ
-# by about 0.01, with --no_init_by_name and --eval_rows=0.
+# Nats per byte on Tiny Shakespeare, from `python -m benchmarks.recipes DATA --tables sprint`: means of two seeds,
+# which differ by about 0.01, with --no_init_by_name and --eval_rows=0.
 #   1.867  as it is                 1.881  --no_not_tied
 #   1.964  --token_shift=0          1.857  --attn_type=relative
 #   1.870  --no_qk_norm             2.076  --optim=adamw --lr=0.005
