@@ -324,6 +324,8 @@ def test_a_plot_neither_averages_the_surviving_seeds_nor_moves_one_that_stopped_
 
 
 def test_state_outside_the_fingerprint_is_named(compared):
+    edit_state("b", 4, lambda state: state.update(random=2 * state["random"]))  # as on two workers
+    assert "outside the fingerprint" not in compared("a", "b")
     edit_state("b", 4, lambda state: state["plateau"].update(since_best=7))
     out = compared("a", "b")
-    assert "outside the fingerprint, in checkpoint-4" in out and "plateau.since_best" in out and "agree" not in out
+    assert "the runs agree" in out and "outside the fingerprint, checkpoint-4" in out and "plateau.since_best" in out

@@ -92,7 +92,9 @@ def test_a_replay_on_two_workers_follows_a_growing_batch_and_may_evaluate_otherw
     assert "exact: 6 step(s), 4 evaluation(s)" in run(None, base={}, workers=2, replay="a").out
     run("b", base=SMALL, eval_interval=2, stop_at_step=4)
     run.command("--resume", "--logdir=b", "--eval_interval=5")
-    assert "the replay is exact" in run.command("--replay=b", "--eval_interval=5").out
+    (run.folder / "c.yaml").write_text("eval_interval: 3")
+    for other in ("--eval_interval=5", "--config=c.yaml"):
+        assert "the replay is exact" in run.command("--replay=b", other).out
 
 
 def test_a_replay_shows_the_edit_of_a_model_and_passes_a_refactoring(run, tmp_path):

@@ -53,13 +53,16 @@ def _compare_checkpoints(paths: list[Path]) -> None:
 
 def _compare_runs(a: Run, b: Run) -> None:
     show(f"{a.folder} | {b.folder}")
-    findings = sorted(filter(None, [_in_logs(a, b), _in_states(a, b)]))
+    notes: list[str] = []
+    findings = sorted(filter(None, [_in_logs(a, b), _in_states(a, b, notes)]))
     for number, (_, finding) in enumerate(findings):
         show(f"they also differ {finding}" if number else f"the runs part {finding}")
     if not findings:
         steps, lines = len(a.steps.keys() & b.steps.keys()), len(a.lines.keys() & b.lines.keys())
         agreement = f"agree on all {steps:,} steps that they share, and on {lines - steps:,} evaluation(s)"
         show(f"the runs {agreement if steps else 'have no step in common'}")
+    for note in notes:
+        show(note)
     _show_fingerprints(a.summary.get("fingerprint"), b.summary.get("fingerprint"))
     _show_section("options", _sides(a.options, b.options))
     _show_section("environment", _environment(a.environment, b.environment))
@@ -86,13 +89,14 @@ def _in_logs(a: Run, b: Run) -> _Finding | None:
     return None
 
 
-def _in_states(a: Run, b: Run) -> _Finding | None:
+def _in_states(a: Run, b: Run, notes: list[str]) -> _Finding | None:
     """A log can be late: a change in the last bit of a weight may take many steps to reach a loss.
 
     Bisection could miss the first checkpoint that differs, because rounding may absorb a difference again.
+    `notes` gets a difference that has not reached the weights, such as in the count of evaluations since the best.
     """
     ours, theirs = checkpoint.in_folder(a.folder), checkpoint.in_folder(b.folder)
-    after, beside = "", None
+    after = ""
     for step in sorted(ours.keys() & theirs.keys()):
         try:
             x, y = checkpoint.read(ours[step] / "state.pt"), checkpoint.read(theirs[step] / "state.pt")
@@ -101,13 +105,13 @@ def _in_states(a: Run, b: Run) -> _Finding | None:
             continue
         if checkpoint.fingerprint(x) != checkpoint.fingerprint(y):
             return step, "\n  ".join([f"{after}at or before step {step}, in checkpoint-{step}:", *states.report(x, y)])
-        if not beside and (lines := states.report(x, y)):
-            beside = step, "\n  ".join([f"outside the fingerprint, in checkpoint-{step}:", *lines])
+        if not notes and (lines := states.report(x, y, only_shared=True)):
+            notes.append("\n  ".join([f"outside the fingerprint, checkpoint-{step} differs in:", *lines]))
         after = f"after step {step} and "
     last = a.summary.get("step")  # its fingerprint outlasts the checkpoint
     if last and last == b.summary.get("step") and a.summary.get("fingerprint") != b.summary.get("fingerprint"):
         return last, f"{after}at or before step {last}, in their fingerprints"
-    return beside
+    return None
 
 
 def _sides(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from .. import g, ownership
+from ..config.flags import STRETCHED
 from ..config.given import without_overridden_stretches
 from ..config.inheritance import Use, check_code_is_named, inherited
 from ..config.options import Args, Options, merge
@@ -27,10 +28,13 @@ class History:
             raise Refusal(f"{folder} {problem}. Name the --logdir of a run, and a step with --at_step.")
         if given.get("init_from"):
             raise Refusal(f"--init_from and {folder} both give weights: give one of them")
-        self.flags = given.keys() - g.args.from_config  # the names of those that the command has
         self.latest = record.as_saved(self.launches[-1])
         self.parent = (record.first_with_parent(self.launches) or {}).get("parent")  # of start-state.pt
 
+        # The given options that differ from the run's in some step. A flag also replaces a config's earlier values.
+        was = self.latest["options"]
+        varied = {name for stretch in was["earlier_options"] or () for name in stretch} - g.args.from_config
+        self.changed = {name for name in given if name in STRETCHED and (given[name] != was[name] or name in varied)}
         check_code_is_named(self.latest, Use.RESUME, given, folder)
         # The run's latest options, under the rules of a resume. Their --earlier_options has all that came before.
         self.options = inherited(self.latest, Use.RESUME, given, folder) | {"init_from": None, "wandb_name": None}

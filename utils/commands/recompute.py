@@ -9,7 +9,6 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import g, run
-from ..config.flags import STRETCHED
 from ..config.options import Args
 from ..errors import Failure, log
 from ..optim.guard import SpikeError
@@ -96,9 +95,9 @@ class Recomputation(run.Folder):
             causes.append("The run is older than launches.jsonl, so the options or weights of that step are a guess")
         if not g.options.deterministic or g.device.type == "mps":
             causes.append("The run is not deterministic")
-        if given := sorted(f"--{name}" for name in self.history.flags.intersection(STRETCHED)):
+        if given := sorted(f"--{name}" for name in self.history.changed):
             causes.insert(0, f"You gave {', '.join(given)}")
-        unknown = "Look for an option that you gave, a clock, an unseeded generator, or state that a resume has lost"
+        unknown = "Look for a clock, an unseeded generator, or state that a resume has lost"
         return Differs(f"step {step} differs: {finding}. {'. '.join(causes) or unknown}.")
 
     def follow_options(self) -> None:

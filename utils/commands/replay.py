@@ -21,7 +21,7 @@ def replay(train: ModuleType) -> None:
         log.info("--replay writes nothing, so --logdir has no effect")
 
     run = Recomputation(train, history, history.beginning, end)
-    run.expects_evaluations = history.flags.isdisjoint({"eval_interval", "evals_per_epoch"})
+    run.expects_evaluations = history.changed.isdisjoint({"eval_interval", "evals_per_epoch"})
     try:
         run.go_to(end)
         for split in ("valid", "test"):  # train() does the last evaluation after main_loop()

@@ -25,11 +25,13 @@ def entries(saved: Saved) -> dict[str, Any]:
     return {name: leaf for name, leaf in leaves if not isinstance(leaf, dict)}  # not an empty one
 
 
-def report(a: Saved, b: Saved) -> list[str]:
+def report(a: Saved, b: Saved, only_shared: bool = False) -> list[str]:
     """A few lines for each part that differs, however large the model is."""
     ours, theirs = entries(a), entries(b)
     parts: dict[str, list[str]] = {}
     for name in ours | theirs:
+        if only_shared and not (name in ours and name in theirs):  # as another worker's generators are not
+            continue
         if checkpoint.digest(ours.get(name)) != checkpoint.digest(theirs.get(name)):
             parts.setdefault(name.partition(".")[0], []).append(name)
     lines = []

@@ -46,7 +46,7 @@ class Flag(NamedTuple):
         return f"--{self.name}={self.default}".lower()
 
     def spelt(self, value: Any) -> Any:
-        return kinds.POSITIONS[value] if self.kind is kinds.positions else value
+        return kinds.POSITIONS.get(value, value) if self.kind is kinds.positions else value
 
 
 DATASETS = "wiki", "git", "wt103", "wt2", "ptb", "lm1b", "enwik8", "text8", "plain", "chat"
