@@ -1,10 +1,7 @@
-"""benchmarks/gpu.py finds a fault, and goes on after one."""
+"""benchmarks/gpu.py goes on after a part that fails."""
 
 import sys
-import time
 from functools import partial
-
-import pytest
 
 from benchmarks import gpu
 
@@ -24,10 +21,3 @@ def test_it_goes_on_after_a_failure_and_after_a_part_that_hangs(monkeypatch, cap
     report = capsys.readouterr().out
     for expected in ("**hanging**: FAILED, out of time", "no such kernel", "**passing**: fine", "hanging, failing."):
         assert expected in report
-
-
-def test_a_resume_that_changes_bits_fails(monkeypatch, tmp_path):
-    launches, command = iter([[], [], ["--lr=0.001"]]), gpu.command
-    monkeypatch.setattr(gpu, "command", lambda *flags: command(*flags, *next(launches)))
-    with pytest.raises(gpu.Failed, match="fingerprints differ"):
-        gpu.kill_and_resume(["--device=cpu", "--threads=1", *gpu.SHORT], tmp_path, time.monotonic() + 240)

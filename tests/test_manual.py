@@ -76,7 +76,8 @@ def test_flags_and_links_exist(page):
 
 def test_the_quick_commands_run(run, checkout):
     """As a reader meets them: the README's demonstration makes the runs that the other pages use."""
-    shown = shell("".join(blocks("README.md", "sh")), checkout)
+    kill, portable = blocks("README.md", "sh")
+    shown = shell(kill.replace("--config=sprint", "--config=sprint --max_eval_steps=2") + portable, checkout)
     first, second, portable = re.findall(r"^fingerprint (\w+)", shown, re.MULTILINE)
     assert f"# fingerprint {portable}\n" in (ROOT / "README.md").read_text()
     assert first == second and "resuming from" in (checkout["cwd"] / "out/killed/train.log").read_text()

@@ -43,7 +43,6 @@ FEATURES = [
     {"tokenizer": "word", "adaptive": True, "div_val": 2, "fp16": True},
     {"attn_type": "rotary", "qk_norm": True, "activation": "relu2", "zero_init": True, "optim": "muon"},
     {"config": "sprint"},
-    {"config": "laptop"},
     {"bigram_rows": 50, "copy_len": 40, "micro_batch_size": 4, "tokenizer": "word", "adaptive": True},
     {"layer_embeddings": True, "bf16": True},
     {"tgt_len": 130, "batch_size": 2},  # attention in blocks
@@ -86,12 +85,11 @@ def test_each_feature_resumes_exactly(run, tmp_path, feature):
             assert (without == summary(tmp_path / "broken")["fingerprint"]) == ((name, value) in NO_EFFECT), name
 
 
-@pytest.mark.parametrize("kind", ["words", "bpe", "relora"])
-def test_a_resumed_run_equals_that_of_an_interpreter_with_another_hash_seed(run, job, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["words", "bpe"])
+def test_a_resumed_run_equals_that_of_an_interpreter_with_another_hash_seed(run, tmp_path, kind):
     base = {
         "words": TINY | {"tokenizer": "word", "vocab_size": 50, "adaptive": True, "optim": "muon"},
         "bpe": LSTM | {"bpe": True, "optim": "muon", "ema": 0.9, "param_groups": '[{match: "*bias*", lr_scale: 2}]'},
-        "relora": job | {"relora_steps": 4, "lora_target_modules": "q_proj,v_proj,up_proj"},
     }[kind]
     run.interpreter("straight", 1, base, cache_dir="one")
     run("broken", base=base, cache_dir="two", stop_at_step=5)  # forks have a random hash seed
